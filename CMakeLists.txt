@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(fastbatch LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# The module takes addresses and does not link to torch, so one build serves every torch version.
+nanobind_add_module(_fastbatch_cpu NOMINSIZE
+  kernels/cpu/bindings.cpp
+  kernels/cpu/collate.cpp
+  kernels/cpu/extremes.cpp
+  kernels/cpu/plan.cpp
+  kernels/cpu/sample.cpp)
+if(NOT MSVC)
+  target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra)
+endif()
+
+# At the top level, where a checkout's source folder cannot shadow it.
+install(TARGETS _fastbatch_cpu LIBRARY DESTINATION .)

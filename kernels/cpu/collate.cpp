@@ -1,0 +1,143 @@
+// One column of a batch: gathered, concatenated and shifted in a single pass.
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace fastbatch {
+namespace {
+
+constexpr i64 kAhead = 4;  // samples; the hardware cannot guess where the next one starts
+constexpr i64 kLine = 64;
+constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
+
+inline void prefetch(const char* source, i64 bytes) {
+  for (i64 at = 0; at < std::min(bytes, kPrefetchBytes); at += kLine) {
+    FASTBATCH_PREFETCH(source + at);
+  }
+}
+
+// With the size known, a row is a few moves, and the processor overlaps many rows by itself.
+template <i64 kBytes>
+void gather_fixed(const Plan& plan, i64 stride, const char* source, char* out) {
+  const i64 *samples = plan.samples(), count = plan.count();
+  for (i64 i = 0; i < count; ++i) {
+    std::memcpy(out + i * kBytes, source + samples[i] * stride, kBytes);
+  }
+}
+
+// Rows of kBytes to 2 * kBytes, as two moves that overlap.
+template <i64 kBytes>
+void gather_short(const Plan& plan, i64 bytes, i64 stride, const char* source, char* out) {
+  if (bytes == kBytes) return gather_fixed<kBytes>(plan, stride, source, out);
+  const i64 *samples = plan.samples(), count = plan.count(), tail = bytes - kBytes;
+  for (i64 i = 0; i < count; ++i, out += bytes) {
+    const char* row = source + samples[i] * stride;
+    std::memcpy(out, row, kBytes);
+    std::memcpy(out + tail, row + tail, kBytes);
+  }
+}
+
+void gather(const Plan& plan, const Column& column, const char* source, char* out) {
+  const i64 bytes = column.row_bytes, stride = column.stride_bytes;
+  if (bytes < 2) return gather_short<1>(plan, bytes, stride, source, out);
+  if (bytes < 4) return gather_short<2>(plan, bytes, stride, source, out);
+  if (bytes < 8) return gather_short<4>(plan, bytes, stride, source, out);
+  if (bytes < 16) return gather_short<8>(plan, bytes, stride, source, out);
+  if (bytes < 32) return gather_short<16>(plan, bytes, stride, source, out);
+  if (bytes < 64) return gather_short<32>(plan, bytes, stride, source, out);
+  if (bytes <= 128) return gather_short<64>(plan, bytes, stride, source, out);
+  const i64 *samples = plan.samples(), count = plan.count();
+  for (i64 i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes);
+    std::memcpy(out + i * bytes, source + samples[i] * stride, bytes);
+  }
+}
+
+// Calls `move(part, i, from, to, bytes)` for each sample `i` in each outer part.
+template <class Move>
+inline void for_each_span(const Plan& plan, const Column& column, const char* source, char* out,
+                          Move move) {
+  const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
+  const i64 count = plan.count(), row = column.row_bytes;
+  for (i64 part = 0; part < column.outer; ++part) {
+    for (i64 i = 0; i < count; ++i) {
+      if (const i64 next = i + kAhead; next < count) {
+        prefetch(source + sources[next] * row, (starts[next + 1] - starts[next]) * row);
+      }
+      move(part, i, source + sources[i] * row, out + starts[i] * row,
+           (starts[i + 1] - starts[i]) * row);
+    }
+    source += column.stride_bytes;
+    out += starts[count] * row;
+  }
+}
+
+// What to add to the values of sample `i`. PyG adds nothing where all of a batch's shifts are 0,
+// which keeps a float's -0.0; adding -0.0 does the same.
+template <class T>
+inline T shift_of(const Plan& plan, i64 level, i64 i) {
+  const i64* starts = plan.starts(level);
+  if (std::is_floating_point_v<T> && starts[plan.count() - 1] == 0) return T(-0.0);
+  return T(starts[i]);
+}
+
+template <class T>
+inline T add(T a, T b) {
+  if constexpr (std::is_integral_v<T>) {
+    return T(std::make_unsigned_t<T>(a) + std::make_unsigned_t<T>(b));
+  } else {
+    return a + b;
+  }
+}
+
+template <class T>
+FASTBATCH_VECTORIZED void add_span(const T* __restrict from, T* __restrict to, i64 size, T shift) {
+  for (i64 k = 0; k < size; ++k) to[k] = add(from[k], shift);
+}
+
+template <class T>
+void concatenate_shifted(const Plan& plan, const Column& column, const char* source, char* out) {
+  const i64 width = column.row_bytes / i64(sizeof(T));
+  const bool one_shift = column.shifts.size() == 1;
+  for_each_span(plan, column, source, out, [&](i64 part, i64 i, auto* src, auto* dst, i64 bytes) {
+    const T* from = reinterpret_cast<const T*>(src);
+    T* to = reinterpret_cast<T*>(dst);
+    const i64 size = bytes / i64(sizeof(T));
+    if (one_shift || width == 1) {
+      return add_span(from, to, size, shift_of<T>(plan, column.shifts[one_shift ? 0 : part], i));
+    }
+    for (i64 lane = 0; lane < width; ++lane) {
+      const T shift = shift_of<T>(plan, column.shifts[part * width + lane], i);
+      for (i64 k = lane; k < size; k += width) to[k] = add(from[k], shift);
+    }
+  });
+}
+
+FASTBATCH_VECTORIZED void number_rows(const i64* starts, i64 count, i64* out) {
+  for (i64 i = 0; i < count; ++i) std::fill(out + starts[i], out + starts[i + 1], i);
+}
+
+}  // namespace
+
+void collate(const Plan& plan, const Column& column, const char* source, char* out) {
+  if (column.kind == Kind::kPtr) {
+    std::memcpy(out, plan.starts(column.level), (plan.count() + 1) * sizeof(i64));
+  } else if (plan.total(column.level) * column.outer * column.row_bytes == 0) {
+    return;  // an empty tensor's address is null
+  } else if (column.kind == Kind::kBatch) {
+    number_rows(plan.starts(column.level), plan.count(), reinterpret_cast<i64*>(out));
+  } else if (column.level < 0) {
+    gather(plan, column, source, out);
+  } else if (column.shifts.empty()) {
+    for_each_span(plan, column, source, out, [](i64, i64, const char* from, char* to, i64 bytes) {
+      std::memcpy(to, from, bytes);
+    });
+  } else {
+    dispatch(column.number,
+             [&](auto zero) { concatenate_shifted<decltype(zero)>(plan, column, source, out); });
+  }
+}
+
+}  // namespace fastbatch

@@ -1,0 +1,100 @@
+// The CPU kernels. They take addresses and sizes, and know neither Python nor torch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+// Compiles a function twice, and lets the dynamic loader pick for this processor.
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#define FASTBATCH_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define FASTBATCH_VECTORIZED
+#endif
+
+#if defined(__GNUC__)
+#define FASTBATCH_PREFETCH(address) __builtin_prefetch(address)
+#else
+#define FASTBATCH_PREFETCH(address) static_cast<void>(address)
+#endif
+
+namespace fastbatch {
+
+using i64 = std::int64_t;
+using u32 = std::uint32_t;
+
+// See kernels/order.py.
+struct Order {
+  i64 n;
+  u32 low_bits, radix;
+  std::array<u32, 8> keys;
+};
+
+void sample(const Order& order, i64 start, i64 count, i64* out);
+
+// Where each sample of a batch comes from and goes to. It is int64 [2 + 2 * levels, count + 1]:
+// the indices; the samples that they stand for; and for each level, the samples' starts in the
+// batch (with the total at the end) and in the table. The Triton kernels use the same layout.
+class Plan {
+ public:
+  // Throws std::out_of_range for an index outside [-size, size). `selection` may be null.
+  Plan(const i64* indices, i64 count, i64 size, const i64* selection, const i64* offsets,
+       i64 levels);
+
+  i64 count() const { return count_; }
+  i64 levels() const { return levels_; }
+  i64 words() const { return (2 + 2 * levels_) * (count_ + 1); }
+  const i64* data() const { return words_.get(); }
+  const i64* samples() const { return line(1); }
+  const i64* starts(i64 level) const { return line(2 + 2 * level); }
+  const i64* sources(i64 level) const { return line(3 + 2 * level); }
+  i64 total(i64 level) const { return level < 0 ? count_ : starts(level)[count_]; }
+
+ private:
+  i64* line(i64 i) const { return words_.get() + i * (count_ + 1); }
+
+  i64 count_, levels_;
+  std::unique_ptr<i64[]> words_;
+};
+
+enum class Kind { kCopy, kBatch, kPtr };
+enum class Number { kUint8, kInt8, kInt16, kInt32, kInt64, kFloat32, kFloat64 };
+
+// Calls `f` with a zero of the type that `number` names.
+template <class F>
+void dispatch(Number number, F&& f) {
+  switch (number) {
+    case Number::kUint8:
+      return f(std::uint8_t{});
+    case Number::kInt8:
+      return f(std::int8_t{});
+    case Number::kInt16:
+      return f(std::int16_t{});
+    case Number::kInt32:
+      return f(std::int32_t{});
+    case Number::kInt64:
+      return f(i64{});
+    case Number::kFloat32:
+      return f(float{});
+    case Number::kFloat64:
+      return f(double{});
+  }
+}
+
+// See Column in kernels/table.py. `number` matters only with shifts.
+struct Column {
+  Kind kind;
+  i64 level, outer, row_bytes, stride_bytes;
+  Number number;
+  std::vector<i64> shifts;
+};
+
+void collate(const Plan& plan, const Column& column, const char* source, char* out);
+
+// Writes each sample's least and greatest value in the integers [outer, offsets[count], width].
+// A sample with no values gets the greatest and the least int64.
+void extremes(Number number, const void* data, i64 outer, i64 width, const i64* offsets, i64 count,
+              i64* lows, i64* highs);
+
+}  // namespace fastbatch

@@ -1,0 +1,61 @@
+// The shuffle: positions in an epoch -> sample indices. kernels/order.py defines it.
+#include <algorithm>
+
+#include "kernels.h"
+
+namespace fastbatch {
+namespace {
+
+constexpr int kBlock = 256;
+
+inline u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
+
+// A round at a time over the whole block, so that each loop is a few vector instructions.
+FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
+  const u32 bits = order.low_bits, mask = (1u << bits) - 1, radix = order.radix;
+  u32 low[kBlock], high[kBlock];
+  for (int i = 0; i < count; ++i) {
+    low[i] = u32(values[i]) & mask;
+    high[i] = u32(values[i] >> bits);
+  }
+  for (std::size_t round = 0; round < order.keys.size(); round += 2) {
+    const u32 even = order.keys[round], odd = order.keys[round + 1];
+    for (int i = 0; i < count; ++i) low[i] = (low[i] + mix(high[i] ^ even)) & mask;
+    for (int i = 0; i < count; ++i) {
+      const u32 sum = high[i] + u32(std::uint64_t(mix(low[i] ^ odd)) * radix >> 32);
+      high[i] = std::min(sum, sum - radix);  // sum % radix, since the difference wraps
+    }
+  }
+  for (int i = 0; i < count; ++i) values[i] = i64(high[i]) << bits | low[i];
+}
+
+}  // namespace
+
+void sample(const Order& order, i64 start, i64 count, i64* out) {
+  i64 values[kBlock], places[kBlock];
+  for (i64 done = 0; done < count; done += kBlock) {
+    int walking = int(std::min<i64>(kBlock, count - done));
+    for (int i = 0; i < walking; ++i) {
+      places[i] = done + i;
+      values[i] = start + done + i;
+    }
+    while (walking > 0) {
+      feistel(order, values, walking);
+      int kept = 0;
+      for (int i = 0; i < walking; ++i) {
+        out[places[i]] = values[i];
+        if (values[i] >= order.n) {
+          places[kept] = places[i];
+          values[kept++] = values[i];
+        }
+      }
+      walking = kept;
+    }
+  }
+}
+
+}  // namespace fastbatch

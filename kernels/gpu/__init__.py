@@ -1,0 +1,6 @@
+"""The Triton kernels and their launchers. Importing this package imports Triton."""
+
+from .collator import Collator
+from .sample import probe, sample
+
+__all__ = ["Collator", "probe", "sample"]

@@ -1,0 +1,75 @@
+"""Compiles a kernel once, for every value of its arguments, and launches it cheaply.
+
+Triton's own `kernel[grid]` inspects the arguments at each launch, and compiles again when an
+integer becomes 1, a multiple of 16, or wider, and when a pointer's alignment changes. Ours are all
+declared int64, addresses included, so only the constants select a kernel. The kernels state the
+alignment that they rely on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from .. import cuda
+
+NUM_WARPS = 4
+
+
+class Variant(NamedTuple):
+    """A kernel with the types of its arguments, and the values of the constants that follow."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[Any, ...] = ()
+
+    def compile(self, target: Any = None) -> Any:
+        """Compile for `target`, by default the current device."""
+        names = self.kernel.arg_names
+        types = (*self.types, *["constexpr"] * len(self.constants))
+        signature = dict(zip(names, types, strict=True))
+        # Triton 3.6 passes a tuple's item on to another function only if it is wrapped.
+        values = [tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants]
+        constants = dict(zip(names[len(self.types) :], values, strict=True))
+        source = ASTSource(self.kernel, signature, constants)
+        # Fused multiply-adds round differently from torch.
+        options = {"num_warps": NUM_WARPS, "enable_fp_fusion": False}
+        return triton.compile(source, target=target, options=options)
+
+
+def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
+    """Return `launch(programs, *arguments)`, which runs on `device`'s current stream."""
+    constants = variant.constants
+    if isinstance(variant.kernel, triton.JITFunction):
+        with cuda.guard(device):
+            kernel = _load(variant, triton.runtime.driver.active.get_current_device())
+    elif device.type == "cpu":
+        kernel = variant.kernel
+    else:
+        raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read GPU memory.")
+
+    def launch(programs: int, *arguments: Any) -> None:
+        with cuda.guard(device):
+            kernel[programs, 1, 1](*arguments, *constants)
+
+    return launch
+
+
+@functools.cache
+def _load(variant: Variant, device_index: int) -> Any:
+    """A compiled kernel belongs to the device that is current when it is first indexed."""
+    compiled = variant.compile()
+    compiled[1, 1, 1]  # loads it and builds its C launcher, so that a failure shows now
+    return compiled
+
+
+@triton.jit
+def pointer(address: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
+    # Widened first, because the interpreter types an integer by its value.
+    return tl.cast(address, tl.int64).to(tl.pointer_type(WORD))

@@ -1,0 +1,145 @@
+"""The shuffle kernel: positions in an epoch -> sample indices, and their batches' plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import cpu
+from ..order import ROUNDS, Order, shuffled
+from .launch import Variant, launcher, pointer
+
+BLOCK = 256
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _feistel(values: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.tuple) -> tl.tensor:
+    """One pass through the network of kernels/order.py."""
+    bits, modulus = tl.cast(low_bits, tl.int64), tl.cast(radix, tl.uint32)
+    mask = ((1 << bits) - 1).to(tl.uint32)
+    low, high = values.to(tl.uint32) & mask, (values >> bits).to(tl.uint32)
+    for i in tl.static_range(0, len(keys), 2):
+        low = (low + _mix(high ^ tl.cast(keys[i], tl.uint32))) & mask
+        hashed = _mix(low ^ tl.cast(keys[i + 1], tl.uint32))
+        high += ((hashed.to(tl.uint64) * modulus) >> 32).to(tl.uint32)
+        high = tl.where(high >= modulus, high - modulus, high)
+    return (high.to(tl.int64) << bits) | low.to(tl.int64)
+
+
+@triton.jit
+def _plan_level(
+    plan_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    level: tl.tensor,
+    levels: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write where a batch's samples start on one level, in the batch and in the table."""
+    starts_ptr = plan_ptr + (2 + 2 * level) * (size + 1)
+    total, done = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    while done < size:
+        i = done + tl.arange(0, BLOCK)
+        live = i < size
+        offset_ptr = offsets_ptr + tl.load(plan_ptr + size + 1 + i, live, 0) * levels + level
+        source = tl.load(offset_ptr, live, 0)
+        rows = tl.load(offset_ptr + levels, live, 0) - source
+        tl.store(starts_ptr + i, total + tl.cumsum(rows, 0) - rows, live)
+        tl.store(starts_ptr + size + 1 + i, source, live)
+        total += tl.sum(rows, 0)
+        done += BLOCK
+    tl.store(starts_ptr + size, total)
+
+
+@triton.jit
+def sample_kernel(
+    out: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    batch_size: tl.tensor,
+    n: tl.tensor,
+    low_bits: tl.tensor,
+    radix: tl.tensor,
+    keys: tl.tuple,
+    plans: tl.tensor,
+    selection: tl.tensor,
+    offsets: tl.tensor,
+    levels: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write one batch of indices and, unless `plans` is 0, its `Plan` of kernels/cpu/kernels.h."""
+    batch = tl.program_id(0).to(tl.int64)
+    first = batch * batch_size
+    size = tl.minimum(count - first, batch_size)
+    plan_ptr = pointer(plans, tl.int64) + batch * (2 + 2 * levels) * (batch_size + 1)
+    done = tl.cast(0, tl.int64)
+    while done < size:
+        i = done + tl.arange(0, BLOCK)
+        live = i < size
+        # A lane past the end starts inside the range too, or its cycle might never come back.
+        values = start + first + tl.where(live, i, 0)
+        if radix != 0:
+            values = _feistel(values, low_bits, radix, keys)
+            while tl.max(values, 0) >= n:
+                values = tl.where(values >= n, _feistel(values, low_bits, radix, keys), values)
+        tl.store(pointer(out, tl.int64) + first + i, values, live)
+        if plans != 0:
+            tl.store(plan_ptr + i, values, live)
+            if selection != 0:
+                values = tl.load(pointer(selection, tl.int64) + values)
+            tl.store(plan_ptr + size + 1 + i, values, live)
+        done += BLOCK
+    tl.debug_barrier()  # other threads read these samples back
+    level = tl.cast(0, tl.int64)
+    while level < levels:
+        _plan_level(plan_ptr, pointer(offsets, tl.int64), level, levels, size, BLOCK)
+        level += 1
+
+
+VARIANT = Variant(sample_kernel, (*["i64"] * 7, ("i64",) * ROUNDS, *["i64"] * 4), (BLOCK,))
+
+
+def sample(
+    order: Order,
+    start: int,
+    count: int,
+    device: torch.device,
+    batch_size: int = BLOCK,
+    planning: tuple[int, int, int, int] = (0, 0, 0, 0),
+) -> Tensor:
+    """Return positions `start` to `start + count` of `order`, as int64 `[count]`.
+
+    `planning` is the addresses of the plans, the selection and the offsets, and the levels.
+    """
+    out = torch.empty(count, dtype=torch.int64, device=device)
+    if count:
+        n, low_bits, radix, keys = order
+        place = out.data_ptr(), start, count, batch_size
+        programs = -(-count // batch_size)
+        _launcher(device)(programs, *place, n, low_bits, radix, keys or (0,) * ROUNDS, *planning)
+    return out
+
+
+@functools.cache
+def _launcher(device: torch.device) -> Callable[..., None]:
+    return launcher(VARIANT, device)
+
+
+@functools.cache
+def probe(device: torch.device) -> None:
+    """Raise unless Triton compiles, launches and gives the right answer on `device`."""
+    order = shuffled(65_537, 0, 0)
+    if not torch.equal(sample(order, 0, 8, device).cpu(), cpu.sample(order, 0, 8)):
+        raise RuntimeError("The shuffle kernel ran, but gave a wrong order.")
