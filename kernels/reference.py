@@ -47,12 +47,15 @@ def resolve(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices)
 
 
+def as_words(data: Tensor) -> Tensor:
+    """View `data` as integers of its size: torch cannot index or copy every dtype as itself."""
+    return data.view(_WORDS.get(data.element_size(), data.dtype))
+
+
 def select(data: Tensor, dim: int, rows: Tensor) -> Tensor:
-    """`index_select` for every dtype: torch indexes some only as integers of their size."""
-    word = _WORDS.get(data.element_size(), data.dtype)
-    shape = (*data.shape[:dim], len(rows), *data.shape[dim + 1 :])
-    out = data.new_empty(shape)
-    torch.index_select(data.view(word), dim, rows, out=out.view(word))
+    """`index_select` for every dtype."""
+    out = data.new_empty((*data.shape[:dim], len(rows), *data.shape[dim + 1 :]))
+    torch.index_select(as_words(data), dim, rows, out=as_words(out))
     return out
 
 

@@ -1,0 +1,140 @@
+"""Checks of what callers pass: integers, devices and indices."""
+
+from __future__ import annotations
+
+import array
+import operator
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .kernels import cuda
+from .kernels.cpu import HOST
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Device: TypeAlias = "str | int | torch.device"
+Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | np.ndarray[Any, Any]"
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
+_UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+_PACKAGE = str(Path(__file__).parent)
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the caller's code that led here."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """Return `value` as an int from `low` to `high`, both included."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {number}.")
+    return number
+
+
+def as_device(device: Device) -> torch.device:
+    """Resolve "auto", and name the index, so that equal devices compare equal."""
+    if device == "auto":
+        return cuda.current_device() if cuda.available() else HOST
+    resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if resolved.type == "cpu":
+        return HOST
+    if resolved.type == "cuda" and not cuda.available():
+        raise RuntimeError(
+            f"device={device!r} needs CUDA, which is not available. "
+            'Pass device="auto" to use a GPU only where there is one.'
+        )
+    return torch.empty(0, device=resolved).device
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy array, without importing NumPy."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def as_indices(indices: Indices) -> Tensor:
+    """Return contiguous int64 indices of the same shape: on the host, unless they are a tensor."""
+    if isinstance(indices, Tensor):
+        tensor = indices
+    elif isinstance(indices, range):
+        tensor = _from_list(list(indices))
+    elif is_array(indices):
+        tensor = _from_array(indices)
+    elif isinstance(indices, Sequence) and not isinstance(indices, str | bytes):
+        tensor = _from_list(indices)
+    else:
+        raise TypeError(
+            "Indices must be a list, a range, a NumPy array or an integer tensor, not "
+            f"{type(indices).__name__}. For one sample, pass [index]."
+        )
+    if tensor.dtype not in _INTEGERS and tensor.dtype not in _UNSIGNED:
+        raise _not_integers(tensor.dtype)
+    if tensor.dim() == 0:
+        raise ValueError("Indices need at least one dimension. For one sample, pass [index].")
+    wide = tensor.to(torch.int64).contiguous()
+    if tensor.dtype == torch.uint64:  # the upper half would pass for negative indices
+        wide = torch.where(wide < 0, torch.iinfo(torch.int64).max, wide)
+    return wide
+
+
+def _from_array(indices: Any) -> Tensor:
+    if indices.dtype.kind not in "iu":
+        raise _not_integers(indices.dtype)
+    return torch.from_numpy(indices.astype(indices.dtype.kind + "8", order="C"))
+
+
+def _from_list(indices: Sequence[Any]) -> Tensor:
+    if not indices:
+        return torch.empty(0, dtype=torch.int64, device=HOST)
+    if set(map(type, indices)) != {int}:
+        if _is_nested(indices[0]):
+            return _from_rows(indices)
+        indices = [_from_item(item) for item in indices]
+    try:
+        return torch.frombuffer(array.array("q", indices), dtype=torch.int64)
+    except OverflowError:
+        raise IndexError(f"Index {max(indices, key=abs)} is out of range of any dataset.") from None
+
+
+def _is_nested(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _from_rows(rows: Sequence[Any]) -> Tensor:
+    try:
+        tensors = [as_indices(row).cpu() for row in rows]
+    except RecursionError:
+        raise ValueError("The indices are a list that contains itself.") from None
+    if any(row.shape != tensors[0].shape for row in tensors):
+        raise ValueError("Nested indices must have rows of one length.")
+    return torch.stack(tensors)
+
+
+def _from_item(item: Any) -> int:
+    value = item.item() if getattr(item, "ndim", None) == 0 else item
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise _not_integers(type(value).__name__)
+    return value
+
+
+def _not_integers(kind: object) -> TypeError:
+    return TypeError(
+        f"Indices must be integers, not {kind}. For a mask, pass mask.nonzero().flatten()."
+    )

@@ -1,0 +1,1 @@
+"""Sampling joined to stores."""

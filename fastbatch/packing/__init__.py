@@ -1,0 +1,1 @@
+"""A dataset -> columns, and the recipe that rebuilds a batch from them."""

@@ -1,0 +1,164 @@
+"""Collects a dataset's columns, levels and Python objects while it is walked."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import memory
+from ..kernels.cpu import HOST
+from ..kernels.table import Column, Kind, Table
+from . import overflow
+from .objects import ATOMS, copy_mapping, snapshot
+from .recipe import Node, Recipe
+
+
+class Builder:
+    """Each method adds something to the store, and returns the recipe's node for it."""
+
+    def __init__(self, follow_batch: frozenset[str], exclude_keys: frozenset[str]) -> None:
+        self.follow_batch, self.exclude_keys = follow_batch, exclude_keys
+        self.count = 0
+        self.per_sample = False
+        self.limits: list[overflow.Limit] = []
+        self._counted: str | None = None
+        self._columns: list[Column] = []
+        self._borrowed: dict[int, Tensor | None] = {}  # the user's columns, and the rows wanted
+        self._levels: list[Tensor] = []
+        self._objects: list[Any] = []
+        self._object_names: list[str] = []
+        self._devices: dict[torch.device, str] = {}
+
+    def expect(self, name: str, count: int) -> None:
+        """Note that `name` has `count` samples, as everything else must."""
+        if self._counted is None:
+            if count == 0:
+                raise ValueError(f"The dataset is empty: {name} has no samples.")
+            self._counted, self.count = name, count
+        elif count != self.count:
+            raise ValueError(
+                f"Columns must have one length, but {self._counted} has {self.count} samples and "
+                f"{name} has {count}."
+            )
+
+    def found_on(self, name: str, device: torch.device) -> None:
+        self._devices.setdefault(device, name)
+
+    @functools.cached_property
+    def one_each(self) -> Tensor:
+        """The offsets of one row a sample."""
+        return torch.arange(self.count + 1, device=HOST)
+
+    def level(self, offsets: Tensor) -> int:
+        """Return the level with these int64 offsets `[count + 1]`. Equal levels are shared."""
+        for level, known in enumerate(self._levels):
+            if known is offsets or torch.equal(known, offsets):
+                return level
+        self._levels.append(offsets)
+        return len(self._levels) - 1
+
+    def column(self, column: Column) -> Node:
+        """Add a column whose data nobody else holds."""
+        self._columns.append(column)
+        return {"kind": "column", "column": len(self._columns) - 1}
+
+    def borrowed(self, name: str, data: Tensor, rows: Tensor | None) -> Node:
+        """Add these rows, or all, of the user's dense tensor."""
+        self.expect(name, len(data if rows is None else rows))
+        self.found_on(name, data.device)
+        self._borrowed[len(self._columns)] = rows
+        return self.column(Column(name, data.detach()))
+
+    def generated(self, kind: Kind, level: int) -> Node:
+        """Add a `batch` or a `ptr` vector."""
+        nothing = torch.empty(0, dtype=torch.int64, device=HOST)
+        return self.column(Column(kind.name.lower(), nothing, level, kind=kind))
+
+    def keep(self, value: Any) -> int:
+        """Keep what JSON cannot hold beside the recipe, and return its position."""
+        self._objects.append(value)
+        return len(self._objects) - 1
+
+    def objects(self, name: str, values: Sequence[Any], *, as_tuple: bool = False) -> Node:
+        """Add a Python object for each sample."""
+        kept = list(values)
+        if not ATOMS.issuperset(map(type, values)):
+            kept = [snapshot(value, f"{name} of sample {i}") for i, value in enumerate(values)]
+        mutable = any(a is not b for a, b in zip(kept, values, strict=True))
+        self.per_sample = True
+        self._object_names.append(name)
+        return {"kind": "objects", "values": self.keep(kept), "mutable": mutable, "tuple": as_tuple}
+
+    def sequence(self, items: list[Node], like: Any = None) -> Node:
+        """Gather nodes in a list, or in a namedtuple if `like` is one."""
+        named = isinstance(like, tuple) and hasattr(like, "_fields")
+        return {"kind": "list", "items": items, "type": self.keep(type(like)) if named else None}
+
+    def mapping(
+        self,
+        items: dict[Any, Node],
+        like: Mapping[Any, Any] | None = None,
+        orders: list[tuple[Any, ...]] | None = None,
+    ) -> Node:
+        """Gather nodes in a dict, or a mapping like `like`. `orders` are the samples' keys."""
+        pattern = None if like is None else _pattern(like, items)
+        self.per_sample |= orders is not None
+        return {
+            "kind": "dict",
+            "keys": self.keep(list(items)),
+            "items": list(items.values()),
+            "like": None if pattern is None else self.keep(pattern),
+            "orders": None if orders is None else self.keep(orders),
+        }
+
+    def finish(self, tree: Node, device: torch.device | None, *, copy: bool) -> tuple[Table, Recipe]:
+        """Move everything to `device`, by default the one that the data are on."""
+        if self._counted is None:
+            raise ValueError("The dataset is empty: it has no columns.")
+        device = device or self._home()
+        rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
+        selection = None if copy else self._shared_selection(rows, device)
+        if selection is not None:
+            rows, self.count = {}, len(self._columns[0].data)
+        columns = memory.place(self._columns, device, rows, self._borrowed if copy else ())
+        offsets = (
+            torch.stack(self._levels, 1)
+            if self._levels
+            else torch.empty(self.count + 1, 0, dtype=torch.int64, device=HOST)
+        )
+        recipe = Recipe(tree, self._objects, self._object_names, self.per_sample, self.limits)
+        return Table(columns, offsets, device, selection), recipe
+
+    def _home(self) -> torch.device:
+        if len(self._devices) > 1:
+            places = " and ".join(f"{name} is on {at}" for at, name in self._devices.items())
+            raise ValueError(f"A store has one device, but {places}. Pass device=.")
+        return next(iter(self._devices), HOST)
+
+    def _shared_selection(self, rows: dict[int, Tensor], device: torch.device) -> Tensor | None:
+        """If the dataset is one subset of tensors that are in place, it need not be copied."""
+        if self.per_sample or not rows or len(rows) != len(self._columns):
+            return None
+        size = len(self._columns[0].data)
+        same = all(kept is rows[0] or torch.equal(kept, rows[0]) for kept in rows.values())
+        ready = all(len(c.data) == size and memory.is_ready(c.data, device) for c in self._columns)
+        return rows[0] if same and ready else None
+
+
+def _pattern(like: Mapping[Any, Any], keys: Iterable[Any]) -> Any:
+    """What `mapping_like` needs to rebuild `like`, or None where torch would give a plain dict."""
+    if type(like) is dict:
+        return None
+    try:
+        if isinstance(like, MutableMapping):
+            pattern = copy_mapping(like)
+            pattern.clear()
+            return pattern
+        type(like)(dict.fromkeys(keys))  # type: ignore[call-arg]
+        return type(like)
+    except TypeError:
+        return None

@@ -1,0 +1,52 @@
+"""Shifted fields of a narrow integer type, which PyG lets wrap round silently.
+
+Whether one overflows depends on the batch. A *limit* keeps each sample's least and greatest value,
+and the batch size up to which no choice of samples can overflow; only larger batches are examined.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.table import Plan
+
+Limit = dict[str, Any]
+
+
+def limit(
+    name: str, dtype: torch.dtype, level: int, steps: Tensor, lows: Tensor, highs: Tensor
+) -> Limit:
+    """Describe a field whose samples span `lows` to `highs`, and shift later ones by `steps`."""
+    info = torch.iinfo(dtype)
+    rooms = info.max - max(int(highs.max()), 0), min(int(lows.min()), 0) - info.min
+    moves = int(steps.max()), -int(steps.min())
+    sizes = [room // move + 1 for room, move in zip(rooms, moves, strict=True) if move > 0]
+    safe = min(sizes, default=2**63)
+    return {"name": name, "dtype": dtype, "level": level, "lows": lows, "highs": highs, "safe": safe}
+
+
+def safe_batch_size(limits: list[Limit]) -> int | None:
+    return min((limit["safe"] for limit in limits), default=None)
+
+
+def check(limits: list[Limit], plan: Plan) -> None:
+    """Raise if a shifted value of this batch does not fit its type."""
+    samples = torch.tensor(plan.samples(), device="cpu")
+    for limit in limits:
+        info = torch.iinfo(limit["dtype"])
+        steps = samples.new_tensor(plan.counts(limit["level"]))
+        starts = steps.cumsum(0) - steps
+        lows, highs = limit["lows"].cpu()[samples], limit["highs"].cpu()[samples]
+        wrong = (lows <= highs) & ((lows + starts < info.min) | (highs + starts > info.max))
+        if wrong.any():
+            at = int(wrong.nonzero()[0])
+            high = int(highs[at] + starts[at])
+            value = high if high > info.max else int(lows[at] + starts[at])
+            raise ValueError(
+                f"{limit['name']} of sample {int(samples[at])} is shifted to {value} at position "
+                f"{at} of this batch, but {limit['dtype']} holds {info.min} to {info.max}. Store "
+                f"it as int64, or use batches of at most {limit['safe']}."
+            )

@@ -1,0 +1,56 @@
+"""The entry point of packing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from ..arguments import Device, as_device
+from ..store import Store
+from .builder import Builder
+from .datasets import add_dataset
+
+
+def pack(
+    data: object,
+    *,
+    device: Device | None = None,
+    backend: str | None = None,
+    copy: bool = False,
+    follow_batch: Iterable[str] | None = None,
+    exclude_keys: Iterable[str] | None = None,
+) -> Store:
+    """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
+
+    Args:
+        data: A tensor or NumPy array `[N, ...]`; a `TensorDataset`; a PyG `InMemoryDataset`; a
+            list of samples, such as graphs; a `Subset` of one of these; a tuple, namedtuple or
+            dict of such columns; or a `Store`.
+        device: `None` is where the data are; "auto" is the current GPU, or else the CPU.
+        backend: "triton", "cpu" or "torch"; `None` picks by device.
+        copy: Snapshot dense tensors that are on the device already, rather than share them.
+        follow_batch, exclude_keys: As for PyG's `DataLoader`.
+
+    >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
+    tensor([3, 5])
+    """
+    target = None if device is None else as_device(device)
+    follow, exclude = _keys("follow_batch", follow_batch), _keys("exclude_keys", exclude_keys)
+    if isinstance(data, Store):
+        if follow or exclude:
+            raise ValueError(
+                "follow_batch and exclude_keys act when a dataset is packed. Pass them with the "
+                "dataset, not with its store."
+            )
+        return data._repacked(target or data.device, backend, copy=copy)
+    with torch.inference_mode(False), torch.no_grad():
+        builder = Builder(follow, exclude)
+        table, recipe = builder.finish(add_dataset(builder, data), target, copy=copy)
+    return Store(table, recipe, backend)
+
+
+def _keys(name: str, keys: Iterable[str] | None) -> frozenset[str]:
+    if isinstance(keys, str):  # PyG would take its letters for keys
+        raise TypeError(f"{name} must be a list of keys. Pass [{keys!r}].")
+    return frozenset(keys or ())

@@ -1,0 +1,151 @@
+"""The recipe: how a batch's containers are rebuilt around the kernel's tensors.
+
+Its tree is plain, JSON-able data. A node is a dict with a `kind`:
+
+- `column`: the kernel's output number `column`.
+- `objects`: the samples' items of the list `values`; copied if `mutable`, and a tuple if `tuple`.
+- `list`: a list of `items`, or the namedtuple `type` of them.
+- `dict`: `items` under `keys`, in a mapping like `like`; `orders` has each sample's key order.
+- `counts`, `starts`: the samples' rows on `level`, as a list; their running sum, as a tensor.
+- `shifts`: the samples' starts on `levels`, as a tensor `[B, *shape]` of `dtype`.
+- `none`: None.
+- `graph`: a PyG `Batch`; see pyg/batch.py.
+
+`values`, `type`, `like`, `orders` and `keys` are positions in the recipe's `objects`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.cpu import HOST
+from ..kernels.table import DENSE
+from .objects import copy_mapping, snapshot
+
+Node = dict[str, Any]
+# Takes the kernel's outputs and the plan, which may be None unless the store needs one.
+Assemble = Callable[[list[Tensor], Any], Any]
+
+
+class Recipe(NamedTuple):
+    tree: Node
+    objects: list[Any]  # what JSON cannot hold: classes, and lists with an item for each sample
+    object_names: list[str]  # the fields that are Python objects
+    per_sample: bool  # whether assembling needs the batch's indices on the host
+    limits: list[dict[str, Any]]  # see overflow.py
+
+
+def assembler(recipe: Recipe) -> Assemble:
+    """Turn a recipe into closures, once, so that a batch pays for no interpretation."""
+    return compile_node(recipe.tree, recipe.objects)
+
+
+def compile_node(node: Node, objects: list[Any]) -> Assemble:
+    return _COMPILERS[node["kind"]](node, objects)
+
+
+def _column(node: Node, objects: list[Any]) -> Assemble:
+    position = node["column"]
+    return lambda outputs, plan: outputs[position]
+
+
+def _objects(node: Node, objects: list[Any]) -> Assemble:
+    values, container = objects[node["values"]], tuple if node["tuple"] else list
+    if node["mutable"]:
+        return lambda outputs, plan: container([snapshot(values[i]) for i in plan.samples()])
+    return lambda outputs, plan: container(map(values.__getitem__, plan.samples()))
+
+
+def _items(nodes: list[Node], objects: list[Any]) -> Assemble:
+    """Return a function that gives the nodes' values as a sequence."""
+    if len(nodes) > 1 and all(node["kind"] == "column" for node in nodes):
+        pick = operator.itemgetter(*[node["column"] for node in nodes])
+        return lambda outputs, plan: pick(outputs)
+    items = [compile_node(node, objects) for node in nodes]
+    return lambda outputs, plan: [item(outputs, plan) for item in items]
+
+
+def _list(node: Node, objects: list[Any]) -> Assemble:
+    items = _items(node["items"], objects)
+    if node.get("type") is None:
+        return lambda outputs, plan: list(items(outputs, plan))
+    make = objects[node["type"]]
+    return lambda outputs, plan: make(*items(outputs, plan))
+
+
+def _dict(node: Node, objects: list[Any]) -> Assemble:
+    keys, items = objects[node["keys"]], _items(node["items"], objects)
+    like, orders = (None if node[k] is None else objects[node[k]] for k in ("like", "orders"))
+
+    def plain(outputs: list[Tensor], plan: Any) -> dict[Any, Any]:
+        return dict(zip(keys, items(outputs, plan)))  # noqa: B905 (a keyword doubles its cost)
+
+    def general(outputs: list[Tensor], plan: Any) -> Mapping[Any, Any]:
+        values = plain(outputs, plan)
+        if orders is not None and (samples := plan.samples()):
+            values = {key: values[key] for key in orders[samples[0]]}
+        return values if like is None else mapping_like(like, values)
+
+    return plain if like is None and orders is None else general
+
+
+def mapping_like(like: Any, values: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Put `values` in a copy of the mutable mapping `like`, or in a new one of that class."""
+    if not isinstance(like, MutableMapping):
+        return like(values)
+    mapping = copy_mapping(like)
+    mapping.update(values)
+    return mapping
+
+
+def _counts(node: Node, objects: list[Any]) -> Assemble:
+    level = node["level"]
+    return lambda outputs, plan: plan.counts(level)
+
+
+def _running_sum(plan: Any, level: int) -> list[int]:
+    if level == DENSE:
+        return list(range(plan.totals[DENSE] + 1))
+    return [0, *itertools.accumulate(plan.counts(level))]
+
+
+def _starts(node: Node, objects: list[Any]) -> Assemble:
+    level = node["level"]
+    return lambda outputs, plan: torch.tensor(_running_sum(plan, level), device=HOST)
+
+
+def _shifts(node: Node, objects: list[Any]) -> Assemble:
+    levels, shape, dtype = node["levels"], node["shape"], getattr(torch, node["dtype"])
+
+    def shifts(outputs: list[Tensor], plan: Any) -> Tensor:
+        out = torch.zeros(plan.totals[DENSE], *shape, dtype=dtype, device=HOST)
+        for lane, level in enumerate(levels if out.numel() else ()):
+            out.view(len(out), -1)[:, lane] = out.new_tensor(_running_sum(plan, level)[:-1])
+        return out
+
+    return shifts
+
+
+def _graph(node: Node, objects: list[Any]) -> Assemble:
+    from ..pyg.batch import batch_assembler
+
+    return batch_assembler(node, objects)
+
+
+_COMPILERS: dict[str, Callable[[Node, list[Any]], Assemble]] = {
+    "column": _column,
+    "objects": _objects,
+    "list": _list,
+    "dict": _dict,
+    "counts": _counts,
+    "starts": _starts,
+    "shifts": _shifts,
+    "none": lambda node, objects: lambda outputs, plan: None,
+    "graph": _graph,
+}

@@ -1,0 +1,104 @@
+"""Turns a list of samples into columns, by the rules of torch's `default_collate`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import is_array
+from ..kernels.table import Column
+from .builder import Builder
+from .objects import MAX_DEPTH, deeper
+from .recipe import Node
+from .tensors import from_array, from_numbers, key_orders, require_same, stack
+
+
+def is_graph(value: Any) -> bool:
+    """Whether `value` is a PyG data object, without importing PyG."""
+    module = sys.modules.get("torch_geometric.data.data")
+    return module is not None and isinstance(value, module.BaseData)
+
+
+def add_samples(
+    builder: Builder, name: str, samples: Sequence[Any], depth: int = 0, in_tuple: bool = False
+) -> Node:
+    """Add one or more samples of one structure."""
+    return _Walk(builder, _holds_graph(samples[0], set())).add(name, samples, depth, in_tuple)
+
+
+def _holds_graph(value: Any, seen: set[int], depth: int = 0) -> bool:
+    if is_graph(value):
+        return True
+    if id(value) in seen or depth > MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
+        return False
+    seen.add(id(value))
+    items = value.values() if isinstance(value, Mapping) else value
+    return any(_holds_graph(item, seen, depth + 1) for item in items)
+
+
+def _kind(value: Any) -> str:
+    numpy = sys.modules.get("numpy")
+    if is_graph(value):
+        return "a graph"
+    if isinstance(value, Tensor) or is_array(value):
+        return "a tensor"
+    if isinstance(value, str | bytes):
+        return "a string"
+    if isinstance(value, int | float) or (numpy and isinstance(value, numpy.number | numpy.bool_)):
+        return "a number"
+    if isinstance(value, Mapping):
+        return "a mapping"
+    return "a sequence" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+
+
+class _Walk:
+    """With graphs among the samples, the stock loader is PyG's, whose rules differ a little."""
+
+    def __init__(self, builder: Builder, pyg: bool) -> None:
+        self._builder, self._pyg = builder, pyg
+
+    def add(self, name: str, values: Sequence[Any], depth: int, in_tuple: bool) -> Node:
+        builder, first, kind = self._builder, values[0], _kind(values[0])
+        if len(set(map(type, values))) > 1:
+            require_same(name, values, _kind)
+        if kind == "a graph":
+            from ..pyg.graphs import add_graphs
+
+            return add_graphs(builder, name, values)
+        if kind == "a tensor":
+            tensors = [v if isinstance(v, Tensor) else from_array(name, v) for v in values]
+            return builder.column(Column(name, stack(builder, name, tensors)))
+        if kind == "a number":
+            wide = torch.float32 if self._pyg else torch.float64
+            dtype = wide if isinstance(first, float) else None
+            return builder.column(Column(name, from_numbers(name, values, dtype)))
+        if kind == "a string":
+            return builder.objects(name, values, as_tuple=in_tuple)
+        if kind == "a mapping":
+            return self._mappings(name, values, deeper(depth, name))
+        if kind == "a sequence":
+            return self._sequences(name, values, deeper(depth, name))
+        raise TypeError(
+            f"{name} is {kind} in sample 0, which cannot be collated. Samples may hold tensors, "
+            "arrays, numbers, strings and graphs, in tuples, lists and dicts."
+        )
+
+    def _mappings(self, name: str, values: Sequence[Any], depth: int) -> Node:
+        orders = key_orders(name, values)
+        items = {
+            key: self.add(f"{name}[{key!r}]", [value[key] for value in values], depth, False)
+            for key in values[0]
+        }
+        return self._builder.mapping(items, None if self._pyg else values[0], orders)
+
+    def _sequences(self, name: str, values: Sequence[Any], depth: int) -> Node:
+        require_same(name, values, len, lambda size: f"of length {size}")
+        items = [
+            self.add(f"{name}[{i}]", [value[i] for value in values], depth, True)
+            for i in range(len(values[0]))
+        ]
+        return self._builder.sequence(items, values[0])

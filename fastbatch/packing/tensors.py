@@ -1,0 +1,177 @@
+"""One field of all samples -> one tensor, or an error that names the field and the sample."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import memory
+from ..arguments import as_indices
+from ..kernels.cpu import HOST
+from .builder import Builder
+
+_TRAITS = operator.attrgetter("dtype", "device", "layout", "requires_grad", "is_nested", "__class__")
+
+
+def plain(name: str, tensor: Tensor) -> Tensor:
+    """Return `tensor` as an ordinary strided one, or say why the kernels cannot serve it."""
+    if tensor.requires_grad:
+        raise ValueError(
+            f"{name} requires grad, but no gradient flows through a store. Pass it detached."
+        )
+    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+        raise TypeError(
+            f"{name} is a sparse, nested, quantized or meta tensor. Pass an ordinary dense one."
+        )
+    # A subclass that torch's own operations drop is missing from the stock batch too.
+    if type(tensor) is not Tensor and type(tensor := tensor[None][0]) is not Tensor:
+        kind = type(tensor).__name__
+        raise TypeError(f"{name} is a {kind}, which a batch would lose. Pass a plain tensor.")
+    return tensor
+
+
+def from_array(name: str, array: Any) -> Tensor:
+    """Return a NumPy array as a tensor, on the same memory where torch can address it."""
+    if hasattr(array, "mask"):
+        raise TypeError(f"{name} is a masked array. Pass array.filled(value).")
+    odd_strides = any(step < 0 or step % max(array.itemsize, 1) for step in array.strides)
+    if odd_strides or not array.dtype.isnative or not array.flags.aligned:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    try:
+        if array.flags.writeable:
+            return torch.from_numpy(array)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(array)
+    except TypeError:
+        raise TypeError(f"{name} has the NumPy dtype {array.dtype}, which torch lacks.") from None
+
+
+def from_numbers(name: str, values: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    """Return Python or NumPy numbers of one type as a tensor `[N]`."""
+    require_same(name, values, type, lambda kind: kind.__name__, "Convert them to one type.")
+    try:
+        return torch.tensor(values, dtype=dtype, device=HOST)
+    except (ValueError, RuntimeError, OverflowError, TypeError) as error:
+        at = max(range(len(values)), key=lambda i: abs(values[i]))
+        raise ValueError(f"{name} of sample {at} does not fit a tensor: {error}") from None
+
+
+def require_same(
+    name: str,
+    values: Sequence[Any],
+    trait: Callable[[Any], Hashable],
+    show: Callable[[Any], str] = str,
+    way_out: str = "",
+) -> None:
+    """Raise unless all samples agree in `trait`."""
+    if len(set(map(trait, values))) > 1:
+        first = trait(values[0])
+        at = next(i for i, value in enumerate(values) if trait(value) != first)
+        raise ValueError(
+            f"{name} is {show(first)} in sample 0, but {show(trait(values[at]))} in sample {at}. "
+            f"{way_out}".rstrip()
+        )
+
+
+def key_orders(
+    name: str, mappings: Sequence[Mapping[Any, Any]], ignored: frozenset[str] = frozenset()
+) -> list[tuple[Any, ...]] | None:
+    """Require the same keys of all samples. Return each one's order of them, if these differ.
+
+    The stock collation takes the keys from a batch's first sample, and drops others silently.
+    """
+    distinct = dict.fromkeys(map(tuple, mappings))
+    if len(distinct) == 1:
+        return None
+    first = set(mappings[0]) - ignored
+    for keys in distinct:
+        if odd := first ^ (set(keys) - ignored):
+            at = next(i for i, mapping in enumerate(mappings) if tuple(mapping) == keys)
+            key = min(odd, key=str)
+            has, lacks = (0, at) if key in first else (at, 0)
+            raise ValueError(
+                f"{name} has the key {key!r} in sample {has}, but not in sample {lacks}. Give "
+                "every sample the same keys; for graphs, exclude_keys can leave one out."
+            )
+    shared = {keys: keys for keys in distinct}
+    return [shared[tuple(mapping)] for mapping in mappings]
+
+
+def running_sum(counts: Tensor | Sequence[int]) -> Tensor:
+    """Return the offsets `[N + 1]` of `[N]` counts."""
+    counts = as_indices(counts)
+    offsets = counts.new_zeros(len(counts) + 1)
+    torch.cumsum(counts, 0, out=offsets[1:])
+    return offsets
+
+
+def stack(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Tensor:
+    """Return tensors of one shape and dtype as a new one, `[N, ...]`. Tell `builder` where."""
+    values = _plain_all(builder, name, values)
+    shape, dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+    require_same(name, values, shape, lambda s: f"of shape {list(s)}", "Pad them to one shape.")
+    require_same(name, values, dtype, way_out="Convert them to one dtype.")
+    with memory.room(values[0].device, values[0].nbytes * len(values)):
+        return torch.stack(tuple(values)).contiguous()
+
+
+def concatenate(
+    builder: Builder, name: str, values: Sequence[Tensor], dim: int
+) -> tuple[Tensor, int, Tensor]:
+    """Return the tensors joined along `dim` on the host, that dimension from 0, and its offsets.
+
+    Empty values may have any dtype, or the shape `[0]`: `torch.tensor([])` is how people write
+    "no edges". They take the dtype and shape of the others.
+    """
+    values = _plain_all(builder, name, values)
+    at = next((i for i, value in enumerate(values) if value.numel()), None)
+    if at is None:
+        at = max(range(len(values)), key=lambda i: (values[i].dim(), sum(values[i].shape)))
+    model = values[at]
+    if not -model.dim() <= dim < model.dim():
+        raise ValueError(
+            f"{name} of sample {at} has shape {list(model.shape)}, so it cannot be joined along "
+            f"dimension {dim}. Check __cat_dim__."
+        )
+    dim %= model.dim()
+    before, after, dtype = model.shape[:dim], model.shape[dim + 1 :], model.dtype
+    lengths = {}  # by shape and dtype, of which there are few
+    traits = list(map(operator.attrgetter("shape", "dtype"), values))
+    for shape, kind in dict.fromkeys(traits):
+        fits = len(shape) == model.dim() and (shape[:dim], shape[dim + 1 :]) == (before, after)
+        length = shape[dim] if fits else 0
+        if not (fits or shape == (0,)) or (length and kind != dtype):
+            raise ValueError(
+                f"{name} is {dtype}{list(model.shape)} in sample {at}, but {kind}{list(shape)} in "
+                f"sample {traits.index((shape, kind))}. To be joined, they must agree in dtype and "
+                f"in every dimension but {dim}."
+            )
+        lengths[shape, kind] = length
+    counts = list(map(lengths.__getitem__, traits))
+    del traits
+    shape = (*before, sum(counts), *after)
+    with memory.room(model.device, torch.Size(shape).numel() * dtype.itemsize):
+        out = model.new_empty(shape)
+    if parts := [value for value, count in zip(values, counts, strict=True) if count]:
+        torch.cat(parts, dim, out=out)
+    return out.cpu(), dim, running_sum(counts)
+
+
+def _plain_all(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Apply `plain` to every sample, and bring them to one device."""
+    traits = set(map(_TRAITS, values))
+    devices = {device for _, device, *_ in traits}
+    if builder is not None:
+        for device in devices:
+            builder.found_on(name, device)
+    usual = all(rest == [torch.strided, False, False, Tensor] for _, _, *rest in traits)
+    if usual and len(devices) == 1:
+        plain(f"{name} of sample 0", values[0])
+        return values
+    return [plain(f"{name} of sample {i}", value).cpu() for i, value in enumerate(values)]

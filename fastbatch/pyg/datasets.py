@@ -1,0 +1,202 @@
+"""Packs an `InMemoryDataset` from its flat tensors, where they hold what `dataset[i]` gives."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data.separate import separate
+
+from .. import memory
+from ..arguments import as_indices, is_array
+from ..kernels import cpu, reference
+from ..kernels.table import Column, Table
+from ..packing import tensors
+from ..packing.builder import Builder
+from ..packing.reading import read
+from ..packing.recipe import Node
+from ..packing.samples import add_samples
+from . import fields, rules
+from .fields import Field, Layout
+from .graphs import field_name, value_kind
+
+_READERS = "get", "__getitem__", "__getitems__", "__len__", "len"
+_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
+
+
+def add_in_memory(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> Node:
+    """Add these `rows` of the dataset, or all."""
+    builder.expect(name, len(dataset if rows is None else rows))
+    flat = _Flat.of(dataset, rows) if reads_as_stock(dataset) else None
+    if flat is not None:
+        return flat.add(builder, name)
+    if reads_as_stock(dataset):  # reading fills a cache, which would hide the user's later edits
+        dataset = copy.copy(dataset)
+        dataset._data_list = copy.copy(getattr(dataset, "_data_list", None))
+    samples = read(name, dataset, range(len(dataset)) if rows is None else rows.tolist())
+    return add_samples(builder, name, samples)
+
+
+def reads_as_stock(dataset: Any) -> bool:
+    cls = type(dataset)
+    return "get" not in vars(dataset) and all(
+        getattr(cls, method, None) is getattr(InMemoryDataset, method, None) for method in _READERS
+    )
+
+
+class _Flat:
+    """Some graphs of a dataset of plain `Data` whose fields are tensors or Python objects."""
+
+    def __init__(self, dataset: Any, rows: Tensor | None) -> None:
+        self._dataset, self._size, self._slices = dataset, dataset.len(), dataset.slices
+        mapping = dataset._data._store._mapping
+        self._values = {key: mapping[key] for key in dataset.slices if key in mapping}
+        self._tensors = tuple(k for k, value in self._values.items() if isinstance(value, Tensor))
+        self._num_nodes = vars(dataset._data._store).get("_num_nodes")
+        self._keys = (*self._values, *(() if self._num_nodes is None else ("num_nodes",)))
+        others = tuple(key for key in self._values if key not in self._tensors)
+        self._has_nodes, self._node_key = rules.node_source(self._tensors, others)
+        indices = dataset.indices()
+        if not isinstance(indices, range) or indices != range(self._size):
+            chosen = reference.resolve(as_indices(indices).cpu(), self._size)
+            rows = chosen if rows is None else chosen[rows]
+        self._rows = rows
+
+    @classmethod
+    def of(cls, dataset: Any, rows: Tensor | None) -> _Flat | None:
+        """Return the flat view, or None if the graphs have to be read one by one."""
+        if not rules.is_plain(type(dataset._data)) or dataset.len() < 2:
+            return None
+        flat = cls(dataset, rows)
+        regular = flat._counts_nodes() and all(map(flat._is_regular, flat._values))
+        return flat if regular and flat._matches_cache() else None
+
+    def _counts_nodes(self) -> bool:
+        """Whether the nodes, if they matter, can be counted without a look at each graph."""
+        counts = self._num_nodes
+        if "num_nodes" in self._values:
+            return False
+        if counts is not None:
+            ints = isinstance(counts, list) and set(map(type, counts)) == {int}
+            return ints and len(counts) == self._size and min(counts) >= 0
+        shifted = any(rules.shift(key) == "nodes" for key in self._tensors)
+        return self._node_key is not None or not (self._has_nodes or shifted)
+
+    def _is_regular(self, key: str) -> bool:
+        value, slices = self._values[key], self._slices[key]
+        if type(value) is list:
+            kinds = {"an object"} if set(map(type, value)) == {str} else set(map(value_kind, value))
+            # An array's length may be what counts the nodes.
+            counts = self._num_nodes is None and any(map(is_array, value[:1]))
+            return len(value) == self._size and kinds == {"an object"} and not counts
+        if type(value) is not Tensor or type(slices) is not Tensor or rules.shift(key) == "value":
+            return False
+        # The kernels trust these offsets, and a user may have replaced the tensor or them.
+        return (
+            value.layout == torch.strided
+            and not value.is_nested
+            and value.dim() > 0
+            and (slices.shape, slices.dtype, slices.is_cpu) == ((self._size + 1,), torch.int64, True)
+            and _are_offsets(slices, value.shape[rules.cat_dim(key)])
+        )
+
+    def _matches_cache(self) -> bool:
+        """Whether the graphs that `get` has cached are still views of the flat tensors."""
+        cache = getattr(self._dataset, "_data_list", None)
+        if cache is None:
+            return True
+        if len(cache) != self._size:
+            return False
+        rows = range(self._size) if self._rows is None else self._rows.tolist()
+        cached = [i for i in rows if cache[i] is not None]
+        if not cached:
+            return True
+        graphs = [cache[i] for i in cached]
+        if set(map(type, graphs)) != {Data}:
+            return False
+        # Data's __getattr__ hook makes every other way to its attributes slower.
+        mappings = [graph.__dict__["_store"].__dict__["_mapping"] for graph in graphs]
+        if set(map(tuple, mappings)) != {self._keys}:
+            return False
+        columns = zip(*map(dict.values, mappings), strict=True)
+        return all(map(self._matches, self._keys, columns, [cached] * len(self._keys)))
+
+    def _matches(self, key: str, found: tuple[Any, ...], cached: list[int]) -> bool:
+        value = self._values.get(key, self._num_nodes)
+        if key == "num_nodes":
+            return set(map(type, found)) == {int} and list(found) == [value[i] for i in cached]
+        if key not in self._tensors:
+            return all(map(operator.is_, found, map(value.__getitem__, cached)))
+        slices, rows = self._slices[key], as_indices(cached)
+        return _are_views(found, value, rules.cat_dim(key), slices[rows], slices.diff()[rows])
+
+    def add(self, builder: Builder, name: str) -> Node:
+        nodes = self._node_offsets()
+        keys = fields.collated_keys(builder, self._keys)
+        found = {key: self._field(builder, field_name(name, key), key, nodes) for key in keys}
+        num_nodes = None
+        if self._num_nodes is not None and nodes is not None:
+            num_nodes = {"kind": "counts", "level": builder.level(nodes)}
+        counted = nodes if self._has_nodes or num_nodes else None
+        layout = Layout(Data, self._keys, None, counted, num_nodes, self._first)
+        return fields.graph_node(builder, found, layout)
+
+    def _first(self) -> Any:
+        row = 0 if self._rows is None else int(self._rows[0])
+        return separate(Data, self._dataset._data, row, self._slices, decrement=False)
+
+    def _node_offsets(self) -> Tensor | None:
+        if self._num_nodes is not None:
+            return self._chosen(tensors.running_sum(self._num_nodes))
+        return None if self._node_key is None else self._chosen(self._slices[self._node_key])
+
+    def _chosen(self, offsets: Tensor) -> Tensor:
+        return offsets if self._rows is None else tensors.running_sum(offsets.diff()[self._rows])
+
+    def _field(self, builder: Builder, name: str, key: str, nodes: Tensor | None) -> Field:
+        value = self._values[key]
+        if key not in self._tensors:
+            chosen = value if self._rows is None else [value[i] for i in self._rows.tolist()]
+            return fields.object_field(builder, name, chosen)
+        builder.found_on(name, value.device)
+        dim, offsets = rules.cat_dim(key) % value.dim(), self._chosen(self._slices[key])
+        column = Column(name, tensors.plain(name, value).cpu().resolve_conj().resolve_neg(), 0, dim)
+        with memory.room(cpu.HOST, int(offsets[-1]) * value.nbytes // max(value.shape[dim], 1)):
+            column = column._replace(data=self._copy(column, self._slices[key]))
+        increments = nodes.diff() if nodes is not None and rules.shift(key) == "nodes" else None
+        return fields.tensor_field(builder, key, column, offsets, increments)
+
+    def _copy(self, column: Column, slices: Tensor) -> Tensor:
+        data, rows = column.data, self._rows
+        if rows is None:
+            return data.clone(memory_format=torch.contiguous_format)
+        if data.is_contiguous():
+            table = Table((column,), slices.contiguous()[:, None], cpu.HOST)
+            return cpu.Collator(table).collate(rows)[0][0]
+        counts = slices.diff()[rows]
+        spans = reference.spans(slices[rows], counts, int(counts.sum()))
+        return reference.select(data, column.dim, spans)
+
+
+def _are_offsets(slices: Tensor, total: int) -> bool:
+    return int(slices[0]) == 0 and int(slices[-1]) == total and int(slices.diff().min()) >= 0
+
+
+def _are_views(found: tuple[Any, ...], base: Tensor, dim: int, starts: Tensor, sizes: Tensor) -> bool:
+    """Whether each of `found` is `base.narrow(dim, start, size)`."""
+    if set(map(type, found)) != {Tensor}:
+        return False
+    dim, lengths = dim % base.dim(), sizes.tolist()
+    shapes = {n: (*base.shape[:dim], n, *base.shape[dim + 1 :]) for n in set(lengths)}
+    addresses = starts * (base.stride(dim) * base.element_size()) + base.data_ptr()
+    addresses *= sizes * base.numel() > 0  # an empty tensor's address reads as 0
+    return (
+        list(map(Tensor.data_ptr, found)) == addresses.tolist()
+        and all(map(operator.eq, map(_SHAPE, found), map(shapes.__getitem__, lengths)))
+        and set(map(_DTYPE, found)) == {base.dtype}
+        and set(map(Tensor.stride, found)) == {base.stride()}
+    )

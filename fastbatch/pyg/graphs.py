@@ -1,0 +1,192 @@
+"""Packs a list of graphs, by the rules of PyG's `collate`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data
+from torch_geometric.typing import SparseTensor, TensorFrame
+
+from ..arguments import as_indices
+from ..kernels.cpu import HOST
+from ..kernels.table import Column
+from ..packing import tensors
+from ..packing.builder import Builder
+from ..packing.objects import deeper
+from ..packing.recipe import Node
+from . import fields, rules
+from .fields import Field, Layout
+
+
+def add_graphs(builder: Builder, name: str, graphs: Sequence[Any]) -> Node:
+    """Add one or more graphs of one class, with the same keys."""
+    tensors.require_same(name, graphs, type, lambda cls: f"a {cls.__name__}")
+    if not isinstance(graphs[0], Data):
+        raise TypeError(
+            f"{name} holds {type(graphs[0]).__name__} objects. Only Data and its subclasses can "
+            "be packed: use PyG's DataLoader for these."
+        )
+    return _Graphs(builder, name, graphs).add()
+
+
+def value_kind(value: Any) -> str:
+    """Which branch of PyG's collation `value` takes."""
+    if isinstance(value, Tensor):
+        return "a tensor"
+    if isinstance(value, SparseTensor | TensorFrame):
+        return f"a {type(value).__name__}"
+    if isinstance(value, int | float):
+        return "a number"
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, Sequence) and not isinstance(value, str) and len(value) > 0:
+        return "a list of tensors" if isinstance(value[0], Tensor | SparseTensor) else "an object"
+    return "an object"
+
+
+def field_name(dataset: str, key: str) -> str:
+    return key if dataset == "data" else f"{dataset}.{key}"
+
+
+class _Graphs:
+    def __init__(self, builder: Builder, name: str, graphs: Sequence[Any]) -> None:
+        self._builder, self._name, self._graphs = builder, name, graphs
+        self._stores = [graph._store for graph in graphs]
+        self._plain = rules.is_plain(type(graphs[0]))
+
+    def add(self) -> Node:
+        builder, first = self._builder, self._graphs[0]
+        mappings = [store._mapping for store in self._stores]
+        orders = tensors.key_orders(self._name, mappings, builder.exclude_keys | fields.NOT_COLLATED)
+        found = {
+            key: self._field(field_name(self._name, key), key, [m[key] for m in mappings], 0)
+            for key in fields.collated_keys(builder, list(mappings[0]))
+        }
+        if orders is not None:  # a key that is left out may still decide this
+            has_nodes = operator.attrgetter("can_infer_num_nodes")
+            tensors.require_same("Whether nodes can be counted", self._stores, has_nodes)
+        nodes = None
+        if self._stores[0].can_infer_num_nodes and not isinstance(first, Batch):
+            nodes = tensors.running_sum(self._node_counts)
+        num_nodes = None
+        if "num_nodes" in mappings[0] and "num_nodes" not in builder.exclude_keys:
+            num_nodes = self._num_nodes([mapping["num_nodes"] for mapping in mappings])
+        layout = Layout(type(first), tuple(mappings[0]), orders, nodes, num_nodes, lambda: first)
+        return fields.graph_node(builder, found, layout)
+
+    @functools.cached_property
+    def _nodes(self) -> list[Any]:
+        """Each graph's nodes, or None where PyG cannot tell."""
+        return [store.num_nodes for store in self._stores]
+
+    @functools.cached_property
+    def _node_counts(self) -> Tensor:
+        counts = [count or 0 for count in self._nodes]
+        if set(map(type, counts)) != {int} or min(counts) < 0:
+            counts = [_as_count(self._name, i, count) for i, count in enumerate(counts)]
+        return as_indices(counts)
+
+    def _num_nodes(self, values: list[Any]) -> Node:
+        if set(map(type, values)) != {int}:  # their sum keeps their type
+            return self._builder.objects(field_name(self._name, "num_nodes"), values)
+        return {"kind": "counts", "level": self._builder.level(tensors.running_sum(values))}
+
+    def _field(self, name: str, key: str, values: list[Any], depth: int) -> Field:
+        builder, kind = self._builder, value_kind(values[0])
+        if set(map(type, values)) not in ({Tensor}, {str}, {int}, {float}):
+            tensors.require_same(name, values, value_kind)
+        if kind == "a tensor":
+            return self._tensor(name, key, values)
+        if kind == "a number":
+            column = Column(name, tensors.from_numbers(name, values))
+            increments = self._increments(name, key, values)
+            return fields.tensor_field(builder, key, column, builder.one_each, increments)
+        if kind == "an object":
+            return fields.object_field(builder, name, values)
+        if kind == "a mapping":
+            return self._mapping(name, values, deeper(depth, name))
+        if kind == "a list of tensors":
+            return self._list(name, key, values, deeper(depth, name))
+        raise TypeError(f"{name} is {kind}, which cannot be packed. Name it in exclude_keys.")
+
+    def _mapping(self, name: str, values: list[Any], depth: int) -> Field:
+        keys, orders = list(values[0]), tensors.key_orders(name, values)
+        inner = [
+            self._field(f"{name}[{key!r}]", str(key), [value[key] for value in values], depth)
+            for key in keys
+        ]
+
+        def gather(nodes: list[Node]) -> Node:
+            return self._builder.mapping(dict(zip(keys, nodes, strict=True)), orders=orders)
+
+        return fields.nested_field(inner, gather)
+
+    def _list(self, name: str, key: str, values: list[Any], depth: int) -> Field:
+        tensors.require_same(name, values, len, lambda size: f"of length {size}")
+        inner = [
+            self._field(f"{name}[{i}]", key, [value[i] for value in values], depth)
+            for i in range(len(values[0]))
+        ]
+        return fields.nested_field(inner, self._builder.sequence)
+
+    def _tensor(self, name: str, key: str, values: list[Tensor]) -> Field:
+        tensors.plain(f"{name} of sample 0", values[0])
+        if self._plain:
+            dim = rules.cat_dim(key)
+        else:
+            dims = self._ask(name, "__cat_dim__", key, values)
+            tensors.require_same(f"__cat_dim__ of {name}", dims, lambda dim: dim)
+            dim = dims[0]
+        if dim is None or values[0].dim() == 0:
+            data, dim = tensors.stack(self._builder, name, values).cpu(), 0
+            offsets = self._builder.one_each
+            increments = self._increments(name, key, values, stacked=True)
+        else:
+            data, dim, offsets = tensors.concatenate(self._builder, name, values, dim)
+            increments = self._increments(name, key, values)
+        column = Column(name, data, dim=dim)
+        return fields.tensor_field(self._builder, key, column, offsets, increments)
+
+    def _increments(
+        self, name: str, key: str, values: list[Any], stacked: bool = False
+    ) -> Tensor | None:
+        """Return `__inc__` of every graph, as `[N, ...]`, or None if all are 0."""
+        rule = rules.shift(key) if self._plain else "value"
+        if rule == "none":
+            return None
+        if rule == "nodes" and None not in self._nodes:
+            return self._node_counts
+        answers = self._ask(name, "__inc__", key, [v[None] for v in values] if stacked else values)
+        if isinstance(answers[0], Tensor):
+            return tensors.stack(None, f"__inc__ of {name}", answers).cpu()
+        try:
+            increments = torch.tensor(answers, device=HOST)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"__inc__ must give integers for {name}: {error}") from None
+        return increments if increments.dim() > 1 or increments.any() else None
+
+    def _ask(self, name: str, method: str, key: str, values: list[Any]) -> list[Any]:
+        ask, answers = getattr(type(self._graphs[0]), method), []
+        try:
+            for graph, value, store in zip(self._graphs, values, self._stores, strict=True):
+                answers.append(ask(graph, key, value, store))
+        except Exception as error:
+            raise ValueError(
+                f"{method} fails for {name} of sample {len(answers)}, as it would in PyG: {error}"
+            ) from error
+        return answers
+
+
+def _as_count(name: str, sample: int, count: Any) -> int:
+    try:
+        if operator.index(count) >= 0:
+            return operator.index(count)
+    except TypeError:
+        pass
+    field = field_name(name, "num_nodes")
+    raise ValueError(f"{field} of sample {sample} is {count!r}. It must be an integer from 0.")

@@ -1,0 +1,106 @@
+"""A joined tensor and its graphs' increments -> a shifted column, checked."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..kernels import cpu
+from ..kernels.table import Column
+from ..packing import overflow
+from ..packing.builder import Builder
+from ..packing.recipe import Node
+from ..packing.tensors import running_sum
+from . import rules
+
+NO_SHIFTS: Node = {"kind": "shifts", "levels": [], "shape": [], "dtype": "int64"}
+
+
+def shifted(
+    builder: Builder, key: str, column: Column, offsets: Tensor, increments: Tensor
+) -> tuple[Column, Node]:
+    """Apply `increments`, which is `[N, ...]`: what `__inc__` gives for each graph.
+
+    Returns the column, and the node for its entry in a batch's `_inc_dict`.
+    """
+    name, shape = column.name, list(increments.shape[1:])
+    node = {**NO_SHIFTS, "shape": shape, "dtype": str(increments.dtype).removeprefix("torch.")}
+    column = _as_meant(key, column, offsets)
+    lanes = _lanes(column, shape)
+    if shape:  # PyG then adds even zeros, under torch's type promotion
+        column = column._replace(data=column.data + increments.new_zeros([1] * len(shape)))
+    if not increments.any():
+        return column, node
+    if increments.is_floating_point() or increments.is_complex():
+        raise TypeError(f"__inc__ gives {increments.dtype} for {name}. It must give integers.")
+    if column.data.dtype not in cpu.NUMBERS:
+        raise TypeError(
+            f"{name} is shifted from graph to graph, which {column.data.dtype} does not allow. "
+            "Store it as int64, or override __inc__ if it is no index."
+        )
+    steps = increments.reshape(builder.count, -1).long().unbind(1)
+    levels = [builder.level(running_sum(step)) for step in steps]
+    if not column.data.is_floating_point():
+        _check(builder, key, column, offsets, [(levels[i], steps[i]) for i in lanes])
+    return column._replace(shifts=tuple(levels[i] for i in lanes)), {**node, "levels": levels}
+
+
+def _as_meant(key: str, column: Column, offsets: Tensor) -> Column:
+    """Undo what `torch.tensor([])`, for a graph with no edges, does to an index field."""
+    data = column.data
+    if key == "edge_index" and data.shape == (0,):
+        column = column._replace(data=data.view(2, 0), dim=1)
+    if not data.is_floating_point() or rules.shift(key) != "nodes":
+        return column
+    # An InMemoryDataset has promoted the whole field by now, and a slice may lack the culprit.
+    if "edge_index" not in key and offsets.diff().all():
+        return column
+    whole = column.data.long()
+    if torch.equal(whole.to(data.dtype), column.data):
+        return column._replace(data=whole)
+    if key == "edge_index":
+        row = (whole != data).nonzero()[:, column.dim].min()
+        sample = int(torch.searchsorted(offsets, row, right=True)) - 1
+        raise ValueError(f"{column.name} of sample {sample} holds numbers that are not whole.")
+    return column
+
+
+def _lanes(column: Column, shape: list[int]) -> list[int]:
+    """Which number of an increment shifts each value of a row. One entry stands for all."""
+    row = [*column.data.shape]
+    row[column.dim] = 1
+    sizes = zip(reversed(shape), reversed(row), strict=False)
+    if len(shape) > len(row) or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise ValueError(
+            f"__inc__ gives shape {shape} for {column.name}, which does not broadcast to {row}, "
+            "the shape of one of its rows."
+        )
+    numbers = torch.Size(shape).numel()
+    if numbers == 1:
+        return [0]
+    return torch.arange(numbers, device="cpu").view(shape).expand(row).flatten().tolist()
+
+
+def _check(
+    builder: Builder, key: str, column: Column, offsets: Tensor, lanes: list[tuple[int, Tensor]]
+) -> None:
+    """Keep edges inside their graph, and narrow types from wrapping round."""
+    narrow = column.data.dtype != torch.int64
+    if key != "edge_index" and not narrow:
+        return
+    flat = column.data.view(column.outer, column.data.shape[column.dim], column.width)
+    for lane, (level, steps) in enumerate(lanes):
+        part, place = divmod(lane, max(column.width, 1))
+        values = flat if len(lanes) == 1 else flat[part : part + 1, :, place : place + 1]
+        lows, highs = cpu.extremes(values, offsets)
+        if key == "edge_index" and steps.any() and (wrong := (lows < 0) | (highs >= steps)).any():
+            at = int(wrong.nonzero()[0])
+            node = int(lows[at] if lows[at] < 0 else highs[at])
+            raise ValueError(
+                f"{column.name} of sample {at} points to node {node}, but that graph has "
+                f"{int(steps[at])} nodes, so the edge would join two graphs of a batch. Fix the "
+                "edge, or set num_nodes; for a bipartite graph, override __inc__."
+            )
+        if narrow:
+            dtype = column.data.dtype
+            builder.limits.append(overflow.limit(column.name, dtype, level, steps, lows, highs))

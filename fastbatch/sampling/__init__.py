@@ -1,0 +1,1 @@
+"""Which indices come when."""

@@ -1,0 +1,218 @@
+"""A packed dataset, which turns indices into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import backends, memory, twins
+from .arguments import Device, Indices, as_device, as_indices
+from .kernels import cuda, reference
+from .kernels.order import Order
+from .kernels.table import Collator, Column, Kind, Plan, Table
+from .packing import overflow
+from .packing.recipe import Recipe, assembler
+
+if TYPE_CHECKING:
+    from .kernels import gpu
+
+_PICKLE_FORMAT = 1
+
+
+class Store:
+    """A dataset packed into a few flat tensors on one device. `pack` and `use` make one.
+
+    A store never changes, and several threads may collate from it at once.
+
+    >>> store = fastbatch.pack(torch.tensor([10, 20, 30]))
+    >>> store.collate([2, 0]), len(store), store.backend
+    (tensor([30, 10]), 3, 'cpu')
+    """
+
+    def __init__(
+        self, table: Table, recipe: Recipe, backend: str | None, parent: Store | None = None
+    ) -> None:
+        self._table, self._recipe, self._asked = table, recipe, backend
+        self._token = object()  # stands for this store where it must not be kept alive
+        self._assemble = assembler(recipe)
+        self._safe_size = overflow.safe_batch_size(recipe.limits)
+        self._planned = recipe.per_sample or table.levels > 0
+        self._gpu: gpu.Collator | None = None
+        parents_gpu = None if parent is None else parent._gpu
+
+        def make(kernels: ModuleType) -> Collator:
+            if not hasattr(kernels, "probe"):
+                return kernels.Collator(table)
+            self._gpu = kernels.Collator(table, self._planned, parents_gpu)
+            return self._gpu
+
+        with torch.inference_mode(False):
+            chosen = backend if parent is None else parent.backend
+            self._backend, self._collator = backends.start(chosen, table.device, make)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the data are, and where batches are made."""
+        return self._table.device
+
+    @property
+    def backend(self) -> str:
+        """The kernels in use: "triton", "cpu" or "torch"."""
+        return self._backend
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the packed tensors, shared ones once. A subset has all of its parent's."""
+        return memory.nbytes(c.data for c in self._table.columns) + self._table.offsets.nbytes
+
+    def __len__(self) -> int:
+        return self._table.size
+
+    def collate(self, indices: Indices) -> Any:
+        """Return the batch that torch's or PyG's loader would make of these samples.
+
+        `indices` are `[B]`, or of any shape for dense data: `[B, K]` gives `[B, K, ...]`. On a
+        GPU this is one launch. It waits for the GPU only for graphs or strings whose indices are
+        on the device and not from a `Sampler`.
+        """
+        if is_dynamo_compiling():  # tracing would free tensors whose addresses are in use
+            return torch.compiler.disable(self.collate)(indices)
+        if (
+            self._gpu is None
+            and type(indices) is Tensor
+            and indices.dtype is torch.int64
+            and indices.is_cpu
+            and indices.dim() == 1
+            and indices.is_contiguous()
+        ):
+            return self._finish(*self._collator.collate(indices))
+        return self._collate(indices)
+
+    def subset(self, indices: Indices) -> Store:
+        """Return a store of these samples, in this order, that shares this one's memory.
+
+        >>> fastbatch.pack(torch.tensor([10, 20, 30])).subset([2, 1]).collate([0])
+        tensor([30])
+        """
+        chosen = as_indices(indices).cpu()
+        if chosen.dim() != 1:
+            raise ValueError(f"A subset takes indices of shape [N], not {list(chosen.shape)}.")
+        chosen, outer = reference.resolve(chosen, len(self)), self._table.selection
+        table = self._table._replace(selection=chosen if outer is None else outer[chosen])
+        return Store(table, self._recipe, self._asked, parent=self)
+
+    def to(self, device: Device) -> Store:
+        """Return this store on `device`: itself if it is there, else a copy.
+
+        A subset takes along all the memory that it shares.
+        """
+        return self._repacked(as_device(device), None, copy=False)
+
+    def check(self) -> None:
+        """Wait for the device, then raise `IndexError` if a kernel has flagged a bad index."""
+        if self._gpu is not None:
+            cuda.synchronize(self.device)
+            self._gpu.poll()
+
+    def __repr__(self) -> str:
+        head = f"{len(self):,} samples, {self.nbytes:,} bytes, {self.device}, {self.backend!r}"
+        lines = [
+            f"  {c.name}: {str(c.data.dtype).removeprefix('torch.')}{list(c.data.shape)}, "
+            f"{c.data.nbytes:,} bytes"
+            for c in self._table.columns
+            if c.kind == Kind.COPY
+        ]
+        lines += [f"  {name}: Python objects, on the host" for name in self._recipe.object_names]
+        return "\n".join([f"Store({head})", *lines])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain containers and tensors: no address, and no class of ours that might move."""
+        return {
+            "format": _PICKLE_FORMAT,
+            "columns": [{**c._asdict(), "kind": int(c.kind)} for c in self._table.columns],
+            "offsets": self._table.offsets,
+            "selection": self._table.selection,
+            "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
+            "device": str(self.device),
+            "recipe": self._recipe._asdict(),
+            "backend": self._asked,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ValueError(
+                f"This store was pickled in format {state['format']}, and this fastbatch reads up "
+                f"to {_PICKLE_FORMAT}. Upgrade fastbatch."
+            )
+        device, selection = state["anchor"].device, state["selection"]
+        columns = [Column(**{**c, "kind": Kind(c["kind"])}) for c in state["columns"]]
+        table = Table(
+            memory.place(columns, device),
+            state["offsets"].cpu(),
+            device,
+            None if selection is None else selection.cpu(),
+        )
+        backend = _carried(state["backend"], torch.device(state["device"]), device)
+        Store.__init__(self, table, Recipe(**state["recipe"]), backend)
+
+    def _repacked(self, device: torch.device, backend: str | None, *, copy: bool) -> Store:
+        if device == self.device and backend in (None, self.backend) and not copy:
+            return self
+        columns = self._table.columns
+        columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
+        backend = backend or _carried(self._asked, self.device, device)
+        return Store(self._table._replace(columns=columns, device=device), self._recipe, backend)
+
+    def _sample(self, order: Order, start: int, count: int, batch_size: int) -> Any:
+        """Return a chunk's indices and plans if this store's collation uses plans, else None."""
+        if self._gpu is None or not self._planned:
+            return None
+        return self._gpu.sample(order, start, count, batch_size)
+
+    def _collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """Collate indices of any kind, and pass each output through `finish`."""
+        tensor = as_indices(indices)
+        shape = tensor.shape
+        if len(shape) != 1 and self._planned:
+            raise ValueError(
+                f"Graphs and Python objects take indices of shape [B], not {list(shape)}. "
+                "Pass indices.flatten(), or call collate once for each row."
+            )
+        plan: Plan | None = None
+        # Under a simulator the device is the CPU, and any tensor counts as being on it.
+        on_device = isinstance(indices, Tensor) and (not tensor.is_cpu or self.device.type == "cpu")
+        if self._gpu is None or not on_device:
+            outputs, plan = self._collator.collate(tensor.cpu().view(-1))
+        elif self._planned:
+            outputs, plan = self._collate_planned(self._gpu, tensor)
+        else:
+            outputs = self._gpu.gather(tensor.to(self.device))
+        if len(shape) != 1:  # in place: a view would not own its storage
+            outputs = [out.resize_(*shape, *out.shape[1:]) for out in outputs]
+        return self._finish(outputs if finish is None else list(map(finish, outputs)), plan)
+
+    def _collate_planned(self, kernel: gpu.Collator, indices: Tensor) -> tuple[list[Tensor], Plan]:
+        twin = twins.find(id(indices))
+        if twin is not None and indices._version == 0 and indices.device == self.device:
+            chunk, position = twin.chunk, twin.position
+            on_host = chunk.on_host[position]
+            if on_host.shape == indices.shape:  # `indices.data = ...` leaves the version alone
+                chunk.fence.join()
+                plans = chunk.plans if chunk.owner is self._token else None
+                return kernel.collate(on_host, indices, None if plans is None else plans[position])
+        return kernel.collate(indices.cpu())
+
+    def _finish(self, outputs: list[Tensor], plan: Plan | None) -> Any:
+        if self._safe_size is not None and plan is not None and plan.totals[-1] > self._safe_size:
+            overflow.check(self._recipe.limits, plan)
+        return self._assemble(outputs, plan)
+
+
+def _carried(backend: str | None, old: torch.device, new: torch.device) -> str | None:
+    """A chosen backend follows its store to any device that it can serve."""
+    return backend if backend == "torch" or old.type == new.type else None
