@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .kernels import cuda, reference
+from .kernels import cpu, cuda, reference
 from .kernels.table import Column
 
 _ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
@@ -98,14 +98,15 @@ def place(
         for data, kept in sources.values()
     )
     with room(device, needed):
-        copies = {key: _copy(data, kept, device) for key, (data, kept) in sources.items()}
+        copies = {key: copy_to(data, kept, device) for key, (data, kept) in sources.items()}
     return tuple(c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns))
 
 
-def _copy(data: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:
+def copy_to(data: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:
+    """Return a contiguous copy of these rows of `data`, or of all."""
     data = data.resolve_conj().resolve_neg()
     if rows is not None:
         return reference.select(data, 0, rows.to(data.device)).to(device)
-    out = torch.empty(data.shape, dtype=data.dtype, device=device)
+    out = cpu.prefer_huge_pages(torch.empty(data.shape, dtype=data.dtype, device=device))
     reference.as_words(out).copy_(reference.as_words(data))
     return out

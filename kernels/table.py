@@ -96,15 +96,16 @@ class Collator(Protocol):
 def allocator(columns: Sequence[Column]) -> Callable[[Sequence[int]], list[Tensor]]:
     """Return a function from a plan's totals to that batch's uninitialized tensors."""
     shapes = [
-        (c.data.new_empty, c.data.shape[: c.dim], c.level, 0, c.data.shape[c.dim + 1 :])
+        (c.data.new_empty, tuple(c.data.shape[: c.dim]), c.level, 0, tuple(c.data.shape[c.dim + 1 :]))
         if c.kind != Kind.PTR
         else (c.data.new_empty, (), DENSE, 1, ())
         for c in columns
     ]
 
     def allocate(totals: Sequence[int]) -> list[Tensor]:
+        # torch parses separate sizes in half the time of a tuple.
         return [
-            new((*before, totals[level] + extra, *after))
+            new(*before, totals[level] + extra, *after)
             for new, before, level, extra, after in shapes
         ]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import memory
 from ..arguments import as_indices
-from ..kernels.cpu import HOST
+from ..kernels.cpu import HOST, prefer_huge_pages
 from .builder import Builder
 
 _TRAITS = operator.attrgetter("dtype", "device", "layout", "requires_grad", "is_nested", "__class__")
@@ -157,7 +157,7 @@ def concatenate(
     del traits
     shape = (*before, sum(counts), *after)
     with memory.room(model.device, torch.Size(shape).numel() * dtype.itemsize):
-        out = model.new_empty(shape)
+        out = prefer_huge_pages(model.new_empty(shape))
     if parts := [value for value, count in zip(values, counts, strict=True) if count]:
         torch.cat(parts, dim, out=out)
     return out.cpu(), dim, running_sum(counts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import operator
 from typing import Any
 
 import torch
@@ -20,12 +19,11 @@ from ..packing.builder import Builder
 from ..packing.reading import read
 from ..packing.recipe import Node
 from ..packing.samples import add_samples
-from . import fields, rules
+from . import cache, fields, rules
 from .fields import Field, Layout
 from .graphs import field_name, value_kind
 
 _READERS = "get", "__getitem__", "__getitems__", "__len__", "len"
-_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 def add_in_memory(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> Node:
@@ -73,7 +71,7 @@ class _Flat:
             return None
         flat = cls(dataset, rows)
         regular = flat._counts_nodes() and all(map(flat._is_regular, flat._values))
-        return flat if regular and flat._matches_cache() else None
+        return flat if regular and cache.agrees(dataset, flat._values, flat._rows) else None
 
     def _counts_nodes(self) -> bool:
         """Whether the nodes, if they matter, can be counted without a look at each graph."""
@@ -103,36 +101,6 @@ class _Flat:
             and (slices.shape, slices.dtype, slices.is_cpu) == ((self._size + 1,), torch.int64, True)
             and _are_offsets(slices, value.shape[rules.cat_dim(key)])
         )
-
-    def _matches_cache(self) -> bool:
-        """Whether the graphs that `get` has cached are still views of the flat tensors."""
-        cache = getattr(self._dataset, "_data_list", None)
-        if cache is None:
-            return True
-        if len(cache) != self._size:
-            return False
-        rows = range(self._size) if self._rows is None else self._rows.tolist()
-        cached = [i for i in rows if cache[i] is not None]
-        if not cached:
-            return True
-        graphs = [cache[i] for i in cached]
-        if set(map(type, graphs)) != {Data}:
-            return False
-        # Data's __getattr__ hook makes every other way to its attributes slower.
-        mappings = [graph.__dict__["_store"].__dict__["_mapping"] for graph in graphs]
-        if set(map(tuple, mappings)) != {self._keys}:
-            return False
-        columns = zip(*map(dict.values, mappings), strict=True)
-        return all(map(self._matches, self._keys, columns, [cached] * len(self._keys)))
-
-    def _matches(self, key: str, found: tuple[Any, ...], cached: list[int]) -> bool:
-        value = self._values.get(key, self._num_nodes)
-        if key == "num_nodes":
-            return set(map(type, found)) == {int} and list(found) == [value[i] for i in cached]
-        if key not in self._tensors:
-            return all(map(operator.is_, found, map(value.__getitem__, cached)))
-        slices, rows = self._slices[key], as_indices(cached)
-        return _are_views(found, value, rules.cat_dim(key), slices[rows], slices.diff()[rows])
 
     def add(self, builder: Builder, name: str) -> Node:
         nodes = self._node_offsets()
@@ -173,7 +141,7 @@ class _Flat:
     def _copy(self, column: Column, slices: Tensor) -> Tensor:
         data, rows = column.data, self._rows
         if rows is None:
-            return data.clone(memory_format=torch.contiguous_format)
+            return memory.copy_to(data, None, cpu.HOST)
         if data.is_contiguous():
             table = Table((column,), slices.contiguous()[:, None], cpu.HOST)
             return cpu.Collator(table).collate(rows)[0][0]
@@ -184,19 +152,3 @@ class _Flat:
 
 def _are_offsets(slices: Tensor, total: int) -> bool:
     return int(slices[0]) == 0 and int(slices[-1]) == total and int(slices.diff().min()) >= 0
-
-
-def _are_views(found: tuple[Any, ...], base: Tensor, dim: int, starts: Tensor, sizes: Tensor) -> bool:
-    """Whether each of `found` is `base.narrow(dim, start, size)`."""
-    if set(map(type, found)) != {Tensor}:
-        return False
-    dim, lengths = dim % base.dim(), sizes.tolist()
-    shapes = {n: (*base.shape[:dim], n, *base.shape[dim + 1 :]) for n in set(lengths)}
-    addresses = starts * (base.stride(dim) * base.element_size()) + base.data_ptr()
-    addresses *= sizes * base.numel() > 0  # an empty tensor's address reads as 0
-    return (
-        list(map(Tensor.data_ptr, found)) == addresses.tolist()
-        and all(map(operator.eq, map(_SHAPE, found), map(shapes.__getitem__, lengths)))
-        and set(map(_DTYPE, found)) == {base.dtype}
-        and set(map(Tensor.stride, found)) == {base.stride()}
-    )

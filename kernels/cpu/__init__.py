@@ -38,6 +38,13 @@ def sample(order: Order, start: int, count: int, device: torch.device = HOST) ->
     return out.to(device)
 
 
+def prefer_huge_pages(buffer: Tensor) -> Tensor:
+    """Ask for 2 MB pages under a new, unwritten tensor: random reads then miss the TLB less."""
+    if buffer.is_cpu:
+        native.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
+    return buffer
+
+
 def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """Return each sample's least and greatest value in the integers `[outer, total, width]`.
 

@@ -8,6 +8,10 @@
 #include <optional>
 #include <tuple>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "kernels.h"
 
 namespace nb = nanobind;
@@ -85,6 +89,15 @@ NB_MODULE(_fastbatch_cpu, m) {
       extremes(Number(number), at<void>(data), outer, width, at<i64>(offsets), count,
                at<i64>(lows), at<i64>(highs));
     });
+  });
+
+  m.def("prefer_huge_pages", []([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
+#if defined(MADV_HUGEPAGE)
+    constexpr Address kHugePage = 1 << 21;
+    const Address first = (start + kHugePage - 1) / kHugePage * kHugePage;
+    const Address end = (start + bytes) / kHugePage * kHugePage;
+    if (first < end) madvise(at<void>(first), end - first, MADV_HUGEPAGE);
+#endif
   });
 
   nb::class_<Plan>(m, "Plan")

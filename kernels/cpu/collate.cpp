@@ -11,11 +11,31 @@ namespace {
 constexpr i64 kAhead = 4;  // samples; the hardware cannot guess where the next one starts
 constexpr i64 kLine = 64;
 constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
+[[maybe_unused]] constexpr i64 kLongSpan = 1 << 16;
 
 inline void prefetch(const char* source, i64 bytes) {
   for (i64 at = 0; at < std::min(bytes, kPrefetchBytes); at += kLine) {
     FASTBATCH_PREFETCH(source + at);
   }
+}
+
+// For a few kilobytes from cold memory, vector moves beat the C library's `rep movsb`.
+FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
+#if defined(__x86_64__) && defined(__GNUC__)
+  typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
+  if (bytes >= kLine && bytes <= kLongSpan) {
+    const auto copy_line = [&](i64 at) {
+      reinterpret_cast<Vector*>(to + at)[0] = reinterpret_cast<const Vector*>(from + at)[0];
+      reinterpret_cast<Vector*>(to + at)[1] = reinterpret_cast<const Vector*>(from + at)[1];
+    };
+    // Between a first and a last line that overlap the others, no store straddles two lines.
+    copy_line(0);
+    i64 at = kLine - i64(reinterpret_cast<std::uintptr_t>(to) % kLine);
+    for (; at < bytes - kLine; at += kLine) copy_line(at);
+    return copy_line(bytes - kLine);
+  }
+#endif
+  std::memcpy(to, from, bytes);
 }
 
 // With the size known, a row is a few moves, and the processor overlaps many rows by itself.
@@ -51,7 +71,7 @@ void gather(const Plan& plan, const Column& column, const char* source, char* ou
   const i64 *samples = plan.samples(), count = plan.count();
   for (i64 i = 0; i < count; ++i) {
     if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes);
-    std::memcpy(out + i * bytes, source + samples[i] * stride, bytes);
+    copy_span(out + i * bytes, source + samples[i] * stride, bytes);
   }
 }
 
@@ -132,7 +152,7 @@ void collate(const Plan& plan, const Column& column, const char* source, char* o
     gather(plan, column, source, out);
   } else if (column.shifts.empty()) {
     for_each_span(plan, column, source, out, [](i64, i64, const char* from, char* to, i64 bytes) {
-      std::memcpy(to, from, bytes);
+      copy_span(to, from, bytes);
     });
   } else {
     dispatch(column.number,
