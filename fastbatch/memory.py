@@ -39,7 +39,9 @@ def free_bytes(device: torch.device) -> int | None:
         return cuda.free_bytes(device)
     if device.type == "cpu":
         with contextlib.suppress(OSError, KeyError):
-            fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+            fields = dict(
+                line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines()
+            )
             return 1024 * (int(fields["MemAvailable:"]) + int(fields["SwapFree:"]))
     return None
 
@@ -99,7 +101,9 @@ def place(
     )
     with room(device, needed):
         copies = {key: copy_to(data, kept, device) for key, (data, kept) in sources.items()}
-    return tuple(c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns))
+    return tuple(
+        c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns)
+    )
 
 
 def copy_to(data: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:

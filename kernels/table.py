@@ -96,7 +96,13 @@ class Collator(Protocol):
 def allocator(columns: Sequence[Column]) -> Callable[[Sequence[int]], list[Tensor]]:
     """Return a function from a plan's totals to that batch's uninitialized tensors."""
     shapes = [
-        (c.data.new_empty, tuple(c.data.shape[: c.dim]), c.level, 0, tuple(c.data.shape[c.dim + 1 :]))
+        (
+            c.data.new_empty,
+            tuple(c.data.shape[: c.dim]),
+            c.level,
+            0,
+            tuple(c.data.shape[c.dim + 1 :]),
+        )
         if c.kind != Kind.PTR
         else (c.data.new_empty, (), DENSE, 1, ())
         for c in columns

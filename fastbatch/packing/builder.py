@@ -115,7 +115,9 @@ class Builder:
             "orders": None if orders is None else self.keep(orders),
         }
 
-    def finish(self, tree: Node, device: torch.device | None, *, copy: bool) -> tuple[Table, Recipe]:
+    def finish(
+        self, tree: Node, device: torch.device | None, *, copy: bool
+    ) -> tuple[Table, Recipe]:
         """Move everything to `device`, by default the one that the data are on."""
         if self._counted is None:
             raise ValueError("The dataset is empty: it has no columns.")

@@ -25,7 +25,14 @@ def limit(
     moves = int(steps.max()), -int(steps.min())
     sizes = [room // move + 1 for room, move in zip(rooms, moves, strict=True) if move > 0]
     safe = min(sizes, default=2**63)
-    return {"name": name, "dtype": dtype, "level": level, "lows": lows, "highs": highs, "safe": safe}
+    return {
+        "name": name,
+        "dtype": dtype,
+        "level": level,
+        "lows": lows,
+        "highs": highs,
+        "safe": safe,
+    }
 
 
 def safe_batch_size(limits: list[Limit]) -> int | None:

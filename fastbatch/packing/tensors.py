@@ -15,7 +15,9 @@ from ..arguments import as_indices
 from ..kernels.cpu import HOST, prefer_huge_pages
 from .builder import Builder
 
-_TRAITS = operator.attrgetter("dtype", "device", "layout", "requires_grad", "is_nested", "__class__")
+_TRAITS = operator.attrgetter(
+    "dtype", "device", "layout", "requires_grad", "is_nested", "__class__"
+)
 
 
 def plain(name: str, tensor: Tensor) -> Tensor:

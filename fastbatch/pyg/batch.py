@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch_geometric
 from torch import Tensor
 from torch_geometric.data import Batch, Data
@@ -36,7 +37,11 @@ class LazyStorage(GlobalStorage):
         return increments([], plan)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {**self.__getstate__(), "_slice_dict": self._slice_dict, "_inc_dict": self._inc_dict}
+        state = {
+            **self.__getstate__(),
+            "_slice_dict": self._slice_dict,
+            "_inc_dict": self._inc_dict,
+        }
         del state["_recipe"]
         return GlobalStorage, (), state
 
@@ -75,7 +80,9 @@ def _maker(cls: type) -> Callable[[dict[str, Any], dict[str, Any]], Any]:
         batch = Batch(_base_cls=cls)
         slices, increments, plan = state.pop("_recipe")
         batch._store._mapping.update(mapping)
-        vars(batch._store).update(state, _slice_dict=slices([], plan), _inc_dict=increments([], plan))
+        vars(batch._store).update(
+            state, _slice_dict=slices([], plan), _inc_dict=increments([], plan)
+        )
         return batch
 
     # A subclass whose __init__ sets anything must run it for each batch.
@@ -98,7 +105,8 @@ def verify(
     signature = cls, keys, counted, options
     if signature in _verified:
         return
-    real = Batch.from_data_list([first()], *options)
+    with torch.device("cpu"):  # whatever the default device is
+        real = Batch.from_data_list([first()], *options)
     private = {"_num_graphs", "_slice_dict", "_inc_dict", *(["_num_nodes"] if counted else [])}
     blank = Batch(_base_cls=cls)
     outer, inner = _names(blank)

@@ -98,7 +98,8 @@ class _Flat:
             value.layout == torch.strided
             and not value.is_nested
             and value.dim() > 0
-            and (slices.shape, slices.dtype, slices.is_cpu) == ((self._size + 1,), torch.int64, True)
+            and (slices.shape, slices.dtype, slices.is_cpu)
+            == ((self._size + 1,), torch.int64, True)
             and _are_offsets(slices, value.shape[rules.cat_dim(key)])
         )
 

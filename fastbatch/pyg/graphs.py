@@ -62,7 +62,9 @@ class _Graphs:
     def add(self) -> Node:
         builder, first = self._builder, self._graphs[0]
         mappings = [store._mapping for store in self._stores]
-        orders = tensors.key_orders(self._name, mappings, builder.exclude_keys | fields.NOT_COLLATED)
+        orders = tensors.key_orders(
+            self._name, mappings, builder.exclude_keys | fields.NOT_COLLATED
+        )
         found = {
             key: self._field(field_name(self._name, key), key, [m[key] for m in mappings], 0)
             for key in fields.collated_keys(builder, list(mappings[0]))

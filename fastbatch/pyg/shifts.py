@@ -29,7 +29,8 @@ def shifted(
     lanes = _lanes(column, shape)
     if shape:  # PyG then adds even zeros, under torch's type promotion
         column = column._replace(data=column.data + increments.new_zeros([1] * len(shape)))
-    if not increments.any():
+    # Edges among graphs that all have no nodes still need their check.
+    if not increments.any() and (shape or key != "edge_index"):
         return column, node
     if increments.is_floating_point() or increments.is_complex():
         raise TypeError(f"__inc__ gives {increments.dtype} for {name}. It must give integers.")
@@ -93,7 +94,8 @@ def _check(
         part, place = divmod(lane, max(column.width, 1))
         values = flat if len(lanes) == 1 else flat[part : part + 1, :, place : place + 1]
         lows, highs = cpu.extremes(values, offsets)
-        if key == "edge_index" and steps.any() and (wrong := (lows < 0) | (highs >= steps)).any():
+        bounded = key == "edge_index" and (len(lanes) == 1 or steps.any())
+        if bounded and (wrong := (lows < 0) | (highs >= steps)).any():
             at = int(wrong.nonzero()[0])
             node = int(lows[at] if lows[at] < 0 else highs[at])
             raise ValueError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -64,8 +63,9 @@ class Sampler:
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         self.seed = _draw_seed(generator) if seed is None else integer("seed", seed, 0, MAX_SEED)
         self.epoch = 0  # of the next pass
-        # Triton's first launch is checked, and so waited for: better now than in the loop.
-        self._kernels()
+        self._beside = self._store is not None and self._store.device == self.device
+        backend = self._store.backend if self._store is not None and self._beside else None
+        _, self._sample = backends.start(backend, self.device, lambda kernels: kernels.sample)
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass to deliver a batch. Later ones count on."""
@@ -99,19 +99,15 @@ class Sampler:
         self, order: Order, start: int, count: int, size: int
     ) -> tuple[twins.Chunk, tuple[Tensor, ...]]:
         store = self._store
-        beside = store is not None and store.device == self.device
-        made = store._sample(order, start, count, size) if store is not None and beside else None
-        indices, plans = made or (self._kernels().sample(order, start, count, self.device), None)
+        made = (
+            store._sample(order, start, count, size) if store is not None and self._beside else None
+        )
+        indices, plans = made or (self._sample(order, start, count, self.device), None)
         fence = cuda.Fence(indices) if plans is None else cuda.Fence(indices, plans)
         owner = None if store is None else store._token
         # Unlike split, this gives each piece a version of its own.
         pieces = indices.unsafe_split(size)
         return twins.Chunk(order, start, count, size, owner, plans, fence), tuple(pieces)
-
-    def _kernels(self) -> ModuleType:
-        store = self._store
-        backend = store.backend if store is not None and store.device == self.device else None
-        return backends.start(backend, self.device, lambda kernels: kernels)[1]
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:

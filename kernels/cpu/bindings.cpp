@@ -86,8 +86,8 @@ NB_MODULE(_fastbatch_cpu, m) {
   m.def("extremes", [](int number, Address data, i64 outer, i64 width, Address offsets, i64 count,
                        Address lows, Address highs) {
     run(outer * width * at<i64>(offsets)[count], [&] {
-      extremes(Number(number), at<void>(data), outer, width, at<i64>(offsets), count,
-               at<i64>(lows), at<i64>(highs));
+      extremes(Number(number), at<void>(data), outer, width, at<i64>(offsets), count, at<i64>(lows),
+               at<i64>(highs));
     });
   });
 

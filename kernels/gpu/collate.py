@@ -85,7 +85,9 @@ def _gather(
     first = tile * C.tile
     skipped = first % C.width
     if C.width < 2**30:
-        skipped = skipped.to(tl.int32)  # dividing each item in 64 bits would cost more than its copy
+        skipped = skipped.to(
+            tl.int32
+        )  # dividing each item in 64 bits would cost more than its copy
     item = tl.arange(0, C.tile)
     row, lane = first // C.width + (skipped + item) // C.width, (skipped + item) % C.width
     live = row < count

@@ -38,7 +38,9 @@ class Collator:
         self._table, self._device, self._size = table, table.device, table.size
         self._plan = cpu.planner(table)
         self._allocate = allocator(table.columns)
-        self._offsets: Tensor = table.offsets.to(table.device) if parent is None else parent._offsets
+        self._offsets: Tensor = (
+            table.offsets.to(table.device) if parent is None else parent._offsets
+        )
         self._selection = None if table.selection is None else table.selection.to(table.device)
         self._flag = cuda.new_flag(table.device)
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
@@ -47,7 +49,9 @@ class Collator:
             for first in range(0, max(len(table.columns), 1), MAX_COLUMNS)
         ]
 
-    def sample(self, order: Order, start: int, count: int, batch_size: int) -> tuple[Tensor, Tensor]:
+    def sample(
+        self, order: Order, start: int, count: int, batch_size: int
+    ) -> tuple[Tensor, Tensor]:
         """Return device indices `[count]`, and the plan of each batch of them as a row."""
         levels = self._table.levels
         shape = -(-count // batch_size), (2 + 2 * levels) * (batch_size + 1)

@@ -35,7 +35,9 @@ class Variant(NamedTuple):
         types = (*self.types, *["constexpr"] * len(self.constants))
         signature = dict(zip(names, types, strict=True))
         # Triton 3.6 passes a tuple's item on to another function only if it is wrapped.
-        values = [tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants]
+        values = [
+            tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants
+        ]
         constants = dict(zip(names[len(self.types) :], values, strict=True))
         source = ASTSource(self.kernel, signature, constants)
         # Fused multiply-adds round differently from torch.

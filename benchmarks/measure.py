@@ -1,0 +1,101 @@
+"""Timing, peak memory and tables."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Timing(NamedTuple):
+    """Seconds, over the rounds."""
+
+    median: float
+    low: float  # the first quartile
+    high: float  # the third
+
+    def __str__(self) -> str:
+        return f"{_ms(self.median)} ({_ms(self.low)}-{_ms(self.high)})"
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
+
+
+def race(
+    contenders: Mapping[str, Callable[[], Any]], device: torch.device, rounds: int
+) -> dict[str, Timing]:
+    """Time each contender in turn, round after round, so that noise falls on all alike.
+
+    In each round a contender runs once untimed, since the one before has emptied the caches, and
+    then for at least 20 ms.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            run()
+            _wait(device)
+            start, runs = time.perf_counter(), 0
+            while not runs or time.perf_counter() - start < 0.02:
+                run()
+                _wait(device)
+                runs += 1
+            times[name].append((time.perf_counter() - start) / runs)
+    quartiles = {name: statistics.quantiles(t, method="inclusive") for name, t in times.items()}
+    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def drain(batches: Iterable[Any]) -> None:
+    for _ in batches:
+        pass
+
+
+def peak_extra_bytes(run: Callable[[], Any]) -> int | None:
+    """How far resident memory rises during `run`. None except on Linux with glibc."""
+
+    def read(field: str) -> int:
+        return 1024 * int(
+            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        )
+
+    gc.collect()
+    try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        return None
+    before = read("VmRSS")
+    kept = run()
+    peak = read("VmHWM")
+    del kept
+    return peak - before
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def machine(device: torch.device) -> str:
+    cpu_info = Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else []
+    parts = [models[0] if models else platform.machine(), f"{torch.get_num_threads()} thread"]
+    if device.type == "cuda":
+        parts += [torch.cuda.get_device_name(device), f"Triton {metadata.version('triton')}"]
+    parts += [f"Python {platform.python_version()}", f"torch {torch.__version__}"]
+    return ", ".join([*parts, f"PyG {metadata.version('torch_geometric')}"])

@@ -1,0 +1,33 @@
+"""`make bench`: prints the tables of docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from benchmarks import epochs, packing
+from benchmarks.measure import machine
+from examples import data
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", type=torch.device)
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, on less data")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    names = ("MUTAG", "NCI1", "letter") if options.quick else (*data.GRAPH_SETS, "letter")
+    datasets = {name: data.real(name) for name in names if data.has_real(name)}
+    print(machine(options.device))
+    if absent := [name for name in names if name not in datasets]:
+        print(f"Not found in FASTBATCH_DATA: {', '.join(absent)}. Generated data stand in.")
+        datasets["generated graphs"] = data.InMemory(data.random_graphs(4_000, features=37))
+        datasets["generated rows"] = data.random_rows(20_000)
+    rounds = 3 if options.quick else 11
+    epochs.run(datasets, options.device, rounds)
+    packing.run(datasets, options.device, rounds, 1_000 if options.quick else 20_000)
+
+
+if __name__ == "__main__":
+    main()

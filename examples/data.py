@@ -1,0 +1,74 @@
+"""Datasets for the examples, the benchmarks and the tests: generated ones, and real ones."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.datasets import MoleculeNet, TUDataset
+
+# Laid out as NAME/raw/..., as PyG reads them offline. docs/development.md lists them.
+ROOT = Path(os.environ.get("FASTBATCH_DATA", Path(__file__).parents[2] / "shared" / "data"))
+GRAPH_SETS = ("MUTAG", "PROTEINS", "NCI1", "IMDB-BINARY", "esol", "lipo")
+
+
+class InMemory(InMemoryDataset):
+    """An `InMemoryDataset` of the given graphs."""
+
+    def __init__(self, graphs: Sequence[Any], transform: Any = None) -> None:
+        super().__init__(None, transform)
+        self.data, self.slices = self.collate(graphs)
+
+
+def random_graphs(count: int, nodes: int = 30, features: int = 16, seed: int = 0) -> list[Any]:
+    """Graphs of about `nodes` nodes, with a label that can be learnt from their features."""
+    generator = torch.Generator().manual_seed(seed)
+    graphs = []
+    for size in torch.randint(
+        max(nodes // 2, 1), nodes * 3 // 2 + 1, (count,), generator=generator
+    ):
+        x = torch.randn(int(size), features, generator=generator)
+        edge_index = torch.randint(len(x), (2, 2 * len(x)), generator=generator)
+        graphs.append(Data(x=x, edge_index=edge_index, y=(x[:, 0].mean() > 0).long().view(1)))
+    return graphs
+
+
+def random_rows(count: int, features: int = 16, seed: int = 0) -> TensorDataset:
+    x = torch.randn(count, features, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, x[:, :4].argmax(1))
+
+
+def has_real(name: str) -> bool:
+    return (ROOT / name / "raw").is_dir()
+
+
+def real(name: str, **options: Any) -> Any:
+    """Load one of `GRAPH_SETS`, or "letter"."""
+    if not has_real(name):
+        raise FileNotFoundError(f"{ROOT / name / 'raw'} is missing. Set FASTBATCH_DATA.")
+    if name == "letter":
+        with (ROOT / "letter" / "raw" / "letter-recognition.csv").open() as file:
+            rows = list(csv.reader(file))[1:]
+        x = torch.tensor([[float(value) for value in row[1:]] for row in rows]) / 15
+        return TensorDataset(x, torch.tensor([ord(row[0]) - ord("A") for row in rows]))
+    root = Path(_scratch().name)  # PyG writes beside the raw files
+    if not (root / name).exists():
+        (root / name / "raw").mkdir(parents=True)
+        for file_path in (ROOT / name / "raw").iterdir():
+            shutil.copyfile(file_path, root / name / "raw" / file_path.name)
+    kind = MoleculeNet if name in ("esol", "lipo") else TUDataset
+    return kind(str(root), name, **options)
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fastbatch-")

@@ -1,0 +1,49 @@
+"""Compiles the kernels for one GPU, which need not be present, and prints their resources.
+
+A process of its own, since Triton cannot compile once its interpreter is on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import schemas
+import torch
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+
+import fastbatch
+from examples.data import random_graphs
+from fastbatch.kernels.gpu.collator import variant
+from fastbatch.kernels.gpu.sample import VARIANT
+
+
+def variants():
+    yield VARIANT
+    dense = tuple(torch.zeros(4, width, dtype=torch.uint8) for width in (3, 6, 12, 24, 64))
+    custom = schemas.Custom(x=torch.ones(2, 4), others=3, clock=torch.ones(3, 2))
+    custom.links, custom.pair_index = torch.ones(2, 2).long(), torch.ones(2, 3).long()
+    custom.face = torch.ones(3, 2, dtype=torch.int16)
+    for data in (dense, random_graphs(2, features=37), [custom]):
+        store = fastbatch.pack(data)
+        yield variant(store._table.columns, store._table.levels, store._planned)
+
+
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        fields = r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s*(\d+)"
+        return [int(size) for size in re.findall(fields, kernel.asm["amdgcn"])]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return [int(size) for size in re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage)]
+
+
+if __name__ == "__main__":
+    arch = sys.argv[1]
+    target = GPUTarget("hip", arch, 64) if "gfx" in arch else GPUTarget("cuda", int(arch[3:]), 32)
+    print(json.dumps([spilled_bytes(each.compile(target)) for each in variants()]))

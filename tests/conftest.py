@@ -1,0 +1,68 @@
+import functools
+import importlib.util
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, and PyG may import it.
+if not torch.cuda.is_available() and os.environ.get("PTXSIM") != "1":
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from oracle import DEVICE
+
+import fastbatch
+from examples import data
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+torch.set_num_threads(1)
+
+TARGETS = [
+    pytest.param({"backend": "cpu", "device": "cpu"}, id="cpu"),
+    pytest.param({"backend": "torch", "device": DEVICE}, id="torch"),
+    pytest.param({"backend": "triton", "device": DEVICE}, id="triton", marks=pytest.mark.triton),
+]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("triton") and not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """The options that select each backend in turn."""
+    return request.param
+
+
+@pytest.fixture
+def pack(target):
+    return functools.partial(fastbatch.pack, **target)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    fastbatch.use(None)
+
+
+@pytest.fixture
+def real():
+    """Loads a real dataset, or skips."""
+
+    def load(name, **options):
+        if not data.has_real(name):
+            pytest.skip(f"{name} is not in FASTBATCH_DATA, by default ../shared/data")
+        if name in ("esol", "lipo"):
+            pytest.importorskip("rdkit")
+        return data.real(name, **options)
+
+    return load
+
+
+@pytest.fixture
+def ptxsim():
+    if os.environ.get("PTXSIM") != "1":
+        pytest.skip("needs pytest -p ptxsim, from ../shared/tools")
+    return importlib.import_module("ptxsim")

@@ -1,0 +1,89 @@
+"""The stock loaders' batches, and a comparison that misses nothing."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+from torch_geometric.loader.dataloader import Collater
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def is_interpreted(target):
+    """The interpreter takes about a second for a real batch, so its cases are kept small."""
+    return target["backend"] == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def torch_batch(dataset, indices):
+    return default_collate([dataset[int(i)] for i in indices])
+
+
+def pyg_batch(dataset, indices, **options):
+    return Collater(dataset, **options)([dataset[int(i)] for i in indices])
+
+
+def bits(tensor):
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    if tensor.element_size() == 1:  # torch cannot copy every one-byte dtype as itself
+        return tensor.view(torch.uint8).cpu().flatten()
+    return flat.copy_(tensor.flatten()).view(torch.uint8)
+
+
+def assert_same(ours, stock, path="batch"):
+    """Equal in type, key order, dtype, shape and bits, on whatever device."""
+    assert type(ours) is type(stock), f"{path}: {type(ours)} is not {type(stock)}"
+    if isinstance(stock, torch.Tensor):
+        assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape), path
+        assert torch.equal(bits(ours), bits(stock)), f"{path}: {ours} is not {stock}"
+    elif isinstance(stock, BaseData):
+        assert_same(ours._store._mapping, stock._store._mapping, path)
+        private = ["_num_nodes"]
+        if isinstance(stock, Batch):
+            private += ["_num_graphs", "_slice_dict", "_inc_dict"]
+        for name in private:
+            mine, theirs = getattr(ours, name, None), getattr(stock, name, None)
+            if isinstance(theirs, dict):  # PyG looks these up by key
+                assert mine.keys() == theirs.keys(), f"{path}.{name}"
+                mine = {key: mine[key] for key in theirs}
+            assert_same(mine, theirs, f"{path}.{name}")
+    elif isinstance(stock, Mapping):
+        assert list(ours) == list(stock), path
+        for key in stock:
+            assert_same(ours[key], stock[key], f"{path}[{key!r}]")
+    elif isinstance(stock, list | tuple):
+        assert len(ours) == len(stock), path
+        for i, (mine, theirs) in enumerate(zip(ours, stock, strict=True)):
+            assert_same(mine, theirs, f"{path}[{i}]")
+    elif isinstance(stock, np.ndarray):
+        np.testing.assert_array_equal(ours, stock, strict=True, err_msg=path)
+    else:
+        assert ours == stock, path
+
+
+def tensors_of(batch):
+    if isinstance(batch, torch.Tensor):
+        return [batch]
+    if isinstance(batch, BaseData):
+        batch = [store._mapping for store in batch.stores]
+    items = batch.values() if isinstance(batch, Mapping) else batch
+    return [t for item in items for t in tensors_of(item)] if _is_container(batch) else []
+
+
+def _is_container(value):
+    return isinstance(value, Mapping | list | tuple)
+
+
+def assert_owned(batch, device):
+    """Each tensor is contiguous, on the device, and all that its storage holds."""
+    tensors = tensors_of(batch)
+    for tensor in tensors:
+        assert tensor.device.type == torch.device(device).type
+        assert tensor.is_contiguous()
+        assert tensor._base is None
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+    assert len(set(addresses)) == len(addresses)

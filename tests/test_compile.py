@@ -1,0 +1,20 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "gfx942"])
+def test_the_kernels_compile_with_no_spills(arch):
+    paths = [str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
+    command = [sys.executable, TESTS / "compile_kernels.py", arch]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == [[0, 0]] * 4

@@ -1,0 +1,62 @@
+"""What the compiled kernels do, counted by ptxsim."""
+
+import pytest
+import torch
+from oracle import assert_same, pyg_batch, torch_batch
+
+import fastbatch
+from examples.data import random_graphs, random_rows
+
+pytestmark = pytest.mark.triton
+DATASETS = {
+    "dense": (lambda: random_rows(700), torch_batch),
+    "graphs": (lambda: random_graphs(700, nodes=4, features=3), pyg_batch),
+}
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+def test_collate_is_one_launch_at_any_batch_size(ptxsim, kind):
+    make, stock = DATASETS[kind]
+    dataset = make()
+    store = fastbatch.pack(dataset, backend="triton")
+    for size in (1, 16, 129, 8192):
+        indices = torch.randint(700, (size,))
+        sampled = next(iter(fastbatch.Sampler(store, size, shuffle=True)))
+        for given in (indices, indices.tolist(), sampled):
+            with ptxsim.record() as record:
+                batch = store.collate(given)
+            assert [launch.name for launch in record.launches] == ["collate_kernel"]
+            assert not record.compilations
+            assert_same(batch, stock(dataset, given))
+
+
+@pytest.mark.parametrize("kind", DATASETS)
+@pytest.mark.parametrize("batch_size", [3, 16, 699])
+def test_a_loader_compiles_nothing_and_samples_in_chunks(ptxsim, kind, batch_size):
+    loader = fastbatch.Loader(DATASETS[kind][0](), batch_size, shuffle=True, backend="triton")
+    for epoch in (0, 1, 16, 2**63):
+        loader.set_epoch(epoch)
+        with ptxsim.record() as record, ptxsim.skip_execution():
+            batches = sum(1 for _ in loader)
+        names = [launch.name for launch in record.launches]
+        assert names.count("collate_kernel") == batches == len(loader)
+        assert len(names) - batches == names.count("sample_kernel") <= 2
+        assert not record.compilations
+
+
+def test_subsets_and_datasets_of_one_schema_share_a_kernel(ptxsim):
+    store = fastbatch.pack(random_graphs(9), backend="triton")
+    with ptxsim.record() as record:
+        store.subset([1, 2]).collate([0])
+        fastbatch.pack(random_graphs(20, seed=1), backend="triton").collate([0])
+    assert not record.compilations
+
+
+def test_rows_of_16_byte_multiples_move_16_bytes_at_a_time(ptxsim):
+    for dataset in (torch.randn(300, 256), random_graphs(300, features=256)):
+        store = fastbatch.pack(dataset, backend="triton")
+        with ptxsim.record() as record:
+            store.collate(range(64))
+        (launch,) = record.launches
+        assert launch.wide_share > 0.9
+        assert launch.spills == 0
