@@ -13,7 +13,7 @@ _default: Store | None = None
 
 
 @overload
-def use(data_or_store: None) -> None: ...  # type: ignore[overload-overlap]
+def use(data_or_store: None) -> None: ...
 @overload
 def use(data_or_store: object, **pack_options: Any) -> Store: ...
 def use(data_or_store: object, **pack_options: Any) -> Store | None:

@@ -17,7 +17,8 @@ before = set(sys.modules)
 import fastbatch
 list(fastbatch.Loader((torch.ones(4), list("abcd")), 2, shuffle=True))
 heavy = ("triton", "torch_geometric", "lightning", "numpy", "torch._dynamo", "sympy")
-print([name for name in set(sys.modules) - before if name.startswith(heavy)], torch.cuda.is_initialized())
+loaded = [name for name in set(sys.modules) - before if name.startswith(heavy)]
+print(loaded, torch.cuda.is_initialized())
 """
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True

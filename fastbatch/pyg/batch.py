@@ -38,7 +38,7 @@ class LazyStorage(GlobalStorage):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = {
-            **self.__getstate__(),
+            **GlobalStorage.__getstate__(self),
             "_slice_dict": self._slice_dict,
             "_inc_dict": self._inc_dict,
         }
