@@ -80,7 +80,7 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int, count: int)
     print_table(
         "Ten times the samples",
         ["Input", "Graphs", "Store, MB", "Packing, ms", "A batch, us", "Peak host memory / store"],
-        _scaling(device, rounds, count),
+        _scaling(device, min(rounds, 5), count),
     )
     print_table(
         "The first batch of `Sampler(3_500_000_000, 1280, shuffle=True)`",
