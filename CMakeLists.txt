@@ -11,6 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/bindings.cpp
   kernels/cpu/collate.cpp
+  kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp
   kernels/cpu/plan.cpp
   kernels/cpu/sample.cpp)

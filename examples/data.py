@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import TensorDataset
-from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.datasets import MoleculeNet, TUDataset
 
 # Laid out as NAME/raw/..., as PyG reads them offline. docs/development.md lists them.
@@ -39,6 +39,21 @@ def random_graphs(count: int, nodes: int = 30, features: int = 16, seed: int = 0
         x = torch.randn(int(size), features, generator=generator)
         edge_index = torch.randint(len(x), (2, 2 * len(x)), generator=generator)
         graphs.append(Data(x=x, edge_index=edge_index, y=(x[:, 0].mean() > 0).long().view(1)))
+    return graphs
+
+
+def random_hetero_graphs(count: int, seed: int = 0) -> list[Any]:
+    """Graphs with 3 node types, of about 10 nodes each, and 5 edge types."""
+    generator = torch.Generator().manual_seed(seed)
+    graphs = []
+    for sizes in torch.randint(5, 16, (count, 3), generator=generator).tolist():
+        graph, nodes = HeteroData(y=torch.zeros(1)), dict(zip("abc", sizes, strict=True))
+        for kind, size in nodes.items():
+            graph[kind].x = torch.randn(size, 16, generator=generator)
+        for start, end in ("aa", "ab", "ba", "bc", "ca"):
+            ends = [torch.randint(nodes[kind], (20,), generator=generator) for kind in (start, end)]
+            graph[start, "to", end].edge_index = torch.stack(ends)
+        graphs.append(graph)
     return graphs
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -24,13 +25,13 @@ Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | np.ndar
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
-_PACKAGE = str(Path(__file__).parent)
+_LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (__file__, torch.__file__))
 
 
 def warn(message: str) -> None:
     """Warn at the line of the caller's code that led here."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
@@ -91,7 +92,7 @@ def as_indices(indices: Indices) -> Tensor:
     wide = tensor.to(torch.int64).contiguous()
     if tensor.dtype == torch.uint64:  # the upper half would pass for negative indices
         wide = torch.where(wide < 0, torch.iinfo(torch.int64).max, wide)
-    return wide
+    return wide.clone() if wide.data_ptr() % 8 else wide  # as torch.frombuffer can make
 
 
 def _from_array(indices: Any) -> Tensor:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from . import backends, memory, twins
@@ -19,6 +20,8 @@ from .packing import overflow
 from .packing.recipe import Recipe, assembler
 
 if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
     from .kernels import gpu
 
 _PICKLE_FORMAT = 1
@@ -39,7 +42,7 @@ class Store:
     ) -> None:
         self._table, self._recipe, self._asked = table, recipe, backend
         self._token = object()  # stands for this store where it must not be kept alive
-        self._assemble = assembler(recipe)
+        self._assemble = assembler(recipe, table.device)
         self._safe_size = overflow.safe_batch_size(recipe.limits)
         self._planned = recipe.per_sample or table.levels > 0
         self._gpu: gpu.Collator | None = None
@@ -82,6 +85,8 @@ class Store:
         """
         if is_dynamo_compiling():  # tracing would free tensors whose addresses are in use
             return torch.compiler.disable(self.collate)(indices)
+        if is_tracing():
+            raise RuntimeError("torch.jit.trace cannot record collate. Trace the model alone.")
         if (
             self._gpu is None
             and type(indices) is Tensor
@@ -113,6 +118,21 @@ class Store:
         """
         return self._repacked(as_device(device), None, copy=False)
 
+    def dataloader(
+        self, batch_size: int = 1, shuffle: bool | None = False, **options: Any
+    ) -> DataLoader[Any]:
+        """Return a true `DataLoader` over this store, for code that insists on one.
+
+        It takes `DataLoader`'s options and uses torch's samplers, so Fabric and Accelerate can
+        shard it. That costs Python for each index, which `Loader` does not.
+
+        >>> list(fastbatch.pack(torch.tensor([10, 20, 30])).dataloader(2))
+        [tensor([10, 20]), tensor([30])]
+        """
+        from .loaders.dataloader import dataloader
+
+        return dataloader(self, batch_size, shuffle, options)
+
     def check(self) -> None:
         """Wait for the device, then raise `IndexError` if a kernel has flagged a bad index."""
         if self._gpu is not None:
@@ -134,7 +154,7 @@ class Store:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
             "format": _PICKLE_FORMAT,
-            "columns": [{**c._asdict(), "kind": int(c.kind)} for c in self._table.columns],
+            "columns": [_column_state(column) for column in self._table.columns],
             "offsets": self._table.offsets,
             "selection": self._table.selection,
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
@@ -150,7 +170,7 @@ class Store:
                 f"to {_PICKLE_FORMAT}. Upgrade fastbatch."
             )
         device, selection = state["anchor"].device, state["selection"]
-        columns = [Column(**{**c, "kind": Kind(c["kind"])}) for c in state["columns"]]
+        columns = [_column_from(**column) for column in state["columns"]]
         table = Table(
             memory.place(columns, device),
             state["offsets"].cpu(),
@@ -211,6 +231,16 @@ class Store:
         if self._safe_size is not None and plan is not None and plan.totals[-1] > self._safe_size:
             overflow.check(self._recipe.limits, plan)
         return self._assemble(outputs, plan)
+
+
+def _column_state(column: Column) -> dict[str, Any]:
+    """The data as integers: torch cannot unpickle uint16, float8 and their like."""
+    words, dtype = reference.as_words(column.data), column.data.dtype
+    return {**column._asdict(), "data": words, "dtype": dtype, "kind": int(column.kind)}
+
+
+def _column_from(data: Tensor, dtype: torch.dtype, kind: int, **rest: Any) -> Column:
+    return Column(data=data.view(dtype), kind=Kind(kind), **rest)
 
 
 def _carried(backend: str | None, old: torch.device, new: torch.device) -> str | None:

@@ -27,6 +27,11 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def generators() -> tuple[torch.Generator, ...]:
+    """The GPUs' default generators; none until CUDA has started."""
+    return tuple(torch.cuda.default_generators)
+
+
 def guard(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` current: Triton launches there, wherever the tensors are."""
     if device.type != "cuda" or device.index == torch.cuda.current_device():

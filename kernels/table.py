@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -91,28 +91,3 @@ class Collator(Protocol):
 
     def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
         """Return one new tensor a column, for contiguous int64 `[B]` indices on the host."""
-
-
-def allocator(columns: Sequence[Column]) -> Callable[[Sequence[int]], list[Tensor]]:
-    """Return a function from a plan's totals to that batch's uninitialized tensors."""
-    shapes = [
-        (
-            c.data.new_empty,
-            tuple(c.data.shape[: c.dim]),
-            c.level,
-            0,
-            tuple(c.data.shape[c.dim + 1 :]),
-        )
-        if c.kind != Kind.PTR
-        else (c.data.new_empty, (), DENSE, 1, ())
-        for c in columns
-    ]
-
-    def allocate(totals: Sequence[int]) -> list[Tensor]:
-        # torch parses separate sizes in half the time of a tuple.
-        return [
-            new(*before, totals[level] + extra, *after)
-            for new, before, level, extra, after in shapes
-        ]
-
-    return allocate

@@ -8,6 +8,7 @@ CPU, which checks this script and nothing about GPUs.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import signal
@@ -23,16 +24,17 @@ NEEDED = ("torch", "triton", "torch_geometric", "nanobind", "scikit_build_core",
 DESCRIBE = """
 import sys, torch
 from importlib.metadata import version
-print(torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU")
+print("GPU:", torch.cuda.get_device_name() if torch.cuda.is_available() else "none")
 print("Python", sys.version.split()[0], "torch", torch.__version__, "CUDA", torch.version.cuda,
       "Triton", version("triton"), "PyG", version("torch_geometric"))
 """
-LOG_LINES = 300
+LOG_LINES = 600
+GRACE_SECONDS = 4
 
 
 class Step(NamedTuple):
     name: str
-    seconds: int  # on a GPU machine; with the 25 s to describe it, they add up to 475
+    seconds: int  # on a GPU machine; with the 25 s to describe it and the grace, under 480 in all
     arguments: list[str]  # of Python
 
 
@@ -42,11 +44,11 @@ def steps(site: str, device: str) -> list[Step]:
     # Compiling kernels is most of the suite's time, and uses one core a process.
     workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
     return [
-        Step("Build", 50, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
+        Step("Build", 45, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
         Step("Test suite", 220, [*pytest, *workers, "-m", "not large and not sync"]),
         Step("Nothing waits for the GPU", 40, [*pytest, "-m", "sync"]),
-        Step("More than 2^31 elements", 60, [*pytest, "-m", "large"]),
-        Step("Benchmarks", 80, ["-m", "benchmarks.run", "--quick", "--device", device]),
+        Step("More than 2^31 elements", 50, [*pytest, "-m", "large"]),
+        Step("Benchmarks", 75, ["-m", "benchmarks.run", "--quick", "--device", device]),
     ]
 
 
@@ -66,6 +68,9 @@ def run(arguments: list[str], seconds: float, environment: dict[str, str]) -> tu
             outcome = "passed" if code == 0 else f"FAILED with status {code}"
         except subprocess.TimeoutExpired:
             outcome = f"FAILED: stopped after {seconds:.0f} s"
+            os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too
@@ -101,9 +106,11 @@ def main() -> int:
     # cmake and ninja may be packages of this Python.
     folders = [environment.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     environment.update(PATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
-    _, machine = run(["-c", DESCRIBE], 25, environment)
-    on_gpu = "no GPU" not in machine
+    outcome, machine = run(["-c", DESCRIBE], 25, environment)
+    on_gpu = "GPU: none" not in machine  # if in doubt, the steps will tell
     title = "on a GPU" if on_gpu else "on the CPU: this shows nothing about GPUs"
+    if outcome != "passed":
+        title = f"on an unknown device: asking torch {outcome}"
     report = Path(os.environ.get("OUT") or ROOT / "results").resolve() / "gpu-check.md"
     report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:

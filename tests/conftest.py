@@ -45,6 +45,7 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     fastbatch.use(None)
+    fastbatch.pyg.unregister()
 
 
 @pytest.fixture

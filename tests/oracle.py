@@ -6,11 +6,20 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch.utils.data import default_collate
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.loader.dataloader import Collater
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+METADATA = (
+    "_sparse_size",
+    "_sort_order",
+    "_is_undirected",
+    "_dim_size",
+    "_is_sorted",
+    "_cat_metadata",
+)
 
 
 def is_interpreted(target):
@@ -36,20 +45,22 @@ def bits(tensor):
 def assert_same(ours, stock, path="batch"):
     """Equal in type, key order, dtype, shape and bits, on whatever device."""
     assert type(ours) is type(stock), f"{path}: {type(ours)} is not {type(stock)}"
-    if isinstance(stock, torch.Tensor):
+    if isinstance(stock, EdgeIndex | Index):
+        assert_same(ours._data, stock._data, path)
+        for name in METADATA:
+            assert getattr(ours, name, None) == getattr(stock, name, None), f"{path}.{name}"
+    elif isinstance(stock, torch.Tensor) and stock.layout != torch.strided:
+        assert ours.layout == stock.layout, path
+        assert_same(ours.to_dense(), stock.to_dense(), path)
+    elif isinstance(stock, torch.Tensor):
         assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape), path
         assert torch.equal(bits(ours), bits(stock)), f"{path}: {ours} is not {stock}"
     elif isinstance(stock, BaseData):
-        assert_same(ours._store._mapping, stock._store._mapping, path)
-        private = ["_num_nodes"]
-        if isinstance(stock, Batch):
-            private += ["_num_graphs", "_slice_dict", "_inc_dict"]
-        for name in private:
-            mine, theirs = getattr(ours, name, None), getattr(stock, name, None)
-            if isinstance(theirs, dict):  # PyG looks these up by key
-                assert mine.keys() == theirs.keys(), f"{path}.{name}"
-                mine = {key: mine[key] for key in theirs}
-            assert_same(mine, theirs, f"{path}.{name}")
+        assert_same(_storages(ours), _storages(stock), path)
+        for name in ["_num_graphs", "_slice_dict", "_inc_dict"] if isinstance(stock, Batch) else []:
+            assert_same(
+                _sorted(getattr(ours, name)), _sorted(getattr(stock, name)), f"{path}.{name}"
+            )
     elif isinstance(stock, Mapping):
         assert list(ours) == list(stock), path
         for key in stock:
@@ -64,7 +75,21 @@ def assert_same(ours, stock, path="batch"):
         assert ours == stock, path
 
 
+def _storages(graph):
+    assert all(store._parent() is graph for store in graph.stores)
+    return {s._key: (s._mapping, getattr(s, "_num_nodes", None)) for s in graph.stores}
+
+
+def _sorted(value):
+    """PyG looks its private dicts up by key, so their order is no part of a batch."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _sorted(value[key]) for key in sorted(value, key=str)}
+
+
 def tensors_of(batch):
+    if isinstance(batch, EdgeIndex | Index):
+        return [batch._data]
     if isinstance(batch, torch.Tensor):
         return [batch]
     if isinstance(batch, BaseData):

@@ -3,8 +3,10 @@
 import random
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
 
+OPTIONS = "follow_batch", "exclude_keys"
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -125,10 +127,43 @@ def graphs(seed):
         for key in rng.sample(keys, len(keys)) if reordered else keys:
             graph[key] = makers[key](nodes, edges)
     options = {
-        name: rng.sample(keys, min(rng.choice([0, 0, 1, 2]), len(keys) - 1))
-        for name in ("follow_batch", "exclude_keys")
+        name: rng.sample(keys, min(rng.choice([0, 0, 1, 2]), len(keys) - 1)) for name in OPTIONS
     }
     return dataset, options
+
+
+def hetero(seed):
+    """A list of `HeteroData`, and options to collate them with."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kinds = [f"kind{i}" for i in range(rng.randint(1, 3))]
+    relations = [(rng.choice(kinds), f"to{i}", rng.choice(kinds)) for i in range(rng.randint(0, 5))]
+    spec = {key: (row_shape(rng), rng.choice(DTYPES), rng.random()) for key in kinds + relations}
+    index, reordered = rng.choice([torch.int64, torch.int32]), rng.random() < 0.3
+    labelled, dataset = rng.random() < 0.7, []
+    for _ in range(rng.choice([1, 4, 20])):
+        graph, nodes = HeteroData(), {kind: rng.choice([0, 1, 3, 12]) for kind in kinds}
+        for key in rng.sample(list(spec), len(spec)) if reordered else spec:
+            shape, dtype, flavour = spec[key]
+            if key in nodes:
+                if flavour > 0.25:
+                    graph[key].x = noise((nodes[key], *shape), dtype)
+                if flavour < 0.5:
+                    graph[key].num_nodes = nodes[key]
+                continue
+            sizes = nodes[key[0]], nodes[key[2]]
+            count = rng.randint(0, 3 * min(sizes))
+            edges = torch.stack([torch.randint(max(n, 1), (count,), dtype=index) for n in sizes])
+            graph[key].edge_index = EdgeIndex(edges, sparse_size=sizes) if flavour < 0.2 else edges
+            if flavour > 0.5:
+                graph[key].edge_attr = noise((count, *shape), dtype)
+            if flavour > 0.8:
+                graph[key].edge_label_index, graph[key].note = edges[:, :2], str(count)
+        if labelled:
+            graph.y, graph.name, graph.extra = torch.randn(1, 2), str(rng.random()), {"k": 1}
+        dataset.append(graph)
+    keys = ["x", "edge_attr", "y", "note"]
+    return dataset, {name: rng.sample(keys, rng.randrange(2)) for name in OPTIONS}
 
 
 def index_lists(seed, count):

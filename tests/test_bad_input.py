@@ -1,16 +1,15 @@
 """Each error names the field and the sample, and leaves everything as it was."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
 from oracle import assert_same, pyg_batch
 from torch.utils.data import Dataset, Subset, TensorDataset
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import fastbatch
-from examples.data import InMemory, random_graphs
+from examples.data import InMemory
 
 ONES = torch.ones(3, 2)
 
@@ -88,8 +87,13 @@ CASES = {
     "cyclic object": ([Data(a=cycle([]))], ValueError, "^a of sample 0 .*contains itself"),
     "transform": (InMemory(changed(), lambda g: g), ValueError, "transform"),
     "inner transform": (Subset(InMemory(changed(), lambda g: g), [0]), ValueError, "transform"),
-    "own getitem": (Augmented(ONES), TypeError, "Augmented"),
+    "own getitem": (Augmented(ONES), ValueError, "random numbers"),
     "unknown": (Dataset(), TypeError, "cannot be packed"),
+    "plain and EdgeIndex": (
+        changed(edge_index=EdgeIndex([[0], [1]])),
+        ValueError,
+        "an EdgeIndex in sample 2",
+    ),
     "one graph": (Data(x=ONES), TypeError, "list of graphs"),
 }
 
@@ -138,16 +142,6 @@ def test_a_negative_shift_can_overflow_too():
         fastbatch.pack(graphs).collate([0, 1])
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
-def test_a_random_get_is_not_frozen(draw):
-    class Noisy(InMemory):
-        def get(self, idx):
-            return super().get(idx).update({"noise": draw()})
-
-    with pytest.raises(ValueError, match="random numbers"):
-        fastbatch.pack(Noisy(random_graphs(3)))
-
-
 def test_a_dataset_that_does_not_fit_says_by_how_much(target):
     huge = torch.zeros(1, 1).expand(10**7, 10**6)
     with pytest.raises(
@@ -176,3 +170,18 @@ def test_an_allocation_that_fails_all_the_same_is_explained(monkeypatch):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         fastbatch.pack(ONES, **options)
+
+
+def test_a_freed_storage_is_an_error_and_no_crash():
+    x = torch.ones(10, 3)
+    store = fastbatch.pack(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage was freed"):
+        store.collate([5])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_is_refused_since_a_replay_would_copy_nothing():
+    store = fastbatch.pack(ONES)
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(lambda indices: store.collate(indices), torch.tensor([0]))

@@ -7,14 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
 
 import fastbatch
 
+ROOT = Path(__file__).parents[1]
+PUBLIC = {name: getattr(m, name) for m in (fastbatch, fastbatch.pyg) for name in m.__all__}
 
-@pytest.mark.parametrize("name", fastbatch.__all__)
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_examples(name):
-    scope = {"fastbatch": fastbatch, "torch": torch}
-    item, runner = getattr(fastbatch, name), doctest.DocTestRunner()
+    scope = {"fastbatch": fastbatch, "torch": torch, "Data": Data, "DataLoader": DataLoader}
+    item, runner = PUBLIC[name], doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(item, name, inspect.getmodule(item), scope):
         runner.run(test)
     assert runner.tries > 0
@@ -22,8 +27,14 @@ def test_docstring_examples(name):
 
 
 def test_the_readme_runs():
-    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    readme = (ROOT / "README.md").read_text()
     blocks, scope = re.findall(r"```python\n(.*?)```", readme, re.DOTALL), {}
     for block in blocks:
         exec(block, scope)
     assert scope["batch"].num_graphs > 0
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"

@@ -1,20 +1,29 @@
 import os
 
-from scripts.gpu_check import Step, run_all, steps
+from scripts.gpu_check import GRACE_SECONDS, Step, run_all, steps
 
 
 def test_a_failure_or_a_hang_hides_no_later_step(tmp_path):
     plan = [
         Step("Crash", 30, ["-c", "raise SystemExit(3)"]),
-        Step("Hang", 1, ["-c", "import time; time.sleep(60)"]),
+        Step("Hang", 1, ["-c", "import time\ntry: time.sleep(60)\nfinally: print(5 * 11)"]),
         Step("Last", 30, ["-c", "print(6 * 7)"]),
     ]
     report = tmp_path / "report.md"
     assert not run_all(plan, report, "head", dict(os.environ))
-    for line in ("Crash: FAILED with status 3", "Hang: FAILED: stopped", "Last: passed", "42"):
+    for line in (
+        "Crash: FAILED with status 3",
+        "Hang: FAILED: stopped",
+        "Last: passed",
+        "42",
+        "55",
+    ):
         assert line in report.read_text()
     assert run_all(plan[2:], report, "head", dict(os.environ))
 
 
 def test_the_time_limits_add_up_to_under_8_minutes():
-    assert sum(step.seconds for step in steps("site", "cuda")) + 25 < 480
+    assert (
+        sum(step.seconds + GRACE_SECONDS for step in steps("site", "cuda")) + 25 + GRACE_SECONDS
+        < 480
+    )

@@ -118,6 +118,18 @@ def test_a_float_edge_index_of_an_edgeless_graph_becomes_int64(pack, nothing, ki
         )
 
 
+@pytest.mark.parametrize("kind", [list, InMemory])
+def test_other_float_fields_stay_float_whatever_their_name(kind):
+    graphs = [Data(edge_index_weight=torch.ones(n), x=torch.ones(2, 1)) for n in (2, 0)]
+    check(fastbatch.pack, kind(graphs))
+
+
+@pytest.mark.parametrize("kind", [list, InMemory])
+@pytest.mark.parametrize("key", ["adj", "adj_t"])
+def test_a_dense_adjacency_counts_the_nodes(kind, key):
+    check(fastbatch.pack, kind([Data(**{key: torch.ones(n, 3)}) for n in (2, 4)]))
+
+
 def test_python_and_numpy_values_are_collated_as_pyg_does(pack):
     def graph(i):
         numbers = {"a": i, "b": i / 3, "c": i > 0, "d": np.float64(i), "e": np.int32(i)}
@@ -290,7 +302,7 @@ def test_plain_datasets_are_packed_without_reading_a_graph(cached, monkeypatch):
     dataset = InMemory(graphs)
     if cached:
         list(dataset)
-    monkeypatch.setattr("fastbatch.pyg.datasets.read", None)
+    monkeypatch.setattr("fastbatch.packing.datasets.read", None)
     check(fastbatch.pack, dataset.shuffle())
 
 

@@ -18,6 +18,9 @@ def test_every_kind_of_integer_index_works(pack):
         *(np.array([7, 4, 1])[::-1], np.array([1, 4, 7], ">u2"), torch.tensor([1, 4, 7])),
         *(torch.tensor([1, 4, 7], device=store.device).to(dtype) for dtype in dtypes),
         torch.arange(10, device=store.device)[1::3],
+        torch.frombuffer(
+            bytearray(b"?" + np.int64([1, 4, 7]).tobytes()), dtype=torch.int64, offset=1
+        ),
         torch.tensor([0, 1, 4, 7], device=DEVICE)[1:],
     ]:
         assert_same(store.collate(indices), ROWS[1::3])

@@ -1,6 +1,7 @@
 """What the compiled kernels do, counted by ptxsim."""
 
 import pytest
+import schemas
 import torch
 from oracle import assert_same, pyg_batch, torch_batch
 
@@ -42,6 +43,15 @@ def test_a_loader_compiles_nothing_and_samples_in_chunks(ptxsim, kind, batch_siz
         assert names.count("collate_kernel") == batches == len(loader)
         assert len(names) - batches == names.count("sample_kernel") <= 2
         assert not record.compilations
+
+
+def test_heterogeneous_graphs_take_one_launch(ptxsim):
+    for seed in range(12):
+        graphs, options = schemas.hetero(seed)
+        store = fastbatch.pack(graphs, backend="triton", **options)
+        with ptxsim.record() as record:
+            store.collate([0, -1] * 50)
+        assert [launch.spills for launch in record.launches] == [0]
 
 
 def test_subsets_and_datasets_of_one_schema_share_a_kernel(ptxsim):

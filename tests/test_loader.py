@@ -54,6 +54,22 @@ def test_an_option_that_would_change_batches_is_never_ignored(name):
         fastbatch.Loader(torch.arange(3), **{name: list})
 
 
+def test_the_dataset_may_be_passed_under_dataloaders_name():
+    rows = torch.arange(3)
+    assert fastbatch.Loader(dataset=rows, batch_size=2).dataset is rows
+
+
+def test_batch_transform_runs_on_each_batch_on_the_device(target):
+    def transform(batch):
+        return batch.add_(1), batch.device.type
+
+    loader = fastbatch.Loader(torch.arange(3), 2, batch_transform=transform, **target)
+    expected = [(torch.tensor([1, 2]), target["device"]), (torch.tensor([3]), target["device"])]
+    assert_same([list(loader), list(loader)], [expected, expected])
+    with pytest.raises(TypeError, match="must be callable"):
+        fastbatch.Loader(torch.arange(3), batch_transform=[transform])
+
+
 def test_pin_memory_pins_where_there_is_cuda():
     graphs = random_graphs(3)
     batch = next(iter(fastbatch.Loader(graphs, 3, pin_memory=True)))

@@ -62,6 +62,12 @@ def test_a_store_survives_copying(pack, again):
     assert_same(twin.collate([0, 1]), pyg_batch(graphs, [-1, 0], **options))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn, torch.bool, torch.cdouble])
+def test_every_dtype_survives_pickling(dtype):
+    rows = schemas.noise((4, 3), dtype)
+    assert_same(pickle.loads(pickle.dumps(fastbatch.pack(rows))).collate(range(4)), rows)
+
+
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fastbatch.store._PICKLE_FORMAT", 99)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,21 @@ from .objects import ATOMS, copy_mapping, snapshot
 from .recipe import Node, Recipe
 
 
+class Options(NamedTuple):
+    """How a dataset is read."""
+
+    follow_batch: frozenset[str] = frozenset()
+    exclude_keys: frozenset[str] = frozenset()
+    freeze: bool = False
+    # Standing in for PyG's loader: collate by its rules, and refuse rather than mend anything.
+    stand_in: bool = False
+
+
 class Builder:
     """Each method adds something to the store, and returns the recipe's node for it."""
 
-    def __init__(self, follow_batch: frozenset[str], exclude_keys: frozenset[str]) -> None:
-        self.follow_batch, self.exclude_keys = follow_batch, exclude_keys
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.count = 0
         self.per_sample = False
         self.limits: list[overflow.Limit] = []
@@ -44,6 +54,11 @@ class Builder:
                 f"Columns must have one length, but {self._counted} has {self.count} samples and "
                 f"{name} has {count}."
             )
+
+    def mends(self, fault: str, way_out: str) -> None:
+        """Note that batches will be right where the stock loader's are not."""
+        if self.options.stand_in:
+            raise ValueError(f"{fault}, which PyG collates wrongly. {way_out}")
 
     def found_on(self, name: str, device: torch.device) -> None:
         self._devices.setdefault(device, name)
@@ -83,10 +98,12 @@ class Builder:
         self._objects.append(value)
         return len(self._objects) - 1
 
-    def objects(self, name: str, values: Sequence[Any], *, as_tuple: bool = False) -> Node:
-        """Add a Python object for each sample."""
+    def objects(
+        self, name: str, values: Sequence[Any], *, as_tuple: bool = False, copied: bool = False
+    ) -> Node:
+        """Add a Python object for each sample. `copied` ones are never seen by the user."""
         kept = list(values)
-        if not ATOMS.issuperset(map(type, values)):
+        if not copied and not ATOMS.issuperset(map(type, values)):
             kept = [snapshot(value, f"{name} of sample {i}") for i, value in enumerate(values)]
         mutable = any(a is not b for a, b in zip(kept, values, strict=True))
         self.per_sample = True

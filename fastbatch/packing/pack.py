@@ -8,7 +8,7 @@ import torch
 
 from ..arguments import Device, as_device
 from ..store import Store
-from .builder import Builder
+from .builder import Builder, Options
 from .datasets import add_dataset
 
 
@@ -20,17 +20,19 @@ def pack(
     copy: bool = False,
     follow_batch: Iterable[str] | None = None,
     exclude_keys: Iterable[str] | None = None,
+    freeze: bool = False,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
     Args:
-        data: A tensor or NumPy array `[N, ...]`; a `TensorDataset`; a PyG `InMemoryDataset`; a
-            list of samples, such as graphs; a `Subset` of one of these; a tuple, namedtuple or
-            dict of such columns; or a `Store`.
+        data: A tensor or NumPy array `[N, ...]`; a list of samples, such as graphs; any map-style
+            dataset, which is read once; a tuple, namedtuple or dict of such columns; or a `Store`.
         device: `None` is where the data are; "auto" is the current GPU, or else the CPU.
         backend: "triton", "cpu" or "torch"; `None` picks by device.
         copy: Snapshot dense tensors that are on the device already, rather than share them.
         follow_batch, exclude_keys: As for PyG's `DataLoader`.
+        freeze: Keep one result of a transform, or one draw of a random dataset, for all epochs.
+            Without it these are refused, except transforms known to be deterministic.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
@@ -44,9 +46,22 @@ def pack(
                 "dataset, not with its store."
             )
         return data._repacked(target or data.device, backend, copy=copy)
-    with torch.inference_mode(False), torch.no_grad():
-        builder = Builder(follow, exclude)
-        table, recipe = builder.finish(add_dataset(builder, data), target, copy=copy)
+    return build(data, Options(follow, exclude, freeze), target, backend, copy=copy)
+
+
+def build(
+    data: object,
+    options: Options,
+    device: torch.device | None,
+    backend: str | None = None,
+    *,
+    copy: bool = False,
+) -> Store:
+    """`pack`, once its arguments are checked."""
+    # With grad on, so that a sample that would carry a gradient is seen to.
+    with torch.inference_mode(False), torch.enable_grad():
+        builder = Builder(options)
+        table, recipe = builder.finish(add_dataset(builder, data), device, copy=copy)
     return Store(table, recipe, backend)
 
 

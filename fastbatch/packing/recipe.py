@@ -10,6 +10,7 @@ Its tree is plain, JSON-able data. A node is a dict with a `kind`:
 - `shifts`: the samples' starts on `levels`, as a tensor `[B, *shape]` of `dtype`.
 - `none`: None.
 - `graph`: a PyG `Batch`; see pyg/batch.py.
+- `index`, `sparse`, `sparse starts`: PyG's special tensors; see pyg/special.py.
 
 `values`, `type`, `like`, `orders` and `keys` are positions in the recipe's `objects`.
 """
@@ -41,47 +42,54 @@ class Recipe(NamedTuple):
     limits: list[dict[str, Any]]  # see overflow.py
 
 
-def assembler(recipe: Recipe) -> Assemble:
+class Context(NamedTuple):
+    objects: list[Any]
+    device: torch.device
+
+
+def assembler(recipe: Recipe, device: torch.device) -> Assemble:
     """Turn a recipe into closures, once, so that a batch pays for no interpretation."""
-    return compile_node(recipe.tree, recipe.objects)
+    return compile_node(recipe.tree, Context(recipe.objects, device))
 
 
-def compile_node(node: Node, objects: list[Any]) -> Assemble:
-    return _COMPILERS[node["kind"]](node, objects)
+def compile_node(node: Node, context: Context) -> Assemble:
+    return _COMPILERS[node["kind"]](node, context)
 
 
-def _column(node: Node, objects: list[Any]) -> Assemble:
+def _column(node: Node, context: Context) -> Assemble:
     position = node["column"]
     return lambda outputs, plan: outputs[position]
 
 
-def _objects(node: Node, objects: list[Any]) -> Assemble:
-    values, container = objects[node["values"]], tuple if node["tuple"] else list
+def _objects(node: Node, context: Context) -> Assemble:
+    values, container = context.objects[node["values"]], tuple if node["tuple"] else list
     if node["mutable"]:
         return lambda outputs, plan: container([snapshot(values[i]) for i in plan.samples()])
     return lambda outputs, plan: container(map(values.__getitem__, plan.samples()))
 
 
-def _items(nodes: list[Node], objects: list[Any]) -> Assemble:
+def _items(nodes: list[Node], context: Context) -> Assemble:
     """Return a function that gives the nodes' values as a sequence."""
     if len(nodes) > 1 and all(node["kind"] == "column" for node in nodes):
         pick = operator.itemgetter(*[node["column"] for node in nodes])
         return lambda outputs, plan: pick(outputs)
-    items = [compile_node(node, objects) for node in nodes]
+    items = [compile_node(node, context) for node in nodes]
     return lambda outputs, plan: [item(outputs, plan) for item in items]
 
 
-def _list(node: Node, objects: list[Any]) -> Assemble:
-    items = _items(node["items"], objects)
+def _list(node: Node, context: Context) -> Assemble:
+    items = _items(node["items"], context)
     if node.get("type") is None:
         return lambda outputs, plan: list(items(outputs, plan))
-    make = objects[node["type"]]
+    make = context.objects[node["type"]]
     return lambda outputs, plan: make(*items(outputs, plan))
 
 
-def _dict(node: Node, objects: list[Any]) -> Assemble:
-    keys, items = objects[node["keys"]], _items(node["items"], objects)
-    like, orders = (None if node[k] is None else objects[node[k]] for k in ("like", "orders"))
+def _dict(node: Node, context: Context) -> Assemble:
+    keys, items = context.objects[node["keys"]], _items(node["items"], context)
+    like, orders = (
+        None if node[k] is None else context.objects[node[k]] for k in ("like", "orders")
+    )
 
     def plain(outputs: list[Tensor], plan: Any) -> dict[Any, Any]:
         return dict(zip(keys, items(outputs, plan)))  # noqa: B905 (a keyword doubles its cost)
@@ -104,41 +112,42 @@ def mapping_like(like: Any, values: dict[Any, Any]) -> Mapping[Any, Any]:
     return mapping
 
 
-def _counts(node: Node, objects: list[Any]) -> Assemble:
+def _counts(node: Node, context: Context) -> Assemble:
     level = node["level"]
     return lambda outputs, plan: plan.counts(level)
 
 
-def _running_sum(plan: Any, level: int) -> list[int]:
+def starts_of(plan: Any, level: int) -> list[int]:
+    """Where each sample starts in the batch on `level`, and the total."""
     if level == DENSE:
         return list(range(plan.totals[DENSE] + 1))
     return [0, *itertools.accumulate(plan.counts(level))]
 
 
-def _starts(node: Node, objects: list[Any]) -> Assemble:
+def _starts(node: Node, context: Context) -> Assemble:
     level = node["level"]
-    return lambda outputs, plan: torch.tensor(_running_sum(plan, level), device=HOST)
+    return lambda outputs, plan: torch.tensor(starts_of(plan, level), device=HOST)
 
 
-def _shifts(node: Node, objects: list[Any]) -> Assemble:
+def _shifts(node: Node, context: Context) -> Assemble:
     levels, shape, dtype = node["levels"], node["shape"], getattr(torch, node["dtype"])
 
     def shifts(outputs: list[Tensor], plan: Any) -> Tensor:
         out = torch.zeros(plan.totals[DENSE], *shape, dtype=dtype, device=HOST)
         for lane, level in enumerate(levels if out.numel() else ()):
-            out.view(len(out), -1)[:, lane] = out.new_tensor(_running_sum(plan, level)[:-1])
+            out.view(len(out), -1)[:, lane] = out.new_tensor(starts_of(plan, level)[:-1])
         return out
 
     return shifts
 
 
-def _graph(node: Node, objects: list[Any]) -> Assemble:
-    from ..pyg.batch import batch_assembler
+def _pyg(node: Node, context: Context) -> Assemble:
+    from ..pyg import batch, special
 
-    return batch_assembler(node, objects)
+    return {"graph": batch.assembler, **special.ASSEMBLERS}[node["kind"]](node, context)
 
 
-_COMPILERS: dict[str, Callable[[Node, list[Any]], Assemble]] = {
+_COMPILERS: dict[str, Callable[[Node, Context], Assemble]] = {
     "column": _column,
     "objects": _objects,
     "list": _list,
@@ -146,6 +155,6 @@ _COMPILERS: dict[str, Callable[[Node, list[Any]], Assemble]] = {
     "counts": _counts,
     "starts": _starts,
     "shifts": _shifts,
-    "none": lambda node, objects: lambda outputs, plan: None,
-    "graph": _graph,
+    "none": lambda node, context: lambda outputs, plan: None,
+    **dict.fromkeys(("graph", "index", "sparse", "sparse starts"), _pyg),
 }

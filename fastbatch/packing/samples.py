@@ -27,7 +27,8 @@ def add_samples(
     builder: Builder, name: str, samples: Sequence[Any], depth: int = 0, in_tuple: bool = False
 ) -> Node:
     """Add one or more samples of one structure."""
-    return _Walk(builder, _holds_graph(samples[0], set())).add(name, samples, depth, in_tuple)
+    pyg = builder.options.stand_in or _holds_graph(samples[0], set())
+    return _Walk(builder, pyg).add(name, samples, depth, in_tuple)
 
 
 def _holds_graph(value: Any, seen: set[int], depth: int = 0) -> bool:

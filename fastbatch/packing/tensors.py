@@ -154,6 +154,11 @@ def concatenate(
                 f"sample {traits.index((shape, kind))}. To be joined, they must agree in dtype and "
                 f"in every dimension but {dim}."
             )
+        if not fits or kind != dtype:
+            builder.mends(
+                f"{name} of sample {traits.index((shape, kind))} is an empty {kind}{list(shape)}",
+                f"Give it the dtype and the other dimensions of sample {at}.",
+            )
         lengths[shape, kind] = length
     counts = list(map(lengths.__getitem__, traits))
     del traits

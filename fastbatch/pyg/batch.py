@@ -1,29 +1,35 @@
 """Makes real PyG `Batch` objects without their constructor, which costs more than a batch.
 
-A `graph` node of the recipe has the graphs' class as `type`; the `values` of the batch, and the
-`slices` and `increments` that take it apart again, as `dict` nodes; and `counted`, which says that
-`values` has a list of each graph's `num_nodes` where the batch needs their sum.
+A `graph` node of the recipe has the graphs' class as `type`, and one of `parts` for each storage.
+A part has its `key`, its `values` as a `dict` node, and `counted`, which says that `values` has a
+list of each graph's `num_nodes` where the batch needs their sum. `orders` has each graph's order of
+the parts, if these differ. `slices` and `increments` take the batch apart again.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch_geometric
 from torch import Tensor
-from torch_geometric.data import Batch, Data
-from torch_geometric.data.storage import GlobalStorage
+from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.data.storage import BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
 
-from ..packing.recipe import Assemble, Node, compile_node
+from ..packing.builder import Options
+from ..packing.recipe import Assemble, Context, Node, compile_node
 
+PartLayout = tuple[Any, tuple[str, ...], bool]  # a part's key, its values' keys, and `counted`
+State = dict[str, Any]  # a storage's __dict__
+
+_new = object.__new__
 _verified: set[tuple[Any, ...]] = set()
 
 
-class LazyStorage(GlobalStorage):
+class _Lazy(BaseStorage):
     """Works out how to take a batch apart only if somebody does. It pickles as PyG's own."""
 
     @functools.cached_property
@@ -37,84 +43,118 @@ class LazyStorage(GlobalStorage):
         return increments([], plan)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = {
-            **GlobalStorage.__getstate__(self),
-            "_slice_dict": self._slice_dict,
-            "_inc_dict": self._inc_dict,
-        }
+        state = BaseStorage.__getstate__(self)
+        state.update(_slice_dict=self._slice_dict, _inc_dict=self._inc_dict)
         del state["_recipe"]
-        return GlobalStorage, (), state
+        return GlobalStorage if isinstance(self, GlobalStorage) else BaseStorage, (), state
 
 
-def batch_assembler(node: Node, objects: list[Any]) -> Assemble:
-    values, slices, increments = (
-        compile_node(node[part], objects) for part in ("values", "slices", "increments")
-    )
-    make, counted = _maker(objects[node["type"]]), node["counted"]
+class _LazyGlobal(_Lazy, GlobalStorage):
+    pass
+
+
+def assembler(node: Node, context: Context) -> Assemble:
+    slices, increments = (compile_node(node[name], context) for name in ("slices", "increments"))
+    cls, keys = context.objects[node["type"]], [context.objects[p["key"]] for p in node["parts"]]
+    top, *typed = (_state(part, context) for part in node["parts"])
+    orders = None if node["orders"] is None else context.objects[node["orders"]]
+    make = _maker(cls)
 
     def assemble(outputs: list[Tensor], plan: Any) -> Any:
-        mapping = values(outputs, plan)
-        state = {"_num_graphs": plan.totals[-1], "_recipe": (slices, increments, plan)}
-        if counted:
-            state["_num_nodes"] = counts = mapping["num_nodes"]
-            mapping["num_nodes"] = sum(counts)
-        return make(mapping, state)
+        state = top(outputs, plan)
+        state["_num_graphs"], state["_recipe"] = plan.totals[-1], (slices, increments, plan)
+        if not typed:
+            return make(state, {})
+        others = {key: part(outputs, plan) for key, part in zip(keys[1:], typed, strict=True)}
+        if orders is not None and (samples := plan.samples()):
+            others = {key: others[key] for key in orders[samples[0]][1:]}
+        return make(state, others)
 
     return assemble
 
 
-@functools.lru_cache(maxsize=128)
-def _maker(cls: type) -> Callable[[dict[str, Any], dict[str, Any]], Any]:
-    """Return a function from a batch's values and its storage's private state to the batch."""
-    blank, plain = Batch(_base_cls=cls), Data()
-    batch_cls, new = type(blank), object.__new__
-    shared = {name: value for name, value in vars(blank).items() if name != "_store"}
+def _state(part: Node, context: Context) -> Assemble:
+    values = compile_node(part["values"], context)
 
-    def from_template(mapping: dict[str, Any], state: dict[str, Any]) -> Any:
-        batch, storage = new(batch_cls), new(LazyStorage)
-        storage.__dict__.update(state, _mapping=mapping, _parent=weakref.ref(batch))
+    def counted(outputs: list[Tensor], plan: Any) -> State:
+        mapping = values(outputs, plan)
+        counts = mapping["num_nodes"]
+        mapping["num_nodes"] = sum(counts)
+        return {"_mapping": mapping, "_num_nodes": counts}
+
+    return counted if part["counted"] else lambda outputs, plan: {"_mapping": values(outputs, plan)}
+
+
+@functools.lru_cache(maxsize=128)
+def _maker(cls: type) -> Callable[[State, dict[Any, State]], Any]:
+    """Return a function from the state of the top storage, and of each type's, to the batch."""
+    blank = Batch(_base_cls=cls)
+    base = next(base for base in (Data, HeteroData, TemporalData) if issubclass(cls, base))
+    if _layout(blank) != _layout(base()):  # its __init__ sets something, so each batch must run it
+        return functools.partial(_construct, cls)
+    batch_cls, shared = type(blank), vars(blank)
+
+    def homogeneous(state: State, typed: dict[Any, State]) -> Any:
+        batch, storage = _new(batch_cls), _new(_LazyGlobal)
+        state["_parent"] = weakref.ref(batch)
+        storage.__dict__.update(state)
         batch.__dict__.update(shared, _store=storage)
         return batch
 
-    def from_constructor(mapping: dict[str, Any], state: dict[str, Any]) -> Any:
-        batch = Batch(_base_cls=cls)
-        slices, increments, plan = state.pop("_recipe")
-        batch._store._mapping.update(mapping)
-        vars(batch._store).update(
-            state, _slice_dict=slices([], plan), _inc_dict=increments([], plan)
+    def heterogeneous(state: State, typed: dict[Any, State]) -> Any:
+        batch, top = _new(batch_cls), _new(_Lazy)
+        parent = weakref.ref(batch)
+        top.__dict__.update(state, _parent=parent)
+        nodes: dict[Any, Any] = {}
+        edges: dict[Any, Any] = {}
+        for key, own in typed.items():
+            table, kind = (edges, EdgeStorage) if type(key) is tuple else (nodes, NodeStorage)
+            table[key] = storage = _new(kind)
+            storage.__dict__.update(own, _parent=parent, _key=key)
+        batch.__dict__.update(
+            shared, _global_store=top, _node_store_dict=nodes, _edge_store_dict=edges
         )
         return batch
 
-    # A subclass whose __init__ sets anything must run it for each batch.
-    usual = type(blank._store) is GlobalStorage and not blank._store._mapping
-    return from_template if usual and _names(blank) == _names(plain) else from_constructor
+    return heterogeneous if base is HeteroData else homogeneous
 
 
-def _names(graph: Any) -> tuple[set[str], set[str]]:
-    return set(vars(graph)), set(vars(graph._store))
+def _construct(cls: type, state: State, typed: dict[Any, State]) -> Any:
+    batch = Batch(_base_cls=cls)
+    slices, increments, plan = state.pop("_recipe")
+    state.update(_slice_dict=slices([], plan), _inc_dict=increments([], plan))
+    for key, own in {None: state, **typed}.items():
+        storage = batch.stores[0] if key is None else batch[key]
+        storage._mapping.update(own.pop("_mapping"))
+        vars(storage).update(own)
+    return batch
+
+
+def _layout(graph: Any) -> tuple[Any, ...]:
+    """A graph's private attributes, and its storages' classes, keys and private attributes."""
+    storages = [(type(s), s._key, list(s._mapping), set(vars(s))) for s in graph.stores]
+    return set(vars(graph)), storages
 
 
 def verify(
-    cls: type,
-    keys: tuple[str, ...],
-    counted: bool,
-    options: tuple[frozenset[str], frozenset[str]],
-    first: Callable[[], Any],
+    cls: type, parts: Sequence[PartLayout], options: Options, first: Callable[[], Any]
 ) -> None:
     """Compare our idea of a batch's keys and private state with one that PyG makes, once."""
-    signature = cls, keys, counted, options
+    signature = cls, parts, options, Batch.from_data_list.__func__
     if signature in _verified:
         return
     with torch.device("cpu"):  # whatever the default device is
-        real = Batch.from_data_list([first()], *options)
-    private = {"_num_graphs", "_slice_dict", "_inc_dict", *(["_num_nodes"] if counted else [])}
-    blank = Batch(_base_cls=cls)
-    outer, inner = _names(blank)
-    expected = [*dict.fromkeys([*blank._store._mapping, *keys])], (outer, inner | private)
-    if (list(real._store._mapping), _names(real)) != expected:
+        real = Batch.from_data_list([first()], options.follow_batch, options.exclude_keys)
+    states: dict[Any, State] = {
+        key: {"_mapping": dict.fromkeys(keys), **({"_num_nodes": []} if counted else {})}
+        for key, keys, counted in parts
+    }
+    nothing = (lambda outputs, plan: None,) * 2
+    top = {**states.pop(None), "_num_graphs": 1, "_recipe": (*nothing, None)}
+    ours = _construct(cls, top, states)
+    if _layout(real) != _layout(ours):
         raise RuntimeError(
             f"PyG {torch_geometric.__version__} lays out a batch of {cls.__name__} as "
-            f"{list(real._store._mapping)} with {_names(real)}, where fastbatch expects {expected}."
-            " Use PyG's DataLoader for these graphs."
+            f"{_layout(real)}, where fastbatch expects {_layout(ours)}. Use PyG's own loader."
         )
     _verified.add(signature)

@@ -7,50 +7,74 @@ cached graph is edited, PyG goes on serving the cache, and so must we.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.data.separate import separate
 
-from . import rules
+from . import compare, rules
 
 # Graphs are compared a block at a time, so that each is fetched from memory only once.
 _BLOCK = 128
 _SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
-_Check = Callable[[Sequence[Any], list[int]], bool]  # of a key's cached values, and their rows
+_Check = Callable[[Sequence[Any], list[int]], bool]  # of cached graphs or values, and their rows
 
 
-def agrees(dataset: Any, values: dict[str, Any], rows: Tensor | None) -> bool:
-    """Compare the cached graphs among `rows`, or all, with the dataset's flat `values`."""
+def agrees(dataset: Any, rows: Tensor | None) -> bool:
+    """Whether no cached graph among `rows`, or all, differs from the flat tensors."""
     cache = getattr(dataset, "_data_list", None)
     if cache is None:
         return True
     if len(cache) != dataset.len():
         return False
     wanted = range(len(cache)) if rows is None else rows.tolist()
-    cached = [i for i in wanted if cache[i] is not None]
-    checks = {
-        key: _views_of(value, rules.cat_dim(key), dataset.slices[key])
-        if isinstance(value, Tensor)
-        else _items_of(value)
-        for key, value in values.items()
-    }
-    if (num_nodes := vars(dataset._data._store).get("_num_nodes")) is not None:
-        checks["num_nodes"] = _items_of(num_nodes)
-    keys = list(checks)
+    return next(differing(cache, dataset._data, dataset.slices, wanted), None) is None
+
+
+def differing(cache: list[Any], data: Any, slices: Any, rows: Iterable[int]) -> Iterator[int]:
+    """Yield the rows whose cached graph is not what `get` would now cut from `data`."""
+    cached = [i for i in rows if cache[i] is not None]
+    all_agree = _quick_check(data, slices) if cached else None
     for start in range(0, len(cached), _BLOCK):
         block = cached[start : start + _BLOCK]
-        graphs = [cache[i] for i in block]
+        if all_agree is None or not all_agree([cache[i] for i in block], block):
+            for i in block:
+                fresh = separate(type(data), data, i, slices, decrement=False)
+                if not compare.same(cache[i], fresh, compare.same_memory):
+                    yield i
+
+
+def _quick_check(data: Any, slices: Any) -> _Check | None:
+    """A check of many graphs at once, for plain `Data` of tensors and objects."""
+    if not rules.is_plain(type(data)):
+        return None
+    checks = {}
+    for key in (key for key in slices if key in data._store):
+        value = data._store[key]
+        if type(slices[key]) is not Tensor or type(value) not in (Tensor, list):
+            return None
+        if type(value) is Tensor and (value.layout != torch.strided or not value.dim()):
+            return None
+        views = type(value) is Tensor
+        checks[key] = (
+            _views_of(value, rules.cat_dim(key), slices[key]) if views else _items_of(value)
+        )
+    if (num_nodes := vars(data._store).get("_num_nodes")) is not None:
+        checks["num_nodes"] = _items_of(num_nodes)
+    keys = list(checks)
+
+    def check(graphs: Sequence[Any], rows: list[int]) -> bool:
         if set(map(type, graphs)) != {Data}:
             return False
         mappings = [graph._store._mapping for graph in graphs]
-        if not all(map(keys.__eq__, map(list, mappings))):
-            return False
-        for key, check in checks.items():
-            if not check([mapping[key] for mapping in mappings], block):
-                return False
-    return True
+        return all(map(keys.__eq__, map(list, mappings))) and all(
+            check([mapping[key] for mapping in mappings], rows) for key, check in checks.items()
+        )
+
+    return check
 
 
 def _items_of(values: list[Any]) -> _Check:

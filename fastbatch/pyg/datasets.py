@@ -16,34 +16,47 @@ from ..kernels import cpu, reference
 from ..kernels.table import Column, Table
 from ..packing import tensors
 from ..packing.builder import Builder
-from ..packing.reading import read
 from ..packing.recipe import Node
-from ..packing.samples import add_samples
 from . import cache, fields, rules
-from .fields import Field, Layout
+from .fields import Field, Part
 from .graphs import field_name, value_kind
-
-_READERS = "get", "__getitem__", "__getitems__", "__len__", "len"
-
-
-def add_in_memory(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> Node:
-    """Add these `rows` of the dataset, or all."""
-    builder.expect(name, len(dataset if rows is None else rows))
-    flat = _Flat.of(dataset, rows) if reads_as_stock(dataset) else None
-    if flat is not None:
-        return flat.add(builder, name)
-    if reads_as_stock(dataset):  # reading fills a cache, which would hide the user's later edits
-        dataset = copy.copy(dataset)
-        dataset._data_list = copy.copy(getattr(dataset, "_data_list", None))
-    samples = read(name, dataset, range(len(dataset)) if rows is None else rows.tolist())
-    return add_samples(builder, name, samples)
 
 
 def reads_as_stock(dataset: Any) -> bool:
-    cls = type(dataset)
-    return "get" not in vars(dataset) and all(
-        getattr(cls, method, None) is getattr(InMemoryDataset, method, None) for method in _READERS
+    """Whether `dataset` is an `InMemoryDataset` that reads its graphs in PyG's own way."""
+    cls, readers = type(dataset), ("get", "__getitem__", "__getitems__")
+    return (
+        isinstance(dataset, InMemoryDataset)
+        and "get" not in vars(dataset)
+        and all(getattr(cls, r, None) is getattr(InMemoryDataset, r, None) for r in readers)
+        and dataset.len() == InMemoryDataset.len(dataset)
     )
+
+
+def rows_of(dataset: Any, rows: Tensor | None) -> Tensor | None:
+    """Where these `rows` of the dataset, or all, lie in its flat tensors. None is everywhere."""
+    indices, size = dataset.indices(), dataset.len()
+    if len(dataset) != len(indices):
+        indices = [indices[i] for i in range(len(dataset))]
+    if isinstance(indices, range) and indices == range(size):
+        return rows
+    chosen = reference.resolve(as_indices(indices).cpu(), size)
+    return chosen if rows is None else chosen[rows]
+
+
+def detached(dataset: Any) -> Any:
+    """A twin to read from: `dataset[i]` fills a cache, which would hide the user's later edits."""
+    twin = copy.copy(dataset)
+    twin._data_list = copy.copy(getattr(dataset, "_data_list", None))
+    return twin
+
+
+def add_flat(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> Node | None:
+    """Add these `rows` of the dataset, or all, unless its graphs have to be read one by one."""
+    if not reads_as_stock(dataset) or dataset.transform is not None:
+        return None
+    flat = _Flat.of(dataset, rows)
+    return None if flat is None else flat.add(builder, name)
 
 
 class _Flat:
@@ -58,11 +71,7 @@ class _Flat:
         self._keys = (*self._values, *(() if self._num_nodes is None else ("num_nodes",)))
         others = tuple(key for key in self._values if key not in self._tensors)
         self._has_nodes, self._node_key = rules.node_source(self._tensors, others)
-        indices = dataset.indices()
-        if not isinstance(indices, range) or indices != range(self._size):
-            chosen = reference.resolve(as_indices(indices).cpu(), self._size)
-            rows = chosen if rows is None else chosen[rows]
-        self._rows = rows
+        self._rows = rows_of(dataset, rows)
 
     @classmethod
     def of(cls, dataset: Any, rows: Tensor | None) -> _Flat | None:
@@ -71,7 +80,7 @@ class _Flat:
             return None
         flat = cls(dataset, rows)
         regular = flat._counts_nodes() and all(map(flat._is_regular, flat._values))
-        return flat if regular and cache.agrees(dataset, flat._values, flat._rows) else None
+        return flat if regular and cache.agrees(dataset, flat._rows) else None
 
     def _counts_nodes(self) -> bool:
         """Whether the nodes, if they matter, can be counted without a look at each graph."""
@@ -111,8 +120,8 @@ class _Flat:
         if self._num_nodes is not None and nodes is not None:
             num_nodes = {"kind": "counts", "level": builder.level(nodes)}
         counted = nodes if self._has_nodes or num_nodes else None
-        layout = Layout(Data, self._keys, None, counted, num_nodes, self._first)
-        return fields.graph_node(builder, found, layout)
+        part = Part(None, found, self._keys, None, counted, num_nodes)
+        return fields.graph_node(builder, Data, [part], self._first)
 
     def _first(self) -> Any:
         row = 0 if self._rows is None else int(self._rows[0])

@@ -15,6 +15,7 @@ from . import batch
 from .shifts import NO_SHIFTS, shifted
 
 NOT_COLLATED = frozenset({"ptr"})
+NONE: Node = {"kind": "none"}
 
 
 class Field(NamedTuple):
@@ -41,7 +42,7 @@ def tensor_field(
 
 def object_field(builder: Builder, name: str, values: Sequence[Any]) -> Field:
     slices, follow = {"kind": "starts", "level": DENSE}, _follower(builder, builder.one_each)
-    return Field(builder.objects(name, values), slices, {"kind": "none"}, follow)
+    return Field(builder.objects(name, values), slices, NONE, follow)
 
 
 def nested_field(fields: list[Field], gather: Callable[[list[Node]], Node]) -> Field:
@@ -58,53 +59,74 @@ def _follower(builder: Builder, offsets: Tensor) -> Callable[[Kind], Node]:
     return lambda kind: builder.generated(kind, builder.level(offsets))
 
 
-class Layout(NamedTuple):
-    """What a batch needs to know about its graphs, besides their fields."""
+class Part(NamedTuple):
+    """One storage of all graphs: the only one of `Data`, or a node or edge type's."""
 
-    cls: type
+    key: Any  # the type, or None
+    fields: dict[str, Field]
     keys: tuple[str, ...]  # of the first graph
     orders: list[tuple[str, ...]] | None  # of every graph, if they differ
     nodes: Tensor | None  # the offsets behind `batch` and `ptr`, if there are such
     num_nodes: Node | None  # each graph's own `num_nodes`, if it has that key
-    first: Callable[[], Any]  # makes the first graph
 
 
 def collated_keys(builder: Builder, keys: Sequence[str]) -> list[str]:
     """The keys that need a `Field`."""
-    skipped = builder.exclude_keys | NOT_COLLATED | {"num_nodes"}
+    skipped = builder.options.exclude_keys | NOT_COLLATED | {"num_nodes"}
     return [key for key in keys if key not in skipped]
 
 
-def graph_node(builder: Builder, fields: dict[str, Field], layout: Layout) -> Node:
-    """Add `batch`, `ptr` and the vectors of `follow_batch`, and return the node of a `Batch`."""
-    entries = {key: {key: field.value} for key, field in fields.items()}
-    for key, field in fields.items():
-        if key in builder.follow_batch:
-            entries[key][f"{key}_batch"] = field.follow(Kind.BATCH)
-            entries[key][f"{key}_ptr"] = field.follow(Kind.PTR)
-    if layout.num_nodes is not None and "num_nodes" not in builder.exclude_keys:
-        entries["num_nodes"] = {"num_nodes": layout.num_nodes}
+def graph_node(
+    builder: Builder,
+    cls: type,
+    parts: list[Part],
+    first: Callable[[], Any],
+    type_orders: list[tuple[Any, ...]] | None = None,
+) -> Node:
+    """Return the node of a `Batch`. `first` makes the first graph, should it be needed."""
+    nodes, layout = zip(*[_part_node(builder, part) for part in parts], strict=True)
+    batch.verify(cls, layout, builder.options, first)
+    builder.per_sample = True
+
+    def private(entry: Callable[[Field], Node]) -> Node:
+        """`_slice_dict` or `_inc_dict`: by key, and for `HeteroData` by type first."""
+        entries: dict[Any, Node] = {}
+        for part in parts:
+            own = {key: entry(field) for key, field in part.fields.items()}
+            entries |= {part.key: builder.mapping(own)} if own and part.key is not None else own
+        return builder.mapping(entries)
+
+    return {
+        "kind": "graph",
+        "type": builder.keep(cls),
+        "parts": list(nodes),
+        "orders": None if type_orders is None else builder.keep(type_orders),
+        "slices": private(lambda field: field.slices),
+        "increments": private(lambda field: field.increments),
+    }
+
+
+def _part_node(builder: Builder, part: Part) -> tuple[Node, batch.PartLayout]:
+    """Add `batch`, `ptr` and the vectors of `follow_batch` to a part's fields."""
+    entries = {key: {key: field.value} for key, field in part.fields.items()}
+    for key, field in part.fields.items():
+        if key in builder.options.follow_batch:
+            vectors = {f"{key}_{k.name.lower()}": field.follow(k) for k in (Kind.BATCH, Kind.PTR)}
+            entries[key] |= {name: node for name, node in vectors.items() if node != NONE}
+    if part.num_nodes is not None and "num_nodes" not in builder.options.exclude_keys:
+        entries["num_nodes"] = {"num_nodes": part.num_nodes}
     last = {}
-    if layout.nodes is not None:
-        follow = _follower(builder, layout.nodes)
+    if part.nodes is not None:
+        follow = _follower(builder, part.nodes)
         last = {"batch": follow(Kind.BATCH), "ptr": follow(Kind.PTR)}
 
     def arranged(keys: Sequence[str]) -> dict[str, Node]:
         """A batch's values in PyG's order. As there, a later one replaces its namesake."""
         return {k: node for key in keys for k, node in entries.get(key, {}).items()} | last
 
-    values, orders, counted = arranged(layout.keys), None, "num_nodes" in entries
-    if layout.orders is not None:
-        known = {keys: tuple(arranged(keys)) for keys in set(layout.orders)}
-        orders = [known[keys] for keys in layout.orders]
-    options = builder.follow_batch, builder.exclude_keys
-    batch.verify(layout.cls, tuple(values), counted, options, layout.first)
-    builder.per_sample = True
-    return {
-        "kind": "graph",
-        "type": builder.keep(layout.cls),
-        "values": builder.mapping(values, orders=orders),
-        "slices": builder.mapping({key: field.slices for key, field in fields.items()}),
-        "increments": builder.mapping({key: field.increments for key, field in fields.items()}),
-        "counted": counted,
-    }
+    values, orders, counted = arranged(part.keys), None, "num_nodes" in entries
+    if part.orders is not None:
+        known = {keys: tuple(arranged(keys)) for keys in set(part.orders)}
+        orders = [known[keys] for keys in part.orders]
+    node = {"key": builder.keep(part.key), "values": builder.mapping(values, orders=orders)}
+    return {**node, "counted": counted}, (part.key, tuple(values), counted)

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch, Data
+from torch_geometric import EdgeIndex, Index
+from torch_geometric.data import Batch, Data, HeteroData, TemporalData
+from torch_geometric.data.storage import NodeStorage
 from torch_geometric.typing import SparseTensor, TensorFrame
+from torch_geometric.utils import is_sparse
 
 from ..arguments import as_indices
 from ..kernels.cpu import HOST
@@ -19,27 +22,35 @@ from ..packing import tensors
 from ..packing.builder import Builder
 from ..packing.objects import deeper
 from ..packing.recipe import Node
-from . import fields, rules
-from .fields import Field, Layout
+from . import fields, hetero, rules, special
+from .fields import Field, Part
 
 
 def add_graphs(builder: Builder, name: str, graphs: Sequence[Any]) -> Node:
     """Add one or more graphs of one class, with the same keys."""
     tensors.require_same(name, graphs, type, lambda cls: f"a {cls.__name__}")
-    if not isinstance(graphs[0], Data):
-        raise TypeError(
-            f"{name} holds {type(graphs[0]).__name__} objects. Only Data and its subclasses can "
-            "be packed: use PyG's DataLoader for these."
-        )
-    return _Graphs(builder, name, graphs).add()
+    cls, orders = type(graphs[0]), None
+    if issubclass(cls, HeteroData):
+        graphs, orders = hetero.completed(builder, name, graphs)
+        stores = {key: hetero.stores(graphs, key) for key in hetero.keys_of(graphs[0])}
+    elif issubclass(cls, Data | TemporalData):
+        stores = {None: [graph._store for graph in graphs]}
+    else:
+        raise TypeError(f"{name} holds {cls.__name__}, not Data, HeteroData or TemporalData.")
+    parts = [_Stores(builder, name, graphs, key, each).add() for key, each in stores.items()]
+    return fields.graph_node(builder, cls, parts, lambda: graphs[0], orders)
 
 
 def value_kind(value: Any) -> str:
     """Which branch of PyG's collation `value` takes."""
+    if isinstance(value, EdgeIndex | Index):
+        return f"an {type(value).__name__}"
+    if is_sparse(value):
+        return "a sparse tensor"
     if isinstance(value, Tensor):
         return "a tensor"
-    if isinstance(value, SparseTensor | TensorFrame):
-        return f"a {type(value).__name__}"
+    if isinstance(value, TensorFrame):
+        return "a TensorFrame"
     if isinstance(value, int | float):
         return "a number"
     if isinstance(value, Mapping):
@@ -53,33 +64,33 @@ def field_name(dataset: str, key: str) -> str:
     return key if dataset == "data" else f"{dataset}.{key}"
 
 
-class _Graphs:
-    def __init__(self, builder: Builder, name: str, graphs: Sequence[Any]) -> None:
-        self._builder, self._name, self._graphs = builder, name, graphs
-        self._stores = [graph._store for graph in graphs]
+class _Stores:
+    """One storage of every graph."""
+
+    def __init__(
+        self, builder: Builder, name: str, graphs: Sequence[Any], key: Any, stores: list[Any]
+    ) -> None:
+        self._builder, self._graphs, self._key, self._stores = builder, graphs, key, stores
+        self._name = name if key is None else f"{name}[{key!r}]"
         self._plain = rules.is_plain(type(graphs[0]))
 
-    def add(self) -> Node:
-        builder, first = self._builder, self._graphs[0]
+    def add(self) -> Part:
+        builder, excluded = self._builder, self._builder.options.exclude_keys
         mappings = [store._mapping for store in self._stores]
-        orders = tensors.key_orders(
-            self._name, mappings, builder.exclude_keys | fields.NOT_COLLATED
-        )
+        orders = tensors.key_orders(self._name, mappings, excluded | fields.NOT_COLLATED)
         found = {
             key: self._field(field_name(self._name, key), key, [m[key] for m in mappings], 0)
             for key in fields.collated_keys(builder, list(mappings[0]))
         }
-        if orders is not None:  # a key that is left out may still decide this
+        nodes = num_nodes = None
+        if isinstance(self._stores[0], NodeStorage) and not isinstance(self._graphs[0], Batch):
             has_nodes = operator.attrgetter("can_infer_num_nodes")
-            tensors.require_same("Whether nodes can be counted", self._stores, has_nodes)
-        nodes = None
-        if self._stores[0].can_infer_num_nodes and not isinstance(first, Batch):
-            nodes = tensors.running_sum(self._node_counts)
-        num_nodes = None
-        if "num_nodes" in mappings[0] and "num_nodes" not in builder.exclude_keys:
+            if orders is not None:  # a key that is left out may still decide this
+                tensors.require_same("Whether nodes can be counted", self._stores, has_nodes)
+            nodes = tensors.running_sum(self._node_counts) if has_nodes(self._stores[0]) else None
+        if "num_nodes" in mappings[0] and "num_nodes" not in excluded:
             num_nodes = self._num_nodes([mapping["num_nodes"] for mapping in mappings])
-        layout = Layout(type(first), tuple(mappings[0]), orders, nodes, num_nodes, lambda: first)
-        return fields.graph_node(builder, found, layout)
+        return Part(self._key, found, tuple(mappings[0]), orders, nodes, num_nodes)
 
     @functools.cached_property
     def _nodes(self) -> list[Any]:
@@ -104,7 +115,14 @@ class _Graphs:
             tensors.require_same(name, values, value_kind)
         if kind == "a tensor":
             return self._tensor(name, key, values)
+        if kind in ("an EdgeIndex", "an Index"):
+            return special.index_field(builder, name, values, self._tensor(name, key, values))
+        if kind == "a sparse tensor":
+            tensors.require_same(name, values, value_kind)
+            return special.sparse_field(builder, name, values, self._cat_dim(name, key, values))
         if kind == "a number":
+            if builder.options.stand_in:  # PyG leaves these on the CPU, wherever the rest is
+                builder.found_on(name, HOST)
             column = Column(name, tensors.from_numbers(name, values))
             increments = self._increments(name, key, values)
             return fields.tensor_field(builder, key, column, builder.one_each, increments)
@@ -136,20 +154,24 @@ class _Graphs:
         ]
         return fields.nested_field(inner, self._builder.sequence)
 
-    def _tensor(self, name: str, key: str, values: list[Tensor]) -> Field:
-        tensors.plain(f"{name} of sample 0", values[0])
-        if self._plain:
-            dim = rules.cat_dim(key)
-        else:
-            dims = self._ask(name, "__cat_dim__", key, values)
-            tensors.require_same(f"__cat_dim__ of {name}", dims, lambda dim: dim)
-            dim = dims[0]
+    def _cat_dim(self, name: str, key: str, values: list[Any]) -> Any:
+        dims = self._ask(name, "__cat_dim__", key, values)
+        tensors.require_same(f"__cat_dim__ of {name}", dims, lambda dim: dim)
+        return dims[0]
+
+    def _tensor(self, name: str, key: str, values: list[Any]) -> Field:
+        bare = [v._data for v in values] if isinstance(values[0], EdgeIndex | Index) else values
+        tensors.plain(f"{name} of sample 0", bare[0])
+        dim = rules.cat_dim(key) if self._plain else self._cat_dim(name, key, values)
+        if bare is not values and (dim is None or dim % bare[0].dim() != bare[0].dim() - 1):
+            kind = type(values[0]).__name__
+            raise ValueError(f"{name} is an {kind}, but __cat_dim__ is not its last dimension.")
         if dim is None or values[0].dim() == 0:
             data, dim = tensors.stack(self._builder, name, values).cpu(), 0
             offsets = self._builder.one_each
             increments = self._increments(name, key, values, stacked=True)
         else:
-            data, dim, offsets = tensors.concatenate(self._builder, name, values, dim)
+            data, dim, offsets = tensors.concatenate(self._builder, name, bare, dim)
             increments = self._increments(name, key, values)
         column = Column(name, data, dim=dim)
         return fields.tensor_field(self._builder, key, column, offsets, increments)

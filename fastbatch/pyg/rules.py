@@ -45,5 +45,8 @@ def node_source(tensors: tuple[str, ...], others: tuple[str, ...]) -> tuple[bool
         graph[key] = ""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it has to guess from the edges
-        position = (graph.num_nodes or 0) - _NODES
+        try:
+            position = (graph.num_nodes or 0) - _NODES
+        except IndexError:  # it wants another dimension, as of `adj_t`
+            position = -1
     return graph._store.can_infer_num_nodes, tensors[position] if position >= 0 else None

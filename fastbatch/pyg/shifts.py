@@ -11,7 +11,6 @@ from ..packing import overflow
 from ..packing.builder import Builder
 from ..packing.recipe import Node
 from ..packing.tensors import running_sum
-from . import rules
 
 NO_SHIFTS: Node = {"kind": "shifts", "levels": [], "shape": [], "dtype": "int64"}
 
@@ -25,7 +24,12 @@ def shifted(
     """
     name, shape = column.name, list(increments.shape[1:])
     node = {**NO_SHIFTS, "shape": shape, "dtype": str(increments.dtype).removeprefix("torch.")}
-    column = _as_meant(key, column, offsets)
+    written, column = column, _as_edges(column, offsets) if key == "edge_index" else column
+    if column is not written:
+        builder.mends(
+            f"{name} is {written.data.dtype}, or has an empty value with one dimension",
+            'Write "no edges" as torch.empty(2, 0, dtype=torch.long).',
+        )
     lanes = _lanes(column, shape)
     if shape:  # PyG then adds even zeros, under torch's type promotion
         column = column._replace(data=column.data + increments.new_zeros([1] * len(shape)))
@@ -37,7 +41,7 @@ def shifted(
     if column.data.dtype not in cpu.NUMBERS:
         raise TypeError(
             f"{name} is shifted from graph to graph, which {column.data.dtype} does not allow. "
-            "Store it as int64, or override __inc__ if it is no index."
+            "If it is no index, rename it or override __inc__; if it is one, store it as int64."
         )
     steps = increments.reshape(builder.count, -1).long().unbind(1)
     levels = [builder.level(running_sum(step)) for step in steps]
@@ -46,24 +50,21 @@ def shifted(
     return column._replace(shifts=tuple(levels[i] for i in lanes)), {**node, "levels": levels}
 
 
-def _as_meant(key: str, column: Column, offsets: Tensor) -> Column:
-    """Undo what `torch.tensor([])`, for a graph with no edges, does to an index field."""
-    data = column.data
-    if key == "edge_index" and data.shape == (0,):
-        column = column._replace(data=data.view(2, 0), dim=1)
-    if not data.is_floating_point() or rules.shift(key) != "nodes":
-        return column
-    # An InMemoryDataset has promoted the whole field by now, and a slice may lack the culprit.
-    if "edge_index" not in key and offsets.diff().all():
+def _as_edges(column: Column, offsets: Tensor) -> Column:
+    """Undo what one `torch.tensor([])` does to a whole `edge_index`.
+
+    An `InMemoryDataset` has promoted all of it to float by now, and a slice may lack the culprit.
+    """
+    if column.data.shape == (0,):
+        column = column._replace(data=column.data.view(2, 0), dim=1)
+    if not column.data.is_floating_point():
         return column
     whole = column.data.long()
-    if torch.equal(whole.to(data.dtype), column.data):
-        return column._replace(data=whole)
-    if key == "edge_index":
-        row = (whole != data).nonzero()[:, column.dim].min()
+    if (wrong := whole != column.data).any():
+        row = wrong.nonzero()[:, column.dim].min()
         sample = int(torch.searchsorted(offsets, row, right=True)) - 1
         raise ValueError(f"{column.name} of sample {sample} holds numbers that are not whole.")
-    return column
+    return column._replace(data=whole)
 
 
 def _lanes(column: Column, shape: list[int]) -> list[int]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..order import Order
-from ..table import Column, Plan, Table, allocator
+from ..table import DENSE, Column, Kind, Plan, Table
 
 # The dtypes that can be shifted, in the order of `Number` in kernels.h.
 NUMBERS = (
@@ -58,6 +58,24 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return lows, highs
 
 
+def digests(addresses: Tensor, sizes: Tensor) -> Tensor:
+    """Return a checksum for each range of host memory. All three are int64, of one shape."""
+    addresses, sizes = addresses.contiguous(), sizes.contiguous()
+    out = torch.empty_like(addresses)
+    native.digests(addresses.data_ptr(), sizes.data_ptr(), out.numel(), out.data_ptr())
+    return out
+
+
+def contents(containers: list[Any]) -> list[Any]:
+    """Return what some dicts and lists hold now, for `same_contents`."""
+    return native.contents(containers)
+
+
+def same_contents(containers: list[Any], then: list[Any]) -> bool:
+    """Whether the containers still hold the very same objects, in the same order."""
+    return native.same_contents(containers, then)
+
+
 def planner(table: Table) -> Callable[[Tensor], Any]:
     """Return a function from contiguous int64 host indices to their `Plan` of kernels.h."""
     size, levels, offsets, selection = table.size, table.levels, table.offsets, table.selection
@@ -70,20 +88,35 @@ def planner(table: Table) -> Callable[[Tensor], Any]:
     return plan
 
 
+def allocator(table: Table) -> Any:
+    """Return what makes a batch's uninitialized tensors: `.allocate(plan.totals)`."""
+    # What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
+    quick = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
+    device = table.device
+
+    def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    outputs = [
+        (c.data.dtype, (0,), 0, DENSE, 1)
+        if c.kind == Kind.PTR
+        else (c.data.dtype, tuple(c.data.shape), c.dim, c.level, 0)
+        for c in table.columns
+    ]
+    return native.Outputs(quick if quick and device.type == "cpu" else empty, outputs)
+
+
 class Collator:
-    """Collates all columns in one call into C++."""
+    """Allocates and collates all columns in one call into C++."""
 
     def __init__(self, table: Table) -> None:
         self._plan = planner(table)
-        self._allocate = allocator(table.columns)
-        self._sources = [column.data for column in table.columns]
-        self._run = native.Columns([_describe(column) for column in table.columns]).collate
+        fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
+        self._run = native.Columns(fields, sources, allocator(table), Tensor.data_ptr).collate
 
     def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
         plan = self._plan(indices)
-        outputs = self._allocate(plan.totals)
-        self._run(plan, [tensor.data_ptr() for tensor in self._sources + outputs])
-        return outputs, plan
+        return self._run(plan), plan
 
 
 def _describe(column: Column) -> tuple[Any, ...]:

@@ -4,9 +4,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cstring>
 #include <optional>
+#include <stdexcept>
 #include <tuple>
+#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -45,32 +48,104 @@ nb::list list_of(i64 size, Item item) {
   return list;
 }
 
+Address address_of(nb::handle data_ptr, nb::handle tensor) {
+  return nb::cast<Address>(data_ptr(tensor));
+}
+
+// Makes a batch's uninitialized tensors. See `allocator` in __init__.py.
+class Outputs {
+ public:
+  using Fields = std::tuple<nb::object, std::vector<i64>, std::size_t, i64, i64>;
+
+  Outputs(nb::object empty, std::vector<Fields> outputs)
+      : empty_(std::move(empty)), outputs_(std::move(outputs)) {}
+
+  // `total(level)` is the batch's rows on a level.
+  template <class Total>
+  nb::list allocate(Total total) const {
+    nb::list tensors;
+    for (const auto& [dtype, shape, dim, level, extra] : outputs_) {
+      const auto sizes = nb::steal(PyTuple_New(shape.size()));
+      const auto strides = nb::steal(PyTuple_New(shape.size()));
+      i64 stride = 1;
+      for (std::size_t d = shape.size(); d-- > 0;) {
+        const i64 size = d == dim ? total(level) + extra : shape[d];
+        PyTuple_SetItem(sizes.ptr(), d, nb::int_(size).release().ptr());
+        PyTuple_SetItem(strides.ptr(), d, nb::int_(stride).release().ptr());
+        stride *= std::max<i64>(size, 1);
+      }
+      tensors.append(empty_(sizes, strides, dtype));
+    }
+    return tensors;
+  }
+
+ private:
+  nb::object empty_;
+  std::vector<Fields> outputs_;
+};
+
 class Columns {
  public:
-  explicit Columns(const std::vector<ColumnFields>& fields) {
+  Columns(const std::vector<ColumnFields>& fields, std::vector<nb::object> sources, Outputs outputs,
+          nb::object data_ptr)
+      : sources_(std::move(sources)), outputs_(std::move(outputs)), data_ptr_(std::move(data_ptr)) {
     for (const auto& [kind, level, outer, row_bytes, stride_bytes, number, shifts] : fields) {
       columns_.push_back(
           {Kind(kind), level, outer, row_bytes, stride_bytes, Number(number), shifts});
     }
   }
 
-  // `addresses` has every column's source, then every column's output.
-  void collate(const Plan& plan, const std::vector<Address>& addresses) const {
-    const std::size_t size = columns_.size();
-    if (addresses.size() != 2 * size) throw nb::value_error("Expected two addresses a column.");
+  nb::list collate(const Plan& plan) const {
+    nb::list tensors = outputs_.allocate([&](i64 level) { return plan.total(level); });
+    std::vector<std::pair<Address, Address>> addresses(columns_.size());
     i64 bytes = 0;
-    for (const Column& c : columns_) bytes += plan.total(c.level) * c.outer * c.row_bytes;
+    for (std::size_t i = 0; i < columns_.size(); ++i) {
+      const Column& column = columns_[i];
+      const i64 size = plan.total(column.level) * column.outer * column.row_bytes;
+      if (column.kind == Kind::kCopy && size > 0) {
+        addresses[i].first = address_of(data_ptr_, sources_[i]);
+        if (!addresses[i].first) throw std::runtime_error("A packed tensor's storage was freed.");
+      }
+      addresses[i].second = address_of(data_ptr_, tensors[i]);
+      bytes += size;
+    }
     run(bytes, [&] {
-      for (std::size_t i = 0; i < size; ++i) {
-        fastbatch::collate(plan, columns_[i], at<char>(addresses[i]),
-                           at<char>(addresses[size + i]));
+      for (std::size_t i = 0; i < columns_.size(); ++i) {
+        const auto [source, out] = addresses[i];
+        fastbatch::collate(plan, columns_[i], at<char>(source), at<char>(out));
       }
     });
+    return tensors;
   }
 
  private:
   std::vector<Column> columns_;
+  std::vector<nb::object> sources_;
+  Outputs outputs_;
+  nb::object data_ptr_;
 };
+
+// Calls `visit` on each of the dicts and lists, followed by what it holds, until that says no. It
+// reads pointers only: Python would fetch each object from memory to count its references.
+template <class Visit>
+bool for_each_content(const nb::list& containers, Visit visit) {
+  const Py_ssize_t count = PyList_GET_SIZE(containers.ptr());
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (i + 8 < count) FASTBATCH_PREFETCH(PyList_GET_ITEM(containers.ptr(), i + 8));
+    PyObject *container = PyList_GET_ITEM(containers.ptr(), i), *key, *value;
+    if (!visit(container)) return false;
+    if (PyDict_Check(container)) {
+      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
+        if (!visit(key) || !visit(value)) return false;
+      }
+    } else if (PyList_Check(container)) {
+      for (Py_ssize_t k = 0; k < PyList_GET_SIZE(container); ++k) {
+        if (!visit(PyList_GET_ITEM(container, k))) return false;
+      }
+    }
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -125,7 +200,35 @@ NB_MODULE(_fastbatch_cpu, m) {
         std::memcpy(at<i64>(out), p.data(), p.words() * sizeof(i64));
       });
 
+  nb::class_<Outputs>(m, "Outputs")
+      .def(nb::init<nb::object, std::vector<Outputs::Fields>>())
+      .def("allocate", [](const Outputs& outputs, const std::vector<i64>& totals) {
+        return outputs.allocate(
+            [&](i64 level) { return level < 0 ? totals.back() : totals[level]; });
+      });
+
   nb::class_<Columns>(m, "Columns")
-      .def(nb::init<const std::vector<ColumnFields>&>())
+      .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Outputs,
+                    nb::object>())
       .def("collate", &Columns::collate);
+
+  m.def("digests", [](Address addresses, Address sizes, i64 count, Address out) {
+    // With the GIL, so that no other thread frees the memory meanwhile.
+    digests(at<i64>(addresses), at<i64>(sizes), count, at<i64>(out));
+  });
+
+  m.def("contents", [](const nb::list& containers) {
+    nb::list contents;
+    for_each_content(containers,
+                     [&](PyObject* item) { return contents.append(nb::handle(item)), true; });
+    return contents;
+  });
+
+  m.def("same_contents", [](const nb::list& containers, const nb::list& contents) {
+    Py_ssize_t next = 0, size = PyList_GET_SIZE(contents.ptr());
+    const auto same = [&](PyObject* item) {
+      return next < size && item == PyList_GET_ITEM(contents.ptr(), next++);
+    };
+    return for_each_content(containers, same) && next == size;
+  });
 }

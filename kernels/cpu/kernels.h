@@ -97,4 +97,7 @@ void collate(const Plan& plan, const Column& column, const char* source, char* o
 void extremes(Number number, const void* data, i64 outer, i64 width, const i64* offsets, i64 count,
               i64* lows, i64* highs);
 
+// A checksum of each of `count` ranges of memory, to notice edits by. It is not cryptographic.
+void digests(const i64* addresses, const i64* sizes, i64 count, i64* out);
+
 }  // namespace fastbatch

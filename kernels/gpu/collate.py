@@ -1,7 +1,8 @@
 """The collate kernel: every column of a batch in one launch, a tile of output to a program.
 
 Columns are moved as *items*: the widest pieces, of up to 16 bytes, that their alignment allows.
-A `Spec` holds what is known of a column when the kernel is compiled.
+Columns that need the same code form a `Group`, and share one copy of it: compile time grows with
+the square of the code's size.
 """
 
 from __future__ import annotations
@@ -23,25 +24,31 @@ _PTR = tl.constexpr(int(Kind.PTR))
 
 
 @dataclass(frozen=True)  # Triton 3.6 cannot read a constant namedtuple's fields
-class Spec:
+class Group:
     kind: int
-    level: int
-    outer: int
-    width: int  # items in a row
+    dense: bool
     word: tl.dtype
     words: int  # in an item
     tile: int  # items for a program
-    shifts: tuple[int, ...]
+    lanes: int  # shifts in a column
+    lanes_in_row: bool  # whether they differ within one outer part
+    huge: bool  # whether a row has too many items for 32-bit arithmetic
+    # The rest has an entry for each column; `shifts` has `lanes` of them.
+    places: tuple[int, ...] = ()  # among the kernel's arguments
+    levels: tuple[int, ...] = ()  # among its totals
+    outers: tuple[int, ...] = ()
+    widths: tuple[int, ...] = ()  # items in a row
+    shifts: tuple[int, ...] = ()
 
 
 @triton.jit
-def _words(address: tl.tensor, items: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def _words(address: tl.tensor, items: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """Pointers `[tile, words]` to the given items."""
     # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
-    base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(C.word))
-    if C.words > 1:
+    base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(G.word))
+    if G.words > 1:
         base_ptr = tl.multiple_of(base_ptr, 16)
-    return base_ptr + (items[:, None] * C.words + tl.arange(0, C.words)[None, :])
+    return base_ptr + (items[:, None] * G.words + tl.arange(0, G.words)[None, :])
 
 
 @triton.jit
@@ -70,34 +77,23 @@ def _check(
 
 
 @triton.jit
-def _gather(
-    source: tl.tensor,
-    stride: tl.tensor,
-    out: tl.tensor,
-    indices_ptr: tl.tensor,
-    selection: tl.tensor,
-    count: tl.tensor,
-    size: tl.tensor,
-    tile: tl.tensor,
-    C: tl.constexpr,
-) -> None:
+def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> None:
     """Copy one tile of a dense column. A row whose index is out of range becomes zeros."""
-    first = tile * C.tile
-    skipped = first % C.width
-    if C.width < 2**30:
-        skipped = skipped.to(
-            tl.int32
-        )  # dividing each item in 64 bits would cost more than its copy
-    item = tl.arange(0, C.tile)
-    row, lane = first // C.width + (skipped + item) // C.width, (skipped + item) % C.width
+    source, stride, out, width = column
+    samples_ptr, selection, count, size = batch[1], batch[2], batch[3], batch[4]
+    first = tile * G.tile
+    item, skipped, divisor = tl.arange(0, G.tile), first % width, width
+    if not G.huge:  # dividing each item in 64 bits would cost more than its copy
+        skipped, divisor = skipped.to(tl.uint32), width.to(tl.uint32)
+    row, lane = first // width + (skipped + item) // divisor, (skipped + item) % divisor
     live = row < count
-    sample = tl.load(indices_ptr + row, live, 0)
+    sample = tl.load(samples_ptr + row, live, 0)
     sample = tl.where(sample < 0, sample + size, sample)
     valid = live & (sample >= 0) & (sample < size)
     if selection != 0:
         sample = tl.load(pointer(selection, tl.int64) + sample, valid, 0)
-    values = tl.load(_words(source, sample * stride + lane, C), valid[:, None], 0)
-    tl.store(_words(out, first + item, C), values, live[:, None])
+    values = tl.load(_words(source, sample * stride + lane, G), valid[:, None], 0)
+    tl.store(_words(out, first + item, G), values, live[:, None])
 
 
 @triton.jit
@@ -127,19 +123,21 @@ def _slots(begins: tl.tensor, item: tl.tensor, last: tl.tensor) -> tl.tensor:
 @triton.jit
 def _shift(
     values: tl.tensor,
-    plan_ptr: tl.tensor,
-    count: tl.tensor,
+    batch: tl.tuple,
     sample: tl.tensor,
+    member: tl.tensor,
     lane: tl.tensor,
-    C: tl.constexpr,
+    G: tl.constexpr,
 ) -> tl.tensor:
-    """Add to each value its sample's start on the level that its lane of the row names."""
-    level = tl.cast(C.shifts[0], tl.int64)
-    for k in tl.static_range(1, len(C.shifts)):
-        level = tl.where(lane == k, C.shifts[k], level)
+    """Add to each value its sample's start on the level that its column names for its lane."""
+    plan_ptr, count = batch[0], batch[3]
+    entry = member if G.lanes == 1 else member * G.lanes + lane
+    level = tl.cast(G.shifts[0], tl.int64)
+    for k in tl.static_range(1, len(G.shifts)):
+        level = tl.where(entry == k, G.shifts[k], level)
     starts_ptr = plan_ptr + (2 + 2 * level) * (count + 1)
-    shift = tl.load(starts_ptr + sample).to(C.word)[:, None]
-    if C.word.is_floating():
+    shift = tl.load(starts_ptr + sample).to(G.word)[:, None]
+    if G.word.is_floating():
         # PyG adds nothing where all shifts are 0, which keeps -0.0. A GPU would change NaNs' bits.
         moved = tl.load(starts_ptr + count - 1 + tl.zeros_like(sample))[:, None] != 0
         shifted = tl.where(moved & (values == values), values + shift, values)
@@ -150,80 +148,72 @@ def _shift(
 
 @triton.jit
 def _concatenate(
-    source: tl.tensor,
-    stride: tl.tensor,
-    out: tl.tensor,
-    plan_ptr: tl.tensor,
-    count: tl.tensor,
-    items: tl.tensor,
-    part: tl.tensor,
-    tile: tl.tensor,
-    C: tl.constexpr,
+    column: tl.tuple, batch: tl.tuple, ragged: tl.tuple, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of one outer part of a ragged column, a window of samples at a time."""
-    starts_ptr = plan_ptr + (2 + 2 * C.level) * (count + 1)
-    first = tile * C.tile
-    end = tl.minimum(first + C.tile, items)
-    window, last = _owners(starts_ptr, count, first // C.width, (end - 1) // C.width)
-    item = tl.arange(0, C.tile)
-    done = tl.cast(0, tl.int32)
+    source, stride, out, width = column
+    starts_ptr, items, part, member = ragged
+    count, first = batch[3], tile * G.tile
+    end = tl.minimum(first + G.tile, items)
+    window, last = _owners(starts_ptr, count, first // width, (end - 1) // width)
+    item, done = tl.arange(0, G.tile), tl.cast(0, tl.int32)
     while window <= last:
         samples = window + tl.arange(0, _WINDOW)
         starts = tl.load(starts_ptr + samples, samples <= last, 0)
-        begins = tl.maximum(starts * C.width - first, 0).to(tl.int32)
+        begins = tl.maximum(starts * width - first, 0).to(tl.int32)
         slot = _slots(begins, item, last - window)
-        stop = tl.load(starts_ptr + tl.minimum(window + _WINDOW, count)) * C.width
+        stop = tl.load(starts_ptr + tl.minimum(window + _WINDOW, count)) * width
         stop = (tl.minimum(stop, end) - first).to(tl.int32)
         live = ((item >= done) & (item < stop))[:, None]
-        if C.kind == _BATCH:
+        if G.kind == _BATCH:
             values = (window + slot)[:, None]
         else:
             sources = tl.load(starts_ptr + count + 1 + samples, samples <= last, 0)
-            moves = part * stride + first + (sources - starts) * C.width
-            values = tl.load(_words(source, tl.gather(moves, slot, 0) + item, C), live)
-        if len(C.shifts) > 0:
-            lane = part if C.width == 1 else part * C.width + (first + item) % C.width
-            values = _shift(values, plan_ptr, count, window + slot, lane, C)
-        tl.store(_words(out, part * items + first + item, C), values, live)
+            moves = part * stride + first + (sources - starts) * width
+            values = tl.load(_words(source, tl.gather(moves, slot, 0) + item, G), live)
+        if G.lanes > 0:
+            lane = part * width + (first + item) % width if G.lanes_in_row else part
+            values = _shift(values, batch, window + slot, member, lane, G)
+        tl.store(_words(out, part * items + first + item, G), values, live)
         window, done = window + _WINDOW, stop
 
 
 @triton.jit
-def _copy_starts(
-    out: tl.tensor, plan_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, C: tl.constexpr
-) -> None:
-    """Fill one tile of a `ptr` column, which the plan already holds."""
-    i = tile * C.tile + tl.arange(0, C.tile)
-    starts = tl.load(plan_ptr + (2 + 2 * C.level) * (count + 1) + i, i <= count)
-    tl.store(pointer(out, tl.int64) + i, starts, i <= count)
+def _member(arguments: tl.tuple, M: tl.constexpr, G: tl.constexpr) -> tl.tuple:
+    """Return what describes the group's column number `M`, and its tiles."""
+    sources, strides, outputs, totals = arguments
+    width, outer = tl.cast(G.widths[M], tl.int64), tl.cast(G.outers[M], tl.int64)
+    items = tl.cast(totals[G.levels[M]], tl.int64) * width
+    if G.kind == _PTR:
+        items = tl.cast(totals[len(totals) - 1], tl.int64) + 1
+    source, out = tl.cast(sources[G.places[M]], tl.int64), tl.cast(outputs[G.places[M]], tl.int64)
+    stride, level = tl.cast(strides[G.places[M]], tl.int64), tl.cast(G.levels[M], tl.int64)
+    return source, stride, out, width, outer, level, items, tl.cdiv(items, G.tile) * outer
 
 
 @triton.jit
-def _column(
-    addresses: tl.tuple,
-    batch: tl.tuple,
-    totals: tl.tuple,
-    tile: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tensor:
-    """Fill the column's tile number `tile`, if it has one. Return how many tiles it has."""
-    source, stride, out = addresses
-    plan_ptr, samples_ptr, selection, count, size = batch
-    if C.kind == _PTR:
-        items = count + 1
-    elif C.level < 0:
-        items = count * C.width
-    else:
-        items = tl.cast(totals[C.level], tl.int64) * C.width
-    tiles = tl.cdiv(items, C.tile) * C.outer
+def _group(arguments: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """Fill the group's tile number `tile`, if it has one. Return how many tiles it has."""
+    source, stride, out, width, outer, level, items, tiles = _member(arguments, 0, G)
+    at, member = tile, tl.cast(0, tl.int64)
+    for m in tl.static_range(1, len(G.places)):
+        later, other = tile >= tiles, _member(arguments, m, G)
+        source, stride = tl.where(later, other[0], source), tl.where(later, other[1], stride)
+        out, width = tl.where(later, other[2], out), tl.where(later, other[3], width)
+        outer, level = tl.where(later, other[4], outer), tl.where(later, other[5], level)
+        items, member = tl.where(later, other[6], items), tl.where(later, m, member)
+        at = tl.where(later, tile - tiles, at)
+        tiles += other[7]
     if (tile >= 0) & (tile < tiles):
-        if C.kind == _PTR:
-            _copy_starts(out, plan_ptr, count, tile, C)
-        elif C.level < 0:
-            _gather(source, stride, out, samples_ptr, selection, count, size, tile, C)
+        column, count = (source, stride, out, width), batch[3]
+        starts_ptr = batch[0] + (2 + 2 * level) * (count + 1)
+        if G.dense:
+            _gather(column, batch, at, G)
+        elif G.kind == _PTR:  # the plan holds it already
+            i = at * G.tile + tl.arange(0, G.tile)
+            tl.store(pointer(out, tl.int64) + i, tl.load(starts_ptr + i, i < items), i < items)
         else:
-            part = tile % C.outer
-            _concatenate(source, stride, out, plan_ptr, count, items, part, tile // C.outer, C)
+            _concatenate(column, batch, (starts_ptr, items, at % outer, member), at // outer, G)
     return tiles
 
 
@@ -238,7 +228,7 @@ def collate_kernel(
     selection: tl.tensor,
     size: tl.tensor,
     flag_ptr: tl.tensor,
-    COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr,
     PLANNED: tl.constexpr,
 ) -> None:
     """Do one tile of the batch. The first check the indices; then each column has its run.
@@ -253,7 +243,6 @@ def collate_kernel(
     if tile < tiles:
         _check(indices, plan, flag_ptr, count, size, tile, PLANNED)
     batch = plan_ptr, samples_ptr, selection, count, size
-    for c in tl.static_range(len(COLUMNS)):
+    for g in tl.static_range(len(GROUPS)):
         tile -= tiles
-        addresses = sources[c], strides[c], outputs[c]
-        tiles = _column(addresses, batch, totals, tile, COLUMNS[c])
+        tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from torch import Tensor
 
 from .. import cpu, cuda
 from ..order import Order
-from ..table import DENSE, Column, Kind, Plan, Table, allocator
-from .collate import CHECK_TILE, EDITED, Spec, collate_kernel
+from ..table import DENSE, Column, Kind, Plan, Table
+from .collate import CHECK_TILE, EDITED, Group, collate_kernel
 from .launch import Variant, launcher
 from .sample import sample
 
@@ -37,7 +38,7 @@ class Collator:
         self.planned = planned
         self._table, self._device, self._size = table, table.device, table.size
         self._plan = cpu.planner(table)
-        self._allocate = allocator(table.columns)
+        self._allocate = cpu.allocator(table).allocate
         self._offsets: Tensor = (
             table.offsets.to(table.device) if parent is None else parent._offsets
         )
@@ -116,12 +117,13 @@ class _Launch:
         self._sources = [column.data for column in columns]
         self._strides = tuple(c.stride * c.data.element_size() // _item_bytes(c) for c in columns)
         self.variant = variant(columns, table.levels, planned)
-        # Per column: its level, and what the kernel needs to count its tiles in the same way.
+        # Per column: what the kernel needs to count its tiles in the same way.
         self._tiling = [
-            (DENSE, 1, s.tile, s.tile, 1)
-            if s.kind == Kind.PTR
-            else (s.level, s.width, s.tile - 1, s.tile, s.outer)
-            for s in self.variant.constants[0]
+            (DENSE, 1, g.tile, g.tile, 1)
+            if g.kind == Kind.PTR
+            else (level, width, g.tile - 1, g.tile, outer)
+            for g in self.variant.constants[0]
+            for level, width, outer in zip(g.levels, g.widths, g.outers, strict=True)
         ]
         self._launch = launcher(self.variant, table.device)
 
@@ -139,22 +141,40 @@ def variant(columns: Sequence[Column], levels: int, planned: bool) -> Variant:
     """Return the collate kernel for these columns. It does not depend on the number of samples."""
     each = ("i64",) * len(columns)
     types = (each, each, each, ("i64",) * (levels + 1), "i64", "i64", "i64", "i64", "*i64")
-    return Variant(collate_kernel, types, (tuple(map(_spec, columns)), planned))
+    members: dict[Group, list[int]] = {}
+    for place, column in enumerate(columns):
+        members.setdefault(_code(column), []).append(place)
+    groups = tuple(
+        dataclasses.replace(
+            code,
+            places=tuple(places),
+            levels=tuple(columns[i].level % (levels + 1) for i in places),
+            outers=tuple(columns[i].outer for i in places),
+            widths=tuple(_items_in_row(columns[i]) for i in places),
+            shifts=tuple(level for i in places for level in columns[i].shifts),
+        )
+        for code, places in members.items()
+    )
+    return Variant(collate_kernel, types, (groups, planned))
 
 
-def _spec(column: Column) -> Spec:
+def _code(column: Column) -> Group:
+    """The group of this column, with no members yet."""
     size = _item_bytes(column)
-    word = _FLOATS.get(column.data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
-    return Spec(
+    return Group(
         kind=int(column.kind),
-        level=column.level,
-        outer=column.outer,
-        width=column.width * column.data.element_size() // size,
-        word=word,
+        dense=column.level == DENSE,
+        word=_FLOATS.get(column.data.dtype, _WORDS[size]) if column.shifts else _WORDS[size],
         words=max(size // 8, 1),
         tile=_TILE_ITEMS[size],
-        shifts=column.shifts,
+        lanes=len(column.shifts),
+        lanes_in_row=len(column.shifts) > 1 and column.width > 1,
+        huge=_items_in_row(column) >= 2**30,
     )
+
+
+def _items_in_row(column: Column) -> int:
+    return column.width * column.data.element_size() // _item_bytes(column)
 
 
 def _item_bytes(column: Column) -> int:

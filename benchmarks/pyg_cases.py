@@ -1,0 +1,148 @@
+"""`register` inside a training loop, and `Loader` on other kinds of graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from torch_geometric.data import Batch, Data
+from torch_geometric.loader import DataLoader
+
+import fastbatch
+from benchmarks.measure import drain, print_table, race
+from examples import neighbours
+from examples.data import InMemory, random_graphs, random_hetero_graphs
+from examples.models import GIN, train_epoch
+
+
+def _loader_seconds(dataset: Any, device: torch.device, registered: bool) -> float:
+    """The time that an epoch of training spends in the loader and in `to`, after the first."""
+    loader, model = DataLoader(dataset, 128, shuffle=True), GIN(dataset[0].num_features, 2)
+    optimizer, spent = torch.optim.Adam(model.to(device).parameters()), []
+
+    def timed() -> Iterator[Any]:
+        total, start = 0.0, time.perf_counter()
+        for batch in loader:
+            moved = batch.to(device)
+            total += time.perf_counter() - start
+            yield moved
+            start = time.perf_counter()
+        spent.append(total + time.perf_counter() - start)
+
+    where = None if device.type == "cpu" else device
+    with fastbatch.pyg.register(where) if registered else contextlib.nullcontext():
+        for _ in range(3):
+            train_epoch(model, optimizer, timed())
+    return statistics.mean(spent[1:])
+
+
+def _register_rows(dataset: Any, device: torch.device, rounds: int) -> Iterator[list[object]]:
+    def fresh() -> Any:
+        twin = copy.copy(dataset)
+        twin._data_list = None
+        return twin
+
+    graphs = [graph.clone() for graph in dataset]  # which fills the cache of `dataset`
+    for name, make, target in [
+        ("`InMemoryDataset`", fresh, 20),
+        ("The same, with PyG's cache full", lambda: dataset, 20),
+        ("List of graphs", lambda: graphs, 10),
+    ]:
+        times = [
+            [_loader_seconds(make(), device, on) for on in (False, True)] for _ in range(rounds)
+        ]
+        stock, ours = map(statistics.median, zip(*times, strict=True))
+        yield [
+            name,
+            f"{stock * 1e3:.0f}",
+            f"{ours * 1e3:.1f}",
+            *_verdict(stock / ours, target, device),
+        ]
+
+
+def _verdict(gain: float, target: int, device: torch.device) -> list[str]:
+    met = f"{target}x {'met' if gain >= target else 'MISSED'}"
+    return [f"{gain:.0f}x", met if device.type == "cpu" else ""]
+
+
+class _WithNeighbours(Dataset[Any]):
+    """The stock way: each sample draws its neighbours, and PyG collates them all."""
+
+    def __init__(self, graphs: list[Any], candidates: torch.Tensor) -> None:
+        self.graphs, self.candidates = graphs, candidates
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def __getitem__(self, i: int) -> Any:
+        picks = self.candidates[
+            i, torch.randint(self.candidates.shape[1], (neighbours.NEIGHBOURS,))
+        ]
+        return self.graphs[i], [self.graphs[j] for j in picks.tolist()]
+
+
+def _store(dataset: Any, device: torch.device) -> fastbatch.Store:
+    store = fastbatch.pack(dataset, device=device)
+    ours, stock = store.collate([2, 0]).cpu(), Batch.from_data_list([dataset[2], dataset[0]])
+    torch.testing.assert_close(ours.to_dict(), stock.to_dict(), rtol=0, atol=0)
+    return store
+
+
+def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[object]]:
+    def row(name: str, batch_size: int, stock: Any, ours: Any) -> list[object]:
+        times = race({"stock": lambda: drain(stock), "ours": lambda: drain(ours())}, device, rounds)
+        gain = times["stock"].median / times["ours"].median
+        return [name, batch_size, *times.values(), *_verdict(gain, 50, device)]
+
+    tiny = [Data(x=torch.randn(4, 8), y=torch.zeros(1)) for _ in range(4 * count)]
+    for name, graphs, batch_size in [
+        ("`HeteroData`, 3 node and 5 edge types", random_hetero_graphs(count), 128),
+        ("4 nodes, no edges", tiny, 32),
+        ("4 nodes, no edges", tiny, 512),
+    ]:
+        loader = fastbatch.Loader(_store(graphs, device), batch_size, shuffle=True)
+        yield row(name, batch_size, DataLoader(graphs, batch_size, shuffle=True), loader.__iter__)
+    graphs = random_graphs(count, nodes=18, features=8)
+    store, candidates = _store(graphs, device), neighbours.nearest(graphs)
+    stock = DataLoader(_WithNeighbours(graphs, candidates), 128, shuffle=True)
+    yield row(
+        "Anchor and 10 neighbours", 128, stock, lambda: neighbours.batches(store, candidates, 128)
+    )
+
+
+def _large_row(device: torch.device, rounds: int, batch_size: int) -> list[object]:
+    store = _store(InMemory(random_graphs(128, nodes=3_000)), device)
+    loader = fastbatch.Loader(store, batch_size, shuffle=True)
+    batches = list(loader)
+    contenders = {
+        "ours": lambda: drain(loader),
+        "each": lambda: drain(batch.clone() for batch in batches),
+        "one": lambda: drain(batches[0].clone() for _ in batches),
+    }
+    times = race(contenders, device, rounds)
+    ratios = [f"{times['ours'].median / times[name].median:.2f}" for name in ("each", "one")]
+    return [batch_size, *times.values(), *ratios]
+
+
+def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
+    print_table(
+        f"`register()`: the loader and `to` in a GIN epoch on {dataset!r}, in ms",
+        ["Dataset", "Stock", "Registered", "Gain", "Target"],
+        _register_rows(dataset, device, max(rounds // 2, 1)),
+    )
+    print_table(
+        "A shuffled epoch of other graphs, generated and in a list, in ms",
+        ["Graphs", "Batch", "Stock", "fastbatch", "Gain", "Target"],
+        _kind_rows(device, rounds, count),
+    )
+    print_table(
+        "An epoch of 128 graphs of about 3,000 nodes, against cloning finished batches, in ms",
+        ["Batch", "`Loader`", "Cloning each", "Cloning one again and again", "On each", "On one"],
+        (_large_row(device, rounds, batch_size) for batch_size in (8, 32)),
+    )

@@ -1,0 +1,69 @@
+"""Compares graphs and batches, down to their tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch
+from torch_geometric.data.data import BaseData
+from torch_geometric.typing import SparseTensor
+
+from ..arguments import is_array
+from ..kernels.reference import as_words
+
+
+def same(a: Any, b: Any, same_tensor: Callable[[Tensor, Tensor], bool]) -> bool:
+    """Whether `a` and `b` agree in types, keys and their order, and by `same_tensor`."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return (a.dtype, a.shape, a.layout) == (b.dtype, b.shape, b.layout) and all(
+            map(same_tensor, dense_parts(a), dense_parts(b))
+        )
+    if isinstance(a, BaseData):
+        return same(_contents(a), _contents(b), same_tensor)
+    if isinstance(a, SparseTensor):
+        return same([a.sizes(), a.coo()], [b.sizes(), b.coo()], same_tensor)
+    if isinstance(a, Mapping):
+        return list(a) == list(b) and all(same(a[key], b[key], same_tensor) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(same(x, y, same_tensor) for x, y in zip(a, b, strict=True))
+    if is_array(a):
+        return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+    return bool(a == b)
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    a, b = (t.resolve_conj().resolve_neg().cpu() for t in (a, b))
+    return torch.equal(*(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)))
+
+
+def same_memory(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.stride(), a.device) == (b.data_ptr(), b.stride(), b.device)
+
+
+def _contents(graph: Any) -> list[Any]:
+    contents = [(s._key, s._mapping, vars(s).get("_num_nodes")) for s in graph.stores]
+    if not isinstance(graph, Batch):
+        return contents
+    private = [
+        sorted(d.items(), key=lambda item: str(item[0]))
+        for d in (graph._slice_dict, graph._inc_dict)
+    ]
+    return [contents, graph.num_graphs, private]
+
+
+def dense_parts(tensor: Any) -> list[Tensor]:
+    """The ordinary tensors that hold a tensor's data."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [getattr(tensor, "_data", tensor)]  # EdgeIndex and Index wrap one

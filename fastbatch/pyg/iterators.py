@@ -1,0 +1,109 @@
+"""What `iter(loader)` returns under `register`."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..kernels import cuda
+from ..store import Store
+from .serving import Request, Server
+from .sources import NotServedError
+
+
+class StoreIterator(_BaseDataLoaderIter):
+    """Takes indices from the loader's sampler exactly when torch would, and batches from a store.
+
+    The base class draws the workers' seed as for any loader. With workers, torch reads the sampler
+    ahead, which decides where its random numbers fall among the model's.
+    """
+
+    def __init__(self, loader: Any, server: Server, store: Store, request: Request) -> None:
+        super().__init__(loader)
+        self._server, self._store = server, store
+        self._packed_as = request.key, request.rows
+        self._depth = loader.num_workers and loader.num_workers * loader.prefetch_factor
+        self._ahead: collections.deque[Any] = collections.deque()
+        # A worker would have its own copy of the dataset, which no later edit reaches.
+        checks = [source.untouched for source in request.sources if not self._depth]
+        self._checks = [check for check in checks if check is not None]
+        self._finish = cuda.pin if self._pin_memory and store.device.type == "cpu" else None
+        if self._depth:
+            self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Start a pass. torch calls this for each later one if the workers are persistent."""
+        super()._reset(loader, first_iter)
+        if not first_iter and self._is_outdated(loader):
+            self._server.warn(
+                "The dataset was edited, but persistent workers would not see that, so fastbatch "
+                "serves it as it was. Pass persistent_workers=False to train on the edits."
+            )
+        self._ahead.clear()
+        for _ in range(self._depth):
+            self._read_ahead()
+
+    def __next__(self) -> Any:
+        if not self._depth:
+            indices = self._next_index()
+        elif self._ahead:
+            indices = self._ahead.popleft()
+            self._read_ahead()
+        else:
+            raise StopIteration
+        self._num_yielded += 1
+        if all(check() for check in self._checks):
+            try:
+                return self._store._collate(indices, self._finish)
+            except (IndexError, TypeError, ValueError) as error:
+                self._server.warn(f"PyG collates a batch that fastbatch refuses: {error}")
+        else:
+            self._server.warn(
+                "The dataset was edited during an epoch, so PyG collates the rest of that epoch. "
+                "Edit it between epochs to keep the speed."
+            )
+        return moved(self._collate_fn([self._dataset[i] for i in indices]), self._server.device)
+
+    def _read_ahead(self) -> None:
+        with contextlib.suppress(StopIteration):
+            self._ahead.append(self._next_index())
+
+    def _is_outdated(self, loader: Any) -> bool:
+        try:
+            return not self._server.request(loader, reads=False).same_as(*self._packed_as)
+        except NotServedError:
+            return True
+
+
+class MovingIterator:
+    """The stock iterator, with its batches moved to a device."""
+
+    def __init__(self, stock: Any, device: torch.device) -> None:
+        self._stock, self._device = stock, device
+
+    def __iter__(self) -> MovingIterator:
+        return self
+
+    def __next__(self) -> Any:
+        return moved(next(self._stock), self._device)
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def _reset(self, loader: Any) -> None:
+        self._stock._reset(loader)
+
+
+def moved(batch: Any, device: torch.device | None) -> Any:
+    if device is None:
+        return batch
+    if isinstance(batch, dict):
+        return {key: moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [moved(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch.to(device) if hasattr(batch, "to") else batch

@@ -1,0 +1,131 @@
+"""Makes PyG's own `DataLoader` serve its batches from stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_geometric.loader import DataLoader
+
+from ..arguments import Device, as_device
+from ..store import Store
+from . import sources
+from .iterators import MovingIterator, StoreIterator
+from .serving import Server
+from .sources import NotServedError
+
+_server: Server | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """Which path a loader takes, and why. It is true if a store serves the loader."""
+
+    served: bool
+    reason: str
+    store: Store | None = None
+
+    def __bool__(self) -> bool:
+        return self.served
+
+    def __str__(self) -> str:
+        return f"{'Served by fastbatch' if self.served else 'On the stock path'}. {self.reason}"
+
+
+class Registration:
+    """Undoes one `register` at the end of a `with` block."""
+
+    def __init__(self, before: Server | None) -> None:
+        self._before = None if before is None else (before.device, before.freeze)
+
+    def __enter__(self) -> Registration:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._before is None:
+            unregister()
+        else:
+            register(*self._before)
+
+
+def register(device: Device | None = None, freeze: bool = False) -> Registration:
+    """Serve PyG's `DataLoader`s from stores, from their next `iter()` on, wherever that is safe.
+
+    Batches and random numbers stay the same. Any other loader takes the stock path, with a warning.
+    A second call replaces the options. As a context manager, it lasts for the block.
+
+    Args:
+        device: Keep the stores, and deliver all batches, on this device. "auto" is the current
+            GPU, or else the CPU.
+        freeze: Serve any map-style dataset and any transform too, by reading each sample once.
+
+    >>> loader = DataLoader([Data(x=torch.ones(2, 1))] * 3, batch_size=2)
+    >>> with fastbatch.pyg.register():
+    ...     fastbatch.pyg.status(loader).served, [batch.num_graphs for batch in loader]
+    (True, [2, 1])
+    """
+    global _server
+    registration = Registration(_server)
+    options = None if device is None else as_device(device), bool(freeze)
+    if _server is None or options != (_server.device, _server.freeze):
+        sources.forget()
+        _server = Server(*options)
+    # On the class, so that it reaches every loader, however and whenever it was imported or made.
+    DataLoader._get_iterator = _get_iterator
+    return registration
+
+
+def unregister() -> None:
+    """Give PyG's `DataLoader` its own path back, and free the stores.
+
+    A loader with persistent workers keeps the iterator that it has, as it does in torch.
+
+    >>> fastbatch.pyg.unregister()
+    """
+    global _server
+    if vars(DataLoader).get("_get_iterator") is _get_iterator:
+        del DataLoader._get_iterator
+    _server = None
+    sources.forget()
+
+
+def status(loader: Any) -> Status:
+    """Say which path the loader's next pass takes, and why. It packs the dataset to find out.
+
+    >>> print(fastbatch.pyg.status(DataLoader([Data()])))
+    On the stock path. fastbatch.pyg.register() has not been called.
+    """
+    if not isinstance(loader, DataLoader):
+        return Status(False, f"{type(loader).__name__} is not PyG's DataLoader.")
+    if isinstance(running := loader._iterator, StoreIterator):
+        return _served(running._store)
+    if _server is None:
+        return Status(False, "fastbatch.pyg.register() has not been called.")
+    if type(loader)._get_iterator is not _get_iterator:
+        return Status(False, f"{type(loader).__name__} makes its own iterators.")
+    try:
+        store, _ = _server.serve(loader, reads=False)
+    except NotServedError as refusal:
+        return Status(False, str(refusal))
+    if running is not None:
+        return Status(False, "Its persistent workers are running already. Make a new loader.")
+    return _served(store)
+
+
+def _served(store: Store) -> Status:
+    where = f"{len(store):,} samples are in a store on {store.device}"
+    return Status(True, f"Its {where}, with the {store.backend} backend.", store)
+
+
+def _get_iterator(loader: Any) -> Any:
+    server = _server
+    if server is None:  # another library has wrapped this function
+        return super(DataLoader, loader)._get_iterator()
+    try:
+        served = server.serve(loader, reads=not loader.num_workers)
+    except NotServedError as refusal:
+        server.warn(f"fastbatch leaves a DataLoader on PyG's own path. {refusal}")
+    else:
+        return StoreIterator(loader, server, *served)
+    stock = super(DataLoader, loader)._get_iterator()
+    return stock if server.device is None else MovingIterator(stock, server.device)

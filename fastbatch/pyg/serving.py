@@ -1,0 +1,186 @@
+"""Finds the store that can stand in for a PyG `DataLoader`, or the reason that none can."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset
+from torch_geometric.loader.dataloader import Collater
+
+from .. import memory
+from ..arguments import warn
+from ..kernels.cpu import HOST
+from ..packing.builder import Options
+from ..packing.pack import build
+from ..packing.reading import Leaf, leaves, read
+from ..store import Store
+from . import compare, sources
+from .sources import NotServedError, Source
+
+# All that a worker_init_fn may name if it only seeds generators, which served samples do not use.
+_SEEDING = {"torch", "np", "numpy", "random", "cuda", "int", "get_state"}
+_SEEDING |= {"seed", "initial_seed", "manual_seed", "manual_seed_all"}
+
+
+class _Packed:
+    """The outcome of packing some sources: a store, or why there is none."""
+
+    def __init__(self, store: Store | None, reason: str = "") -> None:
+        self.store, self.reason = store, reason
+
+
+class _View(NamedTuple):
+    """A loader's part of a store."""
+
+    packed: _Packed
+    rows: Tensor | None
+    store: Store | None
+
+
+class Request(NamedTuple):
+    """What a loader needs now. Equal keys mean equal graphs and options."""
+
+    key: tuple[Any, ...]
+    sources: list[Source]
+    rows: Tensor | None  # of the sources, end to end
+    options: Options
+
+    def same_as(self, key: tuple[Any, ...], rows: Tensor | None) -> bool:
+        return key == self.key and _same_rows(rows, self.rows)
+
+
+class Server:
+    """The stores behind one call of `register`."""
+
+    def __init__(self, device: torch.device | None, freeze: bool) -> None:
+        self.device, self.freeze = device, freeze
+        self._warned: set[str] = set()
+        self._packed: weakref.WeakValueDictionary[Any, _Packed] = weakref.WeakValueDictionary()
+        self._views: weakref.WeakKeyDictionary[Any, _View] = weakref.WeakKeyDictionary()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    def serve(self, loader: Any, *, reads: bool) -> tuple[Store, Request]:
+        """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
+        request = self.request(loader, reads=reads)
+        packed, view = self._packed.get(request.key), self._views.pop(loader, None)
+        if packed is None:
+            view = None  # frees the outdated store first
+            packed = self._packed[request.key] = self._pack(request, loader.collate_fn)
+            if len(request.sources) == 1 and (keeper := request.sources[0].keeper) is not None:
+                keeper.append(packed)
+        if view is None or view.packed is not packed or not _same_rows(view.rows, request.rows):
+            whole = packed.store
+            part = whole if whole is None or request.rows is None else whole.subset(request.rows)
+            view = _View(packed, request.rows, part)
+        self._views[loader] = view
+        if view.store is None:
+            raise NotServedError(packed.reason)
+        return view.store, request
+
+    def request(self, loader: Any, *, reads: bool) -> Request:
+        _require_stock(loader)
+        collater = loader.collate_fn
+        try:
+            with torch.inference_mode(False):
+                found = [
+                    (
+                        sources.source_of(leaf.dataset, leaf.rows, self.freeze, reads, self.warn),
+                        leaf,
+                    )
+                    for leaf in leaves("The dataset", Leaf(loader.dataset, None, None))
+                ]
+                distinct, rows = _joined(found)
+            follow, exclude = (
+                frozenset(k or ()) for k in (collater.follow_batch, collater.exclude_keys)
+            )
+        except NotServedError:
+            raise
+        except Exception as error:  # whatever it is, PyG may not mind
+            raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
+        options = Options(follow, exclude, self.freeze, stand_in=True)
+        key = *(source.tokens for source in distinct), options, torch.get_default_dtype()
+        return Request(key, distinct, rows, options)
+
+    def _pack(self, request: Request, collater: Any) -> _Packed:
+        try:
+            _require_room(self.device or HOST, sum(source.nbytes for source in request.sources))
+            parts = [source.whole() for source in request.sources]
+            data = parts[0] if len(parts) == 1 else ConcatDataset(parts)
+            store = build(data, request.options, self.device)
+            if not any(source.frozen for source in request.sources):
+                _require_same_batch(store, data, collater)
+        except Exception as error:  # a script that ran before must go on running
+            return _Packed(None, str(error) or repr(error))
+        return _Packed(store)
+
+
+def _same_rows(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
+
+
+def _require_stock(loader: Any) -> None:
+    if type(loader.collate_fn) is not Collater:
+        raise NotServedError("The loader's collate_fn was replaced. Leave PyG's own in place.")
+    if loader.batch_sampler is None:
+        raise NotServedError("With batch_size=None there are no batches. Pass a batch size.")
+    if loader.num_workers and not _only_seeds(loader.worker_init_fn):
+        raise NotServedError(
+            "The loader's worker_init_fn may change what the workers read. If it does not, remove "
+            "it: no workers are needed."
+        )
+
+
+def _only_seeds(function: Any) -> bool:
+    function = getattr(function, "func", function)  # Lightning's is a partial
+    if function is None or getattr(function, "__name__", "") == "pl_worker_init_function":
+        return True
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return False
+    numbers = {name for name, value in function.__globals__.items() if isinstance(value, int)}
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return set(code.co_names) - numbers <= _SEEDING and all(isinstance(c, int) for c in cells)
+
+
+def _joined(found: list[tuple[Source, Leaf]]) -> tuple[list[Source], Tensor | None]:
+    """Return the distinct sources, and where the loader's samples lie in them, end to end."""
+    if not found:
+        raise NotServedError("The dataset is empty.")
+    if len(found) == 1:
+        return [found[0][0]], found[0][0].rows
+    distinct = {source.tokens: source for source, _ in found}
+    sizes = [source.size for source in distinct.values()]
+    starts = dict(zip(distinct, itertools.accumulate(sizes, initial=0), strict=False))
+    # Inside a ConcatDataset, rows and places are never None.
+    pairs: list[Any] = [(source, leaf.places) for source, leaf in found]
+    places = torch.cat([own for _, own in pairs])
+    rows = torch.cat([source.rows + starts[source.tokens] for source, _ in pairs])
+    return list(distinct.values()), torch.empty_like(rows).index_copy_(0, places, rows)
+
+
+def _require_room(device: torch.device, needed: int) -> None:
+    """Leave the script at least as much memory as the store takes."""
+    free = memory.free_bytes(device)
+    if free is not None and needed > free // 2:
+        raise MemoryError(
+            f"The dataset is too large: a copy of its {needed:,} bytes would take over half of the "
+            f"{free:,} that are free on {device}. fastbatch.Loader would use all of them."
+        )
+
+
+def _require_same_batch(store: Store, data: Any, collater: Any) -> None:
+    rows = torch.tensor([len(store) - 1, 0], device=HOST)
+    with torch.inference_mode(False), HOST:
+        real = collater(read("The dataset", data, rows, freeze=True))
+        if not compare.same(store.collate(rows), real, compare.same_bits):
+            raise RuntimeError(
+                "This version of PyG makes another batch than fastbatch does. Upgrade fastbatch."
+            )

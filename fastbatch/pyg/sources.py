@@ -1,0 +1,233 @@
+"""Where a loader's graphs come from, and whether they have changed since the last look.
+
+Each collection of graphs has *tokens*: objects that stay the same for as long as its contents do.
+Loaders whose tokens are the same share a store. Nothing here keeps a dataset object alive.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+from torch_geometric.data import Dataset, InMemoryDataset
+
+from ..kernels import cpu
+from ..packing import transforms
+from ..packing.reading import is_map_style, is_stock
+from ..packing.samples import is_graph
+from . import cache, compare, datasets, rules
+from .watch import Watch
+
+T = TypeVar("T")
+_KEPT_STORES = 4  # for one dataset: under different transforms or follow_batch
+_FREEZE = "If its samples never change, pass freeze=True to register()."
+HIDDEN_EDIT = (
+    "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
+    "values, where PyG alone would go on serving the old ones from its cache."
+)
+
+
+class NotServedError(Exception):
+    """Says why a loader takes the stock path, and the way out."""
+
+
+class Source(NamedTuple):
+    tokens: tuple[object, ...]
+    whole: Callable[[], Any]  # all of its graphs, as something to pack
+    size: int
+    rows: Tensor | None  # which of these the loader's dataset has; None is all
+    frozen: bool  # whether a second read may give other samples
+    nbytes: int = 0  # if known
+    keeper: collections.deque[Any] | None = None  # holds stores for as long as the dataset lives
+    untouched: Callable[[], bool] | None = None  # a check that is cheap enough for every batch
+
+
+def source_of(
+    dataset: Any, rows: Tensor | None, freeze: bool, reads: bool, warn: Callable[[str], None]
+) -> Source:
+    """`reads` says that PyG's loader would now read the dataset in this process."""
+    kind = type(dataset).__name__
+    if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
+        watch = _watch_of(dataset)
+        return Source((watch,), lambda: dataset, len(dataset), rows, False, watch.nbytes)
+    if datasets.reads_as_stock(dataset):
+        odd = transforms.unknown_of(dataset)
+        if odd is not None and not freeze:
+            raise NotServedError(
+                f"{kind} has the transform {transforms.describe(odd)}, which may give another "
+                "result each time. If it does not, pass freeze=True to register(). Otherwise "
+                "fastbatch.Loader(batch_transform=...) can run it on each batch."
+            )
+        return _in_memory(dataset, rows, odd is not None, reads, warn)
+    if not is_map_style(dataset):
+        raise NotServedError(f"{kind} is not a map-style dataset. Pass a list of its graphs.")
+    if not freeze:
+        if isinstance(dataset, InMemoryDataset):
+            raise NotServedError(f"{kind} reads its graphs in a way of its own. {_FREEZE}")
+        where = "may keep its graphs on disk" if isinstance(dataset, Dataset) else "is not known"
+        raise NotServedError(f"The dataset type {kind} {where}. {_FREEZE}")
+    token, keeper = _frozen(dataset)
+    return Source((token, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, keeper)
+
+
+def forget() -> None:
+    """Drop every record, and the stores that they keep."""
+    _states.clear()
+    _watches.clear()
+    _caches.clear()
+    _held.clear()
+
+
+_states: dict[tuple[int, type], Any] = {}
+_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
+
+
+def _attached(owner: Any, kind: type[T]) -> T:
+    """Return the `kind` that lives as long as `owner`. It is no attribute: copies take those."""
+    key = id(owner), kind
+    if key not in _states:
+        weakref.finalize(owner, _states.pop, key, None).atexit = False
+        _states[key] = kind()
+    return _states[key]
+
+
+def _watch_of(root: Any) -> Watch:
+    """The record of a list or a transform. It holds `root`, so that its id stays its own."""
+    watch = _watches.get(id(root))
+    if watch is None or not watch.unchanged():
+        watch = _watches[id(root)] = Watch([(root,)])
+    return watch
+
+
+class _Frozen:
+    """A dataset or a transform that the user has declared unchanging."""
+
+    def __init__(self) -> None:
+        self.token = object()
+        self.keeper: collections.deque[Any] = collections.deque(maxlen=_KEPT_STORES)
+
+
+class _Held:
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+
+def _frozen(item: Any) -> tuple[object, collections.deque[Any] | None]:
+    """Return its token, and its keeper."""
+    try:
+        record = _attached(item, _Frozen)
+    except TypeError:  # a list has no weak references: hold it, for as long as a loader does
+        return _held.setdefault(id(item), _Held(item)), None
+    return record.token, record.keeper
+
+
+class _Flat:
+    """The flat tensors that an `InMemoryDataset` shares with its slices."""
+
+    def __init__(self) -> None:
+        self.keeper: collections.deque[Any] = collections.deque(maxlen=_KEPT_STORES)
+        self.watch: Watch | None = None
+        self._slices: Any = None
+
+    def current(self, dataset: Any, rows: Tensor | None) -> Watch:
+        data, slices = dataset._data, dataset.slices
+        if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
+            self.keeper.clear()
+            cuts = {
+                id(data[key]): (rules.cat_dim(key), offsets)
+                for key, offsets in (
+                    slices if slices and rules.is_plain(type(data)) else {}
+                ).items()
+                if key in data and type(offsets) is Tensor and offsets.shape == (dataset.len() + 1,)
+            }
+            self.watch, self._slices = Watch([data, slices], cuts), slices
+        return self.watch
+
+
+class _Cache:
+    """PyG's cache of a dataset's graphs, which some of its slices share."""
+
+    def __init__(self, graphs: list[Any]) -> None:
+        self.graphs = graphs
+        self.read = False  # whether PyG's own loader would have filled it
+        self._flat: Watch | None = None
+        self._before: tuple[Any, Any] | None = None  # the flat tensors and slices of `_flat`
+        self._watch: Watch | None = None
+        self._odd: list[int] = []
+
+    def token(self, dataset: Any, flat: Watch, warn: Callable[[str], None]) -> Watch | None:
+        """None, unless some cached graph differs from the flat tensors."""
+        data, slices, everywhere = dataset._data, dataset.slices, range(len(self.graphs))
+        if flat is not self._flat:
+            before, now = self._before, (data, slices)
+            if (
+                self.read
+                and before is not None
+                and not compare.same(before, now, compare.same_memory)
+            ):
+                warn(HIDDEN_EDIT)
+                edited = set(cache.differing(self.graphs, *before, everywhere))
+                self.graphs[:] = [self.graphs[i] if i in edited else None for i in everywhere]
+            self._flat, self._before, self._watch = flat, (_outline(data), _shell(slices)), None
+        if self._watch is None or not self._watch.unchanged():
+            self._odd = list(cache.differing(self.graphs, data, slices, everywhere))
+            self._watch = Watch([self.graphs[i] for i in self._odd], shallow=[self.graphs])
+        return self._watch if self._odd else None
+
+
+class _Reader:
+    """Holds the `_Cache` of one dataset object."""
+
+    cache: _Cache | None = None
+
+
+def _in_memory(
+    dataset: Any, rows: Tensor | None, frozen: bool, reads: bool, warn: Callable[[str], None]
+) -> Source:
+    rows, transform = datasets.rows_of(dataset, rows), dataset.transform
+    state = _attached(dataset._data, _Flat)
+    flat, cached = state.current(dataset, rows), None
+    if reads and dataset.len() > 1 and getattr(dataset, "_data_list", None) is None:
+        dataset._data_list = [None] * dataset.len()  # as `get` does, so that later slices share it
+    if (graphs := getattr(dataset, "_data_list", None)) is not None and dataset.len() > 1:
+        record = _attached(dataset, _Reader).cache = _caches.setdefault(id(graphs), _Cache(graphs))
+        cached = record.token(dataset, flat, warn)
+        record.read |= reads
+    applied = None
+    if transform is not None:
+        applied = _frozen(transform)[0] if frozen else _watch_of(transform)
+
+    def whole() -> Any:
+        base = InMemoryDataset(None, transform)
+        base._data, base.slices = dataset._data, dataset.slices
+        base._data_list = None if cached is None else graphs
+        return base
+
+    mappings = [store._mapping for store in dataset._data.stores]
+    contents = cpu.contents(mappings)
+
+    def untouched() -> bool:
+        return flat.unwritten() and cpu.same_contents(mappings, contents)
+
+    tokens = flat, cached, applied
+    return Source(tokens, whole, dataset.len(), rows, frozen, flat.nbytes, state.keeper, untouched)
+
+
+def _outline(data: Any) -> Any:
+    """A graph with the same tensors, in containers of its own."""
+    outline = copy.copy(data)
+    for store in outline.stores:
+        vars(store).update(_shell(vars(store)))
+    return outline
+
+
+def _shell(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _shell(item) for key, item in value.items()}
+    return list(value) if type(value) is list else value

@@ -1,0 +1,157 @@
+"""Notices edits to graphs, for much less than it costs to read them."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
+
+from ..arguments import as_indices, is_array
+from ..kernels import cpu
+from ..packing.objects import ATOMS
+from . import compare
+
+_VERSION = operator.attrgetter("_version")
+_OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
+
+
+class Watch:
+    """A record of some objects and all that they hold. It keeps them alive, a root graph aside.
+
+    It sees an item of a container replaced, a tensor's version or address change, and, since
+    writes through `.data` and `.numpy()` change neither, the bytes of tensors on the host.
+
+    `cuts` has, by `id`, tensors that hold all samples of a dataset: the dimension that they are cut
+    along, and the offsets. A loader over a few samples then checks only those samples' bytes.
+    `shallow` graphs are watched for replaced attributes alone.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        cuts: Mapping[int, tuple[int, Tensor]] | None = None,
+        shallow: Iterable[Any] = (),
+    ) -> None:
+        self._containers: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._versioned: list[Tensor] = []
+        self._copies: list[tuple[Any, Any]] = []
+        seen: set[int] = set()
+        self._walk(roots, seen, deep=True)
+        self._walk(shallow, seen, deep=False)
+        self._contents = cpu.contents(self._containers)
+        self._versioned += [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._versions = list(map(_VERSION, self._versioned))
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        # Held, so that an unchanged address means that the memory behind it is still there.
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]
+        self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
+        whole, by_sample = [], []
+        for tensor in self._tensors:
+            if tensor.is_cpu and tensor.numel() and tensor.data_ptr():
+                pieces = _pieces(tensor, *cuts[id(tensor)]) if cuts and id(tensor) in cuts else []
+                by_sample += pieces
+                whole += [] if pieces else [(tensor.data_ptr(), _span(tensor))]
+        self._whole = _digested(*_merged(whole))
+        self._by_sample = [_digested(*piece) for piece in by_sample]
+
+    def unchanged(self, rows: Tensor | None = None) -> bool:
+        """Whether all is as it was; of the `cuts`, the bytes of these samples, or of all."""
+        return (
+            cpu.same_contents(self._containers, self._contents)
+            and self.unwritten()
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and all(compare.same(now, then, compare.same_bits) for now, then in self._copies)
+            and _intact(self._whole)
+            and all(
+                _intact(r if rows is None else r.index_select(1, rows)) for r in self._by_sample
+            )
+        )
+
+    def unwritten(self) -> bool:
+        """Whether no in-place operation has touched a tensor."""
+        return list(map(_VERSION, self._versioned)) == self._versions
+
+    def _walk(self, roots: Iterable[Any], seen: set[int], *, deep: bool) -> None:
+        pending = list(roots)[::-1]
+        while pending:
+            item = pending.pop()
+            kind = type(item)
+            if kind in ATOMS or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if kind is Tensor and item.layout is torch.strided and not item.is_nested:
+                self._tensors += [item] if deep else []
+            elif kind is Data:  # its other state is not collated
+                pending.append(item._store._mapping)
+                pending += [vars(item._store)] if "_num_nodes" in vars(item._store) else []
+            elif isinstance(item, dict | list | tuple):
+                self._containers.append(item)
+                pending += reversed(item.values() if isinstance(item, dict) else item)
+            elif isinstance(item, BaseData | BaseStorage) or kind.__module__.startswith(_OPENED):
+                pending.append(getattr(item, "__dict__", None))
+            elif isinstance(item, Mapping):
+                pending += [getattr(item, "__dict__", None), *item.values()]
+            elif deep:
+                self._walk_rare(item, pending)
+
+    def _walk_rare(self, item: Any, pending: list[Any]) -> None:
+        if isinstance(item, Tensor) and not item.is_nested:
+            # An in-place operation may give a sparse tensor new parts, and leave the old alone.
+            self._versioned += [] if item.is_inference() else [item]
+            pending += [
+                vars(item),
+                [part.as_subclass(Tensor) for part in compare.dense_parts(item)],
+            ]
+        elif is_array(item) or isinstance(item, set | bytearray):
+            self._copies.append((item, copy.copy(item)))
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.element_size()
+
+
+def _pieces(tensor: Tensor, dim: int, offsets: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each sample's addresses and sizes, for each outer part; none if samples interleave."""
+    dim, counts = dim % tensor.dim(), offsets.diff()
+    inside = offsets[0] >= 0 and offsets[-1] <= tensor.shape[dim] and counts.min() >= 0
+    if not inside or dim > 1 or (dim == 1 and len(tensor) > 4):
+        return []
+    parts = tensor.unbind() if dim else [tensor]
+    step, row = parts[0].stride(0) * tensor.element_size(), _span(parts[0][:1])
+    if step < row:
+        return []
+    sizes = ((counts - 1) * step + row) * (counts > 0)
+    return [(offsets[:-1] * step + part.data_ptr(), sizes) for part in parts]
+
+
+def _merged(ranges: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """Join ranges that overlap or touch, as the views of one tensor do."""
+    starts: list[int] = []
+    ends: list[int] = []
+    for start, size in sorted(ranges):
+        if ends and start <= ends[-1]:
+            ends[-1] = max(ends[-1], start + size)
+        else:
+            starts.append(start)
+            ends.append(start + size)
+    return as_indices(starts), as_indices(ends) - as_indices(starts)
+
+
+def _digested(addresses: Tensor, sizes: Tensor) -> Tensor:
+    return torch.stack([addresses, sizes, cpu.digests(addresses, sizes)])
+
+
+def _intact(record: Tensor) -> bool:
+    return torch.equal(cpu.digests(record[0], record[1]), record[2])

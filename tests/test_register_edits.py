@@ -1,0 +1,203 @@
+"""Under `register`, an edit between epochs shows in the next, as it does without."""
+
+import numpy as np
+import pytest
+import torch
+import torch_geometric.transforms as T
+from oracle import assert_same, pyg_batch
+from registered import compare, run
+from torch.utils.data import Subset
+from torch_geometric.loader import DataLoader
+
+import fastbatch
+from examples.data import InMemory, random_graphs, random_hetero_graphs
+from fastbatch.kernels import cpu
+from fastbatch.pyg import register, status
+
+pytestmark = pytest.mark.filterwarnings("ignore:It is not recommended")
+
+
+def graphs():
+    dataset = random_graphs(8, nodes=3, features=4)
+    for i, graph in enumerate(dataset):
+        graph.name, graph.tags, graph.array = str(i), [i], np.zeros(2)
+        graph.x = graph.x[:, 1:]  # not contiguous
+    return dataset
+
+
+def edited(make, edit, **options):
+    def script():
+        dataset = make()
+        loader = DataLoader(dataset, 3, shuffle=True, **options)
+        first = [batch.clone() for batch in loader]
+        edit(dataset)
+        return first, list(loader), list(loader)
+
+    return script
+
+
+def assign(target, key, value):
+    target[key] = value
+
+
+LIST_EDITS = {
+    "replace": lambda d: d[2].update({"y": torch.tensor([7])}),
+    "in place": lambda d: d[2].x.mul_(2),
+    "through data": lambda d: d[2].x.data[-1, -1:].add_(1),
+    "through numpy": lambda d: (
+        assign(d[7].edge_index.numpy(), (1, -1), 0) or d[7].y.numpy().fill(5)
+    ),
+    "set data": lambda d: setattr(d[2].y, "data", torch.tensor([7])),
+    "reshape": lambda d: [graph.y.unsqueeze_(0) for graph in d],
+    "share memory": lambda d: d[2].y.share_memory_().numpy().fill(5),
+    "append": lambda d: d.append(graphs()[0]),
+    "remove": lambda d: d.pop(),
+    "reorder": lambda d: d.reverse(),
+    "new key": lambda d: [graph.update({"z": 1}) for graph in d],
+    "drop key": lambda d: [graph.pop("name") for graph in d],
+    "string": lambda d: d[2].update({"name": "new"}),
+    "inner list": lambda d: d[2].tags.append(1),
+    "array": lambda d: d[2].array.fill(1),
+}
+
+
+@pytest.mark.parametrize("edit", LIST_EDITS)
+def test_edits_of_a_list(edit):
+    assert compare(edited(graphs, LIST_EDITS[edit])) == []
+
+
+def _edit_the_cache(dataset):
+    dataset[2]
+    dataset._data_list[2].y = torch.tensor([7])
+
+
+DATASET_EDITS = {
+    "in place": lambda d: d._data.y.add_(1),
+    "through an item": lambda d: d[2].x.mul_(2),
+    "through numpy": lambda d: d._data.y.numpy().fill(5),
+    "last edge through data": lambda d: d._data.edge_index.data[1, -1:].add_(1).remainder_(2),
+    "through the data property": lambda d: d.data.update({"y": d._data.y + 1}),
+    "new data": lambda d: setattr(d, "data", d._data.clone().update({"y": d._data.y + 1})),
+    "an item's copy": lambda d: d[2].update({"y": torch.tensor([7])}),
+    "the cache": _edit_the_cache,
+    "inner list": lambda d: d._data.tags[2].append(1),
+    "new transform": lambda d: setattr(d, "transform", T.AddSelfLoops()),
+    "transform's option": lambda d: setattr(d.transform, "value", 2.0),
+    "indices": lambda d: setattr(d, "_indices", [5, 1]),
+}
+
+
+@pytest.mark.parametrize("edit", DATASET_EDITS)
+@pytest.mark.parametrize("cached", [False, True])
+def test_edits_of_a_dataset(edit, cached):
+    def make():
+        dataset = InMemory(graphs(), T.Constant() if "transform" in edit else None)
+        return dataset if not cached or list(dataset) else None
+
+    assert compare(edited(make, DATASET_EDITS[edit])) == []
+
+
+def test_edits_of_other_datasets():
+    def hetero():
+        return random_hetero_graphs(4)
+
+    for make, edit in [
+        (hetero, lambda d: d[1]["b"].update({"x": d[1]["b"].x + 1})),
+        (hetero, lambda d: [graph["new"].update({"num_nodes": 1}) for graph in d]),
+        (lambda: InMemory(hetero()), lambda d: d._data["b"].x.numpy().fill(1)),
+        (lambda: Subset(graphs(), [1, 2]), lambda d: d.indices.append(7)),
+    ]:
+        assert compare(edited(make, edit)) == []
+
+
+def test_an_edit_through_one_slice_reaches_the_others():
+    def script():
+        dataset = InMemory(graphs())
+        loaders = DataLoader(dataset[:4], 4), DataLoader(dataset[4:], 4)
+        first = list(map(list, loaders))
+        dataset._data.y.numpy()[6] = 9
+        return first, list(map(list, loaders))
+
+    assert compare(script) == []
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_an_edit_that_pygs_cache_would_hide_is_served_with_one_warning(cached):
+    dataset = InMemory(graphs())
+    loader = DataLoader(dataset, 8)
+
+    def script():
+        labels = []
+        for label in (1, 2, 3):
+            dataset._data.y = torch.full((8,), label)
+            labels += [batch.y.tolist() for batch in loader]
+            list(dataset if cached else ())
+        return labels
+
+    with register():
+        (labels, _), (message,) = run(script)
+    assert labels == [[1] * 8, [2] * 8, [3] * 8]
+    assert "cache" in message
+
+
+def test_an_edit_before_the_first_epoch_or_under_workers_is_as_in_pyg():
+    def script():
+        dataset = InMemory(graphs())
+        dataset[0]  # cached, so that it keeps its label
+        dataset._data.y = dataset._data.y + 5
+        return list(DataLoader(dataset, 8))
+
+    def replace(dataset):
+        dataset._data.y = dataset._data.y + 1
+
+    assert compare(script) == []
+    assert compare(edited(lambda: InMemory(graphs()), replace, num_workers=1)) == []
+
+
+def test_persistent_workers_see_no_edit_and_that_is_said():
+    script = edited(graphs, LIST_EDITS["replace"], num_workers=1, persistent_workers=True)
+    (message,) = compare(script)
+    assert "persistent_workers=False" in message
+
+
+def test_an_edit_of_a_dataset_within_an_epoch_is_seen():
+    def script():
+        dataset = InMemory(graphs())
+        return [(batch, dataset._data.y.add_(1).clone()) for batch in DataLoader(dataset, 3)]
+
+    (message,) = compare(script)
+    assert "during an epoch" in message
+
+
+@pytest.mark.parametrize("kind", [list, InMemory])
+def test_without_an_edit_nothing_is_packed_again(kind):
+    register()
+    with torch.inference_mode():
+        dataset = kind(graphs())
+    loader = DataLoader(dataset, 8)
+    store = status(loader).store
+    for _ in range(2):
+        assert_same(list(loader), [pyg_batch(dataset, range(8))])
+    assert status(loader).store is store
+
+
+def test_a_dataset_that_is_mended_is_served_again():
+    fastbatch.pyg.register()
+    loader = DataLoader(dataset := graphs())
+    dataset[3].odd = 1
+    assert not status(loader)
+    del dataset[3].odd
+    assert status(loader)
+
+
+def test_the_checksum_sees_every_bit_and_every_swap():
+    def digest(data):
+        return int(cpu.digests(torch.tensor([data.data_ptr()]), torch.tensor([data.nbytes])))
+
+    zeros, seen = torch.zeros(75, dtype=torch.uint8), set()
+    for position in range(75):
+        for bit in range(8):
+            seen.add(digest(zeros.index_fill(0, torch.tensor(position), 1 << bit)))
+    assert len(seen | {digest(zeros)}) == 75 * 8 + 1
+    for dtype in (torch.int64, torch.float32):
+        assert len({digest(torch.randperm(12).to(dtype)) for _ in range(300)}) == 300
