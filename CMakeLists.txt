@@ -10,6 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 # The module takes addresses and does not link to torch, so one build serves every torch version.
 nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/bindings.cpp
+  kernels/cpu/bindings_watch.cpp
   kernels/cpu/collate.cpp
   kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp

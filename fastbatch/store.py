@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import backends, memory, twins
 from .arguments import Device, Indices, as_device, as_indices
-from .kernels import cuda, reference
+from .kernels import cpu, cuda, reference
 from .kernels.order import Order
 from .kernels.table import Collator, Column, Kind, Plan, Table
 from .packing import overflow
@@ -196,6 +196,10 @@ class Store:
 
     def _collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
         """Collate indices of any kind, and pass each output through `finish`."""
+        if type(indices) is list and finish is None and isinstance(self._collator, cpu.Collator):
+            made = self._collator.collate_list(indices)
+            if made is not None:
+                return self._finish(*made)
         tensor = as_indices(indices)
         shape = tensor.shape
         if len(shape) != 1 and self._planned:

@@ -146,8 +146,8 @@ def hetero(seed):
         for key in rng.sample(list(spec), len(spec)) if reordered else spec:
             shape, dtype, flavour = spec[key]
             if key in nodes:
-                if flavour > 0.25:
-                    graph[key].x = noise((nodes[key], *shape), dtype)
+                # PyG cannot read a type with only num_nodes back from an InMemoryDataset.
+                graph[key]["x" if flavour > 0.25 else "code"] = noise((nodes[key], *shape), dtype)
                 if flavour < 0.5:
                     graph[key].num_nodes = nodes[key]
                 continue

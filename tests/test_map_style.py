@@ -78,6 +78,9 @@ def test_a_stream_is_refused():
         def __len__(self):
             return 1
 
+        def __iter__(self):
+            yield 1
+
     with pytest.raises(TypeError, match="cannot be packed"):
         fastbatch.pack(Stream())
 
@@ -191,3 +194,14 @@ def test_the_collater_takes_indices():
     assert_same(batches, [pyg_batch(graphs, i, follow_batch=["x"]) for i in ([0, 1, 2], [3, 4])])
     with pytest.raises(TypeError, match=r"range\(len\(dataset\)\)"):
         list(DataLoader(graphs, collate_fn=collater))
+
+
+def test_torchvisions_deterministic_transforms_need_no_freeze():
+    torchvision = pytest.importorskip("torchvision")
+    for kit in (torchvision.transforms, pytest.importorskip("torchvision.transforms.v2")):
+        steps = [kit.Resize(4), kit.PILToTensor(), kit.ConvertImageDtype(torch.float32)]
+        dataset = torchvision.datasets.FakeData(5, (3, 8, 8), transform=kit.Compose(steps))
+        assert_same(fastbatch.pack(dataset).collate([3, 0]), torch_batch(dataset, [3, 0]))
+        dataset.transform = kit.Compose([*steps, kit.RandomHorizontalFlip()])
+        with pytest.raises(ValueError, match="RandomHorizontalFlip"):
+            fastbatch.pack(dataset)

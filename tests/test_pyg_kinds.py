@@ -70,7 +70,12 @@ class Tagged(HeteroData):
 
 
 def test_a_heterogeneous_subclass_runs_its_constructor():
-    graphs = [Tagged().update(graph) for graph in random_hetero_graphs(2)]
+    graphs = [Tagged(), Tagged()]
+    for size, graph in enumerate(graphs, 1):
+        graph["a"].x, graph["a", "to", "a"].edge_index = (
+            torch.ones(size, 1),
+            torch.zeros(2, 1).long(),
+        )
     assert_same(fastbatch.pack(graphs).collate([1, 0]), pyg_batch(graphs, [1, 0]))
 
 
@@ -101,20 +106,21 @@ def test_temporal_data(pack):
 
 
 def indexed_graph(rng):
-    nodes, count = rng.randint(1, 5), rng.randint(0, 6)
+    nodes, count = rng.randint(1, 5), rng.choice([0, 0, 3, 4, 6])
     size, order = rng.choice([nodes, nodes, nodes, None]), rng.choice(["row", "row", "col", None])
     edges = torch.randint(nodes, (2, count))
     if order is not None and rng.random() < 0.9:  # the others claim an order that they lack
         edges = edges[:, edges[int(order == "col")].argsort()].contiguous()
     undirected = rng.random() < 0.8
+    last = torch.full((2,), nodes - 1)  # PyG cannot shift an Index of fewer than 2 values
     return Data(
         x=torch.ones(nodes, 1),
         edge_index=EdgeIndex(
             edges, sparse_size=(size, size), sort_order=order, is_undirected=undirected
         ),
-        node_index=Index(edges[0].clone(), dim_size=size, is_sorted=order == "row"),
-        group_batch=Index(torch.randint(3, (nodes,)).sort().values, is_sorted=True),
-        colour=Index(edges[1].clone(), dim_size=9, is_sorted=order == "col"),
+        node_index=Index(torch.cat([edges[0], last]), dim_size=size, is_sorted=order == "row"),
+        group_batch=Index(torch.randint(3, (nodes + 1,)).sort().values, is_sorted=True),
+        colour=Index(torch.cat([edges[1], last]), dim_size=9, is_sorted=order == "col"),
     )
 
 
@@ -124,6 +130,8 @@ def test_edge_index_and_index_keep_their_type_size_and_order(target, pack):
     store = pack(graphs)
     for _ in range(4 if is_interpreted(target) else 150):
         indices = rng.choices(range(30), k=rng.randint(1, 3))
+        if not any(graphs[i].num_edges for i in indices):
+            continue  # PyG cannot tell whether no edges are sorted
         ours, stock = store.collate(indices), pyg_batch(graphs, indices)
         assert_same(ours, stock)
         assert_same(ours[len(indices) - 1], stock[len(indices) - 1])

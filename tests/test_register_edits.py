@@ -1,5 +1,8 @@
 """Under `register`, an edit between epochs shows in the next, as it does without."""
 
+import itertools
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +14,7 @@ from torch_geometric.loader import DataLoader
 
 import fastbatch
 from examples.data import InMemory, random_graphs, random_hetero_graphs
-from fastbatch.kernels import cpu
+from fastbatch.kernels.cpu.watch import digests
 from fastbatch.pyg import register, status
 
 pytestmark = pytest.mark.filterwarnings("ignore:It is not recommended")
@@ -29,7 +32,7 @@ def edited(make, edit, **options):
     def script():
         dataset = make()
         loader = DataLoader(dataset, 3, shuffle=True, **options)
-        first = [batch.clone() for batch in loader]
+        first = pickle.loads(pickle.dumps(list(loader)))  # PyG's batches share arrays with the data
         edit(dataset)
         return first, list(loader), list(loader)
 
@@ -192,12 +195,14 @@ def test_a_dataset_that_is_mended_is_served_again():
 
 def test_the_checksum_sees_every_bit_and_every_swap():
     def digest(data):
-        return int(cpu.digests(torch.tensor([data.data_ptr()]), torch.tensor([data.nbytes])))
+        return int(digests(torch.tensor([data.data_ptr()]), torch.tensor([data.nbytes])))
 
     zeros, seen = torch.zeros(75, dtype=torch.uint8), set()
     for position in range(75):
         for bit in range(8):
             seen.add(digest(zeros.index_fill(0, torch.tensor(position), 1 << bit)))
     assert len(seen | {digest(zeros)}) == 75 * 8 + 1
+    pairs = list(map(torch.tensor, itertools.combinations(range(0, 300, 5), 2)))
     for dtype in (torch.int64, torch.float32):
-        assert len({digest(torch.randperm(12).to(dtype)) for _ in range(300)}) == 300
+        labels = torch.zeros(300, dtype=dtype)
+        assert len({digest(labels.index_fill(0, pair, 1)) for pair in pairs}) == len(pairs)

@@ -17,7 +17,13 @@ import torch
 import torch_geometric
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
-from torch_geometric.data.storage import BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
+from torch_geometric.data.storage import (
+    BaseStorage,
+    EdgeStorage,
+    GlobalStorage,
+    NodeStorage,
+    recursive_apply,
+)
 
 from ..packing.builder import Options
 from ..packing.recipe import Assemble, Context, Node, compile_node
@@ -41,6 +47,16 @@ class _Lazy(BaseStorage):
     def _inc_dict(self) -> Any:
         _, increments, plan = self._recipe
         return increments([], plan)
+
+    def apply(self, func: Callable[[Any], Any], *args: str) -> Any:
+        """As PyG's, but quick for what `func` leaves alone: most loops call `batch.to(device)`."""
+        if args or "_cached_attr" in self.__dict__:
+            return super().apply(func, *args)
+        for key, value in self._mapping.items():
+            result = func(value) if type(value) is Tensor else recursive_apply(value, func)
+            if result is not value:
+                self[key] = result
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = BaseStorage.__getstate__(self)

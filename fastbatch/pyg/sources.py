@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
-from ..kernels import cpu
+from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style, is_stock
 from ..packing.samples import is_graph
@@ -210,10 +210,10 @@ def _in_memory(
         return base
 
     mappings = [store._mapping for store in dataset._data.stores]
-    contents = cpu.contents(mappings)
+    then = contents(mappings)
 
     def untouched() -> bool:
-        return flat.unwritten() and cpu.same_contents(mappings, contents)
+        return flat.unwritten() and same_contents(mappings, then)
 
     tokens = flat, cached, applied
     return Source(tokens, whole, dataset.len(), rows, frozen, flat.nbytes, state.keeper, untouched)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,11 +13,10 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
 from ..arguments import as_indices, is_array
-from ..kernels import cpu
+from ..kernels.cpu import watch as native
 from ..packing.objects import ATOMS
 from . import compare
 
-_VERSION = operator.attrgetter("_version")
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 
 
@@ -46,10 +44,9 @@ class Watch:
         seen: set[int] = set()
         self._walk(roots, seen, deep=True)
         self._walk(shallow, seen, deep=False)
-        self._contents = cpu.contents(self._containers)
-        self._versioned += [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._versions = list(map(_VERSION, self._versioned))
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._contents = native.contents(self._containers)
+        self._versioned += self._tensors
+        self._states = native.states(self._versioned)
         # Held, so that an unchanged address means that the memory behind it is still there.
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
@@ -65,9 +62,8 @@ class Watch:
     def unchanged(self, rows: Tensor | None = None) -> bool:
         """Whether all is as it was; of the `cuts`, the bytes of these samples, or of all."""
         return (
-            cpu.same_contents(self._containers, self._contents)
+            native.same_contents(self._containers, self._contents)
             and self.unwritten()
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
             and all(compare.same(now, then, compare.same_bits) for now, then in self._copies)
             and _intact(self._whole)
             and all(
@@ -76,8 +72,8 @@ class Watch:
         )
 
     def unwritten(self) -> bool:
-        """Whether no in-place operation has touched a tensor."""
-        return list(map(_VERSION, self._versioned)) == self._versions
+        """Whether no in-place operation has touched a tensor, and none has moved."""
+        return native.same_states(self._versioned, self._states)
 
     def _walk(self, roots: Iterable[Any], seen: set[int], *, deep: bool) -> None:
         pending = list(roots)[::-1]
@@ -105,7 +101,7 @@ class Watch:
     def _walk_rare(self, item: Any, pending: list[Any]) -> None:
         if isinstance(item, Tensor) and not item.is_nested:
             # An in-place operation may give a sparse tensor new parts, and leave the old alone.
-            self._versioned += [] if item.is_inference() else [item]
+            self._versioned.append(item)
             pending += [
                 vars(item),
                 [part.as_subclass(Tensor) for part in compare.dense_parts(item)],
@@ -150,8 +146,8 @@ def _merged(ranges: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
 
 
 def _digested(addresses: Tensor, sizes: Tensor) -> Tensor:
-    return torch.stack([addresses, sizes, cpu.digests(addresses, sizes)])
+    return torch.stack([addresses, sizes, native.digests(addresses, sizes)])
 
 
 def _intact(record: Tensor) -> bool:
-    return torch.equal(cpu.digests(record[0], record[1]), record[2])
+    return torch.equal(native.digests(record[0], record[1]), record[2])

@@ -58,24 +58,6 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return lows, highs
 
 
-def digests(addresses: Tensor, sizes: Tensor) -> Tensor:
-    """Return a checksum for each range of host memory. All three are int64, of one shape."""
-    addresses, sizes = addresses.contiguous(), sizes.contiguous()
-    out = torch.empty_like(addresses)
-    native.digests(addresses.data_ptr(), sizes.data_ptr(), out.numel(), out.data_ptr())
-    return out
-
-
-def contents(containers: list[Any]) -> list[Any]:
-    """Return what some dicts and lists hold now, for `same_contents`."""
-    return native.contents(containers)
-
-
-def same_contents(containers: list[Any], then: list[Any]) -> bool:
-    """Whether the containers still hold the very same objects, in the same order."""
-    return native.same_contents(containers, then)
-
-
 def planner(table: Table) -> Callable[[Tensor], Any]:
     """Return a function from contiguous int64 host indices to their `Plan` of kernels.h."""
     size, levels, offsets, selection = table.size, table.levels, table.offsets, table.selection
@@ -110,6 +92,7 @@ class Collator:
     """Allocates and collates all columns in one call into C++."""
 
     def __init__(self, table: Table) -> None:
+        self._table, self._size, self._levels = table, table.size, table.levels
         self._plan = planner(table)
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
         self._run = native.Columns(fields, sources, allocator(table), Tensor.data_ptr).collate
@@ -117,6 +100,13 @@ class Collator:
     def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
         plan = self._plan(indices)
         return self._run(plan), plan
+
+    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
+        """The same with no tensor in between, or None unless the list holds only plain ints."""
+        _, offsets, _, selection = self._table
+        chosen = 0 if selection is None else selection.data_ptr()
+        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels)
+        return None if plan is None else (self._run(plan), plan)
 
 
 def _describe(column: Column) -> tuple[Any, ...]:

@@ -20,6 +20,8 @@
 namespace nb = nanobind;
 using namespace fastbatch;
 
+void bind_watch(nb::module_& m);
+
 namespace {
 
 using Address = std::uintptr_t;
@@ -46,6 +48,20 @@ nb::list list_of(i64 size, Item item) {
   if (!list.is_valid()) throw nb::python_error();
   for (i64 i = 0; i < size; ++i) PyList_SetItem(list.ptr(), i, nb::int_(item(i)).release().ptr());
   return list;
+}
+
+// The plan of a list of plain ints, which is what torch's samplers give; else None.
+nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Address offsets,
+                        i64 levels) {
+  std::vector<i64> indices(list.size());
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    PyObject* item = PyList_GET_ITEM(list.ptr(), i);
+    int overflow = 1;
+    if (PyLong_CheckExact(item)) indices[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
+    if (overflow) return nb::none();
+  }
+  return nb::cast(
+      Plan(indices.data(), indices.size(), size, at<i64>(selection), at<i64>(offsets), levels));
 }
 
 Address address_of(nb::handle data_ptr, nb::handle tensor) {
@@ -125,28 +141,6 @@ class Columns {
   nb::object data_ptr_;
 };
 
-// Calls `visit` on each of the dicts and lists, followed by what it holds, until that says no. It
-// reads pointers only: Python would fetch each object from memory to count its references.
-template <class Visit>
-bool for_each_content(const nb::list& containers, Visit visit) {
-  const Py_ssize_t count = PyList_GET_SIZE(containers.ptr());
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    if (i + 8 < count) FASTBATCH_PREFETCH(PyList_GET_ITEM(containers.ptr(), i + 8));
-    PyObject *container = PyList_GET_ITEM(containers.ptr(), i), *key, *value;
-    if (!visit(container)) return false;
-    if (PyDict_Check(container)) {
-      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
-        if (!visit(key) || !visit(value)) return false;
-      }
-    } else if (PyList_Check(container)) {
-      for (Py_ssize_t k = 0; k < PyList_GET_SIZE(container); ++k) {
-        if (!visit(PyList_GET_ITEM(container, k))) return false;
-      }
-    }
-  }
-  return true;
-}
-
 }  // namespace
 
 NB_MODULE(_fastbatch_cpu, m) {
@@ -182,6 +176,7 @@ NB_MODULE(_fastbatch_cpu, m) {
              new (self)
                  Plan(at<i64>(indices), count, size, at<i64>(selection), at<i64>(offsets), levels);
            })
+      .def_static("of_list", &plan_of_list)
       .def_prop_ro("words", &Plan::words)
       .def_prop_ro("totals",
                    [](const Plan& p) {
@@ -212,23 +207,5 @@ NB_MODULE(_fastbatch_cpu, m) {
                     nb::object>())
       .def("collate", &Columns::collate);
 
-  m.def("digests", [](Address addresses, Address sizes, i64 count, Address out) {
-    // With the GIL, so that no other thread frees the memory meanwhile.
-    digests(at<i64>(addresses), at<i64>(sizes), count, at<i64>(out));
-  });
-
-  m.def("contents", [](const nb::list& containers) {
-    nb::list contents;
-    for_each_content(containers,
-                     [&](PyObject* item) { return contents.append(nb::handle(item)), true; });
-    return contents;
-  });
-
-  m.def("same_contents", [](const nb::list& containers, const nb::list& contents) {
-    Py_ssize_t next = 0, size = PyList_GET_SIZE(contents.ptr());
-    const auto same = [&](PyObject* item) {
-      return next < size && item == PyList_GET_ITEM(contents.ptr(), next++);
-    };
-    return for_each_content(containers, same) && next == size;
-  });
+  bind_watch(m);
 }

@@ -1,4 +1,5 @@
-// Checksums at the speed of memory: the sum of products of keyed words, as in NH.
+// Checksums at the speed of memory: within a block, a sum of products of keyed words, as in NH.
+#include <algorithm>
 #include <cstring>
 
 #include "kernels.h"
@@ -7,24 +8,38 @@ namespace fastbatch {
 namespace {
 
 using u64 = std::uint64_t;
-constexpr u64 kStep = 0x9E3779B97F4A7C15;
+constexpr i64 kBlockWords = 128;
 
-// The key differs from word to word, so that words which trade places change the sum.
-inline u64 term(u64 word, u64 key) {
-  const u64 keyed = word ^ key;
-  return u64(u32(keyed)) * u32(keyed >> 32) + word;
+// One step of SplitMix64.
+constexpr u64 mix(u64 x) {
+  x += 0x9E3779B97F4A7C15;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
 }
 
+// Unrelated to each other: under keys in even steps, two labels moved apart would cancel out.
+constexpr auto kKeys = [] {
+  std::array<u64, kBlockWords> keys{};
+  for (i64 i = 0; i < kBlockWords; ++i) keys[i] = mix(mix(i));
+  return keys;
+}();
+
 FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
-  u64 sum = 0, key = kStep, word;
-  i64 at = 0;
-  for (const i64 words = size / 8; at < words; ++at, key += kStep) {
-    std::memcpy(&word, data + 8 * at, 8);
-    sum += term(word, key);
+  u64 state = 0;
+  for (i64 words = size / 8; words > 0; words -= kBlockWords, state = mix(state)) {
+    const i64 count = std::min(words, kBlockWords);
+    for (i64 i = 0; i < count; ++i) {
+      u64 word;
+      std::memcpy(&word, data + 8 * i, 8);
+      const u64 keyed = word ^ kKeys[i];
+      state += u64(u32(keyed)) * u32(keyed >> 32) + word;
+    }
+    data += 8 * count;
   }
-  word = 0;
-  for (at *= 8; at < size; ++at) word = word << 8 | static_cast<unsigned char>(data[at]);
-  return sum + term(word, key);
+  u64 tail = 0;
+  for (i64 i = 0; i < size % 8; ++i) tail = tail << 8 | static_cast<unsigned char>(data[i]);
+  return state + mix(tail);
 }
 
 }  // namespace

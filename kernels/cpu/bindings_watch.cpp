@@ -1,0 +1,83 @@
+// The part of the Python module that looks for edits in a dataset. Its objects lie all over memory
+// and are cold after an epoch of training, so the cost is in cache misses, which Python cannot
+// hide.
+#include <nanobind/nanobind.h>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+using namespace fastbatch;
+
+namespace {
+
+// Calls `visit` on each of the dicts and lists, followed by what it holds, until that says no. It
+// reads pointers only: Python would fetch each object from memory to count its references.
+template <class Visit>
+bool for_each_content(const nb::list& containers, Visit visit) {
+  const Py_ssize_t count = PyList_GET_SIZE(containers.ptr());
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (i + 8 < count) FASTBATCH_PREFETCH(PyList_GET_ITEM(containers.ptr(), i + 8));
+    PyObject *container = PyList_GET_ITEM(containers.ptr(), i), *key, *value;
+    if (!visit(container)) return false;
+    if (PyDict_Check(container)) {
+      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
+        if (!visit(key) || !visit(value)) return false;
+      }
+    } else if (PyList_Check(container)) {
+      for (Py_ssize_t k = 0; k < PyList_GET_SIZE(container); ++k) {
+        if (!visit(PyList_GET_ITEM(container, k))) return false;
+      }
+    }
+  }
+  return true;
+}
+
+// `states` is int64 [tensors, 4]: the version, or -1 for none; the data's address, or -1 for none;
+// and two addresses that reading these will touch, which are only ever prefetched.
+bool same_states(const nb::list& tensors, std::uintptr_t states) {
+  const auto* state = reinterpret_cast<const i64*>(states);
+  const auto version_name = nb::steal(PyUnicode_InternFromString("_version"));
+  const auto data_ptr_name = nb::steal(PyUnicode_InternFromString("data_ptr"));
+  constexpr std::size_t kAhead = 8;
+  for (std::size_t i = 0, count = tensors.size(); i < count; ++i, state += 4) {
+    if (i + kAhead < count) {
+      const i64* later = state + 4 * kAhead;
+      FASTBATCH_PREFETCH(PyList_GET_ITEM(tensors.ptr(), i + kAhead));
+      for (i64 at = 0; at < 256; at += 64)
+        FASTBATCH_PREFETCH(reinterpret_cast<char*>(later[2] + at));
+      FASTBATCH_PREFETCH(reinterpret_cast<char*>(later[3]));
+    }
+    const nb::handle tensor = PyList_GET_ITEM(tensors.ptr(), i);
+    if (state[0] >= 0 && nb::cast<i64>(tensor.attr(version_name)) != state[0]) return false;
+    if (state[1] >= 0 && nb::cast<i64>(tensor.attr(data_ptr_name)()) != state[1]) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void bind_watch(nb::module_& m) {
+  m.def("digests",
+        [](std::uintptr_t addresses, std::uintptr_t sizes, i64 count, std::uintptr_t out) {
+          // With the GIL, so that no other thread frees the memory meanwhile.
+          digests(reinterpret_cast<i64*>(addresses), reinterpret_cast<i64*>(sizes), count,
+                  reinterpret_cast<i64*>(out));
+        });
+
+  m.def("contents", [](const nb::list& containers) {
+    nb::list contents;
+    for_each_content(containers,
+                     [&](PyObject* item) { return contents.append(nb::handle(item)), true; });
+    return contents;
+  });
+
+  m.def("same_contents", [](const nb::list& containers, const nb::list& contents) {
+    Py_ssize_t next = 0, size = PyList_GET_SIZE(contents.ptr());
+    const auto same = [&](PyObject* item) {
+      return next < size && item == PyList_GET_ITEM(contents.ptr(), next++);
+    };
+    return for_each_content(containers, same) && next == size;
+  });
+
+  m.def("same_states", &same_states);
+}
