@@ -143,27 +143,27 @@ def concatenate(
         )
     dim %= model.dim()
     before, after, dtype = model.shape[:dim], model.shape[dim + 1 :], model.dtype
-    lengths = {}  # by shape and dtype, of which there are few
-    traits = list(map(operator.attrgetter("shape", "dtype"), values))
-    for shape, kind in dict.fromkeys(traits):
+    # There are few distinct shapes. A tuple kept for each sample would wake the garbage collector.
+    distinct: dict[tuple[torch.Size, torch.dtype], int] = {}
+    codes = [distinct.setdefault((value.shape, value.dtype), len(distinct)) for value in values]
+    lengths = []
+    for (shape, kind), code in distinct.items():
         fits = len(shape) == model.dim() and (shape[:dim], shape[dim + 1 :]) == (before, after)
-        length = shape[dim] if fits else 0
-        if not (fits or shape == (0,)) or (length and kind != dtype):
+        lengths.append(shape[dim] if fits else 0)
+        if not (fits or shape == (0,)) or (lengths[code] and kind != dtype):
             raise ValueError(
                 f"{name} is {dtype}{list(model.shape)} in sample {at}, but {kind}{list(shape)} in "
-                f"sample {traits.index((shape, kind))}. To be joined, they must agree in dtype and "
-                f"in every dimension but {dim}."
+                f"sample {codes.index(code)}. To be joined, they must agree in dtype and in every "
+                f"dimension but {dim}."
             )
         if not fits or kind != dtype:
             builder.mends(
-                f"{name} of sample {traits.index((shape, kind))} is an empty {kind}{list(shape)}",
+                f"{name} of sample {codes.index(code)} is an empty {kind}{list(shape)}",
                 f"Give it the dtype and the other dimensions of sample {at}.",
             )
-        lengths[shape, kind] = length
-    counts = list(map(lengths.__getitem__, traits))
-    del traits
-    shape = (*before, sum(counts), *after)
-    with memory.room(model.device, torch.Size(shape).numel() * dtype.itemsize):
+    counts = [lengths[code] for code in codes]
+    shape = torch.Size((*before, sum(counts), *after))
+    with memory.room(model.device, shape.numel() * dtype.itemsize):
         out = prefer_huge_pages(model.new_empty(shape))
     if parts := [value for value, count in zip(values, counts, strict=True) if count]:
         torch.cat(parts, dim, out=out)
