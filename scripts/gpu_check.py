@@ -42,13 +42,13 @@ def steps(site: str, device: str) -> list[Step]:
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     # Compiling kernels is most of the suite's time, and uses one core a process.
-    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     return [
-        Step("Build", 45, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
-        Step("Test suite", 220, [*pytest, *workers, "-m", "not large and not sync"]),
+        Step("Build", 70, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
+        Step("Test suite", 205, [*pytest, *workers, "-m", "not large and not sync"]),
         Step("Nothing waits for the GPU", 40, [*pytest, "-m", "sync"]),
-        Step("More than 2^31 elements", 50, [*pytest, "-m", "large"]),
-        Step("Benchmarks", 75, ["-m", "benchmarks.run", "--quick", "--device", device]),
+        Step("More than 2^31 elements", 45, [*pytest, "-m", "large"]),
+        Step("Benchmarks", 65, ["-m", "benchmarks.run", "--quick", "--device", device]),
     ]
 
 

@@ -18,8 +18,8 @@ from ..packing.builder import Options
 from ..packing.pack import build
 from ..packing.reading import Leaf, leaves, read
 from ..store import Store
-from . import compare, sources
-from .sources import NotServedError, Source
+from . import compare
+from .sources import NotServedError, Source, source_of
 
 # All that a worker_init_fn may name if it only seeds generators, which served samples do not use.
 _SEEDING = {"torch", "np", "numpy", "random", "cuda", "int", "get_state"}
@@ -87,20 +87,13 @@ class Server:
 
     def request(self, loader: Any, *, reads: bool) -> Request:
         _require_stock(loader)
-        collater = loader.collate_fn
         try:
+            follow = frozenset(loader.collate_fn.follow_batch or ())
+            exclude = frozenset(loader.collate_fn.exclude_keys or ())
             with torch.inference_mode(False):
-                found = [
-                    (
-                        sources.source_of(leaf.dataset, leaf.rows, self.freeze, reads, self.warn),
-                        leaf,
-                    )
-                    for leaf in leaves("The dataset", Leaf(loader.dataset, None, None))
-                ]
-                distinct, rows = _joined(found)
-            follow, exclude = (
-                frozenset(k or ()) for k in (collater.follow_batch, collater.exclude_keys)
-            )
+                found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
+                each = [source_of(f.dataset, f.rows, self.freeze, reads, self.warn) for f in found]
+                distinct, rows = _joined(each, [leaf.places for leaf in found])
         except NotServedError:
             raise
         except Exception as error:  # whatever it is, PyG may not mind
@@ -150,20 +143,20 @@ def _only_seeds(function: Any) -> bool:
     return set(code.co_names) - numbers <= _SEEDING and all(isinstance(c, int) for c in cells)
 
 
-def _joined(found: list[tuple[Source, Leaf]]) -> tuple[list[Source], Tensor | None]:
-    """Return the distinct sources, and where the loader's samples lie in them, end to end."""
-    if not found:
+def _joined(each: list[Any], places: list[Any]) -> tuple[list[Source], Tensor | None]:
+    """Return the distinct sources, and where the loader's samples lie in them, end to end.
+
+    Several come from a `ConcatDataset`, whose leaves all have rows and places.
+    """
+    if not each:
         raise NotServedError("The dataset is empty.")
-    if len(found) == 1:
-        return [found[0][0]], found[0][0].rows
-    distinct = {source.tokens: source for source, _ in found}
+    if len(each) == 1:
+        return each, each[0].rows
+    distinct = {source.tokens: source for source in each}
     sizes = [source.size for source in distinct.values()]
     starts = dict(zip(distinct, itertools.accumulate(sizes, initial=0), strict=False))
-    # Inside a ConcatDataset, rows and places are never None.
-    pairs: list[Any] = [(source, leaf.places) for source, leaf in found]
-    places = torch.cat([own for _, own in pairs])
-    rows = torch.cat([source.rows + starts[source.tokens] for source, _ in pairs])
-    return list(distinct.values()), torch.empty_like(rows).index_copy_(0, places, rows)
+    rows = torch.cat([source.rows + starts[source.tokens] for source in each])
+    return list(distinct.values()), torch.empty_like(rows).index_copy_(0, torch.cat(places), rows)
 
 
 def _require_room(device: torch.device, needed: int) -> None:

@@ -103,7 +103,7 @@ class Collator:
 
     def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
         """The same with no tensor in between, or None unless the list holds only plain ints."""
-        _, offsets, _, selection = self._table
+        offsets, selection = self._table.offsets, self._table.selection
         chosen = 0 if selection is None else selection.data_ptr()
         plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels)
         return None if plan is None else (self._run(plan), plan)
