@@ -73,6 +73,19 @@ def test_overridden_readers_are_used():
     assert fastbatch.pack(Together(random_graphs(3))).collate([2, 0]).y.tolist() == [9, 9]
 
 
+def test_a_dataset_that_reuses_a_buffer_is_refused():
+    tensor, array, mapping, graph = torch.zeros(2), np.zeros(2), {}, Data()
+    for make in [
+        tensor.fill_,
+        lambda i: (array.fill(i), array)[1:],
+        lambda i: mapping.update(k=i) or mapping,
+        lambda i: graph.update({"y": torch.tensor(i)}),
+    ]:
+        with pytest.raises(ValueError, match="reuses a buffer"):
+            fastbatch.pack(Made(make), freeze=True)
+    assert fastbatch.pack(Made(lambda i: (tensor, float("nan")))).collate([1])[0].shape == (1, 2)
+
+
 def test_a_stream_is_refused():
     class Stream(IterableDataset):
         def __len__(self):
@@ -109,6 +122,8 @@ RANDOM = {
     "private torch": _private(torch.Generator(), lambda g: torch.rand((), generator=g)),
     "module's": lambda i: GLOBAL_RNG.random(),
     "fresh numpy": lambda i: np.random.default_rng().random(),
+    "fresh torch": lambda i: torch.Generator().seed() % 2,
+    "fresh for some": lambda i: np.random.default_rng().random() if i == 4 else 0.0,
     "fresh python": lambda i: random.Random().random(),
 }
 

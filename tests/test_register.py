@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import random
 import re
+import types
 import weakref
 
 import numpy as np
@@ -123,6 +124,38 @@ def test_no_sample_is_read_and_no_worker_started(monkeypatch):
     assert [batch.num_graphs for batch in loader] == [5, 5, 2]
 
 
+def test_a_loader_need_not_be_hashable():
+    class Comparable(DataLoader):
+        def __eq__(self, other):
+            return True
+
+    assert compare(lambda: epochs(Comparable(graphs(), 5))) == []
+
+
+def test_autocast_is_not_frozen_into_a_transform():
+    def script():
+        points = [Data(pos=torch.randn(3, 2)) for _ in range(3)]
+        loader = DataLoader(InMemory(points, T.LinearTransformation(torch.randn(2, 2))), 3)
+        with torch.autocast("cpu"):
+            first = list(loader)
+        return first, list(loader)
+
+    assert compare(script) == []
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_editing_a_batchs_objects_reaches_the_dataset_only_without_workers(workers):
+    def script():
+        dataset = [Data(tags=[1], meta=types.SimpleNamespace(a=0), num_nodes=1)]
+        for _ in range(2):
+            for batch in DataLoader(dataset, num_workers=workers):
+                batch.tags[0].append(2)
+                batch.meta[0].a += 1
+        return dataset[0].tags, dataset[0].meta.a
+
+    assert compare(script) == []
+
+
 def test_registering_nests_and_undoes():
     loader, before = DataLoader(graphs()), dict(vars(DataLoader))
     with register():
@@ -185,7 +218,7 @@ def _jitter(graph):
 STOCK = {
     "on disk": (OnDisk, "on disk.*freeze=True"),
     "own get": (lambda: OwnGet(graphs()), "way of its own.*freeze=True"),
-    "pairs": (lambda: [(graph, 1.5) for graph in graphs()], "list is not known.*freeze=True"),
+    "pairs": (lambda: [(graph, 1.5) for graph in graphs()], "does not hold graphs.*freeze=True"),
     "transform": (lambda: InMemory(graphs(), _jitter), "_jitter.*freeze=True"),
     "inner transform": (lambda: ConcatDataset([graphs(), InMemory(graphs(), _jitter)]), "_jitter"),
     "extra key": (lambda: _changed(z=1), "'z' in sample 1"),

@@ -1,5 +1,7 @@
 """Under `register`, an edit between epochs shows in the next, as it does without."""
 
+import collections
+import copy
 import itertools
 import pickle
 
@@ -9,7 +11,7 @@ import torch
 import torch_geometric.transforms as T
 from oracle import assert_same, pyg_batch
 from registered import compare, run
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.loader import DataLoader
 
 import fastbatch
@@ -51,6 +53,7 @@ LIST_EDITS = {
         assign(d[7].edge_index.numpy(), (1, -1), 0) or d[7].y.numpy().fill(5)
     ),
     "set data": lambda d: setattr(d[2].y, "data", torch.tensor([7])),
+    "set data to a view": lambda d: [setattr(g.x, "data", g.x.data[:, :2]) for g in d],
     "reshape": lambda d: [graph.y.unsqueeze_(0) for graph in d],
     "share memory": lambda d: d[2].y.share_memory_().numpy().fill(5),
     "append": lambda d: d.append(graphs()[0]),
@@ -70,7 +73,6 @@ def test_edits_of_a_list(edit):
 
 
 def _edit_the_cache(dataset):
-    dataset[2]
     dataset._data_list[2].y = torch.tensor([7])
 
 
@@ -82,6 +84,8 @@ DATASET_EDITS = {
     "through the data property": lambda d: d.data.update({"y": d._data.y + 1}),
     "new data": lambda d: setattr(d, "data", d._data.clone().update({"y": d._data.y + 1})),
     "an item's copy": lambda d: d[2].update({"y": torch.tensor([7])}),
+    "items' data": lambda d: [setattr(g.y, "data", g.y.data + 2) for g in d],
+    "all of the cache": lambda d: [g.update({"z": 1}) for g in d._data_list],
     "the cache": _edit_the_cache,
     "inner list": lambda d: d._data.tags[2].append(1),
     "new transform": lambda d: setattr(d, "transform", T.AddSelfLoops()),
@@ -108,6 +112,10 @@ def test_edits_of_other_datasets():
         (hetero, lambda d: d[1]["b"].update({"x": d[1]["b"].x + 1})),
         (hetero, lambda d: [graph["new"].update({"num_nodes": 1}) for graph in d]),
         (lambda: InMemory(hetero()), lambda d: d._data["b"].x.numpy().fill(1)),
+        (
+            lambda: [g.update({"queue": collections.deque([g.y + 1])}) for g in graphs()],
+            lambda d: d[1].queue[0].add_(1),
+        ),
         (lambda: Subset(graphs(), [1, 2]), lambda d: d.indices.append(7)),
     ]:
         assert compare(edited(make, edit)) == []
@@ -143,6 +151,42 @@ def test_an_edit_that_pygs_cache_would_hide_is_served_with_one_warning(cached):
     assert "cache" in message
 
 
+AFTERWARDS = {
+    "index": lambda d: [d[i] for i in range(8)],
+    "deepcopy": lambda d: list(DataLoader(copy.deepcopy(d), 8)),
+    "pickle": lambda d: list(DataLoader(pickle.loads(pickle.dumps(d)), 8)),
+    "pack": lambda d: fastbatch.pack(d).collate(range(8)),
+    "stock path": lambda d: list(torch.utils.data.DataLoader(d, 8, collate_fn=list)),
+}
+
+
+@pytest.mark.parametrize("use", AFTERWARDS)
+@pytest.mark.parametrize("batches", [0, 1, 3])
+def test_a_served_dataset_is_left_with_the_cache_that_pyg_would_leave(use, batches):
+    def script():
+        dataset = InMemory(graphs())
+        loader = DataLoader(ConcatDataset([graphs()[:1], dataset]), 3, shuffle=True)
+        list(itertools.islice(loader, batches))
+        dataset._data.y = dataset._data.y + 5
+        return dataset._data_list is None, AFTERWARDS[use](dataset)
+
+    assert compare(script) == []
+
+
+@pytest.mark.parametrize("kind", [list, InMemory])
+def test_asking_for_gradients_of_the_inputs_takes_the_stock_path(kind):
+    def script():
+        dataset = kind(graphs())
+        loader = DataLoader(dataset, 8)
+        list(loader)
+        inputs = [graph.x.requires_grad_() for graph in dataset]
+        next(iter(loader)).x.square().sum().backward()
+        return [x.grad for x in inputs]
+
+    (message,) = compare(script)
+    assert "requires grad" in message
+
+
 def test_an_edit_before_the_first_epoch_or_under_workers_is_as_in_pyg():
     def script():
         dataset = InMemory(graphs())
@@ -163,10 +207,14 @@ def test_persistent_workers_see_no_edit_and_that_is_said():
     assert "persistent_workers=False" in message
 
 
-def test_an_edit_of_a_dataset_within_an_epoch_is_seen():
+@pytest.mark.parametrize("edit", ["in place", "new data", "new transform"])
+def test_an_edit_of_a_dataset_within_an_epoch_is_seen(edit):
     def script():
-        dataset = InMemory(graphs())
-        return [(batch, dataset._data.y.add_(1).clone()) for batch in DataLoader(dataset, 3)]
+        dataset, batches = InMemory(graphs()), []
+        for batch in DataLoader(dataset, 3):
+            batches.append(batch)
+            DATASET_EDITS[edit](dataset)
+        return batches
 
     (message,) = compare(script)
     assert "during an epoch" in message

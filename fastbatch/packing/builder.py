@@ -41,6 +41,7 @@ class Builder:
         self._levels: list[Tensor] = []
         self._objects: list[Any] = []
         self._object_names: list[str] = []
+        self._shares_objects = False
         self._devices: dict[torch.device, str] = {}
 
     def expect(self, name: str, count: int) -> None:
@@ -104,7 +105,10 @@ class Builder:
         """Add a Python object for each sample. `copied` ones are never seen by the user."""
         kept = list(values)
         if not copied and not ATOMS.issuperset(map(type, values)):
-            kept = [snapshot(value, f"{name} of sample {i}") for i, value in enumerate(values)]
+            if self.options.stand_in:
+                self._shares_objects = True
+            else:
+                kept = [snapshot(value, f"{name} of sample {i}") for i, value in enumerate(values)]
         mutable = any(a is not b for a, b in zip(kept, values, strict=True))
         self.per_sample = True
         self._object_names.append(name)
@@ -149,7 +153,8 @@ class Builder:
             if self._levels
             else torch.empty(self.count + 1, 0, dtype=torch.int64, device=HOST)
         )
-        recipe = Recipe(tree, self._objects, self._object_names, self.per_sample, self.limits)
+        objects = self._objects, self._object_names
+        recipe = Recipe(tree, *objects, self.per_sample, self._shares_objects, self.limits)
         return Table(columns, offsets, device, selection), recipe
 
     def _home(self) -> torch.device:

@@ -49,7 +49,9 @@ class RandomnessWatch:
         """Also see a generator that the block seeds from the system, as `default_rng()` does."""
 
         def notice(frame: Any, event: str, function: Any) -> None:
-            self._fresh_entropy |= event == "c_call" and function is os.urandom
+            if event == "c_call":
+                reseeds = getattr(function, "__qualname__", "") == "Generator.seed"  # torch's
+                self._fresh_entropy |= reseeds or function is os.urandom
             if event == "call" and frame.f_code is random.Random.seed.__code__:
                 self._fresh_entropy |= frame.f_locals["a"] is None
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..arguments import as_indices
+from ..arguments import as_indices, is_array
 from ..kernels import reference
+from ..kernels.cpu.watch import digests
 from . import transforms
-from .objects import deeper
+from .objects import ATOMS, deeper
 from .randomness import RandomnessWatch
 from .samples import is_graph
 
@@ -108,18 +109,52 @@ def _read_leaf(
 
         data = datasets.detached(data) if datasets.reads_as_stock(data) else data
     watch = None if freeze or type(data) in (list, tuple) else RandomnessWatch(name, data)
-    # The first sample may set things up. The second is looked at closely, and ends a hopeless read.
+    # The first sample may set things up. The next are looked at closely, and end a hopeless read.
     samples = _fetch(name, data, rows[:1])
+    first = [_fingerprint(sample, set()) for sample in samples]
     with watch.closely() if watch else contextlib.nullcontext():
-        samples += _fetch(name, data, rows[1:2])
+        samples += _fetch(name, data, rows[1:_BLOCK])
+    if [_fingerprint(sample, set()) for sample in samples[:1]] != first:
+        raise ValueError(
+            f"Reading more of {name} changed sample {rows[0]}: it reuses a buffer, so all samples "
+            "would be the last one. Return a copy from __getitem__."
+        )
     progress.advance(len(samples))
-    for start in range(2, len(rows), _BLOCK):
+    for start in range(_BLOCK, len(rows), _BLOCK):
         block = rows[start : start + _BLOCK]
         samples += _fetch(name, data, block)
         progress.advance(len(block))
     if watch:
         watch.check()
     return samples
+
+
+def _fingerprint(value: Any, seen: set[int]) -> Any:
+    """What a sample holds now, as far as it can be compared cheaply."""
+    if type(value) in ATOMS:
+        return repr(value)  # NaN would differ from itself
+    if is_array(value):
+        return hash(value.tobytes())
+    if (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and value.is_cpu
+        and not value.is_nested
+    ):
+        data = value.detach().resolve_conj().resolve_neg().contiguous()
+        return int(digests(as_indices([data.data_ptr()]), as_indices([data.nbytes])))
+    # The limit on containers also ends a cycle, which packing then reports.
+    if (
+        len(seen) > _BLOCK
+        or id(value) in seen
+        or not (is_graph(value) or isinstance(value, Mapping | list | tuple))
+    ):
+        return None
+    seen.add(id(value))
+    items = (
+        value.stores if is_graph(value) else value.values() if isinstance(value, Mapping) else value
+    )
+    return [_fingerprint(item, seen) for item in items]
 
 
 def _fetch(name: str, data: Any, rows: list[int]) -> list[Any]:

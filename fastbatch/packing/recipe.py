@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     objects: list[Any]  # what JSON cannot hold: classes, and lists with an item for each sample
     object_names: list[str]  # the fields that are Python objects
     per_sample: bool  # whether assembling needs the batch's indices on the host
+    shares_objects: bool  # whether batches hold the user's own mutable objects, as PyG's do
     limits: list[dict[str, Any]]  # see overflow.py
 
 

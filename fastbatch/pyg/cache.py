@@ -6,8 +6,9 @@ cached graph is edited, PyG goes on serving the cache, and so must we.
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +21,84 @@ from . import compare, rules
 # Graphs are compared a block at a time, so that each is fetched from memory only once.
 _BLOCK = 128
 _SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _Check = Callable[[Sequence[Any], list[int]], bool]  # of cached graphs or values, and their rows
+
+
+class Deferred(MutableSequence[Any]):
+    """Stands in `_data_list` for the cache that PyG's own loader would have filled.
+
+    The graphs that a store has served are cut when somebody first asks for them, from the flat
+    tensors as they were. `dataset[i]` and copies of the dataset thus behave as without `register`.
+    """
+
+    def __init__(self, graphs: list[Any], dataset: Any) -> None:
+        self.graphs = graphs
+        self.restart(dataset)
+
+    def restart(self, dataset: Any) -> None:
+        self.served = torch.zeros(len(self.graphs), dtype=torch.bool, device="cpu")
+        data = copy.copy(dataset._data)
+        for store in data.stores:
+            vars(store).update(_shell(vars(store)))
+        self.source = data, _shell(dataset.slices)
+
+    def is_current(self, dataset: Any) -> bool:
+        """Whether none of the dataset's flat tensors has been replaced."""
+        return compare.same(self.source, (dataset._data, dataset.slices), compare.same_memory)
+
+    def __len__(self) -> int:
+        return len(self.graphs)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[i] for i in range(len(self))[at]]
+        if self.graphs[at] is None and self.served[at]:
+            data, slices = self.source
+            with torch.inference_mode(False):
+                self.graphs[at] = separate(
+                    type(data), data, at % len(self), slices, decrement=False
+                )
+        return self.graphs[at]
+
+    def __setitem__(self, at: Any, graph: Any) -> None:
+        self.graphs[at], self.served[at] = graph, False
+
+    def __delitem__(self, at: Any) -> None:
+        self._fill()
+        del self.graphs[at]
+        self.served = self.served.new_zeros(len(self))
+
+    def insert(self, index: int, value: Any) -> None:
+        self._fill()
+        self.graphs.insert(index, value)
+        self.served = self.served.new_zeros(len(self))
+
+    def __reduce__(self) -> Any:
+        return list, (self[:],)
+
+    def _fill(self) -> None:
+        self.graphs[:] = self[:]
+
+
+def _shell(value: Any) -> Any:
+    """The same contents, in containers of their own."""
+    if type(value) is dict:
+        return {key: _shell(item) for key, item in value.items()}
+    return list(value) if type(value) is list else value
+
+
+def graphs_of(dataset: Any) -> list[Any] | None:
+    """The dataset's cache, less deferred graphs that the flat tensors would give again."""
+    cache = getattr(dataset, "_data_list", None)
+    if isinstance(cache, Deferred):
+        return cache.graphs if cache.is_current(dataset) else cache[:]
+    return cache
 
 
 def agrees(dataset: Any, rows: Tensor | None) -> bool:
     """Whether no cached graph among `rows`, or all, differs from the flat tensors."""
-    cache = getattr(dataset, "_data_list", None)
+    cache = graphs_of(dataset)
     if cache is None:
         return True
     if len(cache) != dataset.len():
@@ -89,6 +162,7 @@ def _views_of(base: Tensor, dim: int, slices: Tensor) -> _Check:
     before, after = tuple(base.shape[:dim]), tuple(base.shape[dim + 1 :])
     shapes = {length: (*before, length, *after) for length in set(lengths)}
     dtype, strides = {base.dtype}, {base.stride()}
+    differentiable = base.is_floating_point() or base.is_complex()
 
     def check(found: Sequence[Any], rows: list[int]) -> bool:
         return (
@@ -96,6 +170,7 @@ def _views_of(base: Tensor, dim: int, slices: Tensor) -> _Check:
             and list(map(Tensor.data_ptr, found)) == [starts[i] for i in rows]
             and all(map(operator.eq, map(_SHAPE, found), [shapes[lengths[i]] for i in rows]))
             and set(map(_DTYPE, found)) == dtype
+            and not (differentiable and any(map(_REQUIRES_GRAD, found)))
             and set(map(Tensor.stride, found)) == strides
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def same(a: Any, b: Any, same_tensor: Callable[[Tensor, Tensor], bool]) -> bool:
         return same([a.sizes(), a.coo()], [b.sizes(), b.coo()], same_tensor)
     if isinstance(a, Mapping):
         return list(a) == list(b) and all(same(a[key], b[key], same_tensor) for key in a)
-    if isinstance(a, list | tuple):
+    if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(same(x, y, same_tensor) for x, y in zip(a, b, strict=True))
     if is_array(a):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
@@ -44,7 +45,8 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def same_memory(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.stride(), a.device) == (b.data_ptr(), b.stride(), b.device)
+    first, second = ((t.data_ptr(), t.stride(), t.device, t.requires_grad) for t in (a, b))
+    return first == second
 
 
 def _contents(graph: Any) -> list[Any]:

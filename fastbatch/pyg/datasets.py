@@ -47,7 +47,7 @@ def rows_of(dataset: Any, rows: Tensor | None) -> Tensor | None:
 def detached(dataset: Any) -> Any:
     """A twin to read from: `dataset[i]` fills a cache, which would hide the user's later edits."""
     twin = copy.copy(dataset)
-    twin._data_list = copy.copy(getattr(dataset, "_data_list", None))
+    twin._data_list = copy.copy(cache.graphs_of(dataset))
     return twin
 
 

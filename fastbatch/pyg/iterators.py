@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 from typing import Any
 
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..arguments import as_indices
 from ..kernels import cuda
 from ..store import Store
 from .serving import Request, Server
 from .sources import NotServedError
+
+_EDITED_IN_EPOCH = (
+    "The dataset was edited during an epoch, so PyG collates the rest of that epoch. "
+    "Edit it between epochs to keep the speed."
+)
 
 
 class StoreIterator(_BaseDataLoaderIter):
@@ -29,8 +36,10 @@ class StoreIterator(_BaseDataLoaderIter):
         self._depth = loader.num_workers and loader.num_workers * loader.prefetch_factor
         self._ahead: collections.deque[Any] = collections.deque()
         # A worker would have its own copy of the dataset, which no later edit reaches.
-        checks = [source.untouched for source in request.sources if not self._depth]
-        self._checks = [check for check in checks if check is not None]
+        leaves = [] if self._depth else request.leaves
+        self._checks = [source.untouched for source, _ in leaves if source.untouched]
+        self._notes = [(s.note_served, start, s.size) for s, start in leaves if s.note_served]
+        self._copies = bool(self._depth) and store._recipe.shares_objects
         self._finish = cuda.pin if self._pin_memory and store.device.type == "cpu" else None
         if self._depth:
             self._reset(loader, first_iter=True)
@@ -56,17 +65,29 @@ class StoreIterator(_BaseDataLoaderIter):
         else:
             raise StopIteration
         self._num_yielded += 1
-        if all(check() for check in self._checks):
-            try:
-                return self._store._collate(indices, self._finish)
-            except (IndexError, TypeError, ValueError) as error:
-                self._server.warn(f"PyG collates a batch that fastbatch refuses: {error}")
-        else:
-            self._server.warn(
-                "The dataset was edited during an epoch, so PyG collates the rest of that epoch. "
-                "Edit it between epochs to keep the speed."
-            )
+        for untouched in self._checks:
+            if not untouched():
+                return self._from_pyg(indices, _EDITED_IN_EPOCH)
+        try:
+            batch = self._store._collate(indices, self._finish)
+        except (IndexError, TypeError, ValueError) as error:
+            return self._from_pyg(indices, f"PyG collates a batch that fastbatch refuses: {error}")
+        if self._notes:
+            self._note_served(indices)
+        return copy.deepcopy(batch) if self._copies else batch
+
+    def _from_pyg(self, indices: Any, reason: str) -> Any:
+        self._server.warn(reason)
         return moved(self._collate_fn([self._dataset[i] for i in indices]), self._server.device)
+
+    def _note_served(self, indices: Any) -> None:
+        rows = self._packed_as[1]
+        with torch.inference_mode(False):
+            chosen = as_indices(indices).cpu()
+            chosen = chosen % len(self._store) if rows is None else rows[chosen]
+            for note, start, size in self._notes:
+                if len(own := chosen[(chosen >= start) & (chosen < start + size)]):
+                    note(own - start)
 
     def _read_ahead(self) -> None:
         with contextlib.suppress(StopIteration):
@@ -74,7 +95,7 @@ class StoreIterator(_BaseDataLoaderIter):
 
     def _is_outdated(self, loader: Any) -> bool:
         try:
-            return not self._server.request(loader, reads=False).same_as(*self._packed_as)
+            return not self._server.request(loader).same_as(*self._packed_as)
         except NotServedError:
             return True
 

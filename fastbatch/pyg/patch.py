@@ -104,7 +104,7 @@ def status(loader: Any) -> Status:
     if type(loader)._get_iterator is not _get_iterator:
         return Status(False, f"{type(loader).__name__} makes its own iterators.")
     try:
-        store, _ = _server.serve(loader, reads=False)
+        store, _ = _server.serve(loader)
     except NotServedError as refusal:
         return Status(False, str(refusal))
     if running is not None:
@@ -122,7 +122,7 @@ def _get_iterator(loader: Any) -> Any:
     if server is None:  # another library has wrapped this function
         return super(DataLoader, loader)._get_iterator()
     try:
-        served = server.serve(loader, reads=not loader.num_workers)
+        served = server.serve(loader)
     except NotServedError as refusal:
         server.warn(f"fastbatch leaves a DataLoader on PyG's own path. {refusal}")
     else:

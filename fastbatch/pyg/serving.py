@@ -19,7 +19,7 @@ from ..packing.pack import build
 from ..packing.reading import Leaf, leaves, read
 from ..store import Store
 from . import compare
-from .sources import NotServedError, Source, source_of
+from .sources import NotServedError, Source, attached, source_of
 
 # All that a worker_init_fn may name if it only seeds generators, which served samples do not use.
 _SEEDING = {"torch", "np", "numpy", "random", "cuda", "int", "get_state"}
@@ -41,6 +41,12 @@ class _View(NamedTuple):
     store: Store | None
 
 
+class _Held:
+    """Keeps a loader's store for as long as the loader lives."""
+
+    view: _View | None = None
+
+
 class Request(NamedTuple):
     """What a loader needs now. Equal keys mean equal graphs and options."""
 
@@ -48,6 +54,7 @@ class Request(NamedTuple):
     sources: list[Source]
     rows: Tensor | None  # of the sources, end to end
     options: Options
+    leaves: list[tuple[Source, int]]  # each wrapped dataset, and where its source starts
 
     def same_as(self, key: tuple[Any, ...], rows: Tensor | None) -> bool:
         return key == self.key and _same_rows(rows, self.rows)
@@ -60,17 +67,17 @@ class Server:
         self.device, self.freeze = device, freeze
         self._warned: set[str] = set()
         self._packed: weakref.WeakValueDictionary[Any, _Packed] = weakref.WeakValueDictionary()
-        self._views: weakref.WeakKeyDictionary[Any, _View] = weakref.WeakKeyDictionary()
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
 
-    def serve(self, loader: Any, *, reads: bool) -> tuple[Store, Request]:
+    def serve(self, loader: Any) -> tuple[Store, Request]:
         """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
-        request = self.request(loader, reads=reads)
-        packed, view = self._packed.get(request.key), self._views.pop(loader, None)
+        request = self.request(loader)
+        packed, held = self._packed.get(request.key), attached(loader, _Held)
+        view, held.view = held.view, None
         if packed is None:
             view = None  # frees the outdated store first
             packed = self._packed[request.key] = self._pack(request, loader.collate_fn)
@@ -80,27 +87,27 @@ class Server:
             whole = packed.store
             part = whole if whole is None or request.rows is None else whole.subset(request.rows)
             view = _View(packed, request.rows, part)
-        self._views[loader] = view
+        held.view = view
         if view.store is None:
             raise NotServedError(packed.reason)
         return view.store, request
 
-    def request(self, loader: Any, *, reads: bool) -> Request:
+    def request(self, loader: Any) -> Request:
         _require_stock(loader)
         try:
             follow = frozenset(loader.collate_fn.follow_batch or ())
             exclude = frozenset(loader.collate_fn.exclude_keys or ())
             with torch.inference_mode(False):
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
-                each = [source_of(f.dataset, f.rows, self.freeze, reads, self.warn) for f in found]
-                distinct, rows = _joined(each, [leaf.places for leaf in found])
+                each = [source_of(f.dataset, f.rows, self.freeze, self.warn) for f in found]
+                distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
         except NotServedError:
             raise
         except Exception as error:  # whatever it is, PyG may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
         options = Options(follow, exclude, self.freeze, stand_in=True)
         key = *(source.tokens for source in distinct), options, torch.get_default_dtype()
-        return Request(key, distinct, rows, options)
+        return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)))
 
     def _pack(self, request: Request, collater: Any) -> _Packed:
         try:
@@ -111,7 +118,10 @@ class Server:
             if not any(source.frozen for source in request.sources):
                 _require_same_batch(store, data, collater)
         except Exception as error:  # a script that ran before must go on running
-            return _Packed(None, str(error) or repr(error))
+            explained = type(error) in (ValueError, TypeError, MemoryError, torch.OutOfMemoryError)
+            return _Packed(
+                None, f"Packing the dataset failed: {error if explained else repr(error)}"
+            )
         return _Packed(store)
 
 
@@ -143,20 +153,21 @@ def _only_seeds(function: Any) -> bool:
     return set(code.co_names) - numbers <= _SEEDING and all(isinstance(c, int) for c in cells)
 
 
-def _joined(each: list[Any], places: list[Any]) -> tuple[list[Source], Tensor | None]:
-    """Return the distinct sources, and where the loader's samples lie in them, end to end.
+def _joined(each: list[Any], places: list[Any]) -> tuple[list[Source], Tensor | None, list[int]]:
+    """Return the distinct sources, and where the samples lie and each starts, end to end.
 
     Several come from a `ConcatDataset`, whose leaves all have rows and places.
     """
     if not each:
         raise NotServedError("The dataset is empty.")
     if len(each) == 1:
-        return each, each[0].rows
+        return each, each[0].rows, [0]
     distinct = {source.tokens: source for source in each}
     sizes = [source.size for source in distinct.values()]
     starts = dict(zip(distinct, itertools.accumulate(sizes, initial=0), strict=False))
     rows = torch.cat([source.rows + starts[source.tokens] for source in each])
-    return list(distinct.values()), torch.empty_like(rows).index_copy_(0, torch.cat(places), rows)
+    rows = torch.empty_like(rows).index_copy_(0, torch.cat(places), rows)
+    return list(distinct.values()), rows, [starts[source.tokens] for source in each]
 
 
 def _require_room(device: torch.device, needed: int) -> None:

@@ -7,11 +7,13 @@ Loaders whose tokens are the same share a store. Nothing here keeps a dataset ob
 from __future__ import annotations
 
 import collections
-import copy
+import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
@@ -19,11 +21,12 @@ from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style, is_stock
 from ..packing.samples import is_graph
-from . import cache, compare, datasets, rules
+from . import cache, datasets, rules
 from .watch import Watch
 
 T = TypeVar("T")
 _KEPT_STORES = 4  # for one dataset: under different transforms or follow_batch
+_PARTS = operator.attrgetter("_data", "slices", "transform", "_indices")
 _FREEZE = "If its samples never change, pass freeze=True to register()."
 HIDDEN_EDIT = (
     "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
@@ -44,12 +47,13 @@ class Source(NamedTuple):
     nbytes: int = 0  # if known
     keeper: collections.deque[Any] | None = None  # holds stores for as long as the dataset lives
     untouched: Callable[[], bool] | None = None  # a check that is cheap enough for every batch
+    note_served: Callable[[Tensor], None] | None = None  # takes rows of `whole`, if it wants them
 
 
 def source_of(
-    dataset: Any, rows: Tensor | None, freeze: bool, reads: bool, warn: Callable[[str], None]
+    dataset: Any, rows: Tensor | None, freeze: bool, warn: Callable[[str], None]
 ) -> Source:
-    """`reads` says that PyG's loader would now read the dataset in this process."""
+    """Describe these rows, or all, of a dataset that has no wrapper, or raise `NotServedError`."""
     kind = type(dataset).__name__
     if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
         watch = _watch_of(dataset)
@@ -62,12 +66,14 @@ def source_of(
                 "result each time. If it does not, pass freeze=True to register(). Otherwise "
                 "fastbatch.Loader(batch_transform=...) can run it on each batch."
             )
-        return _in_memory(dataset, rows, odd is not None, reads, warn)
+        return _in_memory(dataset, rows, odd is not None, warn)
     if not is_map_style(dataset):
         raise NotServedError(f"{kind} is not a map-style dataset. Pass a list of its graphs.")
     if not freeze:
         if isinstance(dataset, InMemoryDataset):
             raise NotServedError(f"{kind} reads its graphs in a way of its own. {_FREEZE}")
+        if isinstance(dataset, list | tuple):
+            raise NotServedError(f"The {kind} does not hold graphs. {_FREEZE}")
         where = "may keep its graphs on disk" if isinstance(dataset, Dataset) else "is not known"
         raise NotServedError(f"The dataset type {kind} {where}. {_FREEZE}")
     token, keeper = _frozen(dataset)
@@ -88,7 +94,7 @@ _caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary(
 _held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
 
 
-def _attached(owner: Any, kind: type[T]) -> T:
+def attached(owner: Any, kind: type[T]) -> T:
     """Return the `kind` that lives as long as `owner`. It is no attribute: copies take those."""
     key = id(owner), kind
     if key not in _states:
@@ -121,7 +127,7 @@ class _Held:
 def _frozen(item: Any) -> tuple[object, collections.deque[Any] | None]:
     """Return its token, and its keeper."""
     try:
-        record = _attached(item, _Frozen)
+        record = attached(item, _Frozen)
     except TypeError:  # a list has no weak references: hold it, for as long as a loader does
         return _held.setdefault(id(item), _Held(item)), None
     return record.token, record.keeper
@@ -153,31 +159,39 @@ class _Flat:
 class _Cache:
     """PyG's cache of a dataset's graphs, which some of its slices share."""
 
-    def __init__(self, graphs: list[Any]) -> None:
-        self.graphs = graphs
-        self.read = False  # whether PyG's own loader would have filled it
+    def __init__(self, deferred: cache.Deferred) -> None:
+        self.deferred = deferred
         self._flat: Watch | None = None
-        self._before: tuple[Any, Any] | None = None  # the flat tensors and slices of `_flat`
         self._watch: Watch | None = None
         self._odd: list[int] = []
 
+    @staticmethod
+    def of(dataset: Any) -> _Cache | None:
+        found = getattr(dataset, "_data_list", None)
+        if found is None or dataset.len() < 2:
+            return None
+        deferred = found if isinstance(found, cache.Deferred) else None
+        graphs = found if deferred is None else deferred.graphs
+        if (record := _caches.get(id(graphs))) is None:
+            record = _Cache(cache.Deferred(graphs, dataset) if deferred is None else deferred)
+        attached(dataset, _Reader).cache = _caches[id(graphs)] = record
+        return record
+
     def token(self, dataset: Any, flat: Watch, warn: Callable[[str], None]) -> Watch | None:
         """None, unless some cached graph differs from the flat tensors."""
-        data, slices, everywhere = dataset._data, dataset.slices, range(len(self.graphs))
+        deferred, graphs = self.deferred, self.deferred.graphs
+        everywhere = range(len(graphs))
         if flat is not self._flat:
-            before, now = self._before, (data, slices)
-            if (
-                self.read
-                and before is not None
-                and not compare.same(before, now, compare.same_memory)
-            ):
-                warn(HIDDEN_EDIT)
-                edited = set(cache.differing(self.graphs, *before, everywhere))
-                self.graphs[:] = [self.graphs[i] if i in edited else None for i in everywhere]
-            self._flat, self._before, self._watch = flat, (_outline(data), _shell(slices)), None
+            self._flat, self._watch = flat, None
+            if not deferred.is_current(dataset):
+                if deferred.served.any():
+                    warn(HIDDEN_EDIT)
+                    edited = set(cache.differing(graphs, *deferred.source, everywhere))
+                    graphs[:] = [graphs[i] if i in edited else None for i in everywhere]
+                deferred.restart(dataset)
         if self._watch is None or not self._watch.unchanged():
-            self._odd = list(cache.differing(self.graphs, data, slices, everywhere))
-            self._watch = Watch([self.graphs[i] for i in self._odd], shallow=[self.graphs])
+            self._odd = list(cache.differing(graphs, dataset._data, dataset.slices, everywhere))
+            self._watch = Watch([graphs[i] for i in self._odd], views=[graphs])
         return self._watch if self._odd else None
 
 
@@ -188,46 +202,43 @@ class _Reader:
 
 
 def _in_memory(
-    dataset: Any, rows: Tensor | None, frozen: bool, reads: bool, warn: Callable[[str], None]
+    dataset: Any, rows: Tensor | None, frozen: bool, warn: Callable[[str], None]
 ) -> Source:
     rows, transform = datasets.rows_of(dataset, rows), dataset.transform
-    state = _attached(dataset._data, _Flat)
-    flat, cached = state.current(dataset, rows), None
-    if reads and dataset.len() > 1 and getattr(dataset, "_data_list", None) is None:
-        dataset._data_list = [None] * dataset.len()  # as `get` does, so that later slices share it
-    if (graphs := getattr(dataset, "_data_list", None)) is not None and dataset.len() > 1:
-        record = _attached(dataset, _Reader).cache = _caches.setdefault(id(graphs), _Cache(graphs))
-        cached = record.token(dataset, flat, warn)
-        record.read |= reads
+    state, record = attached(dataset._data, _Flat), _Cache.of(dataset)
+    flat = state.current(dataset, rows)
+    cached = None if record is None else record.token(dataset, flat, warn)
     applied = None
     if transform is not None:
-        applied = _frozen(transform)[0] if frozen else _watch_of(transform)
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        applied = _frozen(transform)[0] if frozen else (_watch_of(transform), autocast)
 
     def whole() -> Any:
         base = InMemoryDataset(None, transform)
         base._data, base.slices = dataset._data, dataset.slices
-        base._data_list = None if cached is None else graphs
+        base._data_list = None if record is None or cached is None else record.deferred.graphs
         return base
 
-    mappings = [store._mapping for store in dataset._data.stores]
+    mappings, parts = [store._mapping for store in dataset._data.stores], _PARTS(dataset)
     then = contents(mappings)
 
     def untouched() -> bool:
-        return flat.unwritten() and same_contents(mappings, then)
+        same_parts = all(map(operator.is_, _PARTS(dataset), parts))
+        return same_parts and same_contents(mappings, then) and flat.unwritten()
 
-    tokens = flat, cached, applied
-    return Source(tokens, whole, dataset.len(), rows, frozen, flat.nbytes, state.keeper, untouched)
-
-
-def _outline(data: Any) -> Any:
-    """A graph with the same tensors, in containers of its own."""
-    outline = copy.copy(data)
-    for store in outline.stores:
-        vars(store).update(_shell(vars(store)))
-    return outline
+    served = None if record is None else record.deferred.served
+    noted = dataset.len() < 2 or (
+        served is not None and (served if rows is None else served[rows]).all()
+    )
+    note = None if noted else functools.partial(_note_served, dataset)
+    tokens, size = (flat, cached, applied), dataset.len()
+    return Source(tokens, whole, size, rows, frozen, flat.nbytes, state.keeper, untouched, note)
 
 
-def _shell(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _shell(item) for key, item in value.items()}
-    return list(value) if type(value) is list else value
+def _note_served(dataset: Any, rows: Tensor) -> None:
+    """Leave the cache as if `get` had read these rows."""
+    if getattr(dataset, "_data_list", None) is None:
+        dataset._data_list = [None] * dataset.len()
+    if (record := _Cache.of(dataset)) is not None:
+        dataset._data_list = record.deferred
+        record.deferred.served[rows] = True

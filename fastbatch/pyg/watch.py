@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
 import torch
@@ -28,25 +28,27 @@ class Watch:
 
     `cuts` has, by `id`, tensors that hold all samples of a dataset: the dimension that they are cut
     along, and the offsets. A loader over a few samples then checks only those samples' bytes.
-    `shallow` graphs are watched for replaced attributes alone.
+    `views` are graphs cut from tensors that another watch covers.
     """
 
     def __init__(
         self,
         roots: Iterable[Any],
         cuts: Mapping[int, tuple[int, Tensor]] | None = None,
-        shallow: Iterable[Any] = (),
+        views: Iterable[Any] = (),
     ) -> None:
         self._containers: list[Any] = []
         self._tensors: list[Tensor] = []
+        self._views: list[Tensor] = []
         self._versioned: list[Tensor] = []
         self._copies: list[tuple[Any, Any]] = []
         seen: set[int] = set()
         self._walk(roots, seen, deep=True)
-        self._walk(shallow, seen, deep=False)
+        self._walk(views, seen, deep=False)
         self._contents = native.contents(self._containers)
         self._versioned += self._tensors
-        self._states = native.states(self._versioned)
+        self._states = native.states(self._versioned, self._views)
+        self._versioned += self._views
         # Held, so that an unchanged address means that the memory behind it is still there.
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
@@ -84,7 +86,7 @@ class Watch:
                 continue
             seen.add(id(item))
             if kind is Tensor and item.layout is torch.strided and not item.is_nested:
-                self._tensors += [item] if deep else []
+                (self._tensors if deep else self._views).append(item)
             elif kind is Data:  # its other state is not collated
                 pending.append(item._store._mapping)
                 pending += [vars(item._store)] if "_num_nodes" in vars(item._store) else []
@@ -108,6 +110,9 @@ class Watch:
             ]
         elif is_array(item) or isinstance(item, set | bytearray):
             self._copies.append((item, copy.copy(item)))
+        elif isinstance(item, MutableSequence):  # a deque, say
+            self._copies.append((item, copy.copy(item)))
+            pending += item
 
 
 def _span(tensor: Tensor) -> int:

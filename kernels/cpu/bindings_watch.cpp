@@ -32,24 +32,32 @@ bool for_each_content(const nb::list& containers, Visit visit) {
   return true;
 }
 
-// `states` is int64 [tensors, 4]: the version, or -1 for none; the data's address, or -1 for none;
-// and two addresses that reading these will touch, which are only ever prefetched.
+// What is recorded of a tensor. -1 stands for what need not or cannot be compared.
+struct State {
+  i64 version, address, elements, requires_grad;
+  const char *tensor, *storage;  // what reading these will touch; only ever prefetched
+};
+
 bool same_states(const nb::list& tensors, std::uintptr_t states) {
-  const auto* state = reinterpret_cast<const i64*>(states);
-  const auto version_name = nb::steal(PyUnicode_InternFromString("_version"));
-  const auto data_ptr_name = nb::steal(PyUnicode_InternFromString("data_ptr"));
+  const auto name = [](const char* text) { return nb::steal(PyUnicode_InternFromString(text)); };
+  const nb::object version = name("_version"), data_ptr = name("data_ptr"), numel = name("numel"),
+                   requires_grad = name("requires_grad");
   constexpr std::size_t kAhead = 8;
-  for (std::size_t i = 0, count = tensors.size(); i < count; ++i, state += 4) {
+  const auto* state = reinterpret_cast<const State*>(states);
+  for (std::size_t i = 0, count = tensors.size(); i < count; ++i, ++state) {
     if (i + kAhead < count) {
-      const i64* later = state + 4 * kAhead;
       FASTBATCH_PREFETCH(PyList_GET_ITEM(tensors.ptr(), i + kAhead));
-      for (i64 at = 0; at < 256; at += 64)
-        FASTBATCH_PREFETCH(reinterpret_cast<char*>(later[2] + at));
-      FASTBATCH_PREFETCH(reinterpret_cast<char*>(later[3]));
+      for (int at = 0; at < 256; at += 64) FASTBATCH_PREFETCH(state[kAhead].tensor + at);
+      FASTBATCH_PREFETCH(state[kAhead].storage);
     }
-    const nb::handle tensor = PyList_GET_ITEM(tensors.ptr(), i);
-    if (state[0] >= 0 && nb::cast<i64>(tensor.attr(version_name)) != state[0]) return false;
-    if (state[1] >= 0 && nb::cast<i64>(tensor.attr(data_ptr_name)()) != state[1]) return false;
+    const nb::handle t = PyList_GET_ITEM(tensors.ptr(), i);
+    if ((state->version >= 0 && nb::cast<i64>(t.attr(version)) != state->version) ||
+        (state->address >= 0 && nb::cast<i64>(t.attr(data_ptr)()) != state->address) ||
+        (state->elements >= 0 && nb::cast<i64>(t.attr(numel)()) != state->elements) ||
+        (state->requires_grad >= 0 &&
+         nb::cast<bool>(t.attr(requires_grad)) != state->requires_grad)) {
+      return false;
+    }
   }
   return true;
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from typing import Any
 
 import _fastbatch_cpu as native
@@ -27,20 +28,24 @@ def same_contents(containers: list[Any], then: list[Any]) -> bool:
     return native.same_contents(containers, then)
 
 
-def states(tensors: list[Tensor]) -> Tensor:
-    """Return the tensors' versions and addresses now, for `same_states`."""
-    rows = []
-    for tensor in tensors:
-        version = -1 if tensor.is_inference() else tensor._version
-        if type(tensor) is Tensor and tensor.layout is torch.strided:
-            rows.append(
-                (version, tensor.data_ptr(), tensor._cdata, tensor.untyped_storage()._cdata)
-            )
-        else:  # it has no memory of its own
-            rows.append((version, -1, 0, 0))
-    return torch.tensor(rows, dtype=torch.int64, device="cpu")
+def states(tensors: list[Tensor], views: list[Tensor]) -> Tensor:
+    """Return a `State` of bindings_watch.cpp for each of `tensors + views`.
+
+    `views` share the version of a tensor that is watched in full.
+    """
+    rows = array.array("q")
+    for group, in_full in ((tensors, True), (views, False)):
+        for t in group:
+            version = t._version if in_full and not t.is_inference() else -1
+            grad = t.requires_grad if t.is_floating_point() or t.is_complex() else -1
+            if type(t) is Tensor and t.layout is torch.strided:
+                elements, storage = t.numel() if in_full else -1, t.untyped_storage()._cdata
+                rows.extend((version, t.data_ptr(), elements, grad, t._cdata, storage))
+            else:  # it has no memory of its own
+                rows.extend((version, -1, -1, grad, t._cdata, 0))
+    return torch.frombuffer(rows or array.array("q", [0]), dtype=torch.int64)
 
 
 def same_states(tensors: list[Tensor], then: Tensor) -> bool:
-    """Whether no in-place operation has touched the tensors, and none has moved."""
+    """Whether the tensors have the versions, addresses, sizes and `requires_grad` of `then`."""
     return native.same_states(tensors, then.data_ptr())

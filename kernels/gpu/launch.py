@@ -29,7 +29,7 @@ class Variant(NamedTuple):
     types: tuple[Any, ...]
     constants: tuple[Any, ...] = ()
 
-    def compile(self, target: Any = None) -> Any:
+    def compile(self, target: Any = None, **options: Any) -> Any:
         """Compile for `target`, by default the current device."""
         names = self.kernel.arg_names
         types = (*self.types, *["constexpr"] * len(self.constants))
@@ -41,7 +41,7 @@ class Variant(NamedTuple):
         constants = dict(zip(names[len(self.types) :], values, strict=True))
         source = ASTSource(self.kernel, signature, constants)
         # Fused multiply-adds round differently from torch.
-        options = {"num_warps": NUM_WARPS, "enable_fp_fusion": False}
+        options.update(num_warps=NUM_WARPS, enable_fp_fusion=False)
         return triton.compile(source, target=target, options=options)
 
 
@@ -68,6 +68,9 @@ def _load(variant: Variant, device_index: int) -> Any:
     """A compiled kernel belongs to the device that is current when it is first indexed."""
     compiled = variant.compile()
     compiled[1, 1, 1]  # loads it and builds its C launcher, so that a failure shows now
+    if compiled.n_spills:  # left to itself, ptxas may spill a few words to save a few registers
+        compiled = variant.compile(maxnreg=255)
+        compiled[1, 1, 1]
     return compiled
 
 
