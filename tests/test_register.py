@@ -182,11 +182,23 @@ def test_slices_share_one_store_which_is_freed_with_the_dataset(kind):
     columns = [weakref.ref(status(each).store._table.columns[0].data) for each in loaders]
     assert all(column() is columns[0]() for column in columns)
     del loaders, parts
-    if kind is InMemory:
-        assert status(DataLoader(dataset[:2])).store._table.columns[0].data is columns[0]()
+    gc.collect()
+    assert status(DataLoader(dataset)).store._table.columns[0].data is columns[0]()
+    survivor = dataset[0]
     del dataset
     gc.collect()
     assert columns[0]() is None
+    assert survivor.num_nodes
+
+
+def test_stores_of_lists_that_are_gone_do_not_pile_up():
+    register()
+    dataset, stores, parts = graphs(), [], [[] for _ in range(12)]
+    for part, graph in zip(parts, dataset, strict=True):
+        part.append(graph)
+        stores.append(weakref.ref(status(DataLoader(part)).store))
+    gc.collect()
+    assert sum(store() is not None for store in stores) == 4
 
 
 def test_slices_with_different_transforms_do_not_share():

@@ -21,11 +21,10 @@ from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style, is_stock
 from ..packing.samples import is_graph
-from . import cache, datasets, rules
-from .watch import Watch
+from . import cache, datasets, lists, rules
+from .watch import KEPT_STORES, Watch
 
 T = TypeVar("T")
-_KEPT_STORES = 4  # for one dataset: under different transforms or follow_batch
 _PARTS = operator.attrgetter("_data", "slices", "transform", "_indices")
 _FREEZE = "If its samples never change, pass freeze=True to register()."
 HIDDEN_EDIT = (
@@ -56,8 +55,8 @@ def source_of(
     """Describe these rows, or all, of a dataset that has no wrapper, or raise `NotServedError`."""
     kind = type(dataset).__name__
     if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
-        watch = _watch_of(dataset)
-        return Source((watch,), lambda: dataset, len(dataset), rows, False, watch.nbytes)
+        watch, kept = lists.current(dataset)
+        return Source((watch,), lambda: dataset, len(dataset), rows, False, watch.nbytes, kept)
     if datasets.reads_as_stock(dataset):
         odd = transforms.unknown_of(dataset)
         if odd is not None and not freeze:
@@ -86,6 +85,7 @@ def forget() -> None:
     _watches.clear()
     _caches.clear()
     _held.clear()
+    lists.forget()
 
 
 _states: dict[tuple[int, type], Any] = {}
@@ -104,7 +104,7 @@ def attached(owner: Any, kind: type[T]) -> T:
 
 
 def _watch_of(root: Any) -> Watch:
-    """The record of a list or a transform. It holds `root`, so that its id stays its own."""
+    """The record of a transform. It holds `root`, so that its id stays its own."""
     watch = _watches.get(id(root))
     if watch is None or not watch.unchanged():
         watch = _watches[id(root)] = Watch([(root,)])
@@ -116,7 +116,7 @@ class _Frozen:
 
     def __init__(self) -> None:
         self.token = object()
-        self.keeper: collections.deque[Any] = collections.deque(maxlen=_KEPT_STORES)
+        self.keeper: collections.deque[Any] = collections.deque(maxlen=KEPT_STORES)
 
 
 class _Held:
@@ -137,7 +137,7 @@ class _Flat:
     """The flat tensors that an `InMemoryDataset` shares with its slices."""
 
     def __init__(self) -> None:
-        self.keeper: collections.deque[Any] = collections.deque(maxlen=_KEPT_STORES)
+        self.keeper: collections.deque[Any] = collections.deque(maxlen=KEPT_STORES)
         self.watch: Watch | None = None
         self._slices: Any = None
 

@@ -17,6 +17,7 @@ from ..kernels.cpu import watch as native
 from ..packing.objects import ATOMS
 from . import compare
 
+KEPT_STORES = 4  # for one watched dataset: under different transforms or follow_batch
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 
 

@@ -1,0 +1,54 @@
+"""Keeps the stores of lists of graphs, which cannot be weakly referenced, from loader to loader.
+
+A list's record holds neither the list nor its graphs, and ends when any of these graphs is freed.
+The graphs may outlive their list, so only the last few lists keep their stores without a loader.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from .watch import KEPT_STORES, Watch
+
+_KEPT_LISTS = 4
+
+
+class _ListWatch(Watch):
+    def __init__(self, graphs: Sequence[Any]) -> None:
+        super().__init__(graphs)
+        key, this = id(graphs), weakref.ref(self)
+
+        def end(graph: object) -> None:
+            if (watch := this()) is not None and watch.ids is not None:
+                watch.ids = None  # they may be another object's from now on
+                if _watches.get(key) is watch:
+                    _keepers.pop(key, None)
+
+        self.ids: list[int] | None = list(map(id, graphs))
+        self._references = [weakref.ref(graph, end) for graph in graphs]
+
+
+# Both by the list's id. Another list that gets the same id has to have the same graphs too.
+_watches: weakref.WeakValueDictionary[int, _ListWatch] = weakref.WeakValueDictionary()
+_keepers: dict[int, collections.deque[Any]] = {}
+
+
+def current(graphs: Sequence[Any]) -> tuple[Watch, collections.deque[Any]]:
+    """Return a watch that is the same for as long as the graphs are, and where to keep stores."""
+    key = id(graphs)
+    watch, keeper = _watches.get(key), _keepers.pop(key, None)
+    if watch is None or watch.ids != list(map(id, graphs)) or not watch.unchanged():
+        watch, keeper = _ListWatch(graphs), None
+        _watches[key] = watch
+    _keepers[key] = keeper = collections.deque(maxlen=KEPT_STORES) if keeper is None else keeper
+    for old in list(_keepers)[:-_KEPT_LISTS]:
+        _keepers.pop(old, None)
+    return watch, keeper
+
+
+def forget() -> None:
+    _watches.clear()
+    _keepers.clear()
