@@ -46,6 +46,9 @@ class Watch:
         seen: set[int] = set()
         self._walk(roots, seen, deep=True)
         self._walk(views, seen, deep=False)
+        # In the order of their addresses, they are read with fewer misses of the caches and the TLB.
+        for objects in (self._containers, self._tensors, self._views):
+            objects.sort(key=id)
         self._contents = native.contents(self._containers)
         self._versioned += self._tensors
         self._states = native.states(self._versioned, self._views)

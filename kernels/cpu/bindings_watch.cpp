@@ -39,9 +39,10 @@ struct State {
 };
 
 bool same_states(const nb::list& tensors, std::uintptr_t states) {
-  const auto name = [](const char* text) { return nb::steal(PyUnicode_InternFromString(text)); };
-  const nb::object version = name("_version"), data_ptr = name("data_ptr"), numel = name("numel"),
-                   requires_grad = name("requires_grad");
+  static const nb::handle version = PyUnicode_InternFromString("_version"),
+                          data_ptr = PyUnicode_InternFromString("data_ptr"),
+                          numel = PyUnicode_InternFromString("numel"),
+                          requires_grad = PyUnicode_InternFromString("requires_grad");
   constexpr std::size_t kAhead = 8;
   const auto* state = reinterpret_cast<const State*>(states);
   for (std::size_t i = 0, count = tensors.size(); i < count; ++i, ++state) {

@@ -9,6 +9,7 @@ namespace {
 
 using u64 = std::uint64_t;
 constexpr i64 kBlockWords = 128;
+constexpr i64 kAheadBytes = 4096;
 
 // One step of SplitMix64.
 constexpr u64 mix(u64 x) {
@@ -29,6 +30,8 @@ FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
   u64 state = 0;
   for (i64 words = size / 8; words > 0; words -= kBlockWords, state = mix(state)) {
     const i64 count = std::min(words, kBlockWords);
+    // Well ahead, and past the range's end: the next range mostly follows it.
+    for (i64 at = 0; at < 8 * count; at += 64) FASTBATCH_PREFETCH(data + kAheadBytes + at);
     for (i64 i = 0; i < count; ++i) {
       u64 word;
       std::memcpy(&word, data + 8 * i, 8);
