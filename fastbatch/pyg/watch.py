@@ -46,7 +46,7 @@ class Watch:
         seen: set[int] = set()
         self._walk(roots, seen, deep=True)
         self._walk(views, seen, deep=False)
-        # In the order of their addresses, they are read with fewer misses of the caches and the TLB.
+        # In the order of their addresses, they are read with fewer cache and TLB misses.
         for objects in (self._containers, self._tensors, self._views):
             objects.sort(key=id)
         self._contents = native.contents(self._containers)
