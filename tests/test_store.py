@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import schemas
 import torch
-from torch_geometric.data import Data
 from oracle import DEVICE, assert_same, pyg_batch
+from torch_geometric.data import Data
 
 import fastbatch
 from examples.data import random_graphs
