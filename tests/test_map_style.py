@@ -101,7 +101,7 @@ def test_a_stream_is_refused():
 def test_only_a_slow_read_shows_progress(capsys, monkeypatch):
     fastbatch.pack(Made(float, 200))
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr("fastbatch.packing.reading._SLOW_SECONDS", 0)
+    monkeypatch.setattr("fastbatch.packing.progress._SLOW_SECONDS", 0)
     fastbatch.pack(Made(float, 200))
     assert capsys.readouterr().err.endswith("[####################] 200/200 samples\n")
 

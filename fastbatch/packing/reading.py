@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ..arguments import as_indices, is_array
+from ..arguments import as_indices
 from ..kernels import reference
-from ..kernels.cpu.watch import digests
 from . import transforms
-from .objects import ATOMS, deeper
+from .fingerprint import fingerprint
+from .objects import deeper
+from .progress import Progress
 from .randomness import RandomnessWatch
 from .samples import is_graph
 
 _BLOCK = 64  # samples; between two, progress is shown
-_SLOW_SECONDS = 2.0
 
 
 class Leaf(NamedTuple):
@@ -91,7 +90,7 @@ def read(name: str, dataset: Any, rows: Tensor | None, freeze: bool) -> list[Any
     for leaf in () if freeze else found:
         transforms.require_deterministic(name, leaf.dataset)
     samples: list[Any] = [None] * len(dataset if rows is None else rows)
-    with _Progress(len(samples)) as progress:
+    with Progress(len(samples)) as progress:
         for data, own, places in found:
             wanted = list(range(len(data))) if own is None else own.tolist()
             values = _read_leaf(name, data, wanted, freeze, progress)
@@ -102,7 +101,7 @@ def read(name: str, dataset: Any, rows: Tensor | None, freeze: bool) -> list[Any
 
 
 def _read_leaf(
-    name: str, data: Any, rows: list[int], freeze: bool, progress: _Progress
+    name: str, data: Any, rows: list[int], freeze: bool, progress: Progress
 ) -> list[Any]:
     if is_in_memory(data):
         from ..pyg import datasets
@@ -111,10 +110,10 @@ def _read_leaf(
     watch = None if freeze or type(data) in (list, tuple) else RandomnessWatch(name, data)
     # The first sample may set things up. The next are looked at closely, and end a hopeless read.
     samples = _fetch(name, data, rows[:1])
-    first = [_fingerprint(sample, set()) for sample in samples]
+    first = fingerprint(samples)
     with watch.closely() if watch else contextlib.nullcontext():
         samples += _fetch(name, data, rows[1:_BLOCK])
-    if [_fingerprint(sample, set()) for sample in samples[:1]] != first:
+    if fingerprint(samples[:1]) != first:
         raise ValueError(
             f"Reading more of {name} changed sample {rows[0]}: it reuses a buffer, so all samples "
             "would be the last one. Return a copy from __getitem__."
@@ -127,34 +126,6 @@ def _read_leaf(
     if watch:
         watch.check()
     return samples
-
-
-def _fingerprint(value: Any, seen: set[int]) -> Any:
-    """What a sample holds now, as far as it can be compared cheaply."""
-    if type(value) in ATOMS:
-        return repr(value)  # NaN would differ from itself
-    if is_array(value):
-        return hash(value.tobytes())
-    if (
-        type(value) is Tensor
-        and value.layout == torch.strided
-        and value.is_cpu
-        and not value.is_nested
-    ):
-        data = value.detach().resolve_conj().resolve_neg().contiguous()
-        return int(digests(as_indices([data.data_ptr()]), as_indices([data.nbytes])))
-    # The limit on containers also ends a cycle, which packing then reports.
-    if (
-        len(seen) > _BLOCK
-        or id(value) in seen
-        or not (is_graph(value) or isinstance(value, Mapping | list | tuple))
-    ):
-        return None
-    seen.add(id(value))
-    items = (
-        value.stores if is_graph(value) else value.values() if isinstance(value, Mapping) else value
-    )
-    return [_fingerprint(item, seen) for item in items]
 
 
 def _fetch(name: str, data: Any, rows: list[int]) -> list[Any]:
@@ -173,30 +144,3 @@ def _fetch(name: str, data: Any, rows: list[int]) -> list[Any]:
             error.add_note(f"fastbatch was reading sample {row} of {type(data).__name__}.")
         raise
     return samples
-
-
-class _Progress:
-    """A bar on stderr, once reading has proved slow."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._done, self._shown = total, 0, False
-        self._due = time.monotonic() + _SLOW_SECONDS
-
-    def __enter__(self) -> _Progress:
-        return self
-
-    def advance(self, samples: int) -> None:
-        self._done += samples
-        if time.monotonic() >= self._due:
-            self._draw("")
-
-    def __exit__(self, *error: object) -> None:
-        if self._shown:
-            self._draw("\n")
-
-    def _draw(self, end: str) -> None:
-        bar = "#" * (20 * self._done // self._total)
-        text = f"\rPacking [{bar:<20}] {self._done:,}/{self._total:,} samples"
-        print(text, end=end, file=sys.stderr, flush=True)
-        # A log file keeps every redraw.
-        self._shown, self._due = True, time.monotonic() + (0.2 if sys.stderr.isatty() else 10)

@@ -41,7 +41,7 @@ class _View(NamedTuple):
     store: Store | None
 
 
-class _Held:
+class _LoaderState:
     """Keeps a loader's store for as long as the loader lives."""
 
     view: _View | None = None
@@ -76,7 +76,7 @@ class Server:
     def serve(self, loader: Any) -> tuple[Store, Request]:
         """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
         request = self.request(loader)
-        packed, held = self._packed.get(request.key), attached(loader, _Held)
+        packed, held = self._packed.get(request.key), attached(loader, _LoaderState)
         view, held.view = held.view, None
         if packed is None:
             view = None  # frees the outdated store first

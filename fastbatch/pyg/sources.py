@@ -120,6 +120,8 @@ class _Frozen:
 
 
 class _Held:
+    """The token of a frozen object that cannot be weakly referenced."""
+
     def __init__(self, item: Any) -> None:
         self.item = item
 
@@ -145,15 +147,20 @@ class _Flat:
         data, slices = dataset._data, dataset.slices
         if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
             self.keeper.clear()
-            cuts = {
-                id(data[key]): (rules.cat_dim(key), offsets)
-                for key, offsets in (
-                    slices if slices and rules.is_plain(type(data)) else {}
-                ).items()
-                if key in data and type(offsets) is Tensor and offsets.shape == (dataset.len() + 1,)
-            }
-            self.watch, self._slices = Watch([data, slices], cuts), slices
+            self.watch, self._slices = Watch([data, slices], _cuts(dataset)), slices
         return self.watch
+
+
+def _cuts(dataset: Any) -> dict[int, tuple[int, Tensor]]:
+    """Where plain `Data`'s flat tensors are cut into samples. See `Watch`."""
+    data, shape = dataset._data, (dataset.len() + 1,)
+    if not dataset.slices or not rules.is_plain(type(data)):
+        return {}
+    return {
+        id(data[key]): (rules.cat_dim(key), offsets)
+        for key, offsets in dataset.slices.items()
+        if key in data and type(offsets) is Tensor and offsets.shape == shape
+    }
 
 
 class _Cache:

@@ -1,0 +1,44 @@
+"""A record of what a sample holds, to notice that it changes later."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import as_indices, is_array
+from ..kernels.cpu.watch import digests
+from .objects import ATOMS
+from .samples import is_graph
+
+_CONTAINERS = 64  # at most are opened; this also ends a cycle, which packing then reports
+
+
+def fingerprint(sample: Any) -> Any:
+    """Return a value that differs if the sample's numbers, strings or host tensors do."""
+    opened: set[int] = set()
+
+    def visit(value: Any) -> Any:
+        if type(value) in ATOMS:
+            return repr(value)  # NaN would differ from itself
+        if is_array(value):
+            return hash(value.tobytes())
+        if type(value) is Tensor:
+            return _digest(value)
+        is_container = is_graph(value) or isinstance(value, Mapping | list | tuple)
+        if not is_container or len(opened) > _CONTAINERS or id(value) in opened:
+            return None
+        opened.add(id(value))
+        items = value.stores if is_graph(value) else value
+        return [visit(item) for item in (items.values() if isinstance(items, Mapping) else items)]
+
+    return visit(sample)
+
+
+def _digest(tensor: Tensor) -> int | None:
+    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested:
+        return None
+    data = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return int(digests(as_indices([data.data_ptr()]), as_indices([data.nbytes])))
