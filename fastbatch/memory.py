@@ -18,7 +18,8 @@ _ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is ca
 def nbytes(tensors: Iterable[Tensor]) -> int:
     """Count the tensors' bytes, those that overlap only once."""
     groups: list[list[int]] = []  # of extents that overlap: start, end, the tensors' own bytes
-    for low, high, size in sorted({_extent(t) for t in tensors if t.numel()}):
+    extents = {(t.data_ptr(), t.data_ptr() + span(t), t.nbytes) for t in tensors if t.numel()}
+    for low, high, size in sorted(extents):
         if groups and low < groups[-1][1]:
             groups[-1][1:] = max(groups[-1][1], high), groups[-1][2] + size
         else:
@@ -27,10 +28,12 @@ def nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(min(high - low, size) for low, high, size in groups)
 
 
-def _extent(tensor: Tensor) -> tuple[int, int, int]:
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    low = tensor.data_ptr()
-    return low, low + (reach + 1) * tensor.element_size(), tensor.nbytes
+def span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.element_size()
 
 
 def free_bytes(device: torch.device) -> int | None:

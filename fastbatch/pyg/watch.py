@@ -14,6 +14,7 @@ from torch_geometric.data.storage import BaseStorage
 
 from ..arguments import as_indices, is_array
 from ..kernels.cpu import watch as native
+from ..memory import span
 from ..packing.objects import ATOMS
 from . import compare
 
@@ -61,7 +62,7 @@ class Watch:
             if tensor.is_cpu and tensor.numel() and tensor.data_ptr():
                 pieces = _pieces(tensor, *cuts[id(tensor)]) if cuts and id(tensor) in cuts else []
                 by_sample += pieces
-                whole += [] if pieces else [(tensor.data_ptr(), _span(tensor))]
+                whole += [] if pieces else [(tensor.data_ptr(), span(tensor))]
         self._whole = _digested(*_merged(whole))
         self._by_sample = [_digested(*piece) for piece in by_sample]
 
@@ -119,14 +120,6 @@ class Watch:
             pending += item
 
 
-def _span(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to past its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.element_size()
-
-
 def _pieces(tensor: Tensor, dim: int, offsets: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Each sample's addresses and sizes, for each outer part; none if samples interleave."""
     dim, counts = dim % tensor.dim(), offsets.diff()
@@ -134,7 +127,7 @@ def _pieces(tensor: Tensor, dim: int, offsets: Tensor) -> list[tuple[Tensor, Ten
     if not inside or dim > 1 or (dim == 1 and len(tensor) > 4):
         return []
     parts = tensor.unbind() if dim else [tensor]
-    step, row = parts[0].stride(0) * tensor.element_size(), _span(parts[0][:1])
+    step, row = parts[0].stride(0) * tensor.element_size(), span(parts[0][:1])
     if step < row:
         return []
     sizes = ((counts - 1) * step + row) * (counts > 0)
