@@ -6,18 +6,30 @@ import typing
 from .default import collate, use
 from .loaders.loader import Loader
 from .packing.pack import pack
+from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
 from .sampling.sampler import Sampler
 from .store import Store
 
-__all__ = ["Loader", "Sampler", "Store", "collate", "pack", "permutation", "use"]
+__all__ = [
+    "DistributedSampler",
+    "Loader",
+    "RandomSampler",
+    "Sampler",
+    "Store",
+    "collate",
+    "pack",
+    "permutation",
+    "use",
+]
 __version__ = "0.1.0"
 
 if typing.TYPE_CHECKING:
+    from . import lightning as lightning
     from . import pyg as pyg
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "pyg":  # on first use, since it imports PyG
-            return importlib.import_module(".pyg", __name__)
+        if name in ("lightning", "pyg"):  # on first use, since they import their namesakes
+            return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,11 +4,18 @@ A position is split into `high * 2**low_bits + low`, with `high < radix`. Each o
 drives one Feistel round: even rounds add a hash of `high` to `low`, odd rounds a hash of `low` to
 `high`. The result is a bijection of a near-square domain that is slightly larger than `n`; a value
 that lands past `n` goes through the network again.
+
+Weighted draws are a shuffle too, of 2**62 *tickets*. Each sample holds a run of tickets as long as
+its weight. An epoch draws so few of them that this is drawing with replacement.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 ROUNDS = 8
 MAX_SAMPLES = 2**62  # both halves then fit 31 bits, so their sums fit 32
@@ -24,6 +31,19 @@ class Order(NamedTuple):
     low_bits: int = 0
     radix: int = 0
     keys: tuple[int, ...] = ()
+    step: int = 1  # from one position that is read to the next: the number of ranks
+    # Each sample's first ticket, as int64 [samples], on the host and on the device that samples.
+    tickets: Mapping[torch.device, Tensor] | None = None
+
+    def last(self, start: int, count: int) -> int:
+        """The last of `count` positions. It alone may pass `n`, as padding, and then wraps."""
+        return (start + (count - 1) * self.step) % max(self.n, 1)
+
+    def holders(self, device: torch.device) -> tuple[int, int]:
+        """The address and the length of the tickets on `device`, or zeros."""
+        if self.tickets is None:
+            return 0, 0
+        return self.tickets[device].data_ptr(), len(self.tickets[device])
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:

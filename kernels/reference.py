@@ -13,13 +13,15 @@ _LOW_32 = 2**32 - 1
 
 
 def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor:
-    """Return positions `start` to `start + count` of `order`, as int64 `[count]`."""
+    """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     # On the host: a device would be waited for at each step of the walk.
-    values = torch.arange(start, start + count, device="cpu")
+    values = (start + torch.arange(count, device="cpu") * order.step) % max(order.n, 1)
     walking = torch.arange(count if order.keys else 0, device="cpu")
     while len(walking):
         values[walking] = moved = _feistel(order, values[walking])
         walking = walking[moved >= order.n]
+    if order.tickets is not None:
+        values = torch.searchsorted(order.tickets[values.device], values, right=True) - 1
     return values.to(device)
 
 

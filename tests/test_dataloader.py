@@ -1,20 +1,13 @@
 """`Store.dataloader`, alone and under the frameworks that insist on a `DataLoader`."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from launch import run_ranks
 from oracle import assert_same
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import fastbatch
 from examples.data import random_rows
-
-TESTS = Path(__file__).parent
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory'")
@@ -46,14 +39,7 @@ def test_it_starts_no_workers():
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 def test_two_processes_see_each_sample_once_an_epoch(framework, tmp_path):
     pytest.importorskip(framework)
-    paths = [str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launch, TESTS / "train_two_ranks.py", framework, tmp_path]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    first, second = run_ranks(2, "frameworks", tmp_path, framework)
     for ours, theirs in zip(first["epochs"], second["epochs"], strict=True):
         assert sorted(ours + theirs) == list(range(48))
     assert first["epochs"][0] != first["epochs"][1]

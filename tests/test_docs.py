@@ -13,7 +13,11 @@ from torch_geometric.loader import DataLoader
 import fastbatch
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = {name: getattr(m, name) for m in (fastbatch, fastbatch.pyg) for name in m.__all__}
+PUBLIC = {
+    name: getattr(m, name)
+    for m in (fastbatch, fastbatch.pyg, fastbatch.lightning)
+    for name in m.__all__
+}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import SequentialSampler
 
 from ..kernels import cuda
 from ..packing.pack import pack
+from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
+from ..sampling.share import Uneven
 from .dataloader import drop_worker_options
+from .orders import ForeignOrder
 
-_REFUSED = {
-    "sampler": "Use fastbatch.pack(data).dataloader(batch_size, sampler=...).",
-    "batch_sampler": "Use fastbatch.pack(data).dataloader(batch_sampler=...).",
-    "collate_fn": "Batches are those of the stock collation: pass batch_transform= to change them.",
-}
+
+class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
+    """Lightning's `overfit_batches` tells by this class that a loader does not shuffle."""
 
 
 class Loader:
@@ -28,6 +30,9 @@ class Loader:
     Args:
         data_or_store: Whatever `pack` takes. It stays in `.dataset`, and its store in `.store`.
         batch_size, shuffle, seed, drop_last, generator: As for `Sampler`, which is `.sampler`.
+        distributed, rank, world_size, uneven, weights, num_samples: As for `Sampler` too.
+        sampler, batch_sampler: Any of torch's, or your own, in place of that `Sampler`. They cost
+            Python for each index.
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
         batch_transform: Runs on each batch, on the device; what it returns is yielded.
         **pack_options: Those of `pack`. `num_workers` and its like are accepted and ignored.
@@ -36,7 +41,6 @@ class Loader:
     [{'x': tensor([0, 1])}, {'x': tensor([2])}]
     """
 
-    batch_sampler = None
     collate_fn = None
     num_workers = 0
     prefetch_factor = None
@@ -56,60 +60,125 @@ class Loader:
         seed: int | None = None,
         drop_last: bool = False,
         generator: torch.Generator | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Uneven = "pad",
+        weights: Any = None,
+        num_samples: int | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         pin_memory: bool = False,
         batch_transform: Callable[[Any], Any] | None = None,
         **pack_options: Any,
     ) -> None:
         if data_or_store is None:
             data_or_store = pack_options.pop("dataset", None)  # DataLoader's name for it
-        for name, way_out in _REFUSED.items():
-            if pack_options.pop(name, None) is not None:
-                raise TypeError(f"Loader does not take {name}=. {way_out}")
-        if batch_transform is not None and not callable(batch_transform):
-            raise TypeError(f"batch_transform must be callable, not {batch_transform!r}.")
-        drop_worker_options(pack_options)
-        if unknown := sorted(pack_options.keys() - set(pack.__kwdefaults__ or ())):
-            raise TypeError(f"Loader got unexpected arguments: {', '.join(unknown)}.")
+        check_options("Loader", batch_transform, pack_options)
         self.batch_transform = batch_transform
         self.dataset, self.generator, self.pin_memory = data_or_store, generator, bool(pin_memory)
         self.store = pack(data_or_store, **pack_options)
-        self.sampler = Sampler(
-            self.store,
-            batch_size,
-            bool(shuffle),
-            seed=seed,
-            drop_last=drop_last,
-            # Only Triton reads indices on the device; torch would have to fetch them back.
-            device=None if self.store.backend == "triton" else "cpu",
-            generator=generator,
+        self.sampler: Any
+        self.batch_sampler: Any = None
+        self._foreign: ForeignOrder | None = None
+        ordering: dict[str, Any] = {
+            "seed": seed,
+            "rank": rank,
+            "world_size": world_size,
+            "weights": weights,
+            "num_samples": num_samples,
+        }
+        if sampler is None and batch_sampler is None:
+            self.sampler = (Sampler if shuffle or weights is not None else _InOrder)(
+                self.store,
+                batch_size,
+                bool(shuffle),
+                drop_last=drop_last,
+                # Only Triton reads indices on the device; torch would have to fetch them back.
+                device=None if self.store.backend == "triton" else "cpu",
+                generator=generator,
+                distributed=distributed,
+                uneven=uneven,
+                **ordering,
+            )
+            return
+        ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
+        if clashes := [f"{name}=" for name, value in ordering.items() if value is not None]:
+            raise ValueError(f"A sampler decides the order, so it excludes {', '.join(clashes)}.")
+        self._foreign = ForeignOrder.of(
+            len(self.store), sampler, batch_sampler, batch_size, drop_last, distributed
         )
+        self.sampler, self.batch_sampler = self._foreign.source, self._foreign.batches
 
     @property
-    def batch_size(self) -> int:
-        return self.sampler.batch_size
+    def batch_size(self) -> int | None:
+        return getattr(self._batcher, "batch_size", None)
 
     @property
     def drop_last(self) -> bool:
-        return self.sampler.drop_last
+        return getattr(self._batcher, "drop_last", False)
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
-        self.sampler.set_epoch(epoch)
+        self._order.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """Return how far the latest pass has come. See `Sampler.state_dict`."""
+        return self._order.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
+        self._order.load_state_dict(state)
 
     def __len__(self) -> int:
-        return len(self.sampler)
+        return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, transform = self._batches(), self.batch_transform
-        return batches if transform is None else (transform(batch) for batch in batches)
+        # In each loop a batch is counted once it exists, so one that raises is not lost.
+        make = self._maker()
+        if self._foreign is not None:
+            for progress, indices in self._foreign.one_pass():
+                batch = make(indices)
+                progress.done += 1
+                yield batch
+        elif self.store.backend == "triton":
+            for share, indices in self.sampler._with_twins():
+                batch = make(indices)
+                share.done += 1
+                yield batch
+        else:  # host indices need no twins
+            for share, _, batches in self.sampler._chunks():
+                for indices in batches:
+                    batch = make(indices)
+                    share.done += 1
+                    yield batch
 
-    def _batches(self) -> Iterator[Any]:
-        store = self.store
-        collate: Any = store.collate
+    @property
+    def _order(self) -> Sampler | ForeignOrder:
+        return self.sampler if self._foreign is None else self._foreign
+
+    @property
+    def _batcher(self) -> object:
+        return self.sampler if self._foreign is None else self.batch_sampler
+
+    def _maker(self) -> Callable[[Any], Any]:
+        """Return the function from indices to what is yielded."""
+        store, transform = self.store, self.batch_transform
+        collate: Callable[[Any], Any] = store.collate
         if self.pin_memory and store.device.type == "cpu" and cuda.available():
             collate = functools.partial(store._collate, finish=cuda.pin)
-        if store.backend == "triton":
-            yield from map(collate, self.sampler)
-        else:  # host indices need no twins
-            for _, batches in self.sampler._chunks():
-                yield from map(collate, batches)
+        return collate if transform is None else lambda indices: transform(collate(indices))
+
+
+def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:
+    """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
+    if options.pop("collate_fn", None) is not None:
+        raise TypeError(
+            f"{name} does not take collate_fn=. Batches are those of the stock collation: pass "
+            "batch_transform= to change them."
+        )
+    if batch_transform is not None and not callable(batch_transform):
+        raise TypeError(f"batch_transform must be callable, not {batch_transform!r}.")
+    drop_worker_options(options)
+    if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
+        raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")

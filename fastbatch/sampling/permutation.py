@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from .. import backends
@@ -36,3 +37,9 @@ def permutation(
     where = as_device(device)
     _, sample = backends.start(backend, where, lambda kernels: kernels.sample)
     return sample(order, start, count, where)
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """Draw one seed from `generator`, on whatever device, or from torch's global one."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,17 @@ from torch import Tensor
 from .. import backends, twins
 from ..arguments import Device, as_device, integer
 from ..kernels import cuda
+from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
 from ..store import Store
+from .epochs import Course, Epochs, State
 from .permutation import MAX_SEED
+from .ranks import Ranks
+from .share import Share, Uneven, as_uneven
+from .weights import first_tickets
 
 # Indices are made ahead, in chunks: large enough to hide a launch, too small to stall a step.
-_CHUNK_INDICES = 16_384
+CHUNK_INDICES = 16_384
 _CHUNK_BATCHES = 128
 
 
@@ -23,17 +29,26 @@ class Sampler:
     """Yields int64 index tensors `[batch_size]`: consecutive slices of the epoch's order.
 
     Each pass that delivers a batch uses up an epoch, finished or not, so the next pass has a new
-    order. Memory does not grow with the number of samples.
+    order. Memory does not grow with the number of samples, except by 8 bytes for each weight.
 
     Args:
         store_or_n: A store, or a number of samples.
-        batch_size: The last batch of an epoch may be shorter, unless `drop_last`.
+        batch_size: Of one rank. The last batch of an epoch may be shorter, unless `drop_last`.
         shuffle: Whether the order is `permutation(n, seed=seed, epoch=epoch)` or `range(n)`.
         seed: From 0 to 2**64 - 1. `None` draws one from `generator`, or torch's global one.
         device: Where the indices are made: by default with the store, or else on the CPU.
+        distributed: `True` gives each rank of the process group `order[rank::world_size]`, under
+            rank 0's seed; every rank must make the sampler. `False` gives each rank everything.
+            In a group of several ranks, `None` raises.
+        rank, world_size: The same shares with no communication. `seed=None` then means 0.
+        uneven: Where the ranks do not divide the samples: "pad" repeats the first few, "drop"
+            leaves out the last few, and "keep" gives each sample once, for evaluation.
+        weights: `[n]`. Each epoch draws `num_samples`, by default `n`, with replacement.
 
     >>> [indices.tolist() for indices in fastbatch.Sampler(5, 2)]
     [[0, 1], [2, 3], [4]]
+    >>> [indices.tolist() for indices in fastbatch.Sampler(5, 2, rank=1, world_size=2)]
+    [[1, 3], [0]]
     """
 
     def __init__(
@@ -46,6 +61,12 @@ class Sampler:
         drop_last: bool = False,
         device: Device | None = None,
         generator: torch.Generator | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Uneven = "pad",
+        weights: Any = None,
+        num_samples: int | None = None,
     ) -> None:
         if isinstance(store_or_n, Store):
             self._store: Store | None = store_or_n
@@ -61,38 +82,136 @@ class Sampler:
             self.device = as_device("cpu" if device is None else device)
         self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
-        self.seed = _draw_seed(generator) if seed is None else integer("seed", seed, 0, MAX_SEED)
-        self.epoch = 0  # of the next pass
+        self._uneven, self._ranks = as_uneven(uneven), Ranks(distributed, rank, world_size)
+        self._length, self._tickets = self._n, None
+        if num_samples is not None:
+            if weights is None:
+                raise ValueError("num_samples counts weighted draws. Pass weights= too.")
+            self._length = integer("num_samples", num_samples, 1, MAX_SAMPLES)
+        if weights is not None:
+            tickets = first_tickets(weights, self._n)
+            self._tickets = {HOST: tickets, self.device: tickets.to(self.device)}
+        if self._ranks.known:
+            len(self)  # raises now what the first batch would
+        random = self.shuffle or weights is not None
+        self._epochs = Epochs(self._ranks.first_seed(seed, generator, random))
+        self._asked_seed = self.seed if seed is not None and random else None
         self._beside = self._store is not None and self._store.device == self.device
         backend = self._store.backend if self._store is not None and self._beside else None
         _, self._sample = backends.start(backend, self.device, lambda kernels: kernels.sample)
+        self._agree()
+
+    @property
+    def seed(self) -> int:
+        return self._epochs.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._epochs.seed = integer("seed", seed, 0, MAX_SEED)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass."""
+        return self._epochs.next
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epochs.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the epoch of the next pass to deliver a batch. Later ones count on."""
-        self.epoch = integer("epoch", epoch, 0, MAX_SEED)
+        """Make `epoch` the epoch of the next pass to deliver a batch. Later ones count on.
+
+        A loaded state keeps its position if it is of this epoch, and loses it otherwise.
+        """
+        self._epochs.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """Return how far the latest pass has come: a few plain values, the same on every rank.
+
+        >>> first, second = fastbatch.Sampler(5, 2), fastbatch.Sampler(5, 3)
+        >>> next(iter(first))
+        tensor([0, 1])
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [tensor([2, 3, 4])]
+        """
+        return self._state(0)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, in O(1), at any batch size and world size.
+
+        A finished pass resumes empty under `set_epoch` of its epoch, and otherwise at the next.
+        """
+        self._epochs.load(self._course, state)
 
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
-        return (self._n + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        """This rank's batches in a whole epoch, also after a resume."""
+        return len(self._share(0))
 
     def __iter__(self) -> Iterator[Tensor]:
-        for chunk, batches in self._chunks():
+        for share, indices in self._with_twins():
+            share.done += 1
+            yield indices
+
+    @property
+    def _course(self) -> Course:
+        order = "weighted" if self._tickets else "shuffled" if self.shuffle else "sequential"
+        return Course(order, self._n, self._length)
+
+    def _state(self, back: int) -> State:
+        """The state as it was `back` batches ago."""
+        return self._epochs.save(self._course, back)
+
+    def _share(self, start: int) -> Share:
+        place = self._ranks.place()
+        return Share(self._length, start, place, self.batch_size, self._uneven, self.drop_last)
+
+    def _settings(self) -> dict[str, object]:
+        """What all ranks must agree in."""
+        return {
+            "the number of samples": self._n,
+            "the order": self._course.order,
+            "num_samples": self._length,
+            "batch_size": self.batch_size,
+            "drop_last": self.drop_last,
+            "uneven": self._uneven,
+            "seed": self._asked_seed,
+            "the checksum of weights": self._tickets and int(self._tickets[HOST].sum()),
+        }
+
+    def _agree(self) -> None:
+        self._epochs.seed = self._ranks.agreed(self.seed, self._settings, self.device)
+
+    def _with_twins(self) -> Iterator[tuple[Share, Tensor]]:
+        """`_chunks`, a batch at a time, each ready for any stream and known to `collate`."""
+        for share, chunk, batches in self._chunks():
             for position, indices in enumerate(batches):
                 chunk.fence.join()
                 twins.register(indices, chunk, position)
-                yield indices
+                yield share, indices
 
-    def _chunks(self) -> Iterator[tuple[twins.Chunk, tuple[Tensor, ...]]]:
-        """Make one pass. Nothing is read or changed before the first `next`."""
-        end = min(self._n, len(self) * self.batch_size)
-        if not end:
+    def _chunks(self) -> Iterator[tuple[Share, twins.Chunk, tuple[Tensor, ...]]]:
+        """Make one pass. Nothing is read or changed before the first `next`.
+
+        The caller adds each batch to the share's `done`, just before it hands that batch out.
+        """
+        self._agree()
+        share = self._share(self._epochs.start)
+        if not share.steps and not share.start:
             return
-        size = min(self.batch_size, end)
-        order = shuffled(self._n, self.seed, self.epoch) if self.shuffle else Order(self._n)
-        self.epoch = (self.epoch + 1) & MAX_SEED
-        step = size * max(1, min(_CHUNK_BATCHES, _CHUNK_INDICES // size))
-        for start in range(0, end, step):
-            yield self._chunk(order, start, min(step, end - start), size)
+        order = self._order(self._epochs.begin(share))._replace(step=share.ranks)
+        for first, count in share.runs():
+            size = min(self.batch_size, count)
+            step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
+            for made in range(0, count, step):
+                start = share.start + share.rank + (first + made) * share.ranks
+                yield share, *self._chunk(order, start, min(step, count - made), size)
+        share.done = share.steps  # a rank may have a step less than others
+
+    def _order(self, epoch: int) -> Order:
+        if self._tickets is not None:
+            return shuffled(MAX_SAMPLES, self.seed, epoch)._replace(tickets=self._tickets)
+        return shuffled(self._n, self.seed, epoch) if self.shuffle else Order(self._n)
 
     @torch.inference_mode(False)  # inference tensors have no version to show an edit by
     def _chunk(
@@ -108,8 +227,3 @@ class Sampler:
         # Unlike split, this gives each piece a version of its own.
         pieces = indices.unsafe_split(size)
         return twins.Chunk(order, start, count, size, owner, plans, fence), tuple(pieces)
-
-
-def _draw_seed(generator: torch.Generator | None) -> int:
-    device = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))

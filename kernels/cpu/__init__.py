@@ -13,7 +13,7 @@ import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
-from ..order import Order
+from ..order import ROUNDS, Order
 from ..table import DENSE, Column, Kind, Plan, Table
 
 # The dtypes that can be shifted, in the order of `Number` in kernels.h.
@@ -30,11 +30,10 @@ HOST = torch.device("cpu")
 
 
 def sample(order: Order, start: int, count: int, device: torch.device = HOST) -> Tensor:
-    """Return positions `start` to `start + count` of `order`, as int64 `[count]`."""
-    if not order.keys:
-        return torch.arange(start, start + count, device=device)
+    """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     out = torch.empty(count, dtype=torch.int64, device=HOST)
-    native.sample(*order, start, count, out.data_ptr())
+    network = order.n, order.low_bits, order.radix, order.keys or (0,) * ROUNDS
+    native.sample(*network, order.step, *order.holders(HOST), start, count, out.data_ptr())
     return out.to(device)
 
 

@@ -147,9 +147,10 @@ NB_MODULE(_fastbatch_cpu, m) {
   // A plan lives as long as its batch, which a program may hold until it exits.
   nb::set_leak_warnings(false);
 
-  m.def("sample", [](i64 n, u32 low_bits, u32 radix, std::array<u32, 8> keys, i64 start, i64 count,
-                     Address out) {
-    run(count * 8, [&] { sample({n, low_bits, radix, keys}, start, count, at<i64>(out)); });
+  m.def("sample", [](i64 n, u32 low_bits, u32 radix, std::array<u32, 8> keys, i64 step,
+                     Address tickets, i64 holders, i64 start, i64 count, Address out) {
+    const Order order{n, low_bits, radix, keys, step, at<i64>(tickets), holders};
+    run(count * 8, [&] { sample(order, start, count, at<i64>(out)); });
   });
 
   m.def("extremes", [](int number, Address data, i64 outer, i64 width, Address offsets, i64 count,

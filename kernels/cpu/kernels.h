@@ -27,8 +27,11 @@ using u32 = std::uint32_t;
 // See kernels/order.py.
 struct Order {
   i64 n;
-  u32 low_bits, radix;
+  u32 low_bits, radix;  // a radix of 0 is the identity
   std::array<u32, 8> keys;
+  i64 step;
+  const i64* tickets;  // may be null
+  i64 holders;
 };
 
 void sample(const Order& order, i64 start, i64 count, i64* out);

@@ -33,28 +33,48 @@ FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
   for (int i = 0; i < count; ++i) values[i] = i64(high[i]) << bits | low[i];
 }
 
+void shuffle(const Order& order, i64* out, int walking) {
+  i64 values[kBlock];
+  int places[kBlock];
+  for (int i = 0; i < walking; ++i) {
+    places[i] = i;
+    values[i] = out[i];
+  }
+  while (walking > 0) {
+    feistel(order, values, walking);
+    int kept = 0;
+    for (int i = 0; i < walking; ++i) {
+      out[places[i]] = values[i];
+      if (values[i] >= order.n) {
+        places[kept] = places[i];
+        values[kept++] = values[i];
+      }
+    }
+    walking = kept;
+  }
+}
+
+// Tickets -> the samples that hold them. The searches go in step, so their cache misses overlap.
+void find_holders(const Order& order, i64* values, int count) {
+  i64 found[kBlock] = {};
+  for (i64 span = order.holders; span > 1; span -= span / 2) {
+    const i64 half = span / 2;
+    for (int i = 0; i < count; ++i)
+      found[i] += half * (order.tickets[found[i] + half] <= values[i]);
+  }
+  std::copy_n(found, count, values);
+}
+
 }  // namespace
 
 void sample(const Order& order, i64 start, i64 count, i64* out) {
-  i64 values[kBlock], places[kBlock];
   for (i64 done = 0; done < count; done += kBlock) {
-    int walking = int(std::min<i64>(kBlock, count - done));
-    for (int i = 0; i < walking; ++i) {
-      places[i] = done + i;
-      values[i] = start + done + i;
-    }
-    while (walking > 0) {
-      feistel(order, values, walking);
-      int kept = 0;
-      for (int i = 0; i < walking; ++i) {
-        out[places[i]] = values[i];
-        if (values[i] >= order.n) {
-          places[kept] = places[i];
-          values[kept++] = values[i];
-        }
-      }
-      walking = kept;
-    }
+    const int size = int(std::min<i64>(kBlock, count - done));
+    i64* values = out + done;
+    for (int i = 0; i < size; ++i) values[i] = start + (done + i) * order.step;
+    values[size - 1] %= order.n;  // padding
+    if (order.radix) shuffle(order, values, size);
+    if (order.tickets) find_holders(order, values, size);
   }
 }
 

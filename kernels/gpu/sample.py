@@ -39,6 +39,17 @@ def _feistel(values: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.
 
 
 @triton.jit
+def _holders(values: tl.tensor, tickets_ptr: tl.tensor, holders: tl.tensor) -> tl.tensor:
+    """Tickets -> the samples that hold them, by binary search."""
+    found, span = tl.zeros_like(values), tl.cast(holders, tl.int64)
+    while span > 1:
+        half = span >> 1
+        found = tl.where(tl.load(tickets_ptr + found + half) <= values, found + half, found)
+        span -= half
+    return found
+
+
+@triton.jit
 def _plan_level(
     plan_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
@@ -67,12 +78,16 @@ def _plan_level(
 def sample_kernel(
     out: tl.tensor,
     start: tl.tensor,
+    step: tl.tensor,
+    last: tl.tensor,
     count: tl.tensor,
     batch_size: tl.tensor,
     n: tl.tensor,
     low_bits: tl.tensor,
     radix: tl.tensor,
     keys: tl.tuple,
+    tickets: tl.tensor,
+    holders: tl.tensor,
     plans: tl.tensor,
     selection: tl.tensor,
     offsets: tl.tensor,
@@ -89,11 +104,14 @@ def sample_kernel(
         i = done + tl.arange(0, BLOCK)
         live = i < size
         # A lane past the end starts inside the range too, or its cycle might never come back.
-        values = start + first + tl.where(live, i, 0)
+        values = start + (first + tl.where(live, i, 0)) * step
+        values = tl.where(values < n, values, last)
         if radix != 0:
             values = _feistel(values, low_bits, radix, keys)
             while tl.max(values, 0) >= n:
                 values = tl.where(values >= n, _feistel(values, low_bits, radix, keys), values)
+        if tickets != 0:
+            values = _holders(values, pointer(tickets, tl.int64), holders)
         tl.store(pointer(out, tl.int64) + first + i, values, live)
         if plans != 0:
             tl.store(plan_ptr + i, values, live)
@@ -108,7 +126,7 @@ def sample_kernel(
         level += 1
 
 
-VARIANT = Variant(sample_kernel, (*["i64"] * 7, ("i64",) * ROUNDS, *["i64"] * 4), (BLOCK,))
+VARIANT = Variant(sample_kernel, (*["i64"] * 9, ("i64",) * ROUNDS, *["i64"] * 6), (BLOCK,))
 
 
 def sample(
@@ -119,16 +137,16 @@ def sample(
     batch_size: int = BLOCK,
     planning: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> Tensor:
-    """Return positions `start` to `start + count` of `order`, as int64 `[count]`.
+    """Return `count` positions of `order`, from `start` on, as int64 `[count]`.
 
     `planning` is the addresses of the plans, the selection and the offsets, and the levels.
     """
     out = torch.empty(count, dtype=torch.int64, device=device)
     if count:
-        n, low_bits, radix, keys = order
-        place = out.data_ptr(), start, count, batch_size
+        place = out.data_ptr(), start, order.step, order.last(start, count), count, batch_size
+        network = order.n, order.low_bits, order.radix, order.keys or (0,) * ROUNDS
         programs = -(-count // batch_size)
-        _launcher(device)(programs, *place, n, low_bits, radix, keys or (0,) * ROUNDS, *planning)
+        _launcher(device)(programs, *place, *network, *order.holders(device), *planning)
     return out
 
 

@@ -1,16 +1,15 @@
 """One rank of a run under Fabric or Accelerate. It writes down the samples that it saw."""
 
-import json
 import sys
-from pathlib import Path
 
 import torch
+from launch import report
 
 import fastbatch
 from examples.data import random_graphs
 from examples.models import GIN
 
-framework, folder = sys.argv[1:]
+folder, framework = sys.argv[1:]
 graphs = random_graphs(48, nodes=4)
 for i, graph in enumerate(graphs):
     graph.number = i
@@ -36,6 +35,4 @@ for numbers in seen["epochs"]:
         optimizer.step()
         numbers += batch.number.tolist()
 seen["after"] = next(model.parameters()).tolist()
-Path(folder, f"{torch.distributed.get_rank()}.json").write_text(json.dumps(seen))
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+report(folder, seen)

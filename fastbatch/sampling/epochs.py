@@ -1,0 +1,96 @@
+"""Which epoch comes next and where it starts; and all of that as a state to save."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from ..arguments import integer
+from .permutation import MAX_SEED
+
+STATE_FORMAT = 1
+State: TypeAlias = dict[str, Any]
+
+
+class Pass(Protocol):
+    def position(self, back: int = 0) -> int:
+        """How far the ranks have come in the epoch, or had `back` batches ago."""
+
+
+class Course(NamedTuple):
+    """What an epoch is made of. A position means nothing on another course."""
+
+    order: str  # "sequential", "shuffled", "weighted", ...
+    n: int  # samples in the dataset
+    length: int  # positions in an epoch
+
+
+class Epochs:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.next = 0  # the epoch of the next pass
+        self._loaded: tuple[int, int] | None = None  # an epoch, and the position to resume it at
+        self._latest: tuple[int, Pass] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.next = integer("epoch", epoch, 0, MAX_SEED)
+        if self._loaded is not None and self._loaded[0] != self.next:
+            self._loaded = None
+
+    @property
+    def start(self) -> int:
+        """The position at which the next pass starts."""
+        epoch, position = self._loaded or (None, 0)
+        return position if epoch == self.next else 0
+
+    def begin(self, progress: Pass) -> int:
+        """Use up the next epoch on a pass, and return it."""
+        epoch = self.next
+        self.next, self._loaded, self._latest = (epoch + 1) & MAX_SEED, None, (epoch, progress)
+        return epoch
+
+    def save(self, course: Course, back: int = 0) -> State:
+        if self._latest is None:
+            epoch, position = self._loaded or (self.next, 0)
+        else:
+            epoch, position = self._latest[0], self._latest[1].position(back)
+        place = {"seed": self.seed, "epoch": epoch, "position": position}
+        return {"format": STATE_FORMAT, **course._asdict(), **place}
+
+    def load(self, course: Course, state: Mapping[str, Any]) -> None:
+        """Take on `state`, or raise and change nothing."""
+        check_state(state, course._asdict(), ("seed", "epoch", "position"))
+        seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
+        epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
+        position = integer("The state's position", state["position"], 0, course.length)
+        self.seed, self._loaded, self._latest = seed, (epoch, position), None
+        self.next = (epoch + (0 < position == course.length)) & MAX_SEED
+
+
+_MEANINGS = {
+    "order": "the order",
+    "n": "the length of the dataset",
+    "length": "the length of an epoch",
+}
+
+
+def check_state(state: Any, same: Mapping[str, Any], others: tuple[str, ...]) -> None:
+    """Raise unless `state` is of a known format, has the values `same`, and has the `others`."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state is the dict from state_dict(), not {type(state).__name__}.")
+    if (
+        "format" in state
+        and integer("The state's format", state["format"], 1, 2**63) > STATE_FORMAT
+    ):
+        raise ValueError(
+            f"This state has format {state['format']}, and this fastbatch reads up to "
+            f"{STATE_FORMAT}. Upgrade fastbatch."
+        )
+    for key, value in same.items():
+        if key in state and state[key] != value:
+            raise ValueError(
+                f"In this state {_MEANINGS.get(key, key)} is {state[key]!r}, but here it is "
+                f"{value!r}. Load it into a loader like the one that saved it."
+            )
+    if missing := [key for key in ("format", *same, *others) if key not in state]:
+        raise ValueError(f"This is not a whole fastbatch state: it lacks {', '.join(missing)}.")

@@ -1,0 +1,67 @@
+"""One rank's part of one pass, in batches, and how much of it has been delivered."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias, get_args
+
+Uneven: TypeAlias = Literal["pad", "drop", "keep"]
+
+
+def as_uneven(uneven: Uneven) -> Uneven:
+    if not isinstance(uneven, str) or uneven not in get_args(Uneven):
+        raise ValueError(f'uneven must be "pad", "drop" or "keep", not {uneven!r}.')
+    return uneven
+
+
+class Share:
+    """Positions `start` to `length` of an epoch, dealt to the ranks in turn.
+
+    After any number of steps the ranks together have had a prefix of the epoch, so one integer
+    says how far they are, whatever their number and their batch size.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        start: int,
+        place: tuple[int, int],
+        batch_size: int,
+        uneven: Uneven,
+        drop_last: bool,
+    ) -> None:
+        self.rank, self.ranks = place
+        if uneven == "drop" and 0 < length < self.ranks:
+            raise ValueError(
+                f'With {length} samples for {self.ranks} ranks, uneven="drop" would drop them all. '
+                'Pass uneven="pad", or use fewer ranks.'
+            )
+        fewest, extra = divmod(length - start, self.ranks)
+        keeps = uneven == "keep" and not drop_last
+        most = fewest + (extra > 0 and (keeps or uneven == "pad"))
+        if drop_last:
+            most -= most % batch_size
+        self.length, self.start, self.batch_size = length, start, batch_size
+        self.count = fewest + (self.rank < extra) if keeps else most  # of this rank's samples
+        self.steps = -(-most // batch_size)  # of the busiest rank
+        # A last step that left some ranks idle would hang a collective, so the step before it
+        # passes one sample on.
+        self._lends = keeps and most > fewest >= batch_size > 1 and fewest % batch_size == 0
+        self.done = 0  # steps
+
+    def __len__(self) -> int:
+        """This rank's batches."""
+        return self.steps if self._lends else -(-self.count // self.batch_size)
+
+    def runs(self) -> list[tuple[int, int]]:
+        """This rank's samples as (first, count). In a run, only the last batch may be short."""
+        cut = self.taken(self.steps - 1) if self._lends else 0
+        return [run for run in ((0, cut), (cut, self.count - cut)) if run[1]]
+
+    def taken(self, steps: int) -> int:
+        """How many samples each rank has had after some steps, short of all."""
+        return steps * self.batch_size - (self._lends and steps == self.steps - 1)
+
+    def position(self, back: int = 0) -> int:
+        """How far the ranks have come in the epoch, or had `back` steps ago."""
+        steps = max(self.done - back, 0)
+        return self.length if steps >= self.steps else self.start + self.ranks * self.taken(steps)

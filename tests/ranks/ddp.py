@@ -1,0 +1,55 @@
+"""One rank of plain DDP. The first run is killed in its second epoch, and the next resumes it."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from launch import report
+
+import fastbatch
+
+folder, rows = Path(sys.argv[1]), torch.arange(47)
+early = {told: fastbatch.Loader(rows, 4, True, distributed=told) for told in (True, None)}
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(rank)
+early[True].sampler.seed = rank
+
+
+def outcome(make):
+    try:
+        return [batch.tolist() for batch in make()]
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+
+
+seen = {
+    "early": outcome(lambda: early[True]),
+    "early, untold": outcome(lambda: early[None]),
+    "untold": outcome(lambda: fastbatch.Sampler(47, 4)),
+    "untold sampler": outcome(lambda: fastbatch.Loader(rows, 4, sampler=range(47))),
+    "whole": outcome(lambda: fastbatch.Loader(rows, 47, distributed=False)),
+    "keep": outcome(lambda: fastbatch.Loader(rows[:13], 2, distributed=True, uneven="keep")),
+    "one sample": outcome(lambda: fastbatch.Loader(rows[:1], 4, True, distributed=True)),
+    "lengths": outcome(lambda: fastbatch.Loader(rows[rank:], 4, distributed=True)),
+    "seeds": outcome(lambda: fastbatch.Sampler(47, 4, True, seed=rank, distributed=True)),
+    "items": outcome(lambda: fastbatch.Loader(rows, 4, sampler=fastbatch.DistributedSampler(rows))),
+    "epochs": [[], [], []],
+}
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+loader, checkpoint = fastbatch.Loader(rows, 4, True, distributed=True), folder / "loader.pt"
+resumes = checkpoint.exists()
+if resumes:
+    loader.load_state_dict(torch.load(checkpoint, weights_only=True))
+for epoch in range(loader.state_dict()["epoch"], 3):
+    loader.set_epoch(epoch)
+    for step, batch in enumerate(loader):
+        model(batch[:, None].float()).sum().backward()
+        seen["epochs"][epoch].append(batch.tolist())
+        seen["state"] = loader.state_dict()
+        if not resumes and (epoch, step) == (1, 1):
+            if rank == 0:
+                torch.save(seen["state"], checkpoint)
+            report(folder, seen, kill=True)
+report(folder, seen)

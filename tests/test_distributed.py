@@ -1,0 +1,66 @@
+"""Real gloo runs, of 47 samples: on 2 ranks until they are killed, and then on 3."""
+
+import itertools
+
+import pytest
+from launch import run_ranks
+
+
+def dealt(shares):
+    """The ranks' batches of one epoch, back in the epoch's order. All take as many steps."""
+    rows = (itertools.zip_longest(*step) for step in zip(*shares, strict=True))
+    return [i for row in itertools.chain(*rows) for i in row if i is not None]
+
+
+def assert_one_epoch(order, padding=1):
+    assert sorted(order[:47]) == list(range(47))
+    assert order[47:] == order[:padding]
+
+
+def test_plain_ddp(tmp_path):
+    two = run_ranks(2, "ddp", tmp_path, killed=True)
+    three = run_ranks(3, "ddp", tmp_path)
+    for ranks in (two, three):
+        for name in ("early", "items"):
+            assert_one_epoch(dealt([rank[name] for rank in ranks]))
+        assert dealt([rank["keep"] for rank in ranks]) == list(range(13))
+        for rank in ranks:
+            assert rank["state"] == ranks[0]["state"]
+            assert rank["whole"] == [list(range(47))]
+            assert rank["one sample"] == [[0]]
+            for name in ("untold", "early, untold", "untold sampler"):
+                assert "distributed=False" in rank[name]
+            assert "Ranks 0 and 1 differ in the number of samples" in rank["lengths"]
+            assert "Ranks 0 and 1 differ in seed" in rank["seeds"]
+    before, after = (
+        [dealt([r["epochs"][e] for r in run]) for e in range(3)] for run in (two, three)
+    )
+    assert (len(before[1]), after[0]) == (16, [])
+    assert_one_epoch(before[0])
+    assert_one_epoch(before[1] + after[1], padding=2)
+    assert_one_epoch(after[2])
+    assert before[0] != after[2]
+
+
+def test_lightning(tmp_path):
+    pytest.importorskip("lightning")
+    two = run_ranks(2, "trainer", tmp_path, "2", killed=True)
+    three = run_ranks(3, "trainer", tmp_path, "3")
+
+    def epoch(ranks, name, number):
+        return dealt([[b for e, b in rank[name]["seen"] if e == number] for rank in ranks])
+
+    for ranks in (two, three):
+        for name in ("plain", "module"):
+            for number in range(3):
+                assert_one_epoch(epoch(ranks, name, number))
+            for rank in ranks:
+                assert rank[f"{name}, resumed"]["seen"] == rank[name]["seen"][7:]
+                assert rank[f"{name}, resumed"]["weight"] == ranks[0][name]["weight"]
+        evaluated = [i for rank in ranks for i in rank["module"]["evaluated"]]
+        assert sorted(evaluated) == sorted(list(range(13)) * 3)
+        assert all(rank["tiny"]["evaluated"] == [0] * 3 for rank in ranks)
+    assert len(epoch(two, "run", 1)) == 32
+    assert_one_epoch(epoch(two, "run", 1) + epoch(three, "run", 1), padding=0)
+    assert_one_epoch(epoch(three, "run", 2))
+    assert sum(len(rank["run"]["evaluated"]) for rank in three) == 2 * 13

@@ -1,0 +1,198 @@
+"""Lightning in one process. A resumed run must equal the unbroken one, whatever the checkpoint."""
+
+import logging
+import pickle
+
+import pytest
+import torch
+from oracle import DEVICE
+from recording import QUIET, model_class, saver
+
+import fastbatch
+
+L = pytest.importorskip("lightning.pytorch")
+from fastbatch.lightning import DataModule  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+ROWS, VAL = torch.arange(11), torch.arange(5)
+LIMITS = [{"max_epochs": 3}, {"max_steps": 11}]
+HOOKS = [
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+]
+
+
+def fit(data, path=None, one_cycle=False, package=L, **options):
+    model, trainer = model_class(package)(one_cycle), package.Trainer(**{**QUIET, **options})
+    trainer.fit(model, data, ckpt_path=path, weights_only=True)
+    return model
+
+
+def assert_resumes(make, folder, hooks, **options):
+    """Resume from every checkpoint. Return the unbroken run."""
+    callback = saver(options.get("package", L), folder, hooks)
+    whole = fit(make(), callbacks=[callback], **options)
+    assert callback.saved
+    for path, done in callback.saved:
+        resumed = fit(make(), path, **options)
+        assert resumed.seen == whole.seen[done:], path
+        assert torch.equal(resumed.weight, whole.weight), path
+    return whole
+
+
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"val": VAL},
+        {"val": VAL, "val_check_interval": 2},
+        {"one_cycle": True},
+        {"limit_train_batches": 3},
+        {"reload_dataloaders_every_n_epochs": 1},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_the_datamodule_resumes_from_every_checkpoint(tmp_path, limit, options):
+    options = {**options, **limit}
+    val = options.pop("val", None)
+    whole = assert_resumes(lambda: DataModule(ROWS, val, batch_size=3), tmp_path, HOOKS, **options)
+    epochs = [[i for e, batch in whole.seen if e == epoch for i in batch] for epoch in (0, 1)]
+    assert epochs[0] != epochs[1]
+    assert len(set(epochs[0])) == (9 if "limit_train_batches" in options else 11)
+
+
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+def test_a_resumed_run_resumes_again(tmp_path, limit):
+    first = saver(L, tmp_path, HOOKS[2:])
+    whole = fit(DataModule(ROWS, VAL, batch_size=3), callbacks=[first], **limit)
+    for i, (path, done) in enumerate(first.saved[4:10]):
+        second = saver(L, tmp_path / str(i), ["on_train_batch_end"])
+        fit(DataModule(ROWS, VAL, batch_size=3), path, callbacks=[second], **limit)
+        for path, more in second.saved[:6]:
+            resumed = fit(DataModule(ROWS, VAL, batch_size=3), path, **limit)
+            assert resumed.seen == whole.seen[done + more :]
+            assert torch.equal(resumed.weight, whole.weight)
+            assert resumed.evaluated[-5:] == whole.evaluated[-5:] or len(resumed.seen) < 4
+
+
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_run_that_max_steps_ended_goes_on_where_it_stopped(tmp_path, limit, steps):
+    def make():
+        return DataModule(ROWS, batch_size=3, seed=1)
+
+    whole, callback = (
+        fit(make(), **limit),
+        saver(L, tmp_path, ["on_train_epoch_end", "on_train_end"]),
+    )
+    fit(make(), max_steps=steps, callbacks=[callback])
+    for path, _ in callback.saved[-2:]:
+        assert fit(make(), path, **limit).seen == whole.seen[steps:]
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5, 20])
+def test_at_another_batch_size_the_epoch_is_finished_and_validated(tmp_path, batch_size):
+    callback = saver(L, tmp_path, HOOKS[3:])
+    whole = fit(DataModule(ROWS, VAL, batch_size=3), callbacks=[callback], max_epochs=2)
+
+    def samples(seen):
+        return [(epoch, i) for epoch, batch in seen for i in batch]
+
+    for path, done in callback.saved[:6]:
+        resumed = fit(DataModule(ROWS, VAL, batch_size=batch_size), path, max_epochs=2)
+        assert samples(resumed.seen) == samples(whole.seen[done:]), path
+        assert resumed.evaluated == VAL.tolist() * (2 if done < 4 else 1)
+
+
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+def test_a_plain_loader_resumes_from_any_step(tmp_path, limit):
+    def make():
+        return fastbatch.Loader(ROWS, 3, shuffle=True)
+
+    assert_resumes(make, tmp_path, ["on_train_batch_end"], **limit)
+
+
+def test_a_plain_loader_with_a_seed_resumes_between_epochs(tmp_path):
+    def make():
+        return fastbatch.Loader(ROWS, 3, shuffle=True, seed=1)
+
+    assert_resumes(make, tmp_path, ["on_train_epoch_end"], max_epochs=3)
+
+
+def test_it_serves_pytorch_lightning_too(tmp_path):
+    package = pytest.importorskip("pytorch_lightning")
+    options = {"package": package, "max_epochs": 2}
+    assert_resumes(lambda: DataModule(ROWS, VAL, batch_size=6), tmp_path, HOOKS[3:], **options)
+
+
+def test_each_split_is_made_once_when_it_is_needed_on_the_trainers_device():
+    calls = []
+
+    def maker(name):
+        return lambda: calls.append(name) or VAL
+
+    data = DataModule(
+        *map(maker, ["train", "val", "test", "predict"]), batch_size=2, eval_batch_size=3
+    )
+    model, trainer = (
+        model_class(L)(),
+        L.Trainer(**{**QUIET, "accelerator": DEVICE}, devices=1, max_epochs=2),
+    )
+    trainer.fit(model, data)
+    trainer.validate(model, data, verbose=False)
+    assert calls == ["train", "val"]
+    trainer.test(model, data, verbose=False)
+    assert [batch.tolist() for batch in trainer.predict(model, data)] == [[0, 1, 2], [3, 4]]
+    assert calls == ["train", "val", "test", "predict"]
+    assert model.evaluated == VAL.tolist() * 4
+    assert data.train_dataloader().store.device == trainer.strategy.root_device
+
+
+def test_transforms_reach_their_splits_and_pickle():
+    data = DataModule(
+        VAL,
+        VAL,
+        batch_size=5,
+        shuffle=False,
+        train_transform=torch.square,
+        batch_transform=torch.neg,
+    )
+    data = pickle.loads(pickle.dumps(data))
+    assert next(iter(data.train_dataloader())).tolist() == [0, -1, -4, -9, -16]
+    assert next(iter(data.val_dataloader())).tolist() == [0, -1, -2, -3, -4]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DataModule(ROWS, VAL, batch_size=3), lambda: fastbatch.Loader(ROWS, 3)]
+)
+def test_overfit_batches_repeats_one_batch(make):
+    assert fit(make(), overfit_batches=1, max_epochs=2).seen == [[0, [0, 1, 2]], [1, [0, 1, 2]]]
+
+
+def test_the_tuner_may_change_the_batch_size(tmp_path):
+    calls = []
+    data = DataModule(lambda: calls.append(1) or torch.arange(100), VAL, batch_size=1)
+    model, trainer = model_class(L)(), L.Trainer(**QUIET, max_epochs=1, default_root_dir=tmp_path)
+    size = L.tuner.Tuner(trainer).scale_batch_size(model, datamodule=data, max_trials=3)
+    model.seen.clear()
+    trainer.fit(model, data)
+    assert len(model.seen[0][1]) == size > 2
+    assert sorted(i for _, batch in model.seen for i in batch) == list(range(100))
+    assert calls == [1]
+
+
+def test_bad_input(tmp_path):
+    with pytest.raises(ValueError, match="no test data"):
+        L.Trainer(**QUIET).test(model_class(L)(), DataModule(ROWS, batch_size=2))
+    with pytest.raises(TypeError, match="unexpected arguments: shufle"):
+        DataModule(ROWS, batch_size=2, shufle=True)
+    callback = saver(L, tmp_path, ["on_train_batch_end"])
+    fit(DataModule(ROWS, batch_size=2), max_steps=1, callbacks=[callback])
+    with pytest.raises(ValueError, match="length of the dataset is 11"):
+        fit(DataModule(VAL, batch_size=2), callback.saved[0][0], max_epochs=1)
