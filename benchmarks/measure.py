@@ -64,25 +64,26 @@ def drain(batches: Iterable[Any]) -> None:
         pass
 
 
+def resident_bytes(field: str = "VmRSS") -> float:
+    """The process's resident memory, or with "VmHWM" its peak. NaN except on Linux."""
+    status = Path("/proc/self/status")
+    found = re.findall(rf"{field}:\s*(\d+)", status.read_text()) if status.exists() else []
+    return 1024 * float(found[0] if found else "nan")
+
+
 def peak_extra_bytes(run: Callable[[], Any]) -> int | None:
     """How far resident memory rises during `run`. None except on Linux with glibc."""
-
-    def read(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
     gc.collect()
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed memory would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     except OSError:
         return None
-    before = read("VmRSS")
+    before = resident_bytes()
     kept = run()
-    peak = read("VmHWM")
+    peak = resident_bytes("VmHWM")
     del kept
-    return peak - before
+    return int(peak - before)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

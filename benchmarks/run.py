@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import epochs, packing, pyg_cases
+from benchmarks import epochs, packing, pyg_cases, sampling
 from benchmarks.measure import machine
 from examples import data
 
@@ -15,7 +15,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--quick", action="store_true", help="fewer rounds, on less data")
-    parser.add_argument("--only", choices=["epochs", "pyg", "packing"], help="one group of tables")
+    parser.add_argument(
+        "--only", choices=["epochs", "pyg", "packing", "sampling"], help="one group of tables"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     names = ("MUTAG", "NCI1", "letter") if options.quick else (*data.GRAPH_SETS, "letter")
@@ -33,6 +35,8 @@ def main() -> None:
         pyg_cases.run(graphs, options.device, rounds, 256 if options.quick else 1_024)
     if options.only in (None, "packing"):
         packing.run(datasets, options.device, rounds, 1_000 if options.quick else 20_000)
+    if options.only in (None, "sampling"):
+        sampling.run(options.device, options.quick)
 
 
 if __name__ == "__main__":
