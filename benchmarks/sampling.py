@@ -45,7 +45,7 @@ def _random_sampler(items: int, rounds: int) -> None:
         "ours": lambda: _exhaust(fastbatch.RandomSampler(range(items))),
     }
     times |= race(passes, CPU, 3)
-    rows = [
+    rows: list[list[object]] = [
         ["3.5 billion items: the first index, ms", times["start"]],
         ["The same, resumed at 3 billion, ms", times["resume"]],
         [
