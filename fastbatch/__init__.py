@@ -4,7 +4,9 @@ import importlib
 import typing
 
 from .default import collate, use
+from .files.reading import load
 from .loaders.loader import Loader
+from .loaders.shards import ShardLoader
 from .packing.pack import pack
 from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
@@ -16,8 +18,10 @@ __all__ = [
     "Loader",
     "RandomSampler",
     "Sampler",
+    "ShardLoader",
     "Store",
     "collate",
+    "load",
     "pack",
     "permutation",
     "use",

@@ -12,6 +12,7 @@ from .arguments import Device, as_device, integer, warn
 from .kernels.order import MAX_SAMPLES
 from .loaders import checkpoints
 from .loaders.loader import Loader, check_options
+from .loaders.shards import ShardLoader
 from .packing.pack import pack
 from .packing.reading import is_map_style
 from .sampling.epochs import State
@@ -59,7 +60,8 @@ class DataModule(_Base):
 
     Args:
         train, val, test, predict: Whatever `pack` takes, or a function that returns it. A function
-            is called on each rank, when its split is first needed.
+            is called on each rank, when its split is first needed. A `ShardLoader` is used as it
+            is, with its own batch size, order, ranks and device.
         batch_size: Of one rank. `eval_batch_size` is for the other splits, and by default the same.
         shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`.
         train_transform: Runs on each training batch, on the device.
@@ -79,7 +81,7 @@ class DataModule(_Base):
         test: Any = None,
         predict: Any = None,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         eval_batch_size: int | None = None,
         shuffle: bool = True,
         seed: int | None = None,
@@ -95,10 +97,8 @@ class DataModule(_Base):
         super().__init__()
         for transform in (train_transform, batch_transform):
             check_options("DataModule", transform, pack_options)
-        self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)  # the Tuner sets it
-        self.eval_batch_size = eval_batch_size
-        if eval_batch_size is not None:
-            self.eval_batch_size = integer("eval_batch_size", eval_batch_size, 1, MAX_SAMPLES)
+        self.batch_size: Any = _size("batch_size", batch_size)  # the Tuner sets it
+        self.eval_batch_size = _size("eval_batch_size", eval_batch_size)
         self._asked_seed = None if seed is None else integer("seed", seed, 0, MAX_SEED)
         self._seed, self._device, self._pack_options = self._asked_seed, device, pack_options
         self._data = {"train": train, "val": val, "test": test, "predict": predict}
@@ -111,8 +111,8 @@ class DataModule(_Base):
             "num_samples": num_samples,
             "batch_transform": _Chain.of(train_transform, batch_transform),
         }
-        self._stores: dict[str, Store] = {}
-        self._loader: Loader | None = None
+        self._made: dict[str, Any] = {}
+        self._loader: Loader | ShardLoader | None = None
         if val is None and type(self).val_dataloader is DataModule.val_dataloader:
             self.val_dataloader = None  # type: ignore[assignment]  # so Lightning sees none
 
@@ -120,37 +120,39 @@ class DataModule(_Base):
         """Pack the splits that `stage` needs. All ranks call it together."""
         name = getattr(stage, "value", stage)
         splits = [s for s in _SPLITS.get(name or "", self._data) if self._data[s] is not None]
-        settings = {f"the length of {split}": len(self._store(split)) for split in splits}
-        if "train" in splits:
+        stores = {s: made for s in splits if isinstance(made := self._split(s), Store)}
+        settings: dict[str, object] = {f"the length of {s}": len(stores[s]) for s in stores}
+        if "train" in stores:
             seed = draw_seed(None) if self._seed is None else self._seed
             self._seed = seed if self.trainer is None else self.trainer.strategy.broadcast(seed)
-            settings |= self._train_loader(anew=True).sampler._settings() | {
-                "seed": self._asked_seed
-            }
+            sampler = self._train_loader(anew=True).sampler
+            settings |= sampler._settings() | {"seed": self._asked_seed}
         if self.trainer is not None and self.trainer.world_size > 1:
             agree(0, settings, self.trainer.strategy.root_device)
 
-    def train_dataloader(self) -> Loader:
+    def train_dataloader(self) -> Loader | ShardLoader:
         return self._train_loader()
 
-    def val_dataloader(self) -> Loader:
+    def val_dataloader(self) -> Loader | ShardLoader:
         return self._eval_loader("val")
 
-    def test_dataloader(self) -> Loader:
+    def test_dataloader(self) -> Loader | ShardLoader:
         return self._eval_loader("test")
 
-    def predict_dataloader(self) -> Loader:
+    def predict_dataloader(self) -> Loader | ShardLoader:
         return self._eval_loader("predict")
 
     def state_dict(self) -> State:
         """The training loader's state, less any batch that was fetched but not trained on."""
         if self._loader is None:
             return {}
-        untrained = 0
-        if self.trainer is not None:
-            current = self.trainer.fit_loop.epoch_loop.batch_progress.current
-            untrained = current.ready - current.processed
-        return self._loader.sampler._state(untrained)
+        loop = None if self.trainer is None else self.trainer.fit_loop
+        cut_short = False
+        if loop is not None:
+            current = loop.epoch_loop.batch_progress.current
+            fetched = getattr(loop._data_fetcher, "fetched", 0)
+            cut_short = max(fetched, current.ready) > current.processed
+        return {**self._loader.sampler._state(int(cut_short)), "cut_short": cut_short}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from `state_dict`, and correct the loop counters that Lightning will load next."""
@@ -165,12 +167,12 @@ class DataModule(_Base):
         if "loops" not in checkpoint:
             return
         steps, limit = len(loader), trainer.limit_train_batches
-        done = steps - loader.sampler._share(state_dict["position"]).steps
         last = min(steps, limit) if isinstance(limit, int) else int(steps * limit)
-        done = max(min(done, last - 1), 0)
-        where = checkpoints.align(checkpoint["loops"]["fit_loop"], state_dict["epoch"], done)
-        positions = {"start": 0, "middle": state_dict["position"], "end": state_dict["length"]}
-        loader.load_state_dict({**state_dict, "position": positions[where]})
+        done = max(min(steps - loader.sampler._steps_left(state_dict), last - 1), 0)
+        loop, cut_short = checkpoint["loops"]["fit_loop"], state_dict.get("cut_short", False)
+        where = checkpoints.align(loop, state_dict["epoch"], done, cut_short)
+        if where != "middle":
+            loader.load_state_dict(loader.sampler._bound(state_dict, end=where == "end"))
 
     def _place(self) -> dict[str, Any]:
         """The ranks that share the data. Under model parallelism they are not all ranks."""
@@ -179,48 +181,74 @@ class DataModule(_Base):
             return {"distributed": None if self.trainer is None else False}
         return {"rank": found["rank"], "world_size": found["num_replicas"]}
 
-    def _store(self, split: str) -> Store:
+    def _split(self, split: str) -> Store | ShardLoader:
+        """Make the split if this is the first time, and bring a store to this rank's device."""
         device: torch.device | None = None if self._device is None else as_device(self._device)
         if device is None and self.trainer is not None:
             device = self.trainer.strategy.root_device
-        if split in self._stores:
-            store = pack(self._stores[split], device=device)
-        elif (data := self._data[split]) is None:
-            raise ValueError(
-                f"This DataModule has no {split} data. Pass {split}= when you make it."
-            )
-        else:
+        data, options = self._made.get(split), {}
+        if data is None:
+            data, options = self._data[split], self._pack_options
             data = data() if callable(data) and not is_map_style(data) else data
-            store = pack(data, device=device, **self._pack_options)
-        self._stores[split] = store
-        return store
+        if self._data[split] is None:
+            raise ValueError(f"This DataModule has no {split} data. Pass {split}= to make one.")
+        if isinstance(data, ShardLoader):
+            self._check_shards(split, data)
+        elif self.batch_size is None:
+            raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
+        else:
+            data = pack(data, device=device, **options)
+        self._made[split] = data
+        return data
 
-    def _train_loader(self, anew: bool = False) -> Loader:
+    def _check_shards(self, split: str, shards: ShardLoader) -> None:
+        if split == "train" and shards.dataset is None:
+            raise ValueError("To be resumed exactly, the ShardLoader for train needs lengths=.")
+        ours = self._training if split == "train" else {"batch_transform": self._batch_transform}
+        if any(ours.get(name) is not None for name in ("batch_transform", "weights")):
+            raise ValueError(
+                f"The ShardLoader for {split} is used as it is, so the DataModule's transforms and "
+                "weights would not reach it. Give it its own batch_transform."
+            )
+
+    def _train_loader(self, anew: bool = False) -> Loader | ShardLoader:
         """Keep one position, however often Lightning asks, and whatever the ranks become."""
-        old = self._loader
+        old, made = self._loader, self._split("train")
+        if isinstance(made, ShardLoader):
+            self._loader = made
+            return made
         if old is not None and old.batch_size == self.batch_size and not anew:
             return old
         options = {**self._training, **self._place(), "seed": self._seed}
         if self.trainer is not None and self.trainer.overfit_batches:
             options.update(shuffle=False, weights=None, num_samples=None)
-        self._loader = Loader(self._store("train"), self.batch_size, **options)
+        self._loader = loader = Loader(made, batch_size=self.batch_size, **options)
         if old is not None:
-            self._loader.sampler._epochs = old.sampler._epochs
-            self._loader.sampler.seed = old.sampler.seed if self._seed is None else self._seed
-        return self._loader
+            loader.sampler._epochs = old.sampler._epochs
+            loader.sampler.seed = old.sampler.seed if self._seed is None else self._seed
+        return loader
 
-    def _eval_loader(self, split: str) -> Loader:
-        store, place = self._store(split), self._place()
+    def _eval_loader(self, split: str) -> Loader | ShardLoader:
+        made, place = self._split(split), self._place()
+        if isinstance(made, ShardLoader):
+            return made
+        size, ranks = self.eval_batch_size or self.batch_size, place.get("world_size", 1)
         uneven: Uneven = "keep"
-        if len(store) < place.get("world_size", 1):
+        # Prediction has no collectives in its steps, and a repeated sample there is a wrong result.
+        if len(made) < ranks or (size == 1 and len(made) % ranks and split != "predict"):
             uneven = "pad"
             warn(
-                f"{split} has {len(store)} samples for {place['world_size']} ranks. Lightning "
-                "needs a batch on each, so some samples are repeated."
+                f"{ranks} ranks cannot take equal numbers of steps over the {len(made)} samples of "
+                f"{split} at batch size {size}, so some are repeated. To count each once, evaluate "
+                "with a batch size of 2 or more, on no more ranks than samples."
             )
-        size, transform = self.eval_batch_size or self.batch_size, self._batch_transform
         # With a seed, so that the run's random numbers do not depend on when this is called.
-        return Loader(store, size, seed=0, uneven=uneven, batch_transform=transform, **place)
+        options = {"seed": 0, "uneven": uneven, "batch_transform": self._batch_transform, **place}
+        return Loader(made, size, **options)
+
+
+def _size(name: str, size: int | None) -> int | None:
+    return None if size is None else integer(name, size, 1, MAX_SAMPLES)
 
 
 class _Chain(tuple[Callable[[Any], Any], ...]):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +14,11 @@ from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from . import backends, memory, twins
-from .arguments import Device, Indices, as_device, as_indices
+from .arguments import Device, Indices, as_device, as_indices, integer
 from .kernels import cpu, cuda, reference
 from .kernels.order import Order
 from .kernels.table import Collator, Column, Kind, Plan, Table
-from .packing import overflow
+from .packing import cutting, overflow
 from .packing.recipe import Recipe, assembler
 
 if TYPE_CHECKING:
@@ -118,6 +120,29 @@ class Store:
         """
         return self._repacked(as_device(device), None, copy=False)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file with no pickle in it, which `fastbatch.load` opens.
+
+        An old file is replaced in one step, or not at all. A subset saves its own samples.
+        """
+        from .files.writing import Layout
+
+        Layout(cutting.smallest(self._packed, range(len(self)))).write(path)
+
+    def save_shards(
+        self, folder: str | os.PathLike[str], max_bytes: int = 2**30, *, overwrite: bool = False
+    ) -> list[Path]:
+        """Save runs of consecutive samples as files of at most `max_bytes`, for `ShardLoader`.
+
+        Returns their paths, in order. If one cannot be written, none appears. Shards that are in
+        `folder` already are an error, unless `overwrite` says to replace them all.
+        """
+        from .files.splitting import save_shards
+
+        return save_shards(
+            self._packed, folder, integer("max_bytes", max_bytes, 1, 2**63), overwrite
+        )
+
     def dataloader(
         self, batch_size: int = 1, shuffle: bool | None = False, **options: Any
     ) -> DataLoader[Any]:
@@ -179,6 +204,10 @@ class Store:
         )
         backend = _carried(state["backend"], torch.device(state["device"]), device)
         Store.__init__(self, table, Recipe(**state["recipe"]), backend)
+
+    @property
+    def _packed(self) -> cutting.Packed:
+        return cutting.Packed(self._table, self._recipe)
 
     def _repacked(self, device: torch.device, backend: str | None, *, copy: bool) -> Store:
         if device == self.device and backend in (None, self.backend) and not copy:

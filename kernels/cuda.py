@@ -6,7 +6,9 @@ Each takes the CPU too, where a simulator or Triton's interpreter stands in for 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -57,6 +59,53 @@ def pin(tensor: Tensor) -> Tensor:
 def staging(count: int, device: torch.device) -> Tensor:
     """Return int64 `[count]` on the host, from which a copy to `device` does not wait."""
     return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+
+
+def upload(out: Tensor, data: Tensor, piece_bytes: int = 2**25) -> None:
+    """Copy a flat host tensor through two pinned buffers: one is filled while the other is sent."""
+    size = max(piece_bytes // data.element_size(), 1)
+    sent: list[torch.cuda.Event] = []
+    stream = torch.cuda.current_stream(out.device) if out.is_cuda else None
+    shape = 2, min(size, len(data))
+    buffers = torch.empty(shape, dtype=data.dtype, device="cpu", pin_memory=out.is_cuda)
+    for i, (target, source) in enumerate(zip(out.split(size), data.split(size), strict=True)):
+        if len(sent) > 1:
+            sent.pop(0).synchronize()
+        target.copy_(buffers[i % 2, : len(source)].copy_(source), non_blocking=True)
+        sent += [] if stream is None else [stream.record_event()]
+    for event in sent:
+        event.synchronize()
+
+
+class Background:
+    """Lets another thread fill tensors on the caller's GPU, beside the caller's own kernels."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        """Call this on the caller's thread: a new one would find GPU 0 current."""
+        if device is None or device.type != "cuda":
+            device = current_device() if torch.cuda.is_initialized() else None
+        self._stream = None if device is None else _side_stream(device)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """On the other thread. After the block, any stream may use what it made."""
+        if self._stream is None:
+            yield
+            return
+        torch.cuda.set_device(self._stream.device)  # not restored: that would start up GPU 0
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def before_freeing(self) -> None:
+        """On the caller's thread. The memory returns to our stream, which must wait for readers."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+
+
+@functools.cache  # one for each GPU, since freed memory is reused only on its own stream
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def new_flag(device: torch.device) -> Tensor:

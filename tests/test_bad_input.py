@@ -145,7 +145,7 @@ def test_a_negative_shift_can_overflow_too():
 def test_a_dataset_that_does_not_fit_says_by_how_much(target):
     huge = torch.zeros(1, 1).expand(10**7, 10**6)
     with pytest.raises(
-        torch.OutOfMemoryError, match=r"needs 40,000,000,000,000 bytes.*\d bytes free.*Pack"
+        torch.OutOfMemoryError, match=r"needs 40,000,000,000,000 bytes.*\d bytes free.*ShardLoader"
     ):
         fastbatch.pack(huge, **target)
 

@@ -1,4 +1,4 @@
-"""Real gloo runs, of 47 samples: on 2 ranks until they are killed, and then on 3."""
+"""Real gloo runs, of 47 samples: on 2 ranks until they are killed, and then on more."""
 
 import itertools
 
@@ -19,7 +19,7 @@ def assert_one_epoch(order, padding=1):
 
 def test_plain_ddp(tmp_path):
     two = run_ranks(2, "ddp", tmp_path, killed=True)
-    three = run_ranks(3, "ddp", tmp_path)
+    again, three = (run_ranks(count, "ddp", tmp_path) for count in (2, 3))
     for ranks in (two, three):
         for name in ("early", "items"):
             assert_one_epoch(dealt([rank[name] for rank in ranks]))
@@ -40,6 +40,13 @@ def test_plain_ddp(tmp_path):
     assert_one_epoch(before[1] + after[1], padding=2)
     assert_one_epoch(after[2])
     assert before[0] != after[2]
+    # The same runs, on shards of 30, 0, 4 and 13 samples.
+    for killed, resumed in zip(two, again, strict=True):
+        pairs = zip(killed["shards"], resumed["shards"], strict=True)
+        assert [first + second for first, second in pairs] == killed["unbroken"]
+        assert "differ in the checksum of the shards' names" in killed["shard order"]
+    seen = [i for run in (two, three) for i in dealt([rank["shards"][1] for rank in run])]
+    assert (set(seen), len(seen)) == (set(range(47)), 49)
 
 
 def test_lightning(tmp_path):
@@ -54,12 +61,15 @@ def test_lightning(tmp_path):
         for name in ("plain", "module"):
             for number in range(3):
                 assert_one_epoch(epoch(ranks, name, number))
+        assert set(epoch(ranks, "shards", 1)) == set(range(47))
+        for name in ("plain", "module", "shards"):
             for rank in ranks:
                 assert rank[f"{name}, resumed"]["seen"] == rank[name]["seen"][7:]
                 assert rank[f"{name}, resumed"]["weight"] == ranks[0][name]["weight"]
         evaluated = [i for rank in ranks for i in rank["module"]["evaluated"]]
         assert sorted(evaluated) == sorted(list(range(13)) * 3)
         assert all(rank["tiny"]["evaluated"] == [0] * 3 for rank in ranks)
+        assert {i for rank in ranks for i in rank["singly"]["evaluated"]} == set(range(5))
     assert len(epoch(two, "run", 1)) == 32
     assert_one_epoch(epoch(two, "run", 1) + epoch(three, "run", 1), padding=0)
     assert_one_epoch(epoch(three, "run", 2))

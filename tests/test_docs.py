@@ -21,8 +21,11 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_docstring_examples(name):
+def test_docstring_examples(name, tmp_path):
+    if name == "load":
+        pytest.importorskip("safetensors")
     scope = {"fastbatch": fastbatch, "torch": torch, "Data": Data, "DataLoader": DataLoader}
+    scope["path"] = tmp_path / "store.safetensors"
     item, runner = PUBLIC[name], doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(item, name, inspect.getmodule(item), scope):
         runner.run(test)

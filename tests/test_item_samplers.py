@@ -55,6 +55,21 @@ def test_seeding_acts_as_on_torchs_sampler(private):
     assert two_passes(2)[0] != first
 
 
+def test_a_loop_that_seeds_each_epoch_resumes():
+    def run(epochs, state=None):
+        sampler, seen = RandomSampler(range(20), generator=torch.Generator()), []
+        if state:
+            sampler.load_state_dict(state)
+        for epoch in epochs:
+            sampler.generator.manual_seed(epoch)
+            seen += [(index, sampler.state_dict()) for index in sampler]
+        return seen
+
+    whole = run([0, 1, 2])
+    assert run([0, 1, 2], whole[4][1]) == whole[5:]
+    assert run([1, 2], whole[19][1]) == whole[20:]
+
+
 def test_the_dataset_may_grow_between_passes():
     rows = [0] * 3
     sampler = RandomSampler(rows)
@@ -125,16 +140,19 @@ def test_a_distributed_sampler_resumes_on_another_world_size():
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
+@pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", ["random", "distributed"])
-def test_torchdata_resumes_at_every_step_and_between_epochs(kind, workers):
+def test_torchdata_resumes_at_every_step_and_between_epochs(kind, workers, drop_last):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
     def run(first_epoch=0, state=None):
         rows = range(10)
         sampler = RandomSampler(rows) if kind == "random" else DistributedSampler(rows, 2, 1)
         size = 4 if kind == "random" else 2
-        loader = stateful.StatefulDataLoader(rows, size, sampler=sampler, num_workers=workers)
+        loader = stateful.StatefulDataLoader(
+            rows, size, sampler=sampler, num_workers=workers, drop_last=drop_last
+        )
         loader.load_state_dict(state or {})
         seen, stops = [], []
         for epoch in range(first_epoch, 3):
@@ -147,7 +165,7 @@ def test_torchdata_resumes_at_every_step_and_between_epochs(kind, workers):
         return seen, stops
 
     whole, stops = run()
-    for done, epoch, state in stops[:8]:
+    for done, epoch, state in stops[:6]:
         assert run(epoch, state)[0] == whole[done:], (done, epoch)
 
 

@@ -96,6 +96,44 @@ def test_a_run_that_max_steps_ended_goes_on_where_it_stopped(tmp_path, limit, st
         assert fit(make(), path, **limit).seen == whole.seen[steps:]
 
 
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_before_backward"])
+@pytest.mark.parametrize("step", [4, 5, 7])
+def test_a_step_that_raises_is_done_again(tmp_path, hook, step):
+    def make():
+        return DataModule(ROWS, VAL, batch_size=3, seed=1)
+
+    def fail(self, value, *rest):
+        if self.trainer.training and self.global_step == step:
+            raise ZeroDivisionError
+        return value
+
+    whole, model = fit(make(), max_epochs=3), type("Failing", (model_class(L),), {hook: fail})()
+    options = {**QUIET, "enable_checkpointing": True, "default_root_dir": tmp_path}
+    trainer = L.Trainer(
+        **options, max_epochs=3, callbacks=[L.callbacks.OnExceptionCheckpoint(tmp_path)]
+    )
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, make())
+    resumed = fit(make(), tmp_path / "on_exception.ckpt", max_epochs=3)
+    assert resumed.seen == whole.seen[step:]
+    assert torch.equal(resumed.weight, whole.weight)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 6}], ids=str)
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}], ids=str)
+def test_lightnings_own_checkpoints_resume_under_accumulation(tmp_path, limit, when):
+    options = {**limit, "accumulate_grad_batches": 2}
+    callback = L.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
+    data = DataModule(ROWS, VAL, batch_size=3)
+    whole = fit(data, callbacks=[callback], enable_checkpointing=True, **options)
+    for step in range(1, 6) if when else (2, 4):
+        resumed = fit(
+            DataModule(ROWS, VAL, batch_size=3), tmp_path / f"step={step}.ckpt", **options
+        )
+        assert resumed.seen == whole.seen[2 * step :]
+        assert torch.equal(resumed.weight, whole.weight)
+
+
 @pytest.mark.parametrize("batch_size", [1, 2, 5, 20])
 def test_at_another_batch_size_the_epoch_is_finished_and_validated(tmp_path, batch_size):
     callback = saver(L, tmp_path, HOOKS[3:])
@@ -123,6 +161,36 @@ def test_a_plain_loader_with_a_seed_resumes_between_epochs(tmp_path):
         return fastbatch.Loader(ROWS, 3, shuffle=True, seed=1)
 
     assert_resumes(make, tmp_path, ["on_train_epoch_end"], max_epochs=3)
+
+
+def shards(**options):
+    parts = ROWS.split([4, 1, 6])
+    return fastbatch.ShardLoader(range(3), 3, True, load=parts.__getitem__, **options)
+
+
+@pytest.mark.parametrize("limit", LIMITS, ids=str)
+def test_shards_resume_from_every_checkpoint_in_the_datamodule(tmp_path, limit):
+    def make():
+        return DataModule(shards(lengths=[4, 1, 6]), lambda: shards(seed=0))
+
+    whole = assert_resumes(make, tmp_path, HOOKS, **limit)
+    assert sorted(i for _, batch in whole.seen[4:8] for i in batch) == ROWS.tolist()
+    assert sorted(whole.evaluated[:11]) == ROWS.tolist()
+
+
+@pytest.mark.parametrize("lengths", [[4, 1, 6], None])
+def test_a_plain_shard_loader_resumes_from_any_step(tmp_path, lengths):
+    """With no length, Lightning reads a batch ahead."""
+    assert_resumes(lambda: shards(lengths=lengths), tmp_path, ["on_train_batch_end"], max_epochs=3)
+
+
+def test_the_datamodule_refuses_what_it_cannot_do_for_shards():
+    with pytest.raises(ValueError, match="needs lengths="):
+        DataModule(shards()).setup("fit")
+    with pytest.raises(ValueError, match="its own batch_transform"):
+        DataModule(shards(lengths=[4, 1, 6]), train_transform=torch.neg).setup("fit")
+    with pytest.raises(TypeError, match="needs batch_size= for its val"):
+        DataModule(shards(lengths=[4, 1, 6]), VAL).setup("fit")
 
 
 def test_it_serves_pytorch_lightning_too(tmp_path):

@@ -64,13 +64,31 @@ def test_they_resume(kind, steps):
     assert lists(second) == lists(first)
 
 
-def test_a_finished_pass_resumes_empty_under_its_epoch():
-    first, second = (fastbatch.Loader(ROWS, **SAMPLERS["torch"]()) for _ in range(2))
+@pytest.mark.parametrize("kind", ["list", "torch", "our batches"])
+def test_a_finished_pass_resumes_empty_under_its_epoch(kind):
+    first, second = (fastbatch.Loader(ROWS, **SAMPLERS[kind]()) for _ in range(2))
     first.set_epoch(4)
     lists(first)
     second.load_state_dict(first.state_dict())
-    second.sampler.set_epoch(4)
+    second.set_epoch(second.state_dict()["epoch"])
     assert lists(second) == []
+
+
+def test_a_batch_sampler_that_reads_ahead_loses_nothing():
+    class Reversed(data.BatchSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    def make():
+        batches = Reversed(fastbatch.DistributedSampler(ROWS, 1, 0), 3, False)
+        return fastbatch.Loader(ROWS, batch_sampler=batches)
+
+    first, second = make(), make()
+    batches = iter(first)
+    next(batches)
+    with pytest.warns(UserWarning, match="Reversed has no state_dict"):
+        second.load_state_dict(first.state_dict())
+    assert lists(second) == lists(batches) != []
 
 
 def test_resuming_an_order_that_cannot_be_repeated_warns():

@@ -12,10 +12,13 @@ from typing import Any, Literal
 _STAGES = ("ready", "started", "processed", "completed")
 
 
-def align(loop: dict[str, Any], epoch: int, batches_done: int) -> Literal["start", "middle", "end"]:
+def align(
+    loop: dict[str, Any], epoch: int, batches_done: int, cut_short: bool
+) -> Literal["start", "middle", "end"]:
     """Edit the checkpoint's `fit_loop`, and return where in `epoch` the loader must go on.
 
     `batches_done` is the batches of a whole epoch in this run, less those that are left.
+    `cut_short` says that a batch had been fetched but not trained on, and will come again.
     """
     loop["state_dict"].pop("combined_loader", None)  # it would be loaded over the DataModule's
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
@@ -23,7 +26,7 @@ def align(loop: dict[str, Any], epoch: int, batches_done: int) -> Literal["start
     if not current["ready"]:
         _between_epochs(loop, epochs["current"]["processed"])
         return "start"
-    if current["processed"] < current["ready"]:  # a step was cut short, and will be done again
+    if cut_short:
         for counts in (current, total):
             counts.update(dict.fromkeys(_STAGES, counts["processed"]))
         batches["is_last_batch"] = False

@@ -141,13 +141,8 @@ class Loader:
                 batch = make(indices)
                 progress.done += 1
                 yield batch
-        elif self.store.backend == "triton":
-            for share, indices in self.sampler._with_twins():
-                batch = make(indices)
-                share.done += 1
-                yield batch
-        else:  # host indices need no twins
-            for share, _, batches in self.sampler._chunks():
+        else:
+            for share, batches in self.sampler._chunks(twinned=self.store.backend == "triton"):
                 for indices in batches:
                     batch = make(indices)
                     share.done += 1

@@ -11,7 +11,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from ..arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
-from ..sampling.epochs import STATE_FORMAT, State, check_state
+from ..sampling.epochs import STATE_FORMAT, Epochs, State, check_state
+from ..sampling.permutation import MAX_SEED
 from ..sampling.ranks import group_size
 from ..sampling.sampler import Sampler
 
@@ -20,9 +21,12 @@ _REPEATABLE = (SequentialSampler, DistributedSampler, Sequence)
 
 @dataclass
 class Progress:
-    epoch: int | None  # the sampler's, if it has one
-    done: int = 0  # batches
-    finished: bool = False
+    done: int  # batches
+    total: int | None
+
+    def position(self, back: int = 0) -> int | None:
+        """The batches so far, or None for all."""
+        return None if self.done == self.total else self.done
 
 
 class ForeignOrder:
@@ -35,9 +39,10 @@ class ForeignOrder:
         self.batches, self._n, self._distributed = batches, n, distributed
         # What the indices come from. It is the one that has an epoch.
         self.source: Any = getattr(batches, "sampler", batches)
-        self._stateful: Any = next((s for s in (batches, self.source) if _has_state(s)), None)
-        self._latest: Progress | None = None
-        self._resumes = False
+        # Another batch sampler may read ahead, so its sampler's state would skip samples.
+        inner = self.source if type(batches) is BatchSampler else batches
+        self._stateful: Any = inner if _has_state(inner) else None
+        self._epochs: Epochs[int | None] = Epochs(0, 0)
         self._check_ranks()
 
     @classmethod
@@ -66,6 +71,7 @@ class ForeignOrder:
         return cls(n, given, distributed)
 
     def set_epoch(self, epoch: int) -> None:
+        self._epochs.set_epoch(epoch)
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -77,50 +83,47 @@ class ForeignOrder:
     def one_pass(self) -> Iterator[tuple[Progress, Any]]:
         """The caller adds each batch to `done`, just before it hands that batch out."""
         self._check_ranks()
-        loaded, progress = self._latest if self._resumes else None, Progress(self._epoch)
-        self._latest, self._resumes = progress, False
-        batches = iter(self.batches)
-        if loaded is not None and loaded.epoch == progress.epoch:
-            if not loaded.finished:
-                progress.done = loaded.done
-                batches = itertools.islice(batches, loaded.done, None)
-            elif loaded.epoch is not None:
-                batches = iter(())
-        for indices in batches:
-            yield progress, indices
-        progress.finished = True
+        if type(epoch := getattr(self.source, "epoch", None)) is int:  # it may have been told
+            self._epochs.set_epoch(epoch)
+        start = self._epochs.start
+        progress = Progress(start or 0, self._count())
+        self._epochs.begin(progress)
+        if start is not None:
+            for indices in itertools.islice(self.batches, start, None):
+                yield progress, indices
+        progress.total = progress.done
 
     def state_dict(self) -> State:
-        head = {"format": STATE_FORMAT, **self._identity()}
-        if self._stateful is not None:
-            return {**head, "sampler": self._stateful.state_dict()}
-        at = self._latest or Progress(self._epoch)
-        finished = at.finished or at.done == self._count()
-        return {**head, "epoch": at.epoch, "batches": at.done, "finished": finished}
+        epoch, done = self._epochs.latest()
+        state = {"format": STATE_FORMAT, **self._identity(), "epoch": epoch}
+        if self._stateful is None:
+            return {**state, "batches": done}
+        own = self._stateful.state_dict()
+        return {**state, "epoch": own.get("epoch", epoch), "sampler": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_state(
+            state, self._identity(), ("epoch", "batches" if self._stateful is None else "sampler")
+        )
         if self._stateful is not None:
-            check_state(state, self._identity(), ("sampler",))
+            epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
             self._stateful.load_state_dict(state["sampler"])
+            self._epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
             return
-        check_state(state, self._identity(), ("epoch", "batches", "finished"))
-        done = integer("The state's batches", state["batches"], 0, MAX_SAMPLES)
-        loaded = Progress(state["epoch"], done, bool(state["finished"]))
-        if not loaded.finished:
-            if done and not isinstance(self.source, _REPEATABLE):
-                warn(
-                    f"{type(self.source).__name__} has no state_dict, so its first {done} batches "
-                    "are skipped. Unless it gives the same order again, this epoch repeats some "
-                    "samples and misses others. shuffle=True and weights= resume exactly."
-                )
-            if loaded.epoch is not None:
-                self.set_epoch(loaded.epoch)
-        self._latest, self._resumes = loaded, True
-
-    @property
-    def _epoch(self) -> int | None:
-        epoch = getattr(self.source, "epoch", None)
-        return epoch if type(epoch) is int else None
+        done = state["batches"]
+        done = None if done is None else integer("The state's batches", done, 0, MAX_SAMPLES)
+        plain = self.batches is self.source or type(self.batches) is BatchSampler
+        if done and not (plain and isinstance(self.source, _REPEATABLE)):
+            warn(
+                f"{type(self.source if plain else self.batches).__name__} has no state_dict, so "
+                f"its first {done} batches are skipped. Unless it gives the same order again, this "
+                "epoch repeats some samples and misses others. shuffle=True and weights= resume "
+                "exactly."
+            )
+        self._epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
+        for sampler in (self.batches, self.source):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._epochs.next)
 
     def _count(self) -> int | None:
         try:

@@ -144,7 +144,7 @@ class Builder:
             raise ValueError("The dataset is empty: it has no columns.")
         device = device or self._home()
         rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
-        selection = None if copy else self._shared_selection(rows, device)
+        selection = self._shared_selection(rows, device, copy)
         if selection is not None:
             rows, self.count = {}, len(self._columns[0].data)
         columns = memory.place(self._columns, device, rows, self._borrowed if copy else ())
@@ -163,14 +163,23 @@ class Builder:
             raise ValueError(f"A store has one device, but {places}. Pass device=.")
         return next(iter(self._devices), HOST)
 
-    def _shared_selection(self, rows: dict[int, Tensor], device: torch.device) -> Tensor | None:
-        """If the dataset is one subset of tensors that are in place, it need not be copied."""
+    def _shared_selection(
+        self, rows: dict[int, Tensor], device: torch.device, copy: bool
+    ) -> Tensor | None:
+        """If the dataset is one subset of dense tensors, its rows may not need gathering.
+
+        That is so if the tensors are in place, or if all of them are smaller, as windows are.
+        """
         if self.per_sample or not rows or len(rows) != len(self._columns):
             return None
         size = len(self._columns[0].data)
         same = all(kept is rows[0] or torch.equal(kept, rows[0]) for kept in rows.values())
-        ready = all(len(c.data) == size and memory.is_ready(c.data, device) for c in self._columns)
-        return rows[0] if same and ready else None
+        tensors = [column.data for column in self._columns]
+        if not same or not all(len(t) == size and memory.is_ready(t, t.device) for t in tensors):
+            return None
+        in_place = not copy and all(tensor.device == device for tensor in tensors)
+        gathered = sum(tensor[:1].nbytes for tensor in tensors) * len(rows[0])
+        return rows[0] if in_place or memory.nbytes(tensors) < gathered else None
 
 
 def _pattern(like: Mapping[Any, Any], keys: Iterable[Any]) -> Any:

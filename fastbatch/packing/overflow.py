@@ -11,9 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.table import Plan
+from ..kernels import cpu
+from ..kernels.table import Column, Plan
 
 Limit = dict[str, Any]
+
+
+def extremes(column: Column, offsets: Tensor, lane: int) -> tuple[Tensor, Tensor]:
+    """Each sample's least and greatest value under one of a host column's shifts."""
+    flat = column.data.view(column.outer, column.data.shape[column.dim], column.width)
+    part, place = divmod(lane, max(column.width, 1))
+    values = flat if len(column.shifts) == 1 else flat[part : part + 1, :, place : place + 1]
+    return cpu.extremes(values, offsets)
+
+
+def limits_of(column: Column, offsets: Tensor) -> list[Limit]:
+    """The limits of a column of a table with these offsets."""
+    dtype = column.data.dtype
+    if not column.shifts or dtype == torch.int64 or dtype.is_floating_point:
+        return []
+    column, own = column._replace(data=column.data.cpu()), offsets[:, column.level]
+    return [
+        limit(column.name, dtype, level, offsets[:, level].diff(), *extremes(column, own, lane))
+        for lane, level in enumerate(column.shifts)
+    ]
 
 
 def limit(

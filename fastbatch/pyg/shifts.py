@@ -45,9 +45,10 @@ def shifted(
         )
     steps = increments.reshape(builder.count, -1).long().unbind(1)
     levels = [builder.level(running_sum(step)) for step in steps]
+    column = column._replace(shifts=tuple(levels[i] for i in lanes))
     if not column.data.is_floating_point():
         _check(builder, key, column, offsets, [(levels[i], steps[i]) for i in lanes])
-    return column._replace(shifts=tuple(levels[i] for i in lanes)), {**node, "levels": levels}
+    return column, {**node, "levels": levels}
 
 
 def _as_edges(column: Column, offsets: Tensor) -> Column:
@@ -90,11 +91,8 @@ def _check(
     narrow = column.data.dtype != torch.int64
     if key != "edge_index" and not narrow:
         return
-    flat = column.data.view(column.outer, column.data.shape[column.dim], column.width)
     for lane, (level, steps) in enumerate(lanes):
-        part, place = divmod(lane, max(column.width, 1))
-        values = flat if len(lanes) == 1 else flat[part : part + 1, :, place : place + 1]
-        lows, highs = cpu.extremes(values, offsets)
+        lows, highs = overflow.extremes(column, offsets, lane)
         bounded = key == "edge_index" and (len(lanes) == 1 or steps.any())
         if bounded and (wrong := (lows < 0) | (highs >= steps)).any():
             at = int(wrong.nonzero()[0])

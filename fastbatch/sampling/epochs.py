@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ..arguments import integer
 from .permutation import MAX_SEED
 
 STATE_FORMAT = 1
 State: TypeAlias = dict[str, Any]
+P = TypeVar("P")  # a position in an epoch
+P_co = TypeVar("P_co", covariant=True)
 
 
-class Pass(Protocol):
-    def position(self, back: int = 0) -> int:
+class Pass(Protocol[P_co]):
+    def position(self, back: int = 0) -> P_co:
         """How far the ranks have come in the epoch, or had `back` batches ago."""
 
 
-class Course(NamedTuple):
-    """What an epoch is made of. A position means nothing on another course."""
-
-    order: str  # "sequential", "shuffled", "weighted", ...
-    n: int  # samples in the dataset
-    length: int  # positions in an epoch
-
-
-class Epochs:
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
+class Epochs(Generic[P]):
+    def __init__(self, seed: int, origin: P) -> None:
+        self.seed, self._origin = seed, origin
         self.next = 0  # the epoch of the next pass
-        self._loaded: tuple[int, int] | None = None  # an epoch, and the position to resume it at
-        self._latest: tuple[int, Pass] | None = None
+        self._loaded: tuple[int, P] | None = None  # an epoch, and the position to resume it at
+        self._latest: tuple[int, Pass[P]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.next = integer("epoch", epoch, 0, MAX_SEED)
@@ -38,39 +32,55 @@ class Epochs:
             self._loaded = None
 
     @property
-    def start(self) -> int:
+    def start(self) -> P:
         """The position at which the next pass starts."""
-        epoch, position = self._loaded or (None, 0)
-        return position if epoch == self.next else 0
+        epoch, position = self._loaded or (None, self._origin)
+        return position if epoch == self.next else self._origin
 
-    def begin(self, progress: Pass) -> int:
+    def begin(self, progress: Pass[P]) -> int:
         """Use up the next epoch on a pass, and return it."""
         epoch = self.next
         self.next, self._loaded, self._latest = (epoch + 1) & MAX_SEED, None, (epoch, progress)
         return epoch
 
-    def save(self, course: Course, back: int = 0) -> State:
+    def latest(self, back: int = 0) -> tuple[int, P]:
+        """The epoch and the position that a state has."""
         if self._latest is None:
-            epoch, position = self._loaded or (self.next, 0)
-        else:
-            epoch, position = self._latest[0], self._latest[1].position(back)
-        place = {"seed": self.seed, "epoch": epoch, "position": position}
-        return {"format": STATE_FORMAT, **course._asdict(), **place}
+            return self._loaded or (self.next, self._origin)
+        return self._latest[0], self._latest[1].position(back)
 
-    def load(self, course: Course, state: Mapping[str, Any]) -> None:
-        """Take on `state`, or raise and change nothing."""
-        check_state(state, course._asdict(), ("seed", "epoch", "position"))
+    def restore(self, state: Mapping[str, Any], position: P, finished: bool) -> None:
+        """Take on the state's seed and epoch, or raise and change nothing."""
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
-        position = integer("The state's position", state["position"], 0, course.length)
         self.seed, self._loaded, self._latest = seed, (epoch, position), None
-        self.next = (epoch + (0 < position == course.length)) & MAX_SEED
+        self.next = (epoch + finished) & MAX_SEED
+
+
+class Course(NamedTuple):
+    """What an epoch of one dataset is made of. A position means nothing on another course."""
+
+    order: str  # "sequential", "shuffled", "weighted", ...
+    n: int  # samples in the dataset
+    length: int  # positions in an epoch
+
+    def save(self, epochs: Epochs[int], back: int = 0) -> State:
+        epoch, position = epochs.latest(back)
+        place = {"seed": epochs.seed, "epoch": epoch, "position": position}
+        return {"format": STATE_FORMAT, **self._asdict(), **place}
+
+    def load(self, epochs: Epochs[int], state: Mapping[str, Any]) -> None:
+        check_state(state, self._asdict(), ("seed", "epoch", "position"))
+        position = integer("The state's position", state["position"], 0, self.length)
+        epochs.restore(state, position, finished=0 < position == self.length)
 
 
 _MEANINGS = {
     "order": "the order",
     "n": "the length of the dataset",
     "length": "the length of an epoch",
+    "shards": "the number of shards",
+    "lengths": "the checksum of the shards' lengths",
 }
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from ..arguments import integer
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
+from .chunks import CHUNK_INDICES
 from .epochs import Course, Epochs, State
-from .permutation import MAX_SEED, draw_seed
+from .permutation import MAX_SEED, branch, draw_seed
 from .ranks import MAX_RANKS, group_size
-from .sampler import CHUNK_INDICES
 from .share import Share, Uneven
 
 
@@ -43,34 +43,24 @@ class _Iterator(itertools.chain[int]):
         return {"begun": bool(self.opened)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["begun"] and not self.opened:
+        if not state["begun"]:
+            self.sampler._restate()
+        elif not self.opened:
             self.opened.append(self.sampler._reopen())
 
 
 class _Items:
     """What both samplers share: passes that start at their first index, and a state."""
 
-    _epochs: Epochs
-    _told = False  # whether set_epoch has named the next pass's epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the epoch of the next pass. A loaded state of another epoch is dropped."""
-        self._epochs.set_epoch(epoch)
-        self._told = True
+    _epochs: Epochs[int]
 
     def state_dict(self) -> State:
         """Return how far the latest pass has come, as a few plain values."""
-        return self._epochs.save(self._course())
+        return self._course().save(self._epochs)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, in O(1)."""
-        told = self._epochs.next if self._told else None
-        self._epochs.load(self._course(), state)
-        # torchdata loads when the loop starts, which is after the loop's set_epoch.
-        if told is not None and state["position"] == state["length"]:
-            self._epochs.set_epoch(told)
-        else:
-            self._told = False
+        self._course().load(self._epochs, state)
 
     def __iter__(self) -> Iterator[int]:
         opened: list[Iterator[Iterator[int]]] = []
@@ -84,18 +74,18 @@ class _Items:
         iterator.sampler, iterator.opened = self, opened
         return iterator
 
+    def _restate(self) -> None:
+        """Say again what the user had said before torchdata loaded a state."""
+
     def _reopen(self) -> Iterator[Iterator[int]]:
-        """Open the pass of the loaded state, unless set_epoch has asked for another."""
-        if not self._told:
-            self._epochs.set_epoch(self._epochs.save(self._course())["epoch"])
-        elif not self._epochs.start:
-            # torchdata may drop this pass unread, so it is not opened before its first index.
-            return itertools.chain.from_iterable(self._open() for _ in range(1))
+        """Open the pass of the loaded state, even if it had finished."""
+        self._epochs.set_epoch(self._epochs.latest()[0])
+        self._restate()
         return self._open()
 
     def _open(self) -> Iterator[Iterator[int]]:
         progress, course = _Progress(self._share(self._epochs.start)), self._course()
-        epoch, self._told = self._epochs.begin(progress), False
+        epoch = self._epochs.begin(progress)
         return self._lists(progress, course.n, self._epochs.seed, epoch)
 
     def _lists(self, progress: _Progress, n: int, seed: int, epoch: int) -> Iterator[Iterator[int]]:
@@ -136,28 +126,31 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         generator: torch.Generator | None = None,
     ) -> None:
         super().__init__(data_source, replacement, num_samples, generator)
-        self._epochs, self._seeded = Epochs(0), False
-        self._marks: tuple[int, int] | None = None  # the generator's seed, and its first draw
+        self._epochs = Epochs(0, 0)
+        # What the generator was seeded with, and our first draw since: either shows a new seeding.
+        self._marks: tuple[int | None, int | None] = None, None
         self._course()
 
     def state_dict(self) -> State:
-        if not self._seeded:
+        if self._marks[0] is None:
             self._draw()
         return super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._seeded, self._marks = True, None
+        self._marks = self._origin(), None
 
     def _draw(self) -> None:
-        origin = (self.generator or torch.default_generator).initial_seed()
-        drawn, marks = draw_seed(self.generator), self._marks
-        reseeded = marks is not None and (origin != marks[0] or drawn == marks[1])
-        if reseeded or not self._seeded:
-            self._epochs.seed, self._seeded = drawn, True
-            self._epochs.set_epoch(self._epochs.next if self._told else 0)
-        if reseeded or marks is None:
-            self._marks = origin, drawn
+        """Draw, as torch's sampler does for each pass. Use the draw if the generator is new."""
+        drawn, (origin, first) = draw_seed(self.generator), self._marks
+        reseeded = origin != self._origin() or drawn == first
+        if reseeded and not self._epochs.start:
+            self._epochs = Epochs(drawn, 0)
+        if reseeded or first is None:
+            self._marks = self._origin(), drawn
+
+    def _origin(self) -> int:
+        return (self.generator or torch.default_generator).initial_seed()
 
     def _open(self) -> Iterator[Iterator[int]]:
         self._draw()
@@ -175,8 +168,7 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         # With replacement, each sample has an equal share of up to 2**62 tickets.
         size = MAX_SAMPLES // n * n if self.replacement else n
         lap, start = divmod(start, size)
-        # Any odd multiplier does: it keeps a lap from being a neighbouring seed's first.
-        order = shuffled(size, (seed + lap * 0xD1B54A32D192ED03) & MAX_SEED, epoch)
+        order = shuffled(size, branch(seed, lap), epoch)
         indices = cpu.sample(order, start, min(most, size - start))
         return indices % n if self.replacement else indices
 
@@ -207,9 +199,9 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         size = group_size() if num_replicas is None else num_replicas
         size = integer("num_replicas", size, 1, MAX_RANKS)
         rank = integer("rank", torch.distributed.get_rank() if rank is None else rank, 0, size - 1)
-        self._epochs = Epochs(0)
+        self._epochs = Epochs(0, 0)
         super().__init__(dataset, size, rank, shuffle, seed, drop_last)
-        self._told = False
+        self._asked: int | None = None  # by set_epoch, since the latest pass began
         self.num_samples = self._share(0).count  # torch divides in floats, which fails past 2**53
         self.total_size = self.num_samples * size
 
@@ -229,8 +221,18 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
     def epoch(self, epoch: int) -> None:
         self.set_epoch(epoch)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the epoch of the passes to come. A loaded state of another is dropped."""
+        self._epochs.set_epoch(epoch)
+        self._asked = self.epoch
+
+    def _restate(self) -> None:
+        # torchdata loads a state as the loop starts, which is after the loop's set_epoch.
+        if self._asked is not None:
+            self._epochs.set_epoch(self._asked)
+
     def _open(self) -> Iterator[Iterator[int]]:
-        epoch, lists = self.epoch, super()._open()
+        epoch, lists, self._asked = self.epoch, super()._open(), None
         self._epochs.set_epoch(epoch)
         return lists
 

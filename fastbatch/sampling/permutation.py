@@ -43,3 +43,9 @@ def draw_seed(generator: torch.Generator | None) -> int:
     """Draw one seed from `generator`, on whatever device, or from torch's global one."""
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def branch(seed: int, number: int) -> int:
+    """Return another seed for each `number`, and `seed` itself for 0."""
+    # Any large odd factor keeps a branch from being a neighbouring seed.
+    return (seed + number * 0xD1B54A32D192ED03) & MAX_SEED

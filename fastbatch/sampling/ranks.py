@@ -118,4 +118,8 @@ def _group_device(preferred: torch.device) -> torch.device:
     kinds = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]
     if "cpu" in kinds:
         return torch.device("cpu")
-    return preferred if preferred.type in kinds else torch.device(kinds[0])
+    if (bound := getattr(dist.group.WORLD, "bound_device_id", None)) is not None:
+        return bound
+    # Index 0 is current where nobody has chosen one, and then the data say which is this rank's.
+    index = torch.accelerator.current_device_index()
+    return preferred if not index and preferred.type in kinds else torch.device(kinds[0], index)

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import backends, twins
 from ..arguments import Device, as_device, integer
-from ..kernels import cuda
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
 from ..store import Store
+from .chunks import Chunker
 from .epochs import Course, Epochs, State
 from .permutation import MAX_SEED
 from .ranks import Ranks
 from .share import Share, Uneven, as_uneven
 from .weights import first_tickets
-
-# Indices are made ahead, in chunks: large enough to hide a launch, too small to stall a step.
-CHUNK_INDICES = 16_384
-_CHUNK_BATCHES = 128
 
 
 class Sampler:
@@ -94,11 +89,9 @@ class Sampler:
         if self._ranks.known:
             len(self)  # raises now what the first batch would
         random = self.shuffle or weights is not None
-        self._epochs = Epochs(self._ranks.first_seed(seed, generator, random))
+        self._epochs = Epochs(self._ranks.first_seed(seed, generator, random), 0)
         self._asked_seed = self.seed if seed is not None and random else None
-        self._beside = self._store is not None and self._store.device == self.device
-        backend = self._store.backend if self._store is not None and self._beside else None
-        _, self._sample = backends.start(backend, self.device, lambda kernels: kernels.sample)
+        self._chunker = Chunker(self._store, self.device)
         self._agree()
 
     @property
@@ -142,16 +135,17 @@ class Sampler:
 
         A finished pass resumes empty under `set_epoch` of its epoch, and otherwise at the next.
         """
-        self._epochs.load(self._course, state)
+        self._course.load(self._epochs, state)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
         return len(self._share(0))
 
     def __iter__(self) -> Iterator[Tensor]:
-        for share, indices in self._with_twins():
-            share.done += 1
-            yield indices
+        for share, batches in self._chunks(twinned=True):
+            for indices in batches:
+                share.done += 1
+                yield indices
 
     @property
     def _course(self) -> Course:
@@ -160,7 +154,14 @@ class Sampler:
 
     def _state(self, back: int) -> State:
         """The state as it was `back` batches ago."""
-        return self._epochs.save(self._course, back)
+        return self._course.save(self._epochs, back)
+
+    def _bound(self, state: Mapping[str, Any], end: bool) -> State:
+        """`state`, at the start or the end of its epoch."""
+        return {**state, "position": self._length if end else 0}
+
+    def _steps_left(self, state: Mapping[str, Any]) -> int:
+        return self._share(state["position"]).steps
 
     def _share(self, start: int) -> Share:
         place = self._ranks.place()
@@ -182,15 +183,7 @@ class Sampler:
     def _agree(self) -> None:
         self._epochs.seed = self._ranks.agreed(self.seed, self._settings, self.device)
 
-    def _with_twins(self) -> Iterator[tuple[Share, Tensor]]:
-        """`_chunks`, a batch at a time, each ready for any stream and known to `collate`."""
-        for share, chunk, batches in self._chunks():
-            for position, indices in enumerate(batches):
-                chunk.fence.join()
-                twins.register(indices, chunk, position)
-                yield share, indices
-
-    def _chunks(self) -> Iterator[tuple[Share, twins.Chunk, tuple[Tensor, ...]]]:
+    def _chunks(self, twinned: bool) -> Iterator[tuple[Share, Iterable[Tensor]]]:
         """Make one pass. Nothing is read or changed before the first `next`.
 
         The caller adds each batch to the share's `done`, just before it hands that batch out.
@@ -201,29 +194,12 @@ class Sampler:
             return
         order = self._order(self._epochs.begin(share))._replace(step=share.ranks)
         for first, count in share.runs():
-            size = min(self.batch_size, count)
-            step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
-            for made in range(0, count, step):
-                start = share.start + share.rank + (first + made) * share.ranks
-                yield share, *self._chunk(order, start, min(step, count - made), size)
+            start = share.start + share.rank + first * share.ranks
+            for batches in self._chunker.run(order, start, count, self.batch_size, twinned):
+                yield share, batches
         share.done = share.steps  # a rank may have a step less than others
 
     def _order(self, epoch: int) -> Order:
         if self._tickets is not None:
             return shuffled(MAX_SAMPLES, self.seed, epoch)._replace(tickets=self._tickets)
         return shuffled(self._n, self.seed, epoch) if self.shuffle else Order(self._n)
-
-    @torch.inference_mode(False)  # inference tensors have no version to show an edit by
-    def _chunk(
-        self, order: Order, start: int, count: int, size: int
-    ) -> tuple[twins.Chunk, tuple[Tensor, ...]]:
-        store = self._store
-        made = (
-            store._sample(order, start, count, size) if store is not None and self._beside else None
-        )
-        indices, plans = made or (self._sample(order, start, count, self.device), None)
-        fence = cuda.Fence(indices) if plans is None else cuda.Fence(indices, plans)
-        owner = None if store is None else store._token
-        # Unlike split, this gives each piece a version of its own.
-        pieces = indices.unsafe_split(size)
-        return twins.Chunk(order, start, count, size, owner, plans, fence), tuple(pieces)

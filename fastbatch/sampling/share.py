@@ -32,8 +32,8 @@ class Share:
         self.rank, self.ranks = place
         if uneven == "drop" and 0 < length < self.ranks:
             raise ValueError(
-                f'With {length} samples for {self.ranks} ranks, uneven="drop" would drop them all. '
-                'Pass uneven="pad", or use fewer ranks.'
+                f"With {length} samples for {self.ranks} ranks, equal shares with no repeats would "
+                "drop them all. Let the shares be padded, or use fewer ranks."
             )
         fewest, extra = divmod(length - start, self.ranks)
         keeps = uneven == "keep" and not drop_last
@@ -60,6 +60,16 @@ class Share:
     def taken(self, steps: int) -> int:
         """How many samples each rank has had after some steps, short of all."""
         return steps * self.batch_size - (self._lends and steps == self.steps - 1)
+
+    def size(self, step: int) -> int:
+        """The samples in this rank's batch number `step`."""
+        end = self.count if step + 1 >= self.steps else min(self.taken(step + 1), self.count)
+        return end - self.taken(step)
+
+    @property
+    def full(self) -> int:
+        """How many batches come before the first short one."""
+        return self.steps - 2 if self._lends else self.count // self.batch_size
 
     def position(self, back: int = 0) -> int:
         """How far the ranks have come in the epoch, or had `back` steps ago."""

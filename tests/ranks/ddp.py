@@ -1,5 +1,6 @@
 """One rank of plain DDP. The first run is killed in its second epoch, and the next resumes it."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -36,18 +37,30 @@ seen = {
     "seeds": outcome(lambda: fastbatch.Sampler(47, 4, True, seed=rank, distributed=True)),
     "items": outcome(lambda: fastbatch.Loader(rows, 4, sampler=fastbatch.DistributedSampler(rows))),
     "epochs": [[], [], []],
+    "shards": [[], [], []],
 }
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-loader, checkpoint = fastbatch.Loader(rows, 4, True, distributed=True), folder / "loader.pt"
+lengths, checkpoint = [30, 0, 4, 13], folder / "loader.pt"
+parts = {"load": rows.split(lengths).__getitem__, "lengths": lengths, "distributed": True}
+loaders = {
+    "epochs": fastbatch.Loader(rows, 4, True, distributed=True),
+    "shards": fastbatch.ShardLoader(range(4), 4, True, **parts),
+}
+unbroken = copy.deepcopy(loaders["shards"])
+seen["unbroken"] = [[batch.tolist() for batch in unbroken] for _ in range(3)]
+seen["shard order"] = outcome(lambda: fastbatch.ShardLoader([rank, 1, 2, 3], 4, **parts))
 resumes = checkpoint.exists()
 if resumes:
-    loader.load_state_dict(torch.load(checkpoint, weights_only=True))
-for epoch in range(loader.state_dict()["epoch"], 3):
-    loader.set_epoch(epoch)
-    for step, batch in enumerate(loader):
-        model(batch[:, None].float()).sum().backward()
-        seen["epochs"][epoch].append(batch.tolist())
-        seen["state"] = loader.state_dict()
+    for name, state in torch.load(checkpoint, weights_only=True).items():
+        loaders[name].load_state_dict(state)
+for epoch in range(loaders["epochs"].state_dict()["epoch"], 3):
+    for loader in loaders.values():
+        loader.set_epoch(epoch)
+    for step, batches in enumerate(zip(*loaders.values(), strict=True)):
+        model(torch.cat(batches)[:, None].float()).sum().backward()
+        for name, batch in zip(loaders, batches, strict=True):
+            seen[name][epoch].append(batch.tolist())
+        seen["state"] = {name: loader.state_dict() for name, loader in loaders.items()}
         if not resumes and (epoch, step) == (1, 1):
             if rank == 0:
                 torch.save(seen["state"], checkpoint)

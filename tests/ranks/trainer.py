@@ -40,11 +40,17 @@ def plain():
     return fastbatch.Loader(rows, 4, True, distributed=True)
 
 
-for name, data in (("plain", plain), ("module", module)):
+def shards():
+    parts = {"load": rows.split([40, 7]).__getitem__, "lengths": [40, 7], "distributed": True}
+    return DataModule(fastbatch.ShardLoader(range(2), 4, True, **parts))
+
+
+for name, data in (("plain", plain), ("module", module), ("shards", shards)):
     callback = saver(L, folder / name, ["on_train_batch_end"])
     seen[name] = fit(data, callbacks=[callback])
     seen[f"{name}, resumed"] = fit(data, callback.saved[6][0])
 seen["tiny"] = fit(lambda: DataModule(rows[:1], rows[:1], batch_size=4))
+seen["singly"] = fit(lambda: DataModule(rows[:2], rows[:5], batch_size=1))
 resumes = checkpoint.exists()
 seen["run"] = fit(module, checkpoint if resumes else None, [] if resumes else [Killer()])
 report(folder, seen)

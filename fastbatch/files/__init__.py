@@ -1,0 +1,1 @@
+"""Stores as safetensors files. docs/file-format.md describes them."""

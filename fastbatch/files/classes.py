@@ -1,0 +1,68 @@
+"""Classes by name. A file can name only graphs, namedtuples and mappings, and imports nothing."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterator, Mapping
+
+_SCRIPTS = {"__main__", "__mp_main__"}
+
+
+def name_of(cls: type) -> list[str]:
+    """Return `[family, module, qualified name]`."""
+    pyg = sys.modules.get("torch_geometric.data")
+    if pyg is not None and issubclass(cls, _roots("graph")):
+        if issubclass(cls, pyg.Batch):  # PyG makes these classes on demand
+            base = next(base for base in cls.__mro__ if not issubclass(base, pyg.Batch))
+            return ["batch", base.__module__, base.__qualname__]
+        family = "graph"
+    else:
+        family = "namedtuple" if issubclass(cls, tuple) else "mapping"
+    if not _belongs(cls, family):
+        raise TypeError(f"the class {cls.__qualname__}")
+    return [family, cls.__module__, cls.__qualname__]
+
+
+def find(family: str, module: str, name: str) -> type:
+    """Return the class of that name among those that exist already."""
+    if family == "batch":
+        from torch_geometric.data import Batch
+
+        return type(Batch(_base_cls=find("graph", module, name)))
+    roots = _roots(family)
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # a module's __getattr__ might import
+    if isinstance(found, type) and _belongs(found, family):
+        return found
+    # A class made inside a function; or one of a script, which is now imported, or the reverse.
+    named = [c for c in dict.fromkeys(_descendants(roots)) if c.__qualname__ == name]
+    named = [cls for cls in named if _belongs(cls, family)]
+    if exact := [cls for cls in named if cls.__module__ == module]:
+        return exact[-1]
+    moved = [cls for cls in named if _SCRIPTS & {module, cls.__module__}]
+    if len(moved) != 1:
+        raise ValueError(
+            f"it needs the {family} class {module}.{name}, which is not among the imported ones. "
+            "Import or define that class first: loading imports nothing on a file's word"
+        )
+    return moved[0]
+
+
+def _roots(family: str) -> tuple[type, ...]:
+    if family == "graph":
+        from torch_geometric.data import Data, HeteroData, TemporalData
+
+        return Data, HeteroData, TemporalData
+    return {"namedtuple": (tuple,), "mapping": (Mapping, dict, types.MappingProxyType)}[family]
+
+
+def _belongs(cls: type, family: str) -> bool:
+    return issubclass(cls, _roots(family)) and (family != "namedtuple" or hasattr(cls, "_fields"))
+
+
+def _descendants(classes: tuple[type, ...] | list[type]) -> Iterator[type]:
+    for cls in classes:
+        yield cls
+        yield from _descendants(type.__subclasses__(cls))

@@ -1,0 +1,218 @@
+"""A file -> a store. The kernels trust a table, so all that they rely on is checked here."""
+
+from __future__ import annotations
+
+import math
+import os
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import Device, as_device
+from ..kernels import cpu
+from ..kernels.order import MAX_SAMPLES
+from ..kernels.table import DENSE, Column, Kind, Table
+from ..packing.nodes import Role, referred, roles_of, walk
+from ..packing.recipe import Node, Recipe
+from ..store import Store
+from . import lists, values
+from .header import Header, Path, opened
+
+# Where no bytes bound a sample's rows, this does, so that no batch's total can wrap round.
+_MAX_ROWS = 2**31
+_SHIFTED = ("uint8", "int8", "int16", "int32", "int64")
+
+
+def load(
+    path: Path, device: Device | None = None, verify: bool = False, *, backend: str | None = None
+) -> Store:
+    """Open a file that `Store.save` wrote. It holds no pickle, and nothing in it is run.
+
+    On the CPU, which is the default, the file is mapped: only the offsets are read now. Replace or
+    delete it freely while the store lives, but do not edit it in place.
+
+    The header and the offsets are always checked. `verify` reads all the data to check them too.
+    A damaged file raises a `ValueError` that names it.
+
+    >>> fastbatch.pack({"x": torch.arange(3), "name": ["a", "b", "c"]}).save(path)
+    >>> fastbatch.load(path, verify=True).collate([2, 0])
+    {'x': tensor([2, 0]), 'name': ['c', 'a']}
+    """
+    target = cpu.HOST if device is None else as_device(device)
+    with opened(path) as (file, header), torch.inference_mode(False), cpu.HOST:
+        store = _Reader(file, header, os.fspath(path), bool(verify)).store()
+    return store._repacked(target, backend, copy=False)
+
+
+def length_of(path: Path) -> int:
+    """The number of samples in a file, by its header alone."""
+    with opened(path) as (_, header):
+        return _count("the length", header["length"], 0, MAX_SAMPLES)
+
+
+class _Reader:
+    def __init__(self, file: Any, header: Header, path: str, verify: bool) -> None:
+        self._file, self._header, self._path, self._verify = file, header, path, verify
+        self._tensors: dict[str, Tensor] = {}
+        self._offsets = self._integers(header["offsets"], None)
+        _require(self._offsets.dim() == 2 and len(self._offsets) > 0, "the offsets' shape is wrong")
+        self._size, self._levels = self._offsets.shape[0] - 1, self._offsets.shape[1]
+        self._totals: dict[int, int] = {}
+
+    def store(self) -> Store:
+        header, selection = self._header, None
+        if header["selection"] is not None:
+            selection = self._integers(header["selection"], (header["length"],))
+            inside = (selection >= 0) & (selection < self._size)
+            _require(bool(inside.all()), "the selection points outside the samples")
+        table = Table(
+            tuple(map(self._column, header["columns"])), self._offsets, cpu.HOST, selection
+        )
+        _require(table.size == header["length"], "the offsets are not of the stated length")
+        store = Store(table, self._recipe(table), None)
+        if table.size:  # shows at once whether the recipe's parts fit together
+            store.collate([0])
+        return store
+
+    def _tensor(self, name: str, checked: bool) -> Tensor:
+        """Map a tensor of the file. Compare its checksum if it is `checked`, or all are."""
+        if name not in self._tensors:
+            self._tensors[name] = tensor = self._file.get_tensor(name)
+            if checked or self._verify:
+                checksum = zlib.crc32(values.raw(tensor.data_ptr(), tensor.nbytes))
+                _require(
+                    checksum == self._header["checksums"][name], f"the checksum of {name} differs"
+                )
+        return self._tensors[name]
+
+    def _integers(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
+        """A copy, which stays as it was checked whatever happens to the file."""
+        tensor = self._tensor(name, checked=True)
+        fits = tensor.dtype == torch.int64 and shape in (None, tensor.shape)
+        _require(fits, f"{name} has the wrong dtype or shape")
+        return cpu.prefer_huge_pages(torch.empty_like(tensor)).copy_(tensor)
+
+    def _level(self, level: Any, lowest: int = 0) -> int:
+        return _count("a level", level, lowest, self._levels - 1)
+
+    def _total(self, level: int) -> int:
+        """Check the offsets of a level that has rows. One that only shifts may hold anything."""
+        if level not in self._totals:
+            self._totals[level] = _total(self._offsets[:, level], f"level {level}")
+        return self._totals[level]
+
+    def _column(self, entry: Header) -> Column:
+        name, level, kind = str(entry["name"]), entry["level"], Kind[entry["kind"].upper()]
+        if self._level(level, DENSE if kind == Kind.COPY else 0) == DENSE:
+            column = Column(name, self._data(entry, _count("a stride", entry["stride"])))
+            _require(len(column.data) == self._size, f"{name} has not one row a sample")
+            return column
+        total, column = (
+            self._total(level),
+            Column(name, torch.empty(0, dtype=torch.int64), level, kind=kind),
+        )
+        if kind == Kind.COPY:
+            data, shifts = self._data(entry, None), tuple(map(self._level, entry["shifts"]))
+            dim = _count("a dimension", entry["dim"], 0, data.dim() - 1)
+            column = Column(name, data, level, dim, shifts)
+            _require(data.shape[dim] == total, f"the offsets of {name} point outside its data")
+            lanes = len(shifts) in (1, column.outer * column.width) and data.dtype in cpu.NUMBERS
+            _require(not shifts or lanes, f"the shifts of {name} do not fit it")
+        if total > _MAX_ROWS and not column.data.numel():
+            _count(
+                f"a sample's rows in {name}",
+                int(self._offsets[:, level].diff().max()),
+                0,
+                _MAX_ROWS,
+            )
+        return column
+
+    def _data(self, entry: Header, stride: int | None) -> Tensor:
+        """A view of a buffer. Its rows are contiguous, and by default follow one another."""
+        dtype, offset = values.DTYPES[entry["dtype"]], _count("an offset", entry["offset"])
+        rows, *row = shape = [_count("a size", size) for size in entry["shape"]]
+        _count("a tensor's size", math.prod(max(size, 1) for size in shape[stride is not None :]))
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype)
+        width, buffer = math.prod(row), self._tensor(entry["buffer"], checked=False).view(-1)
+        stride = width if stride is None else stride
+        end = (offset + (rows - 1) * stride + width) * dtype.itemsize
+        _require(end <= buffer.nbytes, f"{entry['name']} points outside its data")
+        if buffer.data_ptr() % dtype.itemsize:  # safetensors aligns to 8 bytes at most
+            buffer = self._tensors[entry["buffer"]] = buffer.clone()
+        flat = buffer.view(torch.uint8).view(dtype)[offset:]
+        return flat.as_strided((rows, width), (stride if rows > 1 else width, 1)).view(shape)
+
+    def _recipe(self, table: Table) -> Recipe:
+        header, tree = self._header, self._header["tree"]
+        each, notes = set(referred(tree, Role.VALUES, Role.NOTES)), set(referred(tree, Role.NOTES))
+        objects = [
+            self._list(entry, i in notes) if i in each else values.decode(entry.get("value"))
+            for i, entry in enumerate(header["objects"])
+        ]
+        for node in walk(tree):
+            self._check(node, table, objects)
+        limits = list(map(self._limit, header["limits"]))
+        per_sample = bool(each) or any(node.get("kind") == "graph" for node in walk(tree))
+        return Recipe(
+            tree, objects, list(map(str, header["object_names"])), per_sample, False, limits
+        )
+
+    def _check(self, node: Node, table: Table, objects: list[Any]) -> None:
+        for name, role in roles_of(node).items():
+            if role is Role.COLUMN:
+                _count("a column", node[name], 0, len(table.columns) - 1)
+            elif role is Role.LEVEL:
+                self._level(node[name], DENSE)
+            elif role is Role.LEVELS:
+                for level in node[name]:
+                    self._level(DENSE if level is None else level, DENSE)
+            elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and node[name] is not None:
+                _count("an object", node[name], 0, len(objects) - 1)
+        if node.get("kind") == "dict":
+            _require(len(objects[node["keys"]]) == len(node["items"]), "a dict lacks keys")
+        if node.get("kind") == "shifts":
+            lanes = math.prod(_count("a size", size) for size in node["shape"])
+            most = max([1, *(column.outer * column.width for column in table.columns)])
+            _require(
+                len(node["levels"]) in (0, lanes) and lanes <= most, "a shift's shape is wrong"
+            )
+            _require(node["dtype"] in values.DTYPES, "a shift's dtype is unknown")
+
+    def _list(self, entry: Header, checked: bool) -> lists.Encoded:
+        data = self._tensor(entry["data"], checked)
+        offsets = self._integers(entry["offsets"], (self._size + 1,))
+        inside = _total(offsets, entry["data"]) == data.nbytes
+        _require(inside, f"the offsets of {entry['data']} point outside its data")
+        _require(entry["encoding"] in ("utf-8", "json"), "an encoding is unknown")
+        return lists.Encoded(entry["encoding"], data, offsets, self._path)
+
+    def _limit(self, entry: Header) -> dict[str, Any]:
+        _require(entry["dtype"] in _SHIFTED, "a limit's dtype is wrong")
+        return {
+            "name": str(entry["name"]),
+            "dtype": values.DTYPES[entry["dtype"]],
+            "level": self._level(entry["level"]),
+            "safe": _count("a batch size", entry["safe"], 0, 2**63),
+            **{end: self._integers(entry[end], (self._size,)) for end in ("lows", "highs")},
+        }
+
+
+def _total(offsets: Tensor, name: str) -> int:
+    rising = int(offsets[0]) == 0 and not bool((offsets[1:] < offsets[:-1]).any())
+    _require(rising, f"the offsets of {name} do not rise from 0")
+    return int(offsets[-1])
+
+
+def _count(name: str, value: Any, low: int = 0, high: int = MAX_SAMPLES) -> int:
+    _require(
+        type(value) is int and low <= value <= high, f"{name} is {value!r}, not {low} to {high}"
+    )
+    return value
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(f"it is corrupt: {fault}")

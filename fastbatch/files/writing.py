@@ -1,0 +1,176 @@
+"""A packed dataset -> a file, all or nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import memory
+from ..kernels.cpu import HOST
+from ..kernels.table import DENSE, Column, Kind
+from ..packing.cutting import Packed
+from ..packing.nodes import Role, referred
+from ..packing.recipe import Recipe
+from . import lists, values
+from .header import FORMAT, KEY, Header, Path, safetensors, signed
+
+# Other dtypes are saved as integers: safetensors lacks them, or not all its versions read them.
+_NATIVE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint16, torch.uint32, torch.uint64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Buffer(NamedTuple):
+    address: int
+    nbytes: int
+    dtype: torch.dtype
+    shape: Sequence[int]
+    owner: object  # keeps the memory alive
+
+
+class Layout:
+    """All that a file will hold. Contiguous tensors on the host are not copied."""
+
+    def __init__(self, packed: Packed) -> None:
+        table, recipe = packed
+        self._buffers: dict[str, _Buffer] = {}
+        self._header: Header = {
+            "format": FORMAT,
+            "length": table.size,
+            "offsets": self._add("offsets", table.offsets),
+            "selection": None
+            if table.selection is None
+            else self._add("selection", table.selection),
+            "columns": self._columns(memory.place(table.columns, HOST)),
+            "tree": recipe.tree,
+            "objects": self._objects(recipe),
+            "object_names": recipe.object_names,
+            "limits": [self._limit(i, limit) for i, limit in enumerate(recipe.limits)],
+        }
+
+    @property
+    def nbytes(self) -> int:
+        """The file's size, or a few bytes a tensor more."""
+        data = sum(buffer.nbytes for buffer in self._buffers.values())
+        entries = {
+            name: {"dtype": "BF16", "shape": buffer.shape, "data_offsets": [data, data]}
+            for name, buffer in self._buffers.items()
+        }
+        text = signed({**self._header, "checksums": dict.fromkeys(entries, 2**32)})
+        header = json.dumps({"__metadata__": {KEY: text}, **entries}, separators=(",", ":"))
+        return 8 + len(header) + 16 + data  # its length; padding, and the checksum's digits
+
+    def write(self, path: Path) -> None:
+        """Replace `path` in one step, once the new file is whole and on the disk."""
+        library, target = safetensors(), os.path.realpath(path)
+        checksums = {
+            n: zlib.crc32(values.raw(b.address, b.nbytes)) for n, b in self._buffers.items()
+        }
+        specs = {
+            name: library.TensorSpec(
+                dtype=values.dtype_name(b.dtype),
+                shape=b.shape,
+                data_ptr=b.address,
+                data_len=b.nbytes,
+            )
+            for name, b in self._buffers.items()
+        }
+        metadata = {KEY: signed({**self._header, "checksums": checksums})}
+        try:
+            with tempfile.TemporaryDirectory(
+                ".partial", ".fastbatch-", os.path.dirname(target)
+            ) as stage:
+                draft, model = os.path.join(stage, "draft"), os.path.join(stage, "model")
+                library.serialize_file(specs, draft, metadata)
+                open(model, "x").close()  # has a new file's usual permissions, unlike the draft
+                with open(draft, "r+b") as file:
+                    os.fsync(file.fileno())
+                shutil.copymode(target if os.path.isfile(target) else model, draft)
+                os.replace(draft, target)
+        except library.SafetensorError as error:
+            raise OSError(f"Cannot save {os.fspath(path)}: {error}") from error
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+    def _add(self, name: str, tensor: Tensor) -> str:
+        data = tensor if tensor.is_contiguous() else memory.copy_to(tensor, None, HOST)
+        return self._add_bytes(name, data.data_ptr(), data.nbytes, data, data.shape)
+
+    def _add_bytes(
+        self, name: str, address: int, nbytes: int, like: Tensor, shape: Sequence[int] | None
+    ) -> str:
+        dtype = like.dtype if like.dtype in _NATIVE else _WORDS[min(like.element_size(), 8)]
+        if shape is None or dtype != like.dtype:
+            shape = [nbytes // dtype.itemsize]
+        self._buffers[name] = _Buffer(address, nbytes, dtype, list(shape), like)
+        return name
+
+    def _columns(self, columns: Sequence[Column]) -> list[Header]:
+        self._alive = columns  # a span's memory may belong to several of them
+        places: dict[memory.View, tuple[str, int, int]] = {}
+        for i, span in enumerate(memory.shared_spans(c.data for c in columns)):
+            name = self._add_bytes(f"shared.{i}", span.low, span.nbytes, span.tensors[0], None)
+            places |= {memory.view_of(t): (name, span.offset(t), t.stride(0)) for t in span.tensors}
+        entries = []
+        for i, column in enumerate(columns):
+            entry: Header = {
+                "name": column.name,
+                "kind": column.kind.name.lower(),
+                "level": column.level,
+            }
+            if column.kind == Kind.COPY:
+                data, view = column.data, memory.view_of(column.data)
+                if view not in places:
+                    places[view] = self._add(f"column.{i}", data), 0, data.shape[1:].numel()
+                buffer, offset, stride = places[view]
+                entry |= {
+                    "buffer": buffer,
+                    "dtype": values.dtype_name(data.dtype),
+                    "shape": list(data.shape),
+                }
+                if column.level == DENSE:
+                    entry |= {"offset": offset, "stride": stride}
+                else:
+                    entry |= {"offset": offset, "dim": column.dim, "shifts": list(column.shifts)}
+            entries.append(entry)
+        return entries
+
+    def _objects(self, recipe: Recipe) -> list[Header]:
+        names = dict(
+            zip(sorted(set(referred(recipe.tree, Role.VALUES))), recipe.object_names, strict=False)
+        )
+        each = set(referred(recipe.tree, Role.VALUES, Role.NOTES))
+        constants = set(referred(recipe.tree, Role.CONSTANT))
+        entries: list[Header] = []
+        for i, value in enumerate(recipe.objects):
+            if i in each:
+                encoding, data, offsets = lists.encode(value, names.get(i, "A key"))
+                data_name, ends = (
+                    self._add(f"list.{i}", data),
+                    self._add(f"list.{i}.offsets", offsets),
+                )
+                entries.append({"encoding": encoding, "data": data_name, "offsets": ends})
+                continue
+            try:
+                entries.append({"value": values.encode(value if i in constants else None)})
+            except TypeError as error:
+                raise TypeError(
+                    f"A key or a container of this store is {error}, which a file with no pickle "
+                    "cannot hold. Use plain dicts, with strings, numbers or tuples as keys."
+                ) from None
+        return entries
+
+    def _limit(self, i: int, limit: dict[str, Any]) -> Header:
+        ends = {end: self._add(f"limit.{i}.{end}", limit[end].cpu()) for end in ("lows", "highs")}
+        return {**limit, **ends, "dtype": values.dtype_name(limit["dtype"])}

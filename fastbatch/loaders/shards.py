@@ -1,0 +1,210 @@
+"""Batches from a dataset that is on the device a shard at a time."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..arguments import Device, as_device, integer
+from ..kernels import cpu, cuda
+from ..packing import cutting
+from ..packing.joining import join
+from ..sampling.chunks import Chunker
+from ..sampling.epochs import State
+from ..sampling.ranks import Ranks
+from ..sampling.shards import ShardSampler, Tour, Visit
+from ..sampling.share import Uneven
+from ..store import Store
+from .loader import check_options
+from .prefetch import Prefetcher
+from .shelf import Opened, Shelf
+
+
+class ShardLoader:
+    """Loads each shard in turn, trains on it, and frees it. Batches are full across shards.
+
+    Args:
+        shards: Paths of saved stores, or keys for `load`.
+        shuffle: Each epoch shuffles the order of the shards, and the samples within each.
+        load: Turns a key into whatever `pack` takes. It runs on another thread, beside training,
+            so it must not use global random generators.
+        lengths: The samples in each shard, or in all alike. Saved stores say it themselves.
+            `len()` and several ranks need it.
+        prefetch: How many shards are loaded ahead. At most `1 + prefetch` are alive. With 0, no
+            thread is used.
+        device: Where shards go; `None` is where they are. It is resolved as each pass starts.
+        verify: Check each saved store's data, as `fastbatch.load` can.
+        batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven,
+            batch_transform, **pack_options: As for `Loader`. Each rank takes one contiguous span
+            of the epoch's run of shards.
+
+    >>> list(fastbatch.ShardLoader([0, 10], 2, load=lambda first: torch.arange(first, first + 3)))
+    [tensor([0, 1]), tensor([ 2, 10]), tensor([11, 12])]
+    """
+
+    batch_sampler = None
+
+    def __init__(
+        self,
+        shards: Iterable[Any],
+        batch_size: int,
+        shuffle: bool = False,
+        *,
+        load: Callable[[Any], Any] | None = None,
+        lengths: int | Iterable[int] | None = None,
+        prefetch: int = 1,
+        device: Device | None = None,
+        verify: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+        distributed: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        uneven: Uneven = "pad",
+        batch_transform: Callable[[Any], Any] | None = None,
+        **pack_options: Any,
+    ) -> None:
+        check_options("ShardLoader", batch_transform, pack_options)
+        if device not in (None, "auto") and not isinstance(device, int):
+            torch.device(device)  # raises for a bad name, and starts no CUDA
+        self.prefetch = integer("prefetch", prefetch, 0, 1024)
+        self.batch_transform, self._device = batch_transform, device
+        self._shelf = Shelf(shards, load, lengths, verify, pack_options)
+        self._straggler: threading.Thread | None = None
+        self.shards, lengths = self._shelf.keys, self._shelf.lengths
+        self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
+        self.sampler = ShardSampler(
+            self._shelf.names,
+            lengths,
+            batch_size,
+            shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            generator=generator,
+            ranks=Ranks(distributed, rank, world_size),
+            uneven=uneven,
+        )
+
+    @property
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self.sampler.drop_last
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """Return how far the latest pass has come. See `Sampler.state_dict`."""
+        return self.sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, at any batch size and world size. No finished shard is loaded."""
+        self.sampler.load_state_dict(state)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch. A `TypeError` where lengths are unknown."""
+        return len(self.sampler)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_straggler": None}
+
+    def __iter__(self) -> Iterator[Any]:
+        device = None if self._device is None else as_device(self._device)
+        shelf, tour = self._shelf, self.sampler.begin(device or cpu.HOST)
+        tour.read_ahead = _lightning_reads_ahead()
+        unchecked = (
+            shelf.unchecked[tour.share.rank :: tour.share.ranks]
+            if tour.share is not None and tour.is_whole
+            else []
+        )
+        visits = [*(Visit(shard, 0, []) for shard in unchecked), *tour.visits]
+        works = (functools.partial(shelf.open, visit, tour, device) for visit in visits)
+        loads = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
+        carry: list[cutting.Packed] = []  # samples of earlier shards that wait for a full batch
+        batches, transform = None, self.batch_transform or (lambda batch: batch)
+        try:
+            for visit in visits:
+                batches, freed = _batches(loads.take(), tour, carry), False
+                for batch, position in batches:
+                    if position is None:  # now, since the loop may never ask for another batch
+                        batches.close()
+                        loads.release()
+                        freed = True
+                    batch = transform(batch)
+                    tour.delivered(visit.turn + (position is None), position or 0)
+                    yield batch
+                if not freed:
+                    loads.release()
+                if visit.rows == []:
+                    shelf.unchecked = [i for i in shelf.unchecked if i != visit.shard]
+            if carry and not self.drop_last:  # only where lengths are unknown
+                batch = transform(_joined(carry))
+                tour.delivered(len(self.shards), 0)
+                yield batch
+            tour.finish()
+        finally:
+            if batches is not None:
+                batches.close()
+            self._straggler = loads.close()
+
+
+def _batches(
+    opened: Opened, tour: Tour, carry: list[cutting.Packed]
+) -> Generator[tuple[Any, int | None], None, None]:
+    """Yield each batch that this shard completes, and where the shard goes on, if it does."""
+    store, order, spans = opened
+    if store is None:
+        return
+    on_device, size = store.backend == "triton", tour.batch_size
+    chunker = Chunker(store, store.device if on_device else cpu.HOST)
+    for number, span in enumerate(spans, 1):
+        at, end = span.start, span.stop if number == len(spans) else None
+        while at < span.stop:
+            if not carry and (full := tour.full_batches(span.stop - at)) > 0:
+                for chunk in chunker.run(order, at, full * size, size, twinned=on_device):
+                    for indices in chunk:
+                        at += size
+                        yield store.collate(indices), None if at == end else at
+                continue
+            wanted = tour.next_size() - sum(piece.table.size for piece in carry)
+            indices = cpu.sample(order, at, min(wanted, span.stop - at))
+            at += len(indices)
+            if carry or len(indices) < wanted:
+                carry.append(cutting.copied(store._packed, indices))
+            if len(indices) == wanted:
+                yield _joined(carry) if carry else store.collate(indices), None if at == end else at
+
+
+def _joined(carry: list[cutting.Packed]) -> Any:
+    """Collate the pieces as one batch, and forget them."""
+    with torch.inference_mode(False):
+        table, recipe = join(carry)
+    carry.clear()
+    # Not with Triton, which might have to compile for this one table.
+    store = Store(table, recipe, "cpu" if table.device.type == "cpu" else "torch")
+    return store.collate(range(len(store)))
+
+
+def _lightning_reads_ahead() -> bool:
+    """Whether Lightning is starting this pass by fetching a batch that it will hold back.
+
+    It does so with a loader that has no length. A state must not count that batch as done.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__iter__" and frame.f_globals.get("__name__", "").endswith(
+            ".loops.fetchers"
+        ):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,159 @@
+"""A `ShardLoader`'s shards: their lengths, and each one as a checked store on the device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import memory
+from ..arguments import integer
+from ..files import reading
+from ..kernels import cpu
+from ..kernels.order import MAX_SAMPLES, Order
+from ..packing import cutting
+from ..packing.joining import join
+from ..packing.pack import pack
+from ..sampling import spans
+from ..sampling.shards import Tour, Visit
+from ..store import Store
+
+
+class Opened(NamedTuple):
+    """A shard, and the positions of an order of it that this rank takes."""
+
+    store: Store | None  # None if it is empty
+    order: Order
+    rows: spans.Spans
+
+
+class Shelf:
+    def __init__(
+        self,
+        shards: Iterable[Any],
+        load: Callable[[Any], Any] | None,
+        lengths: int | Iterable[int] | None,
+        verify: bool,
+        pack_options: dict[str, Any],
+    ) -> None:
+        if isinstance(
+            shards, str | bytes | os.PathLike | set | frozenset | Store
+        ) or not isinstance(shards, Iterable):
+            raise TypeError(
+                f"shards must be a list of paths or keys, not a {type(shards).__name__}. For a "
+                'folder, pass sorted(Path(folder).glob("*.safetensors")).'
+            )
+        self.keys, self._load, self._verify = list(shards), load, bool(verify)
+        if not self.keys:
+            raise ValueError("There are no shards: the list is empty.")
+        if load is not None and not callable(load):
+            raise TypeError(f"load must be callable, not {load!r}.")
+        if load is not None and verify:
+            raise ValueError(
+                "verify= checks saved stores. With load=, verify inside that function."
+            )
+        if load is None and (odd := [k for k in self.keys if not isinstance(k, str | os.PathLike)]):
+            raise TypeError(f"The shard {odd[0]!r} is no path. Pass load= to turn it into data.")
+        self._backend = pack_options.pop("backend", None)
+        # A shard is read anew in each epoch, so nothing random in it stays frozen.
+        self._pack_options = {**pack_options, "freeze": True}
+        self.lengths = self._lengths(lengths)
+        # No pass needs a shard that is said to be empty, but what is said must be checked.
+        self.unchecked = (
+            [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
+        )
+        self._model: tuple[Any, cutting.Packed] | None = None  # a key and a sample, for the schema
+
+    @property
+    def names(self) -> list[str | None]:
+        """What can be compared between machines."""
+        plain = [os.fspath(k) if isinstance(k, os.PathLike) else k for k in self.keys]
+        return [os.path.basename(str(k)) if isinstance(k, str | int) else None for k in plain]
+
+    def open(self, visit: Visit, tour: Tour, device: torch.device | None) -> Opened:
+        """Load a shard. An error keeps its type where it can, and gains the shard's name."""
+        key = self.keys[visit.shard]
+        try:
+            with torch.inference_mode(False):
+                return self._open(key, visit, tour, device)
+        except Exception as error:
+            shown = os.fspath(key) if isinstance(key, os.PathLike) else key
+            message = f"Shard {shown!r} failed with {type(error).__name__}: {error}"
+            raise _like(error, message) from error
+
+    def _open(self, key: Any, visit: Visit, tour: Tour, device: torch.device | None) -> Opened:
+        store = self._read(key)
+        length = 0 if store is None else len(store)
+        if self.lengths is not None and length != self.lengths[visit.shard]:
+            raise ValueError(
+                f"it has {length} samples, but {self.lengths[visit.shard]} were stated."
+            )
+        if visit.skipped > length:
+            raise ValueError(f"it has {length} samples, but the state had passed {visit.skipped}.")
+        order = tour.order(visit.shard, length)
+        rows = [range(visit.skipped, length)] if visit.rows is None else visit.rows
+        if store is None or not spans.size(rows):
+            return Opened(None, order, [])
+        self._check(key, store)
+        if visit.rows is not None and 2 * spans.size(rows) <= length:  # read and move only these
+            indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
+            store = Store(*cutting.smallest(store._packed, indices), store._asked)
+            order, rows = Order(len(store)), [range(len(store))]
+        store = pack(store, device=device, backend=self._backend)
+        memory.touch(column.data for column in store._table.columns)
+        return Opened(store, order, rows)
+
+    def _read(self, key: Any) -> Store | None:
+        data = reading.load(key, None, self._verify) if self._load is None else self._load(key)
+        return None if _is_empty(data) else pack(data, **self._pack_options)
+
+    def _check(self, key: Any, store: Store) -> None:
+        """Require the schema of the first shard that was loaded."""
+        table, recipe = cutting.copied(
+            store._packed, torch.zeros(1, dtype=torch.int64, device=cpu.HOST)
+        )
+        table = table._replace(columns=memory.place(table.columns, cpu.HOST), device=cpu.HOST)
+        sample = cutting.Packed(table, recipe)
+        self._model = name, model = self._model or (key, sample)
+        try:
+            join([model, sample])
+        except ValueError as error:
+            raise ValueError(f"its schema is not that of shard {name!r}: {error}.") from None
+
+    def _lengths(self, lengths: int | Iterable[int] | None) -> list[int] | None:
+        if lengths is None:
+            return None if self._load else list(map(reading.length_of, self.keys))
+        one = not isinstance(lengths, Iterable) or getattr(lengths, "ndim", None) == 0
+        given: list[Any] = [lengths] * len(self.keys) if one else list(lengths)  # type: ignore[arg-type]
+        if isinstance(lengths, Mapping) or len(given) != len(self.keys):
+            raise ValueError(
+                f"lengths must be one integer, or a list of {len(self.keys)}: one a shard."
+            )
+        counts = [integer("Each of lengths", length, 0, MAX_SAMPLES) for length in given]
+        integer("The sum of lengths", sum(counts), 0, MAX_SAMPLES)
+        return counts
+
+
+def _is_empty(data: Any) -> bool:
+    """Whether there are no samples, which `pack` refuses."""
+    if isinstance(data, tuple | Mapping):
+        return all(map(_is_empty, data.values() if isinstance(data, Mapping) else data))
+    return (
+        hasattr(data, "__len__")
+        and getattr(data, "ndim", 1) != 0
+        and not isinstance(data, str | bytes)
+        and len(data) == 0
+    )
+
+
+def _like(error: Exception, message: str) -> Exception:
+    if not isinstance(error, StopIteration):  # that would pass for the end of the epoch
+        try:
+            twin = type(error)(message)
+            if "Shard" in str(twin):
+                return twin
+        except Exception:  # it takes other arguments
+            pass
+    return RuntimeError(message)

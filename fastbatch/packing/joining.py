@@ -1,0 +1,151 @@
+"""Packed datasets of one schema, end to end: what a batch across shards is collated from.
+
+One schema need not be one layout. Which levels are equal, which columns have one row a sample, and
+which shifts are all zero depend on the samples. So the recipes are walked side by side, and each
+combination of levels that is met becomes a level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import reference
+from ..kernels.cpu import HOST
+from ..kernels.table import DENSE, Column, Kind, Table
+from . import overflow
+from .cutting import Packed
+from .nodes import Role, roles_of
+from .recipe import Node
+from .tensors import running_sum
+
+Levels = tuple[int | None, ...]  # one of each piece; None counts 0 for each sample
+
+
+def join(pieces: Sequence[Packed]) -> Packed:
+    """Join pieces on one device that have no selection. `ValueError` says where schemas differ.
+
+    Keys are in the first piece's order, so the result serves only batches that start there.
+    """
+    joiner = _Joiner(pieces)
+    tree = joiner.node([piece.recipe.tree for piece in pieces], "the batch")
+    first, size = pieces[0], sum(piece.table.size for piece in pieces)
+    offsets = torch.empty(size + 1, len(joiner.levels), dtype=torch.int64, device=HOST)
+    for levels, level in joiner.levels.items():
+        offsets[:, level] = running_sum(joiner.counts(levels))
+    limits = [limit for c in joiner.columns for limit in overflow.limits_of(c, offsets)]
+    recipe = first.recipe._replace(tree=tree, objects=joiner.objects, limits=limits)
+    return Packed(Table(tuple(joiner.columns), offsets, first.table.device), recipe)
+
+
+class _Joiner:
+    def __init__(self, pieces: Sequence[Packed]) -> None:
+        self._pieces = pieces
+        self.columns: list[Column] = []
+        self.levels: dict[Levels, int] = {}
+        self.objects: list[Any] = []
+
+    def node(self, nodes: list[Node], name: str) -> Node:
+        _same(f"The kind of {name}", [node.get("kind") for node in nodes])
+        joined = dict(nodes[0])
+        for field, role in roles_of(joined).items():
+            joined[field] = self._field(nodes, field, role, name)
+        return joined
+
+    def counts(self, levels: Levels) -> Tensor:
+        parts = [
+            torch.full((table.size,), int(level == DENSE), device=HOST)
+            if level is None or level == DENSE
+            else table.offsets[:, level].diff()
+            for (table, _), level in zip(self._pieces, levels, strict=True)
+        ]
+        return torch.cat(parts)
+
+    def _field(self, nodes: list[Node], field: str, role: Role, name: str) -> Any:
+        values = [node[field] for node in nodes]
+        if role is Role.NODE:
+            return self.node(values, name)
+        if role in (Role.NODES, Role.PARTS):
+            return [self.node(list(row), at) for at, row in self._matched(nodes, field, name)]
+        if role is Role.COLUMN:
+            return self._column(
+                [p.table.columns[v] for p, v in zip(self._pieces, values, strict=True)]
+            )
+        if role is Role.LEVEL:
+            return self._level(tuple(values))
+        if role is Role.LEVELS:
+            return self._lanes(name, values)
+        if role is Role.PLAIN:
+            return any(values) if field == "mutable" else _same(f"The {field} of {name}", values)
+        kept = self._objects(values)
+        if field == "type":
+            _same(f"The class of {name}", kept)
+        if field == "like":
+            _same(f"The class of {name}", [k if isinstance(k, type) else type(k) for k in kept])
+        if values[0] is None:
+            return None
+        whole = role is Role.CONSTANT or field == "orders"  # only the first sample's is read
+        self.objects.append(kept[0] if whole else [value for each in kept for value in each])
+        return len(self.objects) - 1
+
+    def _objects(self, positions: list[int | None]) -> list[Any]:
+        pairs = zip(self._pieces, positions, strict=True)
+        return [None if at is None else piece.recipe.objects[at] for piece, at in pairs]
+
+    def _matched(self, nodes: list[Node], field: str, name: str) -> list[tuple[str, list[Node]]]:
+        """Each child's name, and that child in every piece: by key where there are keys."""
+        children = []
+        keys: Sequence[Any]
+        for piece, node in zip(self._pieces, nodes, strict=True):
+            objects, own = piece.recipe.objects, node[field]
+            if field == "parts":
+                keys = [objects[part["key"]] for part in own]
+            else:
+                keys = objects[node["keys"]] if "keys" in node else range(len(own))
+            children.append(dict(zip(keys, own, strict=True)))
+        for other in children:
+            if other.keys() != children[0].keys():
+                raise ValueError(f"{name} has {list(other)}, not {list(children[0])}")
+        return [
+            (name if key is None else f"{name}[{key!r}]", [each[key] for each in children])
+            for key in children[0]
+        ]
+
+    def _level(self, levels: Levels) -> int:
+        if set(levels) == {DENSE}:
+            return DENSE
+        return self.levels.setdefault(levels, len(self.levels))
+
+    def _lanes(self, name: str, shifts: Sequence[Sequence[int | None]]) -> list[int]:
+        count = max(map(len, shifts))
+        filled = [list(lanes) or [None] * count for lanes in shifts]
+        _same(f"The number of shifts of {name}", list(map(len, filled)))
+        return [self._level(levels) for levels in zip(*filled, strict=True)]
+
+    def _column(self, columns: list[Column]) -> int:
+        first = columns[0]
+        _same(first.name, list(map(_describe, columns)))
+        data = first.data
+        if first.kind == Kind.COPY:
+            words = [reference.as_words(column.data) for column in columns]
+            data = torch.cat(words, first.dim).contiguous().view(data.dtype)
+        level = self._level(tuple(column.level for column in columns))
+        shifts = tuple(self._lanes(first.name, [column.shifts for column in columns]))
+        self.columns.append(first._replace(data=data, level=level, shifts=shifts))
+        return len(self.columns) - 1
+
+
+def _describe(column: Column) -> str:
+    shape = ["*" if d == column.dim else str(size) for d, size in enumerate(column.data.shape)]
+    tensor = f"{column.data.dtype}[{', '.join(shape)}]"
+    return tensor if column.kind == Kind.COPY else f"a {column.kind.name.lower()} vector"
+
+
+def _same(what: str, values: list[Any]) -> Any:
+    for value in values:
+        if value != values[0]:
+            raise ValueError(f"{what} is {value}, not {values[0]}")
+    return values[0]

@@ -1,0 +1,187 @@
+"""Any damage to a file gives a `ValueError` that names it, or a store that collates."""
+
+import json
+import random
+import zlib
+
+import pytest
+import schemas
+import torch
+from oracle import assert_same
+
+import fastbatch
+from examples.data import random_graphs
+from fastbatch.files import header
+
+pytest.importorskip("safetensors")
+ODD = [
+    -1,
+    0,
+    1,
+    2,
+    3,
+    7,
+    64,
+    2**31,
+    2**40,
+    2**62,
+    2**63,
+    -(2**63),
+    1.5,
+    None,
+    "",
+    "int8",
+    [],
+    [0],
+    {},
+    True,
+]
+
+
+class File:
+    """A saved store in pieces. It builds files with right checksums, to try the other checks."""
+
+    def __init__(self, whole):
+        end = 8 + int.from_bytes(whole[:8], "little")
+        self.tensors, self.data = json.loads(whole[8:end]), bytearray(whole[end:])
+        self.header = json.loads(self.tensors.pop("__metadata__")["fastbatch"])
+
+    def put(self, name, index, value):
+        start = self.tensors[name]["data_offsets"][0] + 8 * index
+        self.data[start : start + 8] = (value % 2**64).to_bytes(8, "little")
+        self.header["checksums"][name] = zlib.crc32(
+            self.data[slice(*self.tensors[name]["data_offsets"])]
+        )
+
+    def build(self):
+        text = json.dumps(
+            {"__metadata__": {"fastbatch": header.signed(self.header)}, **self.tensors}
+        )
+        text += " " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text.encode() + self.data
+
+
+@pytest.fixture
+def path(tmp_path):
+    fastbatch.pack(random_graphs(3, nodes=3)).save(tmp_path / "damaged.safetensors")
+    return tmp_path / "damaged.safetensors"
+
+
+def edited(edit):
+    def damage(whole):
+        file = File(whole)
+        edit(file)
+        return file.build()
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda whole: b"", "header"),
+        (lambda whole: whole[:100], "header"),
+        (lambda whole: whole[:-1], "header"),
+        (lambda whole: (2**40).to_bytes(8, "little") + whole[8:], "header"),
+        (lambda whole: whole.replace(b"edge_index", b"edge_indey"), "header is corrupt"),
+        (lambda whole: whole.replace(b"fastbatch", b"slowbatch"), "not a saved store"),
+        (edited(lambda f: f.header.update(format=2, tree=None)), "format 2.*Upgrade"),
+        (edited(lambda f: f.tensors["column.0"].update(shape=[2**40])), "header"),
+        (edited(lambda f: f.header["columns"][0].update(offset=1)), "x points outside its data"),
+        (edited(lambda f: f.header["columns"][2].update(stride=2**40)), "y points outside"),
+        (edited(lambda f: f.put("offsets", 2, 2**40)), "do not rise"),
+        (edited(lambda f: f.put("offsets", 6, 2**40)), "offsets of x point outside"),
+        (edited(lambda f: f.header["checksums"].update(offsets=0)), "checksum of offsets"),
+    ],
+)
+def test_damage_is_named(path, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=rf"damaged\.safetensors.*{message}"):
+        fastbatch.load(path)
+
+
+def test_only_verify_reads_the_data(path):
+    whole = bytearray(path.read_bytes())
+    whole[-1] ^= 1
+    path.write_bytes(whole)
+    assert len(fastbatch.load(path)) == 3
+    with pytest.raises(ValueError, match=r"damaged\.safetensors.*checksum of column"):
+        fastbatch.load(path, verify=True)
+    with pytest.raises(ValueError, match=r"Shard .*damaged\.safetensors.*checksum"):
+        list(fastbatch.ShardLoader([path], 2, verify=True))
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent"):
+        fastbatch.load(tmp_path / "absent")
+    with pytest.raises(IsADirectoryError, match=tmp_path.name):
+        fastbatch.load(tmp_path)
+
+
+def leaves(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from leaves(value[key])
+
+
+def mutated(whole, rng):
+    """Return the file with one fault, and whether its checksums were made to fit."""
+    kind = rng.choice(["bit", "bytes", "cut", "header", "header", "header", "tensors", "offsets"])
+    if kind in ("bit", "bytes", "cut"):
+        at = rng.randrange(len(whole))
+        new = {"bit": bytes([whole[at] ^ 1 << rng.randrange(8)]), "bytes": rng.randbytes(8)}.get(
+            kind
+        )
+        return whole[:at] + (new + whole[at + len(new) :] if new else b""), False
+    file = File(whole)
+    integers = [n for n, t in file.tensors.items() if t["dtype"] == "I64" and all(t["shape"])]
+    if kind == "offsets" and integers:
+        name = rng.choice(integers)
+        index = rng.randrange(torch.Size(file.tensors[name]["shape"]).numel())
+        file.put(name, index, rng.choice([n for n in ODD if type(n) is int]))
+        return file.build(), True
+    if kind == "tensors":
+        parent, key = rng.choice(list(leaves(file.tensors)))
+    else:  # the columns most of all, since they are what the kernels trust
+        part = file.header["columns"] if rng.random() < 0.5 else None
+        parent, key = rng.choice(list(leaves(part or file.header)))
+    nudge = type(parent[key]) is int and rng.random() < 0.5
+    parent[key] = parent[key] + rng.choice([-1, 1]) if nudge else rng.choice(ODD)
+    return file.build(), True
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(20))
+def test_500_mutations_crash_nothing(tmp_path, seed):
+    rng, path = random.Random(seed), tmp_path / "fuzzed.safetensors"
+    data, other = (schemas.dense, schemas.graphs, schemas.graphs, schemas.hetero)[seed % 4](seed)
+    if seed == 0:
+        data = torch.arange(99).unfold(0, 30, 1)
+    store = fastbatch.pack(data, **(other if seed % 4 else {}))
+    store.subset(range(len(store))[:-20:-1]).save(path)
+    whole, refused = path.read_bytes(), 0
+    everything = range(len(fastbatch.load(path)))
+    right = fastbatch.load(path).collate(everything)
+    for _ in range(500):
+        damaged, disguised = mutated(whole, rng)
+        path.unlink()  # an earlier store may still map it
+        path.write_bytes(damaged)
+        try:
+            loaded = fastbatch.load(path)
+            batch = loaded.collate(range(len(loaded))[:50])
+        except ValueError as error:
+            assert "fuzzed.safetensors" in str(error) or "is shifted to" in str(error)
+            refused += 1
+            continue
+        # torch checks each index, so this shows that the C++ kernel stayed inside the data.
+        indices = torch.arange(min(len(loaded), 50))
+        stores = loaded, fastbatch.pack(loaded, backend="torch")
+        assert_same(*(each._collator.collate(indices)[0] for each in stores))
+        if not disguised:
+            try:
+                fastbatch.load(path, verify=True)
+            except ValueError:
+                continue
+            assert_same(batch, right)
+    assert 100 < refused < 500

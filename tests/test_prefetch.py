@@ -1,0 +1,171 @@
+"""`ShardLoader`'s thread, and how long its shards live."""
+
+import gc
+import signal
+import threading
+import weakref
+
+import pytest
+import torch
+
+import fastbatch
+from examples.data import random_graphs
+from fastbatch import ShardLoader
+
+
+@pytest.fixture(autouse=True)
+def _no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def threads():
+    return [thread for thread in threading.enumerate() if thread.name == "fastbatch-prefetch"]
+
+
+class Watched:
+    """Makes shards of 10 samples, and counts those that are alive as each is made."""
+
+    def __init__(self, graphs=False):
+        self.graphs, self.references, self.most, self.callers = graphs, [], 0, set()
+
+    def __call__(self, key):
+        store = fastbatch.pack(
+            random_graphs(10, nodes=2) if self.graphs else torch.full((10, 2), key)
+        )
+        self.references.append(weakref.ref(store._table.columns[0].data.untyped_storage()))
+        self.most = max(self.most, self.alive)
+        self.callers.add(threading.current_thread())
+        return store
+
+    @property
+    def alive(self):
+        return sum(reference() is not None for reference in self.references)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("size", [4, 25])
+@pytest.mark.parametrize("prefetch", [0, 1, 2])
+def test_at_most_one_shard_more_than_prefetch_is_alive(prefetch, size, graphs):
+    load = Watched(graphs)
+    loader = ShardLoader(range(6), size, True, load=load, lengths=10, prefetch=prefetch)
+    for _ in range(2):
+        batches, kept = iter(loader), []
+        for _ in range(len(loader)):  # as Lightning does, never asking past the end
+            kept.append(next(batches))
+            for thread in threads():
+                thread.join()
+        assert load.alive == 0
+    assert load.most == 1 + prefetch if size == 4 else load.most <= 1 + prefetch
+    assert (threading.current_thread() in load.callers) == (prefetch == 0)
+
+
+def test_a_file_is_unmapped_when_its_shard_is_done(tmp_path):
+    pytest.importorskip("safetensors")
+    paths = fastbatch.pack({"x": torch.zeros(900), "name": ["a"] * 900}).save_shards(
+        tmp_path, 3_000
+    )
+    assert len(paths) > 4
+
+    def mapped():
+        with open("/proc/self/maps") as maps:
+            return len({line.split()[-1] for line in maps if str(tmp_path) in line})
+
+    assert 1 <= max(mapped() for _ in ShardLoader(paths, 50)) <= 2
+    assert mapped() == 0
+
+
+def test_the_next_shard_loads_while_this_one_trains():
+    started = [threading.Event() for _ in range(3)]
+    batches = iter(ShardLoader(range(3), 1, load=lambda key: started[key].set() or torch.zeros(2)))
+    next(batches)
+    assert started[1].wait(30)
+    assert not started[2].is_set()
+
+
+@pytest.mark.parametrize("how", ["break", "raise"])
+def test_leaving_early_stops_the_thread_and_frees_the_shards(how):
+    load = Watched()
+    try:
+        for _ in ShardLoader(range(9), 2, load=load, prefetch=3):
+            if how == "raise":
+                raise KeyboardInterrupt
+            break
+    except KeyboardInterrupt:
+        assert (threads(), load.alive) == ([], 0)
+    assert (threads(), load.alive) == ([], 0)
+    assert len(load.references) <= 4
+
+
+def test_ctrl_c_does_not_wait_for_a_load_that_hangs(monkeypatch):
+    monkeypatch.setattr("fastbatch.loaders.prefetch._PATIENCE_SECONDS", 0.01)
+    load, go_on, waiting = Watched(), threading.Event(), threading.Event()
+
+    def hanging(key):
+        if key == 1 and not go_on.is_set():
+            waiting.wait()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            go_on.wait()
+        return load(key)
+
+    loader = ShardLoader(range(4), 10, load=hanging)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in loader:
+            threading.Timer(0.2, waiting.set).start()
+    (straggler,) = threads()
+    go_on.set()
+    assert len(list(loader)) == 4
+    assert (straggler.is_alive(), load.alive) == (False, 0)
+    assert load.most <= 2
+
+
+class OddError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (OSError("no disk"), OSError),
+        (OddError("no ", "disk"), RuntimeError),
+        (StopIteration("no disk"), RuntimeError),
+    ],
+)
+def test_an_error_in_load_reaches_the_loop_with_the_shards_name_and_nothing_is_lost(
+    prefetch, error, raised
+):
+    load, errors, seen = Watched(), [error], []
+
+    def failing(key):
+        if key == 2 and errors:
+            raise errors.pop()
+        return load(key)
+
+    loader = ShardLoader(range(5), 7, load=failing, prefetch=prefetch)
+    with pytest.raises(raised, match=r"Shard 2 failed.*no disk") as caught:
+        seen.extend(batch[:, 0] for batch in loader)
+    assert caught.value.__cause__ is error
+    assert (len(seen), threads(), load.alive) == (2, [], 0)
+    loader.load_state_dict(loader.state_dict())
+    seen.extend(batch[:, 0] for batch in loader)
+    assert torch.cat(seen).tolist() == [key for key in range(5) for _ in range(10)]
+
+
+def test_random_numbers_in_the_loop_are_not_blamed_on_a_shard():
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            return index
+
+    assert (
+        sum(
+            len(b) for b in ShardLoader(range(5), 3, load=lambda key: Rows()) if torch.rand(9).any()
+        )
+        == 1_500
+    )
