@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import epochs, packing, pyg_cases, sampling
+from benchmarks import epochs, packing, pyg_cases, sampling, shards
 from benchmarks.measure import machine
 from examples import data
 
@@ -16,7 +16,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--quick", action="store_true", help="fewer rounds, on less data")
     parser.add_argument(
-        "--only", choices=["epochs", "pyg", "packing", "sampling"], help="one group of tables"
+        "--only",
+        choices=["epochs", "pyg", "packing", "sampling", "shards"],
+        help="one group of tables",
     )
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -37,6 +39,8 @@ def main() -> None:
         packing.run(datasets, options.device, rounds, 1_000 if options.quick else 20_000)
     if options.only in (None, "sampling"):
         sampling.run(options.device, options.quick)
+    if options.only in (None, "shards"):
+        shards.run(options.device, options.quick)
 
 
 if __name__ == "__main__":
