@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+import torch
+
 from ..kernels import cuda
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class _Job(threading.Thread, Generic[T]):
             if self._after is not None:
                 self._after.join()
                 self._after = None
+            torch.init_num_threads()  # or MKL would ignore set_num_threads here
             if not self._dropped:
                 with self._background.working():
                     self.results.append(self._work())
