@@ -11,7 +11,9 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/bindings.cpp
   kernels/cpu/bindings_watch.cpp
+  kernels/cpu/budget.cpp
   kernels/cpu/collate.cpp
+  kernels/cpu/convert.cpp
   kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp
   kernels/cpu/plan.cpp

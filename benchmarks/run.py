@@ -6,7 +6,7 @@ import argparse
 
 import torch
 
-from benchmarks import epochs, packing, pyg_cases, sampling, shards
+from benchmarks import epochs, packing, pyg_cases, sampling, shards, static
 from benchmarks.measure import machine
 from examples import data
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="fewer rounds, on less data")
     parser.add_argument(
         "--only",
-        choices=["epochs", "pyg", "packing", "sampling", "shards"],
+        choices=["epochs", "pyg", "packing", "sampling", "shards", "static"],
         help="one group of tables",
     )
     options = parser.parse_args()
@@ -41,6 +41,8 @@ def main() -> None:
         sampling.run(options.device, options.quick)
     if options.only in (None, "shards"):
         shards.run(options.device, options.quick)
+    if options.only in (None, "static"):
+        static.run(datasets, options.device, rounds, options.quick)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,19 @@ from .files.reading import load
 from .loaders.loader import Loader
 from .loaders.shards import ShardLoader
 from .packing.pack import pack
+from .packing.wrappers import Convert, Ragged
+from .padding.batches import unpad
 from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
 from .sampling.sampler import Sampler
+from .sampling.suggest import suggest_budget
 from .store import Store
 
 __all__ = [
+    "Convert",
     "DistributedSampler",
     "Loader",
+    "Ragged",
     "RandomSampler",
     "Sampler",
     "ShardLoader",
@@ -24,6 +29,8 @@ __all__ = [
     "load",
     "pack",
     "permutation",
+    "suggest_budget",
+    "unpad",
     "use",
 ]
 __version__ = "0.1.0"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, overload
 
+from torch.compiler import is_dynamo_compiling
+
 from . import twins
 from .arguments import Indices
 from .packing.pack import pack
@@ -32,11 +34,12 @@ def use(data_or_store: object, **pack_options: Any) -> Store | None:
     return _default
 
 
-def collate(indices: Indices, store: Store | None = None) -> Any:
+def collate(indices: Indices, store: Store | None = None, *, out: Any = None) -> Any:
     """Return the batch of these samples of `store`, by default the one given to `use`.
 
     `indices` are a list, a range, a NumPy array or an integer tensor on any device. They may
-    repeat, and negative ones count from the end. `Store.collate` gives the shapes and the cost.
+    repeat, and negative ones count from the end. `Store.collate` gives the shapes and the cost,
+    and says what `out` does.
 
     >>> fastbatch.collate([[0, 1], [1, 1]], fastbatch.pack(torch.eye(2))).shape
     torch.Size([2, 2, 2])
@@ -47,7 +50,7 @@ def collate(indices: Indices, store: Store | None = None) -> Any:
             raise RuntimeError(
                 "There is no default store. Call fastbatch.use(dataset) first, or pass store=."
             )
-        twin = twins.find(id(indices))
+        twin = None if is_dynamo_compiling() else twins.find(id(indices))
         if twin is not None and twin.chunk.owner not in (None, store._token):
             raise ValueError(
                 "These indices come from a Sampler over another store than the default one. "
@@ -55,4 +58,4 @@ def collate(indices: Indices, store: Store | None = None) -> Any:
             )
     elif not isinstance(store, Store):
         raise TypeError(f"store must be a Store, not {type(store).__name__}. Call pack() on it.")
-    return store.collate(indices)
+    return store.collate(indices, out=out)

@@ -15,6 +15,7 @@ from .loaders.loader import Loader, check_options
 from .loaders.shards import ShardLoader
 from .packing.pack import pack
 from .packing.reading import is_map_style
+from .padding.budget import Most
 from .sampling.epochs import State
 from .sampling.permutation import MAX_SEED, draw_seed
 from .sampling.ranks import agree
@@ -55,7 +56,7 @@ class DataModule(_Base):
     """Packs each split on each rank's own device, and gives each rank its share.
 
     Training resumes exactly from Lightning's checkpoints, also on another number of ranks or at
-    another batch size. Evaluation sees each sample once. It serves the `Trainer` of `lightning`
+    another batch size. It serves the `Trainer` of `lightning`
     and that of `pytorch_lightning`.
 
     Args:
@@ -63,7 +64,9 @@ class DataModule(_Base):
             is called on each rank, when its split is first needed. A `ShardLoader` is used as it
             is, with its own batch size, order, ranks and device.
         batch_size: Of one rank. `eval_batch_size` is for the other splits, and by default the same.
-        shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`.
+        shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`, which
+            is shuffled unless `shuffle=False`.
+        max_nodes, max_edges, pad: As for `Loader`, for every split.
         train_transform: Runs on each training batch, on the device.
         batch_transform: Runs on each batch of every split, after `train_transform`.
         device: By default the one that the rank trains on.
@@ -83,12 +86,15 @@ class DataModule(_Base):
         *,
         batch_size: int | None = None,
         eval_batch_size: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         uneven: Uneven = "pad",
         weights: Any = None,
         num_samples: int | None = None,
+        max_nodes: Most = None,
+        max_edges: Most = None,
+        pad: bool = False,
         train_transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         device: Device | None = None,
@@ -102,15 +108,22 @@ class DataModule(_Base):
         self._asked_seed = None if seed is None else integer("seed", seed, 0, MAX_SEED)
         self._seed, self._device, self._pack_options = self._asked_seed, device, pack_options
         self._data = {"train": train, "val": val, "test": test, "predict": predict}
-        self._batch_transform = batch_transform
+        self._every: dict[str, Any] = {
+            "max_nodes": max_nodes,
+            "max_edges": max_edges,
+            "pad": pad,
+            "batch_transform": batch_transform,
+        }
         self._training: dict[str, Any] = {
-            "shuffle": shuffle,
+            **self._every,
+            "shuffle": shuffle is None or shuffle,
             "drop_last": drop_last,
             "uneven": as_uneven(uneven),
             "weights": weights,
             "num_samples": num_samples,
             "batch_transform": _Chain.of(train_transform, batch_transform),
         }
+        self._shuffle = shuffle
         self._made: dict[str, Any] = {}
         self._loader: Loader | ShardLoader | None = None
         if val is None and type(self).val_dataloader is DataModule.val_dataloader:
@@ -194,7 +207,7 @@ class DataModule(_Base):
             raise ValueError(f"This DataModule has no {split} data. Pass {split}= to make one.")
         if isinstance(data, ShardLoader):
             self._check_shards(split, data)
-        elif self.batch_size is None:
+        elif self.batch_size is None and (split == "train" or self.eval_batch_size is None):
             raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
         else:
             data = pack(data, device=device, **options)
@@ -204,12 +217,24 @@ class DataModule(_Base):
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
         if split == "train" and shards.dataset is None:
             raise ValueError("To be resumed exactly, the ShardLoader for train needs lengths=.")
-        ours = self._training if split == "train" else {"batch_transform": self._batch_transform}
-        if any(ours.get(name) is not None for name in ("batch_transform", "weights")):
-            raise ValueError(
-                f"The ShardLoader for {split} is used as it is, so the DataModule's transforms and "
-                "weights would not reach it. Give it its own batch_transform."
-            )
+        size = self.batch_size if split == "train" else self.eval_batch_size
+        asked = {**(self._training if split == "train" else self._every), "batch_size": size}
+        asked |= {"seed": self._asked_seed, "shuffle": self._shuffle} if split == "train" else {}
+        its = {
+            "batch_size": shards.batch_size,
+            "shuffle": shards.sampler.shuffle,
+            "seed": shards.sampler.seed,
+            "drop_last": shards.drop_last,
+        }
+        unset = {"drop_last": False, "pad": False, "uneven": "pad"}
+        for name, value in asked.items():
+            if value is not None and (
+                name == "weights" or value not in (unset.get(name), its.get(name))
+            ):
+                raise ValueError(
+                    f"The ShardLoader for {split} is used as it is, so the DataModule's {name} "
+                    f"would not reach it. Leave that out, or give the ShardLoader its own {name}."
+                )
 
     def _train_loader(self, anew: bool = False) -> Loader | ShardLoader:
         """Keep one position, however often Lightning asks, and whatever the ranks become."""
@@ -243,7 +268,7 @@ class DataModule(_Base):
                 "with a batch size of 2 or more, on no more ranks than samples."
             )
         # With a seed, so that the run's random numbers do not depend on when this is called.
-        options = {"seed": 0, "uneven": uneven, "batch_transform": self._batch_transform, **place}
+        options = {"seed": 0, "uneven": uneven, **self._every, **place}
         return Loader(made, size, **options)
 
 

@@ -13,20 +13,23 @@ from torch import Tensor
 from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
-from . import backends, memory, twins
+from . import backends, memory, ops, twins
 from .arguments import Device, Indices, as_device, as_indices, integer
 from .kernels import cpu, cuda, reference
 from .kernels.order import Order
-from .kernels.table import Collator, Column, Kind, Plan, Table
+from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table
 from .packing import cutting, overflow
-from .packing.recipe import Recipe, assembler
+from .packing.recipe import Context, Recipe, assembler
+from .padding.batches import padded_objects
+from .padding.padder import Origin, Padders
+from .padding.refill import Contents
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
     from .kernels import gpu
 
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2  # 1 has no conversions or sequences
 
 
 class Store:
@@ -59,6 +62,11 @@ class Store:
         with torch.inference_mode(False):
             chosen = backend if parent is None else parent.backend
             self._backend, self._collator = backends.start(chosen, table.device, make)
+        self._origin: Origin = Origin(self._packed) if parent is None else parent._origin
+        self._padders = Padders(
+            self._packed, self._backend, self._collator, self._gpu, self._origin
+        )
+        self._name = ops.name(self)
 
     @property
     def device(self) -> torch.device:
@@ -78,17 +86,23 @@ class Store:
     def __len__(self) -> int:
         return self._table.size
 
-    def collate(self, indices: Indices) -> Any:
+    def collate(self, indices: Indices, *, out: Any = None) -> Any:
         """Return the batch that torch's or PyG's loader would make of these samples.
 
         `indices` are `[B]`, or of any shape for dense data: `[B, K]` gives `[B, K, ...]`. On a
         GPU this is one launch. It waits for the GPU only for graphs or strings whose indices are
         on the device and not from a `Sampler`.
+
+        `out` is a batch to refill in place and return: a dense one of as many rows, or one from a
+        `Loader` with `pad=True`, which takes up to its `batch_size`. Nothing is allocated, and only
+        strings wait for the GPU. Device indices for graphs or sequences cost one more launch.
         """
-        if is_dynamo_compiling():  # tracing would free tensors whose addresses are in use
-            return torch.compiler.disable(self.collate)(indices)
+        if is_dynamo_compiling():
+            return self._traced(indices, out)
         if is_tracing():
             raise RuntimeError("torch.jit.trace cannot record collate. Trace the model alone.")
+        if out is not None:
+            return self._refill(indices, out)
         if (
             self._gpu is None
             and type(indices) is Tensor
@@ -170,7 +184,7 @@ class Store:
             f"  {c.name}: {str(c.data.dtype).removeprefix('torch.')}{list(c.data.shape)}, "
             f"{c.data.nbytes:,} bytes"
             for c in self._table.columns
-            if c.kind == Kind.COPY
+            if c.has_data
         ]
         lines += [f"  {name}: Python objects, on the host" for name in self._recipe.object_names]
         return "\n".join([f"Store({head})", *lines])
@@ -229,6 +243,10 @@ class Store:
             made = self._collator.collate_list(indices)
             if made is not None:
                 return self._finish(*made)
+        outputs, plan = self._outputs(indices)
+        return self._finish(outputs if finish is None else list(map(finish, outputs)), plan)
+
+    def _outputs(self, indices: Indices) -> tuple[list[Tensor], Plan | None]:
         tensor = as_indices(indices)
         shape = tensor.shape
         if len(shape) != 1 and self._planned:
@@ -247,7 +265,37 @@ class Store:
             outputs = self._gpu.gather(tensor.to(self.device))
         if len(shape) != 1:  # in place: a view would not own its storage
             outputs = [out.resize_(*shape, *out.shape[1:]) for out in outputs]
-        return self._finish(outputs if finish is None else list(map(finish, outputs)), plan)
+        return outputs, plan
+
+    def _refill(self, indices: Indices, out: Any) -> Any:
+        objects = self._recipe.objects
+        contents = Contents(objects).read(self._recipe.tree, out)
+        plan = self._padders.fill(indices, contents.tensors(len(self._table.columns)))
+        contents.belong_to(self._origin)
+        for node, parent, key in contents.lists:
+            items = padded_objects(node, Context(objects, self.device))([], plan)
+            if isinstance(parent[key], list):
+                parent[key][:] = items
+            else:
+                parent[key] = items
+        return out
+
+    def _traced(self, indices: Any, out: Any) -> Any:
+        """What `torch.compile` sees: an operator if shapes are fixed, and else a graph break."""
+        if (
+            not isinstance(indices, Tensor)
+            or self._recipe.object_names
+            or (out is None and self._planned)
+        ):
+            return torch.compiler.disable(self.collate)(indices, out=out)
+        if out is None:
+            return self._assemble(torch.ops.fastbatch.collate(indices, self._name), None)
+        contents = Contents(self._recipe.objects).read(self._recipe.tree, out)
+        torch.ops.fastbatch.collate_into(
+            indices, self._name, contents.tensors(len(self._table.columns))
+        )
+        contents.belong_to(self._origin)
+        return out
 
     def _collate_planned(self, kernel: gpu.Collator, indices: Tensor) -> tuple[list[Tensor], Plan]:
         twin = twins.find(id(indices))
@@ -257,7 +305,9 @@ class Store:
             if on_host.shape == indices.shape:  # `indices.data = ...` leaves the version alone
                 chunk.fence.join()
                 plans = chunk.plans if chunk.owner is self._token else None
-                return kernel.collate(on_host, indices, None if plans is None else plans[position])
+                return kernel.collate(
+                    on_host, None, indices, None if plans is None else plans[position]
+                )
         return kernel.collate(indices.cpu())
 
     def _finish(self, outputs: list[Tensor], plan: Plan | None) -> Any:
@@ -269,11 +319,16 @@ class Store:
 def _column_state(column: Column) -> dict[str, Any]:
     """The data as integers: torch cannot unpickle uint16, float8 and their like."""
     words, dtype = reference.as_words(column.data), column.data.dtype
-    return {**column._asdict(), "data": words, "dtype": dtype, "kind": int(column.kind)}
+    state = {**column._asdict(), "data": words, "dtype": dtype, "kind": int(column.kind)}
+    return {**state, "convert": column.convert and tuple(column.convert)}
 
 
-def _column_from(data: Tensor, dtype: torch.dtype, kind: int, **rest: Any) -> Column:
-    return Column(data=data.view(dtype), kind=Kind(kind), **rest)
+def _column_from(
+    data: Tensor, dtype: torch.dtype, kind: int, convert: Any = None, **rest: Any
+) -> Column:
+    if convert is not None:
+        convert = Conversion(convert[0], None if convert[1] is None else convert[1].cpu())
+    return Column(data=data.view(dtype), kind=Kind(kind), convert=convert, **rest)
 
 
 def _carried(backend: str | None, old: torch.device, new: torch.device) -> str | None:

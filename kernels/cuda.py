@@ -85,6 +85,7 @@ class Background:
         if device is None or device.type != "cuda":
             device = current_device() if torch.cuda.is_initialized() else None
         self._stream = None if device is None else _side_stream(device)
+        self.catch_up()  # a load may read what the caller has just written
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -97,8 +98,8 @@ class Background:
             yield
         self._stream.synchronize()
 
-    def before_freeing(self) -> None:
-        """On the caller's thread. The memory returns to our stream, which must wait for readers."""
+    def catch_up(self) -> None:
+        """On the caller's thread, also before it frees what we made: that memory returns to us."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
 

@@ -20,7 +20,7 @@ from torch import Tensor
 ROUNDS = 8
 MAX_SAMPLES = 2**62  # both halves then fit 31 bits, so their sums fit 32
 _MIN_DOMAIN = 256  # smaller domains fail chi-square tests at any number of rounds
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 
 
@@ -51,14 +51,14 @@ def shuffled(n: int, seed: int, epoch: int) -> Order:
     domain = max(n, _MIN_DOMAIN)
     low_bits = (domain - 1).bit_length() // 2
     # Hashed in turn: under a sum, seed 1 at epoch 0 would repeat seed 0 at epoch 1.
-    state = _mix(_mix(_mix(seed) + epoch) + n)
-    keys = tuple(_mix(state + i * _GOLDEN) >> 32 for i in range(ROUNDS))
+    state = mix(mix(mix(seed) + epoch) + n)
+    keys = tuple(mix(state + i * GOLDEN) >> 32 for i in range(ROUNDS))
     return Order(n, low_bits, ((domain - 1) >> low_bits) + 1, keys)
 
 
-def _mix(x: int) -> int:
+def mix(x: int) -> int:
     """One step of SplitMix64."""
-    x = (x + _GOLDEN) & _MASK
+    x = (x + GOLDEN) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
     return x ^ x >> 31

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .order import Order
-from .table import DENSE, Column, Kind, Table
+from .table import DENSE, NO_SAMPLE, Column, Kind, Table
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LOW_32 = 2**32 - 1
@@ -61,6 +61,16 @@ def select(data: Tensor, dim: int, rows: Tensor) -> Tensor:
     return out
 
 
+def first_rows(data: Tensor, dim: int, count: int) -> Tensor:
+    """Return a contiguous copy of the first `count` rows along `dim`, of any dtype."""
+    rows = data.narrow(dim, 0, count)
+    if rows.requires_grad:
+        return rows.clone(memory_format=torch.contiguous_format)
+    out = rows.new_empty(rows.shape)
+    as_words(out).copy_(as_words(rows))
+    return out
+
+
 def spans(sources: Tensor, counts: Tensor, total: int) -> Tensor:
     """Join `range(source, source + count)` of every pair, as int64 `[total]`."""
     moves = sources - (counts.cumsum(0) - counts)
@@ -76,13 +86,23 @@ class Plan:
         self.rows = rows if table.selection is None else table.selection[rows]
         self.sources = table.offsets[self.rows].T
         self.sizes = table.offsets[self.rows + 1].T - self.sources
-        self.totals = [*self.sizes.sum(1).tolist(), len(rows)]
+        self.totals = [*self.sizes.sum(1).tolist(), table.slots or len(rows)]
 
     def samples(self) -> list[int]:
         return self.rows.tolist()
 
     def counts(self, level: int) -> list[int]:
-        return self.sizes[level].tolist()
+        return self.sizes[level].tolist() + [0] * (self.totals[DENSE] - len(self.rows))
+
+    def words(self, indices: Tensor) -> Tensor:
+        """The padded plan of kernels/cpu/kernels.h."""
+        real, slots = len(indices), self.totals[DENSE]
+        words = indices.new_zeros(2 + 2 * len(self.sizes), slots + 1)
+        words[0, :real], words[0, slots] = indices, real
+        words[1, :real], words[1, real:] = self.rows, NO_SAMPLE
+        words[2::2, 1 : real + 1], words[3::2, :real] = self.sizes, self.sources
+        words[2::2] = words[2::2].cumsum(1)
+        return words
 
 
 class Collator:
@@ -91,27 +111,63 @@ class Collator:
     def __init__(self, table: Table) -> None:
         self._table = table
 
-    def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
-        plan = Plan(self._table, indices)
-        device, levels = self._table.device, self._table.levels
+    def collate(
+        self, indices: Tensor, out: list[Tensor] | None = None
+    ) -> tuple[list[Tensor], Plan]:
+        table = self._table
+        plan, device, levels = Plan(table, indices), table.device, table.levels
+        table.require_room(plan)
         upload = torch.cat([plan.rows[None], plan.sources, plan.sizes]).to(device)
         rows, sources, counts = upload[0], upload[1 : 1 + levels], upload[1 + levels :]
         outputs = [
-            select(column.data, 0, rows)
+            _dense(column, rows)
             if column.level == DENSE
-            else _ragged(column, sources, counts, plan.totals[column.level])
-            for column in self._table.columns
+            else _ragged(column, sources, counts, plan)
+            for column in table.columns
         ]
-        return outputs, plan
+        if table.slots:
+            pairs = zip(table.columns, outputs, strict=True)
+            outputs = [_padded(table, column, output, plan) for column, output in pairs]
+            outputs += [plan.words(indices).to(device)] if table.keeps_plan else []
+        for target, output in zip(out or (), outputs, strict=False):
+            as_words(target).copy_(as_words(output).view(target.shape))
+        return outputs if out is None else out, plan
 
 
-def _ragged(column: Column, sources: Tensor, counts: Tensor, total: int) -> Tensor:
-    own = counts[column.level]
+def _dense(column: Column, rows: Tensor) -> Tensor:
+    if column.kind == Kind.MASK:
+        return column.data.new_ones(len(rows))
+    return _converted(column, select(column.data, 0, rows))
+
+
+def _converted(column: Column, values: Tensor) -> Tensor:
+    if column.convert is None:
+        return values
+    dtype, moments = column.convert
+    if moments is None:
+        return values.to(dtype)
+    mean, std = moments.to(values.device).view(2, *values.shape[1:])
+    return values.to(moments.dtype).sub_(mean).div_(std).to(dtype)
+
+
+def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan) -> Tensor:
+    own, total = counts[column.level], plan.totals[column.level]
     if column.kind == Kind.PTR:
-        return torch.cat([own.new_zeros(1), own.cumsum(0)])
+        return torch.cat([own.new_zeros(1), own.cumsum(0)]).to(column.dtype)
+    if column.kind == Kind.COUNTS:
+        return own.clone()
+    if column.kind == Kind.MASK:
+        return column.data.new_ones(total)
     if column.kind == Kind.BATCH:
         return torch.repeat_interleave(own, output_size=total)
     out = select(column.data, column.dim, spans(sources[column.level], own, total))
+    out = _converted(column, out)
+    if column.kind == Kind.STACK:
+        longest = max(plan.counts(column.level), default=0)
+        stacked = out.new_empty(len(own), longest, *out.shape[1:])
+        places = spans(torch.arange(len(own), device=own.device) * longest, own, total)
+        as_words(stacked).zero_().flatten(0, 1)[places] = as_words(out)
+        return stacked
     if column.shifts and out.numel():
         steps = counts[list(column.shifts)]
         starts = steps.cumsum(1) - steps
@@ -119,9 +175,28 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, total: int) -> Tens
         if out.is_floating_point():
             # PyG adds nothing where all shifts are 0, which keeps -0.0; adding -0.0 does too.
             shifts = torch.where(starts[:, -1:] != 0, shifts, -0.0)
-        if len(column.shifts) > 1:
-            shifts = shifts.view(column.outer, column.width, total).transpose(1, 2)
-        else:
-            shifts = shifts.view(1, total, 1)
-        out.view(column.outer, total, column.width).add_(shifts)
+        out.view(column.outer, total, column.width).add_(_by_lane(column, shifts))
+    return out
+
+
+def _by_lane(column: Column, shifts: Tensor) -> Tensor:
+    """`[len(column.shifts), rows]`, to broadcast over `[outer, rows, width]`."""
+    if len(column.shifts) > 1:
+        return shifts.view(column.outer, column.width, -1).transpose(1, 2)
+    return shifts.view(1, -1, 1)
+
+
+def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
+    out = real.new_empty([size for size, _ in table.shape(column)])
+    as_words(out).zero_()
+    if column.kind == Kind.BATCH:
+        out.fill_(table.slots - 1)
+    elif column.kind == Kind.PTR:
+        out.fill_(plan.totals[column.level])
+    elif column.shifts and out.numel():
+        shifts = torch.tensor([plan.totals[level] for level in column.shifts], device=out.device)
+        out.view(column.outer, -1, column.width).copy_(_by_lane(column, shifts))
+    as_words(out)[tuple(map(slice, real.shape))] = as_words(real)
+    if column.kind == Kind.PTR and column.capacity is not None:
+        out[-1] = column.capacity
     return out

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 DENSE = -1  # the level "one row a sample", which needs no offsets
+FIXED = -2  # in `Table.shape`
+NO_SAMPLE = -(2**62) - 1  # in the padding of a plan: out of any table's range
 
 
 class Kind(enum.IntEnum):
@@ -19,6 +21,16 @@ class Kind(enum.IntEnum):
     COPY = 0  # the samples' rows of `data`
     BATCH = 1  # for each row, the position of its sample in the batch
     PTR = 2  # where each sample's rows start, and the total
+    STACK = 3  # the samples' rows of `data`, each with zeros up to the longest: `[B, longest, ...]`
+    COUNTS = 4  # each sample's rows
+    MASK = 5  # for each row, whether it is a sample's and not padding
+
+
+class Conversion(NamedTuple):
+    """`(data.to(exact) - mean) / std`, rounded to `dtype`. `exact` is at least float32."""
+
+    dtype: torch.dtype
+    moments: Tensor | None = None  # mean and std as `[2, width]` of `exact`, on the host
 
 
 class Column(NamedTuple):
@@ -29,14 +41,29 @@ class Column(NamedTuple):
 
     `shifts` names the levels whose running sums are added to the values: none, one for all
     values, or one for each of the `outer * width` values of a row.
+
+    In a padded table, a column on a level has `capacity` rows, or for `STACK` so many a sample.
+    Those past the samples' are the last slot's, and hold zeros before they are shifted. `PTR` ends
+    with its capacity, if it has one.
     """
 
     name: str
-    data: Tensor  # empty unless `kind` is COPY, but always of the output's dtype and device
+    data: Tensor  # empty unless `has_data`, but always on the output's device
     level: int = DENSE
     dim: int = 0
     shifts: tuple[int, ...] = ()
     kind: Kind = Kind.COPY
+    convert: Conversion | None = None  # never with shifts
+    capacity: int | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return self.kind in (Kind.COPY, Kind.STACK)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the output."""
+        return self.data.dtype if self.convert is None else self.convert.dtype
 
     @property
     def outer(self) -> int:
@@ -61,6 +88,10 @@ class Table(NamedTuple):
     offsets: Tensor  # int64 [samples + 1, levels], on the host: one sample is one cache line
     device: torch.device
     selection: Tensor | None = None  # int64, on the host: a subset's index -> sample
+    slots: int = 0  # if it is padded: the samples in every batch, padding included
+    most: tuple[
+        int, ...
+    ] = ()  # if it keeps its plan: the rows of each level, then the samples, that fit
 
     @property
     def levels(self) -> int:
@@ -71,16 +102,45 @@ class Table(NamedTuple):
         """How many indices are valid."""
         return self.offsets.shape[0] - 1 if self.selection is None else self.selection.shape[0]
 
+    @property
+    def keeps_plan(self) -> bool:
+        """Whether each batch's plan is one of its outputs."""
+        return bool(self.most)
+
+    def shape(self, column: Column) -> list[tuple[int, int]]:
+        """An output's sizes, each as a constant and an *extent* to add to it, or `FIXED`.
+
+        Extents are those of a batch: each level's rows, each level's longest sample, its samples.
+        """
+        sizes = [(size, FIXED) for size in column.data.shape]
+        count = (self.slots, FIXED) if self.slots else (0, DENSE)
+        if column.kind in (Kind.PTR, Kind.COUNTS):
+            return [(count[0] + (column.kind == Kind.PTR), count[1])]
+        extent = column.level + self.levels * (column.kind == Kind.STACK)
+        rows = (0, extent) if column.capacity is None else (column.capacity, FIXED)
+        sizes[column.dim] = count if column.level == DENSE else rows
+        return [count, *sizes] if column.kind == Kind.STACK else sizes
+
+    def require_room(self, plan: Plan) -> None:
+        """Raise unless a padded batch holds the plan's samples."""
+        for level, (total, most) in enumerate(zip(plan.totals, self.most[:-1], strict=False)):
+            if total > most:
+                name = next(column.name for column in self.columns if column.level == level)
+                raise ValueError(
+                    f"These samples have {total:,} rows of {name}, but the padded batch has room "
+                    f"for {most:,}. Pass fewer, or pad to a larger budget."
+                )
+
 
 class Plan(Protocol):
     """What the host knows of one batch. It keeps no column alive."""
 
     @property
     def totals(self) -> Sequence[int]:
-        """The batch's rows on each level; then, so that `DENSE` indexes it, its samples."""
+        """The batch's rows on each level; then, so that `DENSE` indexes it, its slots."""
 
     def samples(self) -> list[int]:
-        """The table's samples that the indices stand for."""
+        """The table's samples that the indices stand for, without padding."""
 
     def counts(self, level: int) -> list[int]:
         """Each sample's rows on `level`."""
@@ -89,5 +149,11 @@ class Plan(Protocol):
 class Collator(Protocol):
     """A table joined to one backend's collate kernel."""
 
-    def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
-        """Return one new tensor a column, for contiguous int64 `[B]` indices on the host."""
+    def collate(
+        self, indices: Tensor, out: list[Tensor] | None = None
+    ) -> tuple[list[Tensor], Plan]:
+        """Return one tensor a column, for contiguous int64 `[B]` indices on the host.
+
+        They are new, unless `out` has some of the right shapes. A table that `keeps_plan` has
+        one more: int64 `[2 + 2 * levels, slots + 1]`, the plan of kernels/cpu/kernels.h.
+        """

@@ -45,10 +45,11 @@ def steps(site: str, device: str) -> list[Step]:
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     return [
         Step("Build", 70, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
-        Step("Test suite", 205, [*pytest, *workers, "-m", "not large and not sync"]),
-        Step("Nothing waits for the GPU", 40, [*pytest, "-m", "sync"]),
-        Step("More than 2^31 elements", 45, [*pytest, "-m", "large"]),
-        Step("Benchmarks", 65, ["-m", "benchmarks.run", "--quick", "--device", device]),
+        Step("Test suite", 200, [*pytest, *workers, "-m", "not large and not sync"]),
+        Step("Nothing waits for the GPU", 30, [*pytest, "-m", "sync"]),
+        Step("The whole step in a CUDA graph", 20, ["-m", "examples.cuda_graph"]),
+        Step("More than 2^31 elements", 40, [*pytest, "-m", "large"]),
+        Step("Benchmarks", 60, ["-m", "benchmarks.run", "--quick", "--device", device]),
     ]
 
 

@@ -3,6 +3,7 @@
 A process of its own, since Triton cannot compile once its interpreter is on.
 """
 
+import importlib
 import json
 import re
 import subprocess
@@ -16,19 +17,24 @@ from triton.backends.compiler import GPUTarget
 
 import fastbatch
 from examples.data import random_graphs
-from fastbatch.kernels.gpu.collator import variant
-from fastbatch.kernels.gpu.sample import VARIANT
+from fastbatch.kernels.gpu.groups import Extents, variant
 
 
 def variants():
-    yield VARIANT
+    for name in ("sample", "plan", "permute"):
+        yield importlib.import_module(f"fastbatch.kernels.gpu.{name}").VARIANT
     dense = tuple(torch.zeros(4, width, dtype=torch.uint8) for width in (3, 6, 12, 24, 64))
     custom = schemas.Custom(x=torch.ones(2, 4), others=3, clock=torch.ones(3, 2))
     custom.links, custom.pair_index = torch.ones(2, 2).long(), torch.ones(2, 3).long()
     custom.face = torch.ones(3, 2, dtype=torch.int16)
-    for data in (dense, random_graphs(2, features=37), [custom]):
+    images = fastbatch.Convert(dense[-1][:1], torch.bfloat16, 128, 64)
+    tokens = fastbatch.Convert(fastbatch.Ragged([dense[0][0].to(torch.uint16)]), torch.int64)
+    for data in (dense, random_graphs(2, features=37), [custom], (images, tokens)):
         store = fastbatch.pack(data)
-        yield variant(store._table.columns, store._table.levels, store._planned)
+        yield variant(store._table.columns, Extents(store._table), store._planned)
+    loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
+    table = loader.store._padders.of(*loader._shapes).table
+    yield variant(table.columns, Extents(table), True)
 
 
 def spilled_bytes(kernel):

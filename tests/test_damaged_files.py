@@ -158,6 +158,10 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
     data, other = (schemas.dense, schemas.graphs, schemas.graphs, schemas.hetero)[seed % 4](seed)
     if seed == 0:
         data = torch.arange(99).unfold(0, 30, 1)
+    if seed == 4:
+        images = fastbatch.Convert(torch.ones(5, 3, dtype=torch.uint8), torch.float32, 1, 2)
+        rows = [torch.ones(length, 2) for length in range(5)]
+        data = images, fastbatch.Ragged(rows), fastbatch.Ragged(rows, flat=True)
     store = fastbatch.pack(data, **(other if seed % 4 else {}))
     store.subset(range(len(store))[:-20:-1]).save(path)
     whole, refused = path.read_bytes(), 0

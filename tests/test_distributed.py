@@ -44,7 +44,7 @@ def test_plain_ddp(tmp_path):
     for killed, resumed in zip(two, again, strict=True):
         pairs = zip(killed["shards"], resumed["shards"], strict=True)
         assert [first + second for first, second in pairs] == killed["unbroken"]
-        assert "differ in the checksum of the shards' names" in killed["shard order"]
+        assert "differ in the shards' names" in killed["shard order"]
     seen = [i for run in (two, three) for i in dealt([rank["shards"][1] for rank in run])]
     assert (set(seen), len(seen)) == (set(range(47)), 49)
 

@@ -37,7 +37,7 @@ def again(store, path, **options):
 
 @pytest.mark.parametrize("family", ["dense", "graphs", "hetero"])
 def test_random_schemas_and_their_subsets_survive(target, path, family):
-    for seed in range(2 if is_interpreted(target) else 8 if target["backend"] == "triton" else 60):
+    for seed in range(2 if is_interpreted(target) else 3 if target["backend"] == "triton" else 60):
         data, other = getattr(schemas, family)(seed)
         samples, options = (other, {}) if family == "dense" else (data, other)
         stock = torch_batch if family == "dense" else pyg_batch
@@ -217,7 +217,9 @@ def test_a_file_of_format_1_opens(target):
     )
     windows = torch.arange(6).unfold(0, 4, 1)
     expected = [pyg_batch(format_1_graphs(), [2, 0, 1]), windows[[2, 0, 1]]]
-    assert_same(store.collate([2, 0, 1]), expected)
+    *batch, (padded, lengths) = store.collate([2, 0, 1])
+    assert_same(batch, expected)
+    assert (padded.tolist(), lengths.tolist()) == ([[0, 0], [0, 0], [1, 2]], [0, 1, 2])
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

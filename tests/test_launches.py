@@ -70,3 +70,27 @@ def test_rows_of_16_byte_multiples_move_16_bytes_at_a_time(ptxsim):
         (launch,) = record.launches
         assert launch.wide_share > 0.9
         assert launch.spills == 0
+
+
+def test_a_padded_batch_is_one_launch_and_device_indices_one_more(ptxsim):
+    graphs = random_graphs(300, nodes=4, features=3)
+    loader = fastbatch.Loader(graphs, 40, True, max_nodes=150, pad=True, backend="triton")
+    with ptxsim.record() as record:
+        *_, batch = loader
+    assert [launch.name for launch in record.launches] == ["collate_kernel"] * len(loader)
+    for indices, launches in (([5, 299], []), (torch.tensor([7, 1]), ["plan_kernel"])):
+        with ptxsim.record() as later:
+            loader.store.collate(indices, out=batch)
+        assert [launch.name for launch in later.launches] == [*launches, "collate_kernel"]
+        assert not later.compilations
+        assert_same(fastbatch.unpad(batch), pyg_batch(graphs, indices))
+    assert not record.compilations
+
+
+def test_sequences_and_conversions_share_the_launch(ptxsim):
+    images = fastbatch.Convert(torch.ones(9, 3, 8, 8, dtype=torch.uint8), torch.float32, 1, 2)
+    sequences = fastbatch.Ragged([torch.ones(length) for length in range(9)])
+    store = fastbatch.pack((images, sequences), backend="triton")
+    with ptxsim.record() as record:
+        store.collate([8, 2])
+    assert [launch.spills for launch in record.launches] == [0]

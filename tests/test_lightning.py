@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import DEVICE
 from recording import QUIET, model_class, saver
+from torch_geometric.data import Data
 
 import fastbatch
 
@@ -189,8 +190,23 @@ def test_the_datamodule_refuses_what_it_cannot_do_for_shards():
         DataModule(shards()).setup("fit")
     with pytest.raises(ValueError, match="its own batch_transform"):
         DataModule(shards(lengths=[4, 1, 6]), train_transform=torch.neg).setup("fit")
+    for name, value in {"shuffle": False, "batch_size": 4, "drop_last": True, "seed": 1}.items():
+        with pytest.raises(ValueError, match=f"its own {name}"):
+            DataModule(shards(lengths=[4, 1, 6]), **{name: value}).setup("fit")
+    DataModule(shards(lengths=[4, 1, 6]), shuffle=True, batch_size=3).setup("fit")
     with pytest.raises(TypeError, match="needs batch_size= for its val"):
         DataModule(shards(lengths=[4, 1, 6]), VAL).setup("fit")
+
+
+def test_padded_batches_under_a_budget_resume(tmp_path):
+    graphs = [Data(num_nodes=1 + i % 4, y=i) for i in range(11)]
+
+    def make():
+        real = lambda batch: batch.y[batch.graph_mask]  # noqa: E731
+        return DataModule(graphs, graphs, batch_size=4, max_nodes=9, pad=True, batch_transform=real)
+
+    whole = assert_resumes(make, tmp_path, HOOKS[2:], max_epochs=3)
+    assert sorted(i for epoch, batch in whole.seen if epoch == 1 for i in batch) == list(range(11))
 
 
 def test_it_serves_pytorch_lightning_too(tmp_path):

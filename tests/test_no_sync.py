@@ -86,3 +86,16 @@ def test_a_store_works_on_a_gpu_that_is_not_current():
     loader = fastbatch.Loader(graphs, 8, device="cuda:1")
     assert loader.store.backend == "triton"
     assert_same(next(iter(loader)), pyg_batch(graphs, range(8)))
+
+
+def test_padded_batches_and_refills_wait_for_nothing():
+    graphs = random_graphs(20, nodes=3)
+    loader = fastbatch.Loader(graphs, 8, max_nodes=20, pad=True, **TRITON)
+    start = torch.tensor(3, device=DEVICE)
+    with no_sync():
+        first, second, *_ = loader
+        indices = fastbatch.permutation(2**40, seed=1, start=start, count=2, **TRITON) % 20
+        loader.store.collate(indices, out=first)
+        loader.store.collate([4], out=second)
+    assert_same(fastbatch.unpad(first), pyg_batch(graphs, indices))
+    assert_same(fastbatch.unpad(second), pyg_batch(graphs, [4]))

@@ -4,9 +4,11 @@ import gc
 import signal
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from recording import QUIET, model_class
 
 import fastbatch
 from examples.data import random_graphs
@@ -107,18 +109,53 @@ def test_ctrl_c_does_not_wait_for_a_load_that_hangs(monkeypatch):
         if key == 1 and not go_on.is_set():
             waiting.wait()
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            go_on.wait()
+            go_on.wait(60)
         return load(key)
 
     loader = ShardLoader(range(4), 10, load=hanging)
     with pytest.raises(KeyboardInterrupt):
         for _ in loader:
             threading.Timer(0.2, waiting.set).start()
-    (straggler,) = threads()
-    go_on.set()
-    assert len(list(loader)) == 4
-    assert (straggler.is_alive(), load.alive) == (False, 0)
+    stragglers = threads()
+    threading.Timer(0.2, go_on.set).start()
+    next(iter(loader))
+    assert go_on.is_set()  # the new pass has waited for the old load
+    assert stragglers
+    for thread in stragglers:
+        thread.join()
+    assert load.alive == 0
     assert load.most <= 2
+
+
+def test_training_frees_the_shards_of_lightnings_sanity_check():
+    package = pytest.importorskip("lightning.pytorch")
+    val, alive = Watched(), []
+
+    class Model(model_class(package)):
+        def training_step(self, batch):
+            alive.append(val.alive)
+            return self.loss(batch[:, 0])
+
+        def validation_step(self, batch):
+            pass
+
+    loaders = [ShardLoader(range(3), 4, load=load, lengths=10) for load in (Watched(), val)]
+    options = {**QUIET, "num_sanity_val_steps": 2, "limit_val_batches": 1}
+    package.Trainer(**options, max_epochs=2).fit(Model(), *loaders)
+    assert (val.most, alive) == (2, [0] * 16)
+
+
+def test_the_side_stream_is_ordered_against_the_callers(monkeypatch):
+    """With a stand-in for the stream: only a GPU could show the race itself."""
+    stream, load = mock.Mock(), Watched()
+    stream.wait_stream.side_effect = lambda _: waits.append(load.alive)
+    waits = []
+    for name in ("set_device", "current_stream", "stream", "is_initialized"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr("fastbatch.kernels.cuda.current_device", lambda: "gpu")
+    monkeypatch.setattr("fastbatch.kernels.cuda._side_stream", lambda device: stream)
+    assert len(list(ShardLoader(range(3), 10, load=load))) == stream.synchronize.call_count == 3
+    assert [count > 0 for count in waits] == [False, True, True, True]
 
 
 class OddError(Exception):

@@ -180,11 +180,28 @@ def test_an_epoch_may_change_hands_again_and_again(uneven):
 
 
 def test_a_state_of_format_1_loads():
-    state = {"format": 1, "order": "sequential shards", "shards": 2, "n": 10, "lengths": 3443895691}
+    state = {
+        "format": 1,
+        "order": "sequential shards",
+        "shards": 2,
+        "names": 2915419017,
+        "n": 10,
+        "lengths": 3443895691,
+    }
     state |= {"seed": 0, "epoch": 3, "shard": 0, "position": 2, "cuts": [[2, 1]]}
     loader = Numbers([4, 6]).loader(4, False)
     loader.load_state_dict(state)
     assert flat(pickle.loads(pickle.dumps(loader))) == flat(loader) == [3, 4, 5, 7, 8, 9]
+
+
+def test_a_state_follows_shards_to_another_folder_but_not_to_another_order():
+    def loader(*keys):
+        return ShardLoader(keys, 2, load=id, lengths=4)
+
+    state = loader("/old/a/data", "/old/b/data").state_dict()
+    loader("new/place/a/data", "new/place/b/data").load_state_dict(state)
+    with pytest.raises(ValueError, match="shards' names, in their order"):
+        loader("/old/b/data", "/old/a/data").load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,11 @@ def test_a_store_that_was_pickled_in_format_1_loads():
     assert_same(store.collate([0, 1]), pyg_batch(kept_samples(), [2, 1], follow_batch=["x"]))
 
 
+def test_a_store_that_was_pickled_in_format_2_loads():
+    store = torch.load(Path(__file__).parent / "pickles" / "format_2.pt", weights_only=False)
+    assert [tensor.tolist() for tensor in store.collate([1, 0])] == [[[1, 2], [0, 0]], [2, 1]]
+
+
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fastbatch.store._PICKLE_FORMAT", 99)

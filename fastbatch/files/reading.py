@@ -13,15 +13,17 @@ from torch import Tensor
 from ..arguments import Device, as_device
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Conversion, Kind, Table
 from ..packing.nodes import Role, referred, roles_of, walk
 from ..packing.recipe import Node, Recipe
+from ..packing.wrappers import check_conversion
 from ..store import Store
 from . import lists, values
 from .header import Header, Path, opened
 
 # Where no bytes bound a sample's rows, this does, so that no batch's total can wrap round.
 _MAX_ROWS = 2**31
+_KINDS = {kind.name.lower(): kind for kind in Kind if kind != Kind.MASK}
 _SHIFTED = ("uint8", "int8", "int16", "int32", "int64")
 
 
@@ -104,30 +106,41 @@ class _Reader:
         return self._totals[level]
 
     def _column(self, entry: Header) -> Column:
-        name, level, kind = str(entry["name"]), entry["level"], Kind[entry["kind"].upper()]
+        name, level, kind = str(entry["name"]), entry["level"], _KINDS[entry["kind"]]
         if self._level(level, DENSE if kind == Kind.COPY else 0) == DENSE:
             column = Column(name, self._data(entry, _count("a stride", entry["stride"])))
             _require(len(column.data) == self._size, f"{name} has not one row a sample")
-            return column
-        total, column = (
-            self._total(level),
-            Column(name, torch.empty(0, dtype=torch.int64), level, kind=kind),
+            return self._converted(column, entry)
+        total, narrow = self._total(level), kind == Kind.PTR and entry.get("dtype") == "int32"
+        column = Column(
+            name, torch.empty(0, dtype=torch.int32 if narrow else torch.int64), level, kind=kind
         )
-        if kind == Kind.COPY:
+        if column.has_data:
             data, shifts = self._data(entry, None), tuple(map(self._level, entry["shifts"]))
-            dim = _count("a dimension", entry["dim"], 0, data.dim() - 1)
-            column = Column(name, data, level, dim, shifts)
+            dim = _count("a dimension", entry["dim"], 0, (data.dim() - 1) * (kind == Kind.COPY))
+            column = self._converted(Column(name, data, level, dim, shifts, kind), entry)
             _require(data.shape[dim] == total, f"the offsets of {name} point outside its data")
             lanes = len(shifts) in (1, column.outer * column.width) and data.dtype in cpu.NUMBERS
-            _require(not shifts or lanes, f"the shifts of {name} do not fit it")
-        if total > _MAX_ROWS and not column.data.numel():
-            _count(
-                f"a sample's rows in {name}",
-                int(self._offsets[:, level].diff().max()),
-                0,
-                _MAX_ROWS,
+            _require(
+                not shifts or (lanes and kind == Kind.COPY), f"the shifts of {name} do not fit"
             )
+        if total > _MAX_ROWS and not column.data.numel():
+            longest = int(self._offsets[:, level].diff().max())
+            _count(f"a sample's rows in {name}", longest, 0, _MAX_ROWS)
         return column
+
+    def _converted(self, column: Column, entry: Header) -> Column:
+        if "convert" not in entry:
+            return column
+        dtype, moments = values.DTYPES[entry["convert"]], None
+        check_conversion(column.name, column.data.dtype, dtype)
+        _require(not column.shifts and not column.dim, f"{column.name} cannot be converted")
+        if entry["moments"] is not None:
+            moments = self._tensor(entry["moments"], checked=True).clone()
+            wanted = torch.promote_types(dtype, torch.float32), (2, column.width)
+            fits = dtype.is_floating_point and (moments.dtype, moments.shape) == wanted
+            _require(fits, f"the moments of {column.name} do not fit it")
+        return column._replace(convert=Conversion(dtype, moments))
 
     def _data(self, entry: Header, stride: int | None) -> Tensor:
         """A view of a buffer. Its rows are contiguous, and by default follow one another."""

@@ -38,10 +38,10 @@ def save_shards(packed: Packed, folder: header.Path, max_bytes: int, overwrite: 
         paths = [
             home / f"shard-{i:0{digits}}-of-{count:0{digits}}.safetensors" for i in range(count)
         ]
+        for path in old:  # first: a kill now leaves a gap in the names, and never a mixture
+            path.unlink()
         for draft, path in zip(drafts, paths, strict=True):
             os.replace(draft, path)
-    for path in set(old) - set(paths):
-        path.unlink()
     return paths
 
 

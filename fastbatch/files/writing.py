@@ -129,7 +129,13 @@ class Layout:
                 "kind": column.kind.name.lower(),
                 "level": column.level,
             }
-            if column.kind == Kind.COPY:
+            if column.convert is not None:
+                dtype, moments = column.convert
+                entry["convert"] = values.dtype_name(dtype)
+                entry["moments"] = None if moments is None else self._add(f"moments.{i}", moments)
+            if column.dtype == torch.int32 and column.kind == Kind.PTR:
+                entry["dtype"] = "int32"
+            if column.has_data:
                 data, view = column.data, memory.view_of(column.data)
                 if view not in places:
                     places[view] = self._add(f"column.{i}", data), 0, data.shape[1:].numel()

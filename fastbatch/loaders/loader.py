@@ -11,6 +11,9 @@ from torch.utils.data import SequentialSampler
 
 from ..kernels import cuda
 from ..packing.pack import pack
+from ..padding.budget import Most, limits_of
+from ..padding.layout import Room
+from ..sampling.budgets import BudgetSampler
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
@@ -20,6 +23,10 @@ from .orders import ForeignOrder
 
 class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
     """Lightning's `overfit_batches` tells by this class that a loader does not shuffle."""
+
+
+class _InOrderUnderBudget(BudgetSampler, SequentialSampler):  # type: ignore[misc]
+    pass
 
 
 class Loader:
@@ -33,6 +40,10 @@ class Loader:
         distributed, rank, world_size, uneven, weights, num_samples: As for `Sampler` too.
         sampler, batch_sampler: Any of torch's, or your own, in place of that `Sampler`. They cost
             Python for each index.
+        max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs. For
+            `HeteroData`, an integer is the total, and a dict has a budget for each type.
+        pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
+            `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`.
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
         batch_transform: Runs on each batch, on the device; what it returns is yielded.
         **pack_options: Those of `pack`. `num_workers` and its like are accepted and ignored.
@@ -68,6 +79,9 @@ class Loader:
         num_samples: int | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
+        max_nodes: Most = None,
+        max_edges: Most = None,
+        pad: bool = False,
         pin_memory: bool = False,
         batch_transform: Callable[[Any], Any] | None = None,
         **pack_options: Any,
@@ -88,27 +102,52 @@ class Loader:
             "weights": weights,
             "num_samples": num_samples,
         }
+        budgeted = max_nodes is not None or max_edges is not None
+        limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
+        # Only Triton reads indices on the device, and only where the host need not plan them.
+        self._on_device = self.store.backend == "triton" and not pad and not limits
+        self._shapes: tuple[int, dict[Room, int]] | None = None
         if sampler is None and batch_sampler is None:
-            self.sampler = (Sampler if shuffle or weights is not None else _InOrder)(
+            random = shuffle or weights is not None
+            make: Any = Sampler if random else _InOrder
+            if limits:
+                make = functools.partial(
+                    BudgetSampler if random else _InOrderUnderBudget, limits=limits
+                )
+            self.sampler = make(
                 self.store,
                 batch_size,
                 bool(shuffle),
                 drop_last=drop_last,
-                # Only Triton reads indices on the device; torch would have to fetch them back.
-                device=None if self.store.backend == "triton" else "cpu",
+                device=None if self._on_device else "cpu",
                 generator=generator,
                 distributed=distributed,
                 uneven=uneven,
                 **ordering,
             )
-            return
-        ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
-        if clashes := [f"{name}=" for name, value in ordering.items() if value is not None]:
-            raise ValueError(f"A sampler decides the order, so it excludes {', '.join(clashes)}.")
-        self._foreign = ForeignOrder.of(
-            len(self.store), sampler, batch_sampler, batch_size, drop_last, distributed
-        )
-        self.sampler, self.batch_sampler = self._foreign.source, self._foreign.batches
+        else:
+            ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
+            ordering.update(max_nodes=max_nodes, max_edges=max_edges)
+            if clashes := [f"{name}=" for name, value in ordering.items() if value is not None]:
+                raise ValueError(
+                    f"A sampler decides the order, so it excludes {', '.join(clashes)}."
+                )
+            self._foreign = ForeignOrder.of(
+                len(self.store), sampler, batch_sampler, batch_size, drop_last, distributed
+            )
+            self.sampler, self.batch_sampler = self._foreign.source, self._foreign.batches
+        if pad:
+            if self.batch_size is None:
+                raise ValueError("pad=True needs a batch sampler that has a batch_size.")
+            layout, repeats = (
+                self.store._padders.layout,
+                weights is not None or self._foreign is not None,
+            )
+            self._shapes = (
+                self.batch_size + layout.dummy,
+                layout.capacities(self.batch_size, limits, repeats),
+            )
+            self._maker()  # compiles now, and raises now
 
     @property
     def batch_size(self) -> int | None:
@@ -142,7 +181,7 @@ class Loader:
                 progress.done += 1
                 yield batch
         else:
-            for share, batches in self.sampler._chunks(twinned=self.store.backend == "triton"):
+            for share, batches in self.sampler._chunks(twinned=self._on_device):
                 for indices in batches:
                     batch = make(indices)
                     share.done += 1
@@ -159,9 +198,12 @@ class Loader:
     def _maker(self) -> Callable[[Any], Any]:
         """Return the function from indices to what is yielded."""
         store, transform = self.store, self.batch_transform
-        collate: Callable[[Any], Any] = store.collate
+        padder = None if self._shapes is None else store._padders.of(*self._shapes)
+        collate: Callable[[Any], Any] = store.collate if padder is None else padder.collate
         if self.pin_memory and store.device.type == "cpu" and cuda.available():
-            collate = functools.partial(store._collate, finish=cuda.pin)
+            collate = functools.partial(
+                store._collate if padder is None else padder.collate, finish=cuda.pin
+            )
         return collate if transform is None else lambda indices: transform(collate(indices))
 
 

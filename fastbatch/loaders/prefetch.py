@@ -17,38 +17,41 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 2.0
 
 
-class _Job(threading.Thread, Generic[T]):
+class _Job(Generic[T]):
     """One load, after the one before it. With a thread for each, none is ever left idle."""
 
     def __init__(
-        self, work: Callable[[], T], after: threading.Thread | None, background: cuda.Background
+        self, work: Callable[[], T], after: threading.Event | None, background: cuda.Background
     ) -> None:
-        super().__init__(name="fastbatch-prefetch", daemon=False)
-        self._work, self._after, self._background = work, after, background
+        self.work = work
         self.results: list[T] = []
         self.errors: list[BaseException] = []
+        # Not Thread.join: after Ctrl-C in that, Python may take the thread for finished.
+        self.done = threading.Event()
+        self.thread = threading.Thread(
+            target=self._run, args=(after, background), name="fastbatch-prefetch", daemon=False
+        )
         self._dropped = False
-
-    def run(self) -> None:
-        try:
-            if self._after is not None:
-                self._after.join()
-                self._after = None
-            torch.init_num_threads()  # or MKL would ignore set_num_threads here
-            if not self._dropped:
-                with self._background.working():
-                    self.results.append(self._work())
-        except BaseException as error:
-            self.errors.append(error)
-        finally:
-            del self._work
-            if self._dropped:
-                self.drop()
 
     def drop(self) -> None:
         self._dropped = True
         self.results.clear()
         self.errors.clear()
+
+    def _run(self, after: threading.Event | None, background: cuda.Background) -> None:
+        try:
+            if after is not None:
+                after.wait()
+            torch.init_num_threads()  # or MKL would ignore set_num_threads here
+            if not self._dropped and threading.main_thread().is_alive():
+                with background.working():
+                    self.results.append(self.work())
+        except BaseException as error:
+            self.errors.append(error)
+        finally:
+            if self._dropped:
+                self.drop()
+            self.done.set()
 
 
 class Prefetcher(Generic[T]):
@@ -59,12 +62,13 @@ class Prefetcher(Generic[T]):
         works: Iterable[Callable[[], T]],
         ahead: int,
         background: cuda.Background,
-        after: threading.Thread | None,
+        after: threading.Event | None,
     ) -> None:
         """`after` is what an earlier one's `close` returned."""
         self._works, self._ahead, self._background = iter(works), ahead, background
         self._jobs: collections.deque[_Job[T]] = collections.deque()
         self._last = after
+        self._threads: collections.deque[threading.Thread] = collections.deque(maxlen=ahead + 2)
 
     def take(self) -> T:
         """Wait for the next result, or raise its error. The one before has been released."""
@@ -72,32 +76,38 @@ class Prefetcher(Generic[T]):
             return next(self._works)()
         self._start()
         job = self._jobs[0]
-        job.join()
+        job.done.wait()
         if job.errors:
             raise job.errors.pop()
+        if not job.results:  # the main thread has ended, and this one goes on
+            job.results.append(job.work())
         return job.results[0]
 
     def release(self) -> None:
         """Free the result in use, of which the caller holds nothing now, and start another."""
         if self._ahead:
-            self._background.before_freeing()
+            self._background.catch_up()
             self._jobs.popleft().drop()
             self._start()
 
-    def close(self) -> threading.Thread | None:
-        """Free everything. Return the thread of a load that is taking too long to wait for."""
+    def close(self) -> threading.Event | None:
+        """Free everything. If a load takes too long to wait for, return what says that it ended."""
         if self._jobs:
-            self._background.before_freeing()
+            self._background.catch_up()
         while self._jobs:
             self._jobs.pop().drop()
-        last = self._last
-        if last is not None and last.is_alive() and last is not threading.current_thread():
-            last.join(_PATIENCE_SECONDS)
-        return last if last is not None and last.is_alive() else None
+        # The garbage collector may close a pass on one of its own threads.
+        waits = threading.current_thread() not in self._threads
+        if self._last is not None and not self._last.wait(_PATIENCE_SECONDS * waits):
+            return self._last
+        for thread in self._threads if waits else ():
+            thread.join()
+        return None
 
     def _start(self) -> None:
         while len(self._jobs) <= self._ahead and (work := next(self._works, None)) is not None:
             job = _Job(work, self._last, self._background)
             self._jobs.append(job)
-            job.start()
-            self._last = job
+            job.thread.start()
+            self._last = job.done
+            self._threads.append(job.thread)

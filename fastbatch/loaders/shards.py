@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardSampler, Tour, Visit
 from ..sampling.share import Uneven
 from ..store import Store
+from . import under_lightning
 from .loader import check_options
 from .prefetch import Prefetcher
 from .shelf import Opened, Shelf
@@ -76,7 +76,7 @@ class ShardLoader:
         self.prefetch = integer("prefetch", prefetch, 0, 1024)
         self.batch_transform, self._device = batch_transform, device
         self._shelf = Shelf(shards, load, lengths, verify, pack_options)
-        self._straggler: threading.Thread | None = None
+        self._straggler: threading.Event | None = None
         self.shards, lengths = self._shelf.keys, self._shelf.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
         self.sampler = ShardSampler(
@@ -119,9 +119,12 @@ class ShardLoader:
         return {**vars(self), "_straggler": None}
 
     def __iter__(self) -> Iterator[Any]:
+        return under_lightning.watched(self._pass())
+
+    def _pass(self) -> Generator[Any, None, None]:
         device = None if self._device is None else as_device(self._device)
         shelf, tour = self._shelf, self.sampler.begin(device or cpu.HOST)
-        tour.read_ahead = _lightning_reads_ahead()
+        tour.read_ahead = under_lightning.reads_ahead()
         unchecked = (
             shelf.unchecked[tour.share.rank :: tour.share.ranks]
             if tour.share is not None and tour.is_whole
@@ -193,18 +196,3 @@ def _joined(carry: list[cutting.Packed]) -> Any:
     # Not with Triton, which might have to compile for this one table.
     store = Store(table, recipe, "cpu" if table.device.type == "cpu" else "torch")
     return store.collate(range(len(store)))
-
-
-def _lightning_reads_ahead() -> bool:
-    """Whether Lightning is starting this pass by fetching a batch that it will hold back.
-
-    It does so with a loader that has no length. A state must not count that batch as done.
-    """
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__iter__" and frame.f_globals.get("__name__", "").endswith(
-            ".loops.fetchers"
-        ):
-            return True
-        frame = frame.f_back
-    return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -68,9 +70,19 @@ class Shelf:
 
     @property
     def names(self) -> list[str | None]:
-        """What can be compared between machines."""
-        plain = [os.fspath(k) if isinstance(k, os.PathLike) else k for k in self.keys]
-        return [os.path.basename(str(k)) if isinstance(k, str | int) else None for k in plain]
+        """What tells the shards apart on any machine: keys, without the folder that all are in."""
+        paths = [os.fspath(key) for key in self.keys if isinstance(key, str | os.PathLike)]
+        levels = zip(*[path.split(os.sep)[:-1] for path in paths], strict=False)
+        shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)))
+
+        def name(key: Any) -> str | None:
+            if isinstance(key, str | os.PathLike):
+                return "/".join(os.fspath(key).split(os.sep)[shared:])
+            if isinstance(key, tuple):
+                return repr([part if isinstance(part, str | int) else None for part in key])
+            return str(key) if isinstance(key, numbers.Integral) else None
+
+        return list(map(name, self.keys))
 
     def open(self, visit: Visit, tour: Tour, device: torch.device | None) -> Opened:
         """Load a shard. An error keeps its type where it can, and gains the shard's name."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,10 +89,14 @@ class Builder:
         self._borrowed[len(self._columns)] = rows
         return self.column(Column(name, data.detach()))
 
-    def generated(self, kind: Kind, level: int) -> Node:
-        """Add a `batch` or a `ptr` vector."""
-        nothing = torch.empty(0, dtype=torch.int64, device=HOST)
+    def generated(self, kind: Kind, level: int, dtype: torch.dtype = torch.int64) -> Node:
+        """Add a vector that is made from the plan, such as `batch` or `ptr`."""
+        nothing = torch.empty(0, dtype=dtype, device=HOST)
         return self.column(Column(kind.name.lower(), nothing, level, kind=kind))
+
+    def edit(self, node: Node, change: Callable[[Column], Column]) -> None:
+        """Replace the column of a node that was added."""
+        self._columns[node["column"]] = change(self._columns[node["column"]])
 
     def keep(self, value: Any) -> int:
         """Keep what JSON cannot hold beside the recipe, and return its position."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import memory
 from ..kernels import reference
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Table
 from .nodes import Role, referred
 from .recipe import Recipe
 
@@ -39,7 +39,7 @@ def copied(packed: Packed, indices: Tensor) -> Packed:
             data=reference.select(column.data, column.dim, rows.to(table.device))
         )
 
-    columns = tuple(gather(c) if c.kind == Kind.COPY else c for c in table.columns)
+    columns = tuple(gather(c) if c.has_data else c for c in table.columns)
     return Packed(Table(columns, offsets, table.device), _recipe(packed.recipe, samples))
 
 
@@ -79,7 +79,7 @@ def _narrowed(packed: Packed, low: int, high: int) -> Packed:
         ready = data.is_contiguous()
         return column._replace(data=data if ready else memory.copy_to(data, None, table.device))
 
-    columns = tuple(narrow(c) if c.kind == Kind.COPY else c for c in table.columns)
+    columns = tuple(narrow(c) if c.has_data else c for c in table.columns)
     offsets = table.offsets[low : high + 1] - table.offsets[low]
     recipe = packed.recipe
     if recipe.per_sample or recipe.limits:

@@ -15,6 +15,7 @@ from .reading import is_in_memory, is_map_style, is_stock, read, subset_rows
 from .recipe import Node
 from .samples import add_samples, is_graph
 from .tensors import from_array, plain
+from .wrappers import Convert, Ragged, add_ragged, converted
 
 
 def add_dataset(
@@ -30,6 +31,15 @@ def add_dataset(
         chosen = subset_rows(name, data)
         rows = chosen if rows is None else chosen[rows]
         return add_dataset(builder, data.dataset, name, rows, deeper(depth, name), in_tuple)
+    if isinstance(data, Ragged):
+        return add_ragged(builder, name, data, rows)
+    if isinstance(data, Convert):
+        node = add_dataset(builder, data.column, name, rows, deeper(depth, name))
+        values = node["items"][0] if node["kind"] == "sequences" else node
+        if values["kind"] != "column":
+            raise TypeError(f"Convert takes one column of numbers, which {name} is not.")
+        builder.edit(values, lambda column: converted(name, column, data))
+        return node
     if isinstance(data, range):
         data = as_indices(data)
     elif is_array(data):
@@ -63,8 +73,8 @@ def add_dataset(
     if is_in_memory(data):
         from ..pyg.datasets import add_flat
 
-        if (node := add_flat(builder, name, data, rows)) is not None:
-            return node
+        if (flat := add_flat(builder, name, data, rows)) is not None:
+            return flat
     return add_samples(
         builder, name, read(name, data, rows, builder.options.freeze), depth, in_tuple
     )

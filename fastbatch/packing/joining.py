@@ -7,6 +7,7 @@ combination of levels that is met becomes a level.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..kernels import reference
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Table
 from . import overflow
 from .cutting import Packed
 from .nodes import Role, roles_of
@@ -129,7 +130,7 @@ class _Joiner:
         first = columns[0]
         _same(first.name, list(map(_describe, columns)))
         data = first.data
-        if first.kind == Kind.COPY:
+        if first.has_data:
             words = [reference.as_words(column.data) for column in columns]
             data = torch.cat(words, first.dim).contiguous().view(data.dtype)
         level = self._level(tuple(column.level for column in columns))
@@ -141,7 +142,11 @@ class _Joiner:
 def _describe(column: Column) -> str:
     shape = ["*" if d == column.dim else str(size) for d, size in enumerate(column.data.shape)]
     tensor = f"{column.data.dtype}[{', '.join(shape)}]"
-    return tensor if column.kind == Kind.COPY else f"a {column.kind.name.lower()} vector"
+    if column.convert is not None:
+        dtype, moments = column.convert
+        checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())
+        tensor += f" as {dtype}" + (f", normalized by moments {checksum:08x}" if checksum else "")
+    return tensor if column.has_data else f"a {column.kind.name.lower()} vector"
 
 
 def _same(what: str, values: list[Any]) -> Any:

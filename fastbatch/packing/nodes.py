@@ -34,6 +34,7 @@ ROLES: dict[str, dict[str, Role]] = {
         "like": Role.CONSTANT,
         "orders": Role.NOTES,
     },
+    "sequences": {"items": Role.NODES, "flat": Role.PLAIN},
     "counts": {"level": Role.LEVEL},
     "starts": {"level": Role.LEVEL},
     "shifts": {"levels": Role.LEVELS, "shape": Role.PLAIN, "dtype": Role.PLAIN},

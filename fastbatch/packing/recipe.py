@@ -8,9 +8,11 @@ Its tree is plain, JSON-able data. A node is a dict with a `kind`:
 - `dict`: `items` under `keys`, in a mapping like `like`; `orders` has each sample's key order.
 - `counts`, `starts`: the samples' rows on `level`, as a list; their running sum, as a tensor.
 - `shifts`: the samples' starts on `levels`, as a tensor `[B, *shape]` of `dtype`.
+- `sequences`: the two `items` of a `Ragged`, which may be `flat`.
 - `none`: None.
 - `graph`: a PyG `Batch`; see pyg/batch.py.
 - `index`, `sparse`, `sparse starts`: PyG's special tensors; see pyg/special.py.
+- `call`: what `function` gives. Padding makes these; no store's recipe has one.
 
 `values`, `type`, `like`, `orders` and `keys` are positions in the recipe's `objects`.
 """
@@ -41,6 +43,20 @@ class Recipe(NamedTuple):
     per_sample: bool  # whether assembling needs the batch's indices on the host
     shares_objects: bool  # whether batches hold the user's own mutable objects, as PyG's do
     limits: list[dict[str, Any]]  # see overflow.py
+
+
+class Sequences(NamedTuple):
+    """A batch of a `Ragged`."""
+
+    padded: Tensor  # [B, longest, ...]
+    lengths: Tensor  # int64 [B]
+
+
+class FlatSequences(NamedTuple):
+    """A batch of a flat `Ragged`."""
+
+    values: Tensor  # [total, ...]
+    cu_seqlens: Tensor  # int32 [B + 1]
 
 
 class Context(NamedTuple):
@@ -84,6 +100,19 @@ def _list(node: Node, context: Context) -> Assemble:
         return lambda outputs, plan: list(items(outputs, plan))
     make = context.objects[node["type"]]
     return lambda outputs, plan: make(*items(outputs, plan))
+
+
+def _sequences(node: Node, context: Context) -> Assemble:
+    first, second = (item["column"] for item in node["items"])
+
+    def flat(outputs: list[Tensor], plan: Any) -> FlatSequences:
+        if outputs[first].shape[0] >= 2**31:
+            raise ValueError("This batch has too many rows for int32 cu_seqlens. Make it smaller.")
+        return FlatSequences(outputs[first], outputs[second])
+
+    return (
+        flat if node["flat"] else lambda outputs, plan: Sequences(outputs[first], outputs[second])
+    )
 
 
 def _dict(node: Node, context: Context) -> Assemble:
@@ -153,6 +182,8 @@ _COMPILERS: dict[str, Callable[[Node, Context], Assemble]] = {
     "objects": _objects,
     "list": _list,
     "dict": _dict,
+    "sequences": _sequences,
+    "call": lambda node, context: node["function"],
     "counts": _counts,
     "starts": _starts,
     "shifts": _shifts,

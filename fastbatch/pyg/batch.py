@@ -35,7 +35,7 @@ _new = object.__new__
 _verified: set[tuple[Any, ...]] = set()
 
 
-class _Lazy(BaseStorage):
+class LazyStorage(BaseStorage):
     """Works out how to take a batch apart only if somebody does. It pickles as PyG's own."""
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class _Lazy(BaseStorage):
         return GlobalStorage if isinstance(self, GlobalStorage) else BaseStorage, (), state
 
 
-class _LazyGlobal(_Lazy, GlobalStorage):
+class _LazyGlobal(LazyStorage, GlobalStorage):
     pass
 
 
@@ -74,7 +74,7 @@ def assembler(node: Node, context: Context) -> Assemble:
     cls, keys = context.objects[node["type"]], [context.objects[p["key"]] for p in node["parts"]]
     top, *typed = (_state(part, context) for part in node["parts"])
     orders = None if node["orders"] is None else context.objects[node["orders"]]
-    make = _maker(cls)
+    make = maker(cls)
 
     def assemble(outputs: list[Tensor], plan: Any) -> Any:
         state = top(outputs, plan)
@@ -102,7 +102,7 @@ def _state(part: Node, context: Context) -> Assemble:
 
 
 @functools.lru_cache(maxsize=128)
-def _maker(cls: type) -> Callable[[State, dict[Any, State]], Any]:
+def maker(cls: type) -> Callable[[State, dict[Any, State]], Any]:
     """Return a function from the state of the top storage, and of each type's, to the batch."""
     blank = Batch(_base_cls=cls)
     base = next(base for base in (Data, HeteroData, TemporalData) if issubclass(cls, base))
@@ -118,7 +118,7 @@ def _maker(cls: type) -> Callable[[State, dict[Any, State]], Any]:
         return batch
 
     def heterogeneous(state: State, typed: dict[Any, State]) -> Any:
-        batch, top = _new(batch_cls), _new(_Lazy)
+        batch, top = _new(batch_cls), _new(LazyStorage)
         parent = weakref.ref(batch)
         top.__dict__.update(state, _parent=parent)
         nodes: dict[Any, Any] = {}

@@ -80,6 +80,7 @@ _MEANINGS = {
     "n": "the length of the dataset",
     "length": "the length of an epoch",
     "shards": "the number of shards",
+    "names": "the checksum of the shards' names, in their order,",
     "lengths": "the checksum of the shards' lengths",
 }
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import backends
 from ..arguments import Device, as_device, integer
@@ -16,8 +19,8 @@ def permutation(
     n: int,
     *,
     seed: int,
-    epoch: int = 0,
-    start: int = 0,
+    epoch: int | Tensor = 0,
+    start: int | Tensor = 0,
     count: int | None = None,
     device: Device = "cpu",
     backend: str | None = None,
@@ -27,16 +30,62 @@ def permutation(
     Takes O(count) time and memory, whatever `n` is, up to 2**62. The same `n`, `seed` and `epoch`
     give the same order on every backend and in every release.
 
+    `start` and `epoch` may be 0-dim integer tensors. Those on `device` are read by the kernel, so a
+    CUDA graph that captures this call follows them. Nothing can then check `start`: with a tensor
+    and a `count`, positions wrap round at `n`.
+
     >>> sorted(fastbatch.permutation(4, seed=0).tolist())
     [0, 1, 2, 3]
     """
+    if is_dynamo_compiling():
+        if not isinstance(start, Tensor) or count is None or device == "auto":
+            options: dict[str, Any] = {"seed": seed, "epoch": epoch, "start": start, "count": count}
+            return torch.compiler.disable(permutation)(n, **options, device=device, backend=backend)
+        epoch = (
+            epoch if isinstance(epoch, Tensor) else torch.full_like(start, epoch, dtype=torch.int64)
+        )
+        # The seed goes as text: it may not fit an int64.
+        return torch.ops.fastbatch.permutation(
+            epoch, start, n, str(seed), count, torch.device(device), backend
+        )
     n = integer("n", n, 0, MAX_SAMPLES)
-    order = shuffled(n, integer("seed", seed, 0, MAX_SEED), integer("epoch", epoch, 0, MAX_SEED))
-    start = integer("start", start, 0, n)
-    count = n - start if count is None else integer("count", count, 0, n - start)
-    where = as_device(device)
-    _, sample = backends.start(backend, where, lambda kernels: kernels.sample)
-    return sample(order, start, count, where)
+    seed, where = integer("seed", seed, 0, MAX_SEED), as_device(device)
+    _, kernels = backends.start(backend, where, lambda kernels: kernels)
+    wraps = isinstance(start, Tensor) and count is not None
+    start = _counter("start", start) if wraps else integer("start", start, 0, n)
+    epoch = (
+        _counter("epoch", epoch)
+        if isinstance(epoch, Tensor)
+        else integer("epoch", epoch, 0, MAX_SEED)
+    )
+    most = n if wraps else n - int(start)
+    count = most if count is None else integer("count", count, 0, most)
+    if hasattr(kernels, "permute") and any(
+        isinstance(v, Tensor) and v.device == where for v in (epoch, start)
+    ):
+        epoch, start = (v.to(where) if isinstance(v, Tensor) else v for v in (epoch, start))
+        return kernels.permute(n, seed, epoch, start, count, where)
+    order, first = (
+        shuffled(n, seed, int(epoch) & MAX_SEED),
+        int(start) % n if wraps and n else int(start),
+    )
+    if first + count <= n:
+        return kernels.sample(order, first, count, where)
+    parts = (first, n - first), (0, first + count - n)
+    return torch.cat([kernels.sample(order, *part, where) for part in parts])
+
+
+def _counter(name: str, value: Any) -> Tensor:
+    if (
+        value.numel() != 1
+        or value.is_floating_point()
+        or value.is_complex()
+        or value.dtype == torch.bool
+    ):
+        raise TypeError(
+            f"{name} must be an integer, not a tensor {value.dtype}{list(value.shape)}."
+        )
+    return value.long()
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

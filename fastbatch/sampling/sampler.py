@@ -192,14 +192,14 @@ class Sampler:
         share = self._share(self._epochs.start)
         if not share.steps and not share.start:
             return
-        order = self._order(self._epochs.begin(share))._replace(step=share.ranks)
+        order = self._order(self.seed, self._epochs.begin(share))._replace(step=share.ranks)
         for first, count in share.runs():
             start = share.start + share.rank + first * share.ranks
             for batches in self._chunker.run(order, start, count, self.batch_size, twinned):
                 yield share, batches
         share.done = share.steps  # a rank may have a step less than others
 
-    def _order(self, epoch: int) -> Order:
+    def _order(self, seed: int, epoch: int) -> Order:
         if self._tickets is not None:
-            return shuffled(MAX_SAMPLES, self.seed, epoch)._replace(tickets=self._tickets)
-        return shuffled(self._n, self.seed, epoch) if self.shuffle else Order(self._n)
+            return shuffled(MAX_SAMPLES, seed, epoch)._replace(tickets=self._tickets)
+        return shuffled(self._n, seed, epoch) if self.shuffle else Order(self._n)

@@ -103,6 +103,7 @@ class ShardSampler:
             as_uneven(uneven),
         )
         self._end = Place(len(names))
+        self._checksums = [zlib.crc32(ascii(each).encode()) for each in (names, lengths)]
         if ranks.known:
             self._share()  # raises now what the first batch would
         self._epochs = Epochs(ranks.first_seed(seed, generator, self.shuffle), Place())
@@ -179,8 +180,9 @@ class ShardSampler:
         return {
             "order": "shuffled shards" if self.shuffle else "sequential shards",
             "shards": len(self._names),
+            "names": self._checksums[0],
             "n": None if self.lengths is None else sum(self.lengths),
-            "lengths": None if self.lengths is None else zlib.crc32(repr(self.lengths).encode()),
+            "lengths": None if self.lengths is None else self._checksums[1],
         }
 
     def _state(self, back: int) -> State:
@@ -227,8 +229,7 @@ class ShardSampler:
 
     def _settings(self) -> dict[str, object]:
         return {
-            "the shards' order, number and lengths": self._identity(),
-            "the checksum of the shards' names": zlib.crc32(ascii(self._names).encode()),
+            "the shards' names, order and lengths": self._identity(),
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
             "uneven": self._uneven,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..order import ROUNDS, Order
-from ..table import DENSE, Column, Kind, Plan, Table
+from ..table import FIXED, Column, Plan, Table
 
 # The dtypes that can be shifted, in the order of `Number` in kernels.h.
 NUMBERS = (
@@ -26,15 +26,30 @@ NUMBERS = (
     torch.float32,
     torch.float64,
 )
+_CONVERTED = (*NUMBERS, torch.uint16, torch.uint32, torch.float16, torch.bfloat16)
 HOST = torch.device("cpu")
 
 
 def sample(order: Order, start: int, count: int, device: torch.device = HOST) -> Tensor:
     """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     out = torch.empty(count, dtype=torch.int64, device=HOST)
-    network = order.n, order.low_bits, order.radix, order.keys or (0,) * ROUNDS
-    native.sample(*network, order.step, *order.holders(HOST), start, count, out.data_ptr())
+    native.sample(_fields(order), start, count, out.data_ptr())
     return out.to(device)
+
+
+def fill(
+    order: Order, span: range, batch_size: int, costs: Tensor, budgets: list[int]
+) -> list[int]:
+    """Cut these positions into the longest batches within `budgets`. Return their bounds.
+
+    `costs` is contiguous int64 `[samples, len(budgets)]`, and no row of it exceeds `budgets`.
+    """
+    return native.fill(_fields(order), span.start, span.stop, batch_size, costs.data_ptr(), budgets)
+
+
+def _fields(order: Order) -> tuple[Any, ...]:
+    keys = order.keys or (0,) * ROUNDS
+    return order.n, order.low_bits, order.radix, keys, order.step, *order.holders(HOST)
 
 
 def prefer_huge_pages(buffer: Tensor) -> Tensor:
@@ -60,17 +75,20 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 def planner(table: Table) -> Callable[[Tensor], Any]:
     """Return a function from contiguous int64 host indices to their `Plan` of kernels.h."""
     size, levels, offsets, selection = table.size, table.levels, table.offsets, table.selection
+    slots = table.slots
 
     def plan(indices: Tensor) -> Any:
         chosen = 0 if selection is None else selection.data_ptr()
         count = indices.numel()
-        return native.Plan(indices.data_ptr(), count, size, chosen, offsets.data_ptr(), levels)
+        return native.Plan(
+            indices.data_ptr(), count, size, chosen, offsets.data_ptr(), levels, slots
+        )
 
     return plan
 
 
 def allocator(table: Table) -> Any:
-    """Return what makes a batch's uninitialized tensors: `.allocate(plan.totals)`."""
+    """Return what makes a batch's uninitialized tensors: `.allocate(extents)`."""
     # What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
     quick = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
     device = table.device
@@ -78,12 +96,9 @@ def allocator(table: Table) -> Any:
     def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
-    outputs = [
-        (c.data.dtype, (0,), 0, DENSE, 1)
-        if c.kind == Kind.PTR
-        else (c.data.dtype, tuple(c.data.shape), c.dim, c.level, 0)
-        for c in table.columns
-    ]
+    outputs = [(column.dtype, table.shape(column)) for column in table.columns]
+    if table.keeps_plan:
+        outputs.append((torch.int64, [(2 + 2 * table.levels, FIXED), (table.slots + 1, FIXED)]))
     return native.Outputs(quick if quick and device.type == "cpu" else empty, outputs)
 
 
@@ -92,25 +107,50 @@ class Collator:
 
     def __init__(self, table: Table) -> None:
         self._table, self._size, self._levels = table, table.size, table.levels
-        self._plan = planner(table)
+        self._plan, self._keeps_plan = planner(table), table.keeps_plan
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
         self._run = native.Columns(fields, sources, allocator(table), Tensor.data_ptr).collate
 
-    def collate(self, indices: Tensor) -> tuple[list[Tensor], Plan]:
+    def collate(
+        self, indices: Tensor, out: list[Tensor] | None = None
+    ) -> tuple[list[Tensor], Plan]:
         plan = self._plan(indices)
-        return self._run(plan), plan
+        if not self._keeps_plan:
+            return self._run(plan, out), plan
+        self._table.require_room(plan)
+        outputs = self._run(plan, out)
+        plan.write(outputs[-1].data_ptr())
+        return outputs, plan
 
     def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
         """The same with no tensor in between, or None unless the list holds only plain ints."""
         offsets, selection = self._table.offsets, self._table.selection
         chosen = 0 if selection is None else selection.data_ptr()
-        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels)
-        return None if plan is None else (self._run(plan), plan)
+        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels, 0)
+        return None if plan is None else (self._run(plan, None), plan)
 
 
 def _describe(column: Column) -> tuple[Any, ...]:
-    size = column.data.element_size()
-    number = NUMBERS.index(column.data.dtype) if column.shifts else 0
-    row_bytes, stride_bytes = column.width * size, column.stride * size
-    kind = int(column.kind)
-    return kind, column.level, column.outer, row_bytes, stride_bytes, number, column.shifts
+    data, convert = column.data, column.convert
+    size, number, conversion = data.element_size(), 0, (-1, 0, 0)
+    if column.shifts or convert is not None:
+        number = _CONVERTED.index(torch.uint8 if data.dtype == torch.bool else data.dtype)
+    if convert is not None:
+        moments = (
+            (0, 0)
+            if convert.moments is None
+            else (convert.moments.data_ptr(), convert.moments.nbytes)
+        )
+        conversion = _CONVERTED.index(convert.dtype), *moments
+    sizes = column.width * size, column.stride * size, column.width * column.dtype.itemsize
+    capacity = -1 if column.capacity is None else column.capacity
+    return (
+        int(column.kind),
+        column.level,
+        column.outer,
+        *sizes,
+        number,
+        column.shifts,
+        capacity,
+        conversion,
+    )

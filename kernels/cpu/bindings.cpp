@@ -1,6 +1,7 @@
 // The Python module. Only kernels/cpu/__init__.py calls it, and vouches for every address.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -25,7 +26,12 @@ void bind_watch(nb::module_& m);
 namespace {
 
 using Address = std::uintptr_t;
-using ColumnFields = std::tuple<int, i64, i64, i64, i64, int, std::vector<i64>>;
+using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, i64>;
+using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
+using ColumnFields =
+    std::tuple<int, i64, i64, i64, i64, i64, int, std::vector<i64>, i64, ConversionFields>;
+
+constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -52,7 +58,7 @@ nb::list list_of(i64 size, Item item) {
 
 // The plan of a list of plain ints, which is what torch's samplers give; else None.
 nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Address offsets,
-                        i64 levels) {
+                        i64 levels, i64 slots) {
   std::vector<i64> indices(list.size());
   for (std::size_t i = 0; i < indices.size(); ++i) {
     PyObject* item = PyList_GET_ITEM(list.ptr(), i);
@@ -60,8 +66,35 @@ nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Addre
     if (PyLong_CheckExact(item)) indices[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
     if (overflow) return nb::none();
   }
-  return nb::cast(
-      Plan(indices.data(), indices.size(), size, at<i64>(selection), at<i64>(offsets), levels));
+  const Offsets table{size, at<i64>(selection), at<i64>(offsets), levels};
+  return nb::cast(Plan(indices.data(), indices.size(), table, slots));
+}
+
+Order order_of(const OrderFields& fields) {
+  const auto& [n, low_bits, radix, keys, step, tickets, holders] = fields;
+  return {n, low_bits, radix, keys, step, at<i64>(tickets), holders};
+}
+
+Column column_of(const ColumnFields& fields) {
+  const auto& [kind, level, outer, row, stride, out_row, number, shifts, capacity, conversion] =
+      fields;
+  const auto [to, moments, bytes] = conversion;
+  Column column{Kind(kind),
+                level,
+                outer,
+                row,
+                stride,
+                out_row,
+                Number(number),
+                shifts,
+                capacity,
+                nullptr,
+                std::vector<double>((bytes + 7) / 8)};
+  if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
+    throw std::invalid_argument("No such conversion.");
+  }
+  if (bytes) std::memcpy(column.moments.data(), at<void>(moments), bytes);
+  return column;
 }
 
 Address address_of(nb::handle data_ptr, nb::handle tensor) {
@@ -71,21 +104,22 @@ Address address_of(nb::handle data_ptr, nb::handle tensor) {
 // Makes a batch's uninitialized tensors. See `allocator` in __init__.py.
 class Outputs {
  public:
-  using Fields = std::tuple<nb::object, std::vector<i64>, std::size_t, i64, i64>;
+  using Fields = std::tuple<nb::object, std::vector<std::pair<i64, i64>>>;
 
   Outputs(nb::object empty, std::vector<Fields> outputs)
       : empty_(std::move(empty)), outputs_(std::move(outputs)) {}
 
-  // `total(level)` is the batch's rows on a level.
+  // Each size is a constant, plus `total(extent)` unless its extent is kFixed.
   template <class Total>
   nb::list allocate(Total total) const {
     nb::list tensors;
-    for (const auto& [dtype, shape, dim, level, extra] : outputs_) {
+    for (const auto& [dtype, shape] : outputs_) {
       const auto sizes = nb::steal(PyTuple_New(shape.size()));
       const auto strides = nb::steal(PyTuple_New(shape.size()));
       i64 stride = 1;
       for (std::size_t d = shape.size(); d-- > 0;) {
-        const i64 size = d == dim ? total(level) + extra : shape[d];
+        const auto [constant, extent] = shape[d];
+        const i64 size = constant + (extent == kFixed ? 0 : total(extent));
         PyTuple_SetItem(sizes.ptr(), d, nb::int_(size).release().ptr());
         PyTuple_SetItem(strides.ptr(), d, nb::int_(stride).release().ptr());
         stride *= std::max<i64>(size, 1);
@@ -105,20 +139,22 @@ class Columns {
   Columns(const std::vector<ColumnFields>& fields, std::vector<nb::object> sources, Outputs outputs,
           nb::object data_ptr)
       : sources_(std::move(sources)), outputs_(std::move(outputs)), data_ptr_(std::move(data_ptr)) {
-    for (const auto& [kind, level, outer, row_bytes, stride_bytes, number, shifts] : fields) {
-      columns_.push_back(
-          {Kind(kind), level, outer, row_bytes, stride_bytes, Number(number), shifts});
-    }
+    for (const ColumnFields& each : fields) columns_.push_back(column_of(each));
   }
 
-  nb::list collate(const Plan& plan) const {
-    nb::list tensors = outputs_.allocate([&](i64 level) { return plan.total(level); });
+  // `out` is a list of tensors of the right shapes, or None.
+  nb::list collate(const Plan& plan, nb::handle out) const {
+    const auto total = [&](i64 extent) {
+      return extent < plan.levels() ? plan.total(extent) : plan.longest(extent - plan.levels());
+    };
+    nb::list tensors = out.is_none() ? outputs_.allocate(total) : nb::cast<nb::list>(out);
     std::vector<std::pair<Address, Address>> addresses(columns_.size());
     i64 bytes = 0;
     for (std::size_t i = 0; i < columns_.size(); ++i) {
       const Column& column = columns_[i];
-      const i64 size = plan.total(column.level) * column.outer * column.row_bytes;
-      if (column.kind == Kind::kCopy && size > 0) {
+      const i64 rows = column.level < 0 ? plan.real() : plan.total(column.level);
+      const i64 size = rows * column.outer * column.out_row_bytes;
+      if ((column.kind == Kind::kCopy || column.kind == Kind::kStack) && size > 0) {
         addresses[i].first = address_of(data_ptr_, sources_[i]);
         if (!addresses[i].first) throw std::runtime_error("A packed tensor's storage was freed.");
       }
@@ -147,10 +183,16 @@ NB_MODULE(_fastbatch_cpu, m) {
   // A plan lives as long as its batch, which a program may hold until it exits.
   nb::set_leak_warnings(false);
 
-  m.def("sample", [](i64 n, u32 low_bits, u32 radix, std::array<u32, 8> keys, i64 step,
-                     Address tickets, i64 holders, i64 start, i64 count, Address out) {
-    const Order order{n, low_bits, radix, keys, step, at<i64>(tickets), holders};
-    run(count * 8, [&] { sample(order, start, count, at<i64>(out)); });
+  m.def("sample", [](const OrderFields& order, i64 start, i64 count, Address out) {
+    run(count * 8, [&] { sample(order_of(order), start, count, at<i64>(out)); });
+  });
+
+  m.def("fill", [](const OrderFields& order, i64 start, i64 end, i64 batch_size, Address costs,
+                   const std::vector<i64>& budgets) {
+    std::vector<i64> bounds;
+    run((end - start) * 8,
+        [&] { bounds = fill(order_of(order), start, end, batch_size, at<i64>(costs), budgets); });
+    return bounds;
   });
 
   m.def("extremes", [](int number, Address data, i64 outer, i64 width, Address offsets, i64 count,
@@ -173,9 +215,9 @@ NB_MODULE(_fastbatch_cpu, m) {
   nb::class_<Plan>(m, "Plan")
       .def("__init__",
            [](Plan* self, Address indices, i64 count, i64 size, Address selection, Address offsets,
-              i64 levels) {
-             new (self)
-                 Plan(at<i64>(indices), count, size, at<i64>(selection), at<i64>(offsets), levels);
+              i64 levels, i64 slots) {
+             const Offsets table{size, at<i64>(selection), at<i64>(offsets), levels};
+             new (self) Plan(at<i64>(indices), count, table, slots);
            })
       .def_static("of_list", &plan_of_list)
       .def_prop_ro("words", &Plan::words)
@@ -185,7 +227,10 @@ NB_MODULE(_fastbatch_cpu, m) {
                                     [&](i64 i) { return p.total(i < p.levels() ? i : -1); });
                    })
       .def("samples",
-           [](const Plan& p) { return list_of(p.count(), [&](i64 i) { return p.samples()[i]; }); })
+           [](const Plan& p) { return list_of(p.real(), [&](i64 i) { return p.samples()[i]; }); })
+      .def_prop_ro(
+          "longest",
+          [](const Plan& p) { return list_of(p.levels(), [&](i64 i) { return p.longest(i); }); })
       .def("counts",
            [](const Plan& p, i64 level) {
              if (level < 0 || level >= p.levels()) throw nb::index_error("No such level.");
@@ -200,13 +245,13 @@ NB_MODULE(_fastbatch_cpu, m) {
       .def(nb::init<nb::object, std::vector<Outputs::Fields>>())
       .def("allocate", [](const Outputs& outputs, const std::vector<i64>& totals) {
         return outputs.allocate(
-            [&](i64 level) { return level < 0 ? totals.back() : totals[level]; });
+            [&](i64 extent) { return extent < 0 ? totals.back() : totals[extent]; });
       });
 
   nb::class_<Columns>(m, "Columns")
       .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Outputs,
                     nb::object>())
-      .def("collate", &Columns::collate);
+      .def("collate", &Columns::collate, nb::arg(), nb::arg().none());
 
   bind_watch(m);
 }

@@ -36,15 +36,33 @@ struct Order {
 
 void sample(const Order& order, i64 start, i64 count, i64* out);
 
+// Returns where each batch of positions `start` to `end` begins, and then `end`. `costs` is
+// [samples, budgets.size()], and no sample alone exceeds a budget.
+std::vector<i64> fill(const Order& order, i64 start, i64 end, i64 batch_size, const i64* costs,
+                      const std::vector<i64>& budgets);
+
+// See Table in kernels/table.py.
+struct Offsets {
+  i64 size;
+  const i64* selection;  // may be null
+  const i64* offsets;
+  i64 levels;
+};
+
+constexpr i64 kNoSample = -(i64(1) << 62) - 1;  // out of any table's range
+
 // Where each sample of a batch comes from and goes to. It is int64 [2 + 2 * levels, count + 1]:
 // the indices; the samples that they stand for; and for each level, the samples' starts in the
 // batch (with the total at the end) and in the table. The Triton kernels use the same layout.
+//
+// A padded plan has `slots` places. Those past the indices hold kNoSample and have no rows. Its
+// first line ends with the number of indices.
 class Plan {
  public:
-  // Throws std::out_of_range for an index outside [-size, size). `selection` may be null.
-  Plan(const i64* indices, i64 count, i64 size, const i64* selection, const i64* offsets,
-       i64 levels);
+  // Throws std::out_of_range for an index outside [-size, size).
+  Plan(const i64* indices, i64 count, const Offsets& table, i64 slots);
 
+  i64 real() const { return real_; }
   i64 count() const { return count_; }
   i64 levels() const { return levels_; }
   i64 words() const { return (2 + 2 * levels_) * (count_ + 1); }
@@ -53,18 +71,32 @@ class Plan {
   const i64* starts(i64 level) const { return line(2 + 2 * level); }
   const i64* sources(i64 level) const { return line(3 + 2 * level); }
   i64 total(i64 level) const { return level < 0 ? count_ : starts(level)[count_]; }
+  i64 longest(i64 level) const;
 
  private:
   i64* line(i64 i) const { return words_.get() + i * (count_ + 1); }
 
-  i64 count_, levels_;
+  i64 real_, count_, levels_;
   std::unique_ptr<i64[]> words_;
 };
 
-enum class Kind { kCopy, kBatch, kPtr };
-enum class Number { kUint8, kInt8, kInt16, kInt32, kInt64, kFloat32, kFloat64 };
+enum class Kind { kCopy, kBatch, kPtr, kStack, kCounts, kMask };
+enum class Number {
+  kUint8,
+  kInt8,
+  kInt16,
+  kInt32,
+  kInt64,
+  kFloat32,
+  kFloat64,
+  // These are converted, but never shifted.
+  kUint16,
+  kUint32,
+  kFloat16,
+  kBfloat16,
+};
 
-// Calls `f` with a zero of the type that `number` names.
+// Calls `f` with a zero of the type that `number` names, if that can be shifted.
 template <class F>
 void dispatch(Number number, F&& f) {
   switch (number) {
@@ -82,16 +114,27 @@ void dispatch(Number number, F&& f) {
       return f(float{});
     case Number::kFloat64:
       return f(double{});
+    default:
+      return;
   }
 }
 
-// See Column in kernels/table.py. `number` matters only with shifts.
+struct Column;
+using Move = void (*)(const Column& column, const char* source, char* out, i64 rows);
+
+// See Column in kernels/table.py. `number` is the type of the data, where that matters.
 struct Column {
   Kind kind;
-  i64 level, outer, row_bytes, stride_bytes;
+  i64 level, outer, row_bytes, stride_bytes, out_row_bytes;
   Number number;
   std::vector<i64> shifts;
+  i64 capacity;                 // or -1
+  Move convert;                 // or null
+  std::vector<double> moments;  // the bytes of the means and then the deviations, or none
 };
+
+// Null where `to` is no type to convert `from` to.
+Move converter(Number from, Number to);
 
 void collate(const Plan& plan, const Column& column, const char* source, char* out);
 

@@ -1,4 +1,5 @@
 // Indices -> a plan. This is the one bounds check: the kernels trust a plan.
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -6,10 +7,13 @@
 
 namespace fastbatch {
 
-Plan::Plan(const i64* indices, i64 count, i64 size, const i64* selection, const i64* offsets,
-           i64 levels)
-    : count_(count), levels_(levels), words_(new i64[words()]) {
+Plan::Plan(const i64* indices, i64 count, const Offsets& table, i64 slots)
+    : real_(count),
+      count_(std::max(count, slots)),
+      levels_(table.levels),
+      words_(new i64[words()]) {
   i64 *given = line(0), *samples = line(1);
+  const i64 size = table.size, levels = table.levels;
   for (i64 i = 0; i < count; ++i) {
     const i64 index = given[i] = indices[i];
     if (index < -size || index >= size) {
@@ -18,23 +22,32 @@ Plan::Plan(const i64* indices, i64 count, i64 size, const i64* selection, const 
     }
     samples[i] = index < 0 ? index + size : index;
   }
-  given[count] = samples[count] = 0;
-  if (selection) {
-    for (i64 i = 0; i < count; ++i) samples[i] = selection[samples[i]];
+  std::fill(given + count, given + count_, 0);
+  std::fill(samples + count, samples + count_ + 1, kNoSample);
+  given[count_] = count;
+  if (table.selection) {
+    for (i64 i = 0; i < count; ++i) samples[i] = table.selection[samples[i]];
   }
   for (i64 level = 0; level < levels; ++level) {
     i64 *starts = line(2 + 2 * level), *sources = line(3 + 2 * level);
     // Unsigned: the sum of a level that only shifts may wrap, as torch's does.
     std::uint64_t total = 0;
     for (i64 i = 0; i < count; ++i) {
-      const i64* offset = offsets + samples[i] * levels + level;
+      const i64* offset = table.offsets + samples[i] * levels + level;
       starts[i] = i64(total);
       sources[i] = offset[0];
       total += std::uint64_t(offset[levels]) - std::uint64_t(offset[0]);
     }
-    starts[count] = i64(total);
-    sources[count] = 0;
+    std::fill(starts + count, starts + count_ + 1, i64(total));
+    std::fill(sources + count, sources + count_ + 1, 0);
   }
+}
+
+i64 Plan::longest(i64 level) const {
+  const i64* ends = starts(level);
+  i64 most = 0;
+  for (i64 i = 0; i < real_; ++i) most = std::max(most, ends[i + 1] - ends[i]);
+  return most;
 }
 
 }  // namespace fastbatch

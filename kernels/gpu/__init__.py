@@ -1,6 +1,7 @@
 """The Triton kernels and their launchers. Importing this package imports Triton."""
 
 from .collator import Collator
+from .permute import permute
 from .sample import probe, sample
 
-__all__ = ["Collator", "probe", "sample"]
+__all__ = ["Collator", "permute", "probe", "sample"]

@@ -12,22 +12,31 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from ..table import Kind
+from ..table import NO_SAMPLE, Kind
 from .launch import pointer
 
 OUT_OF_RANGE = tl.constexpr(1)
 EDITED = tl.constexpr(2)
+OVERFLOW = tl.constexpr(3)
+NO_FAULT = tl.constexpr(-(2**63) + 1)
+ABSENT = tl.constexpr(NO_SAMPLE)
 CHECK_TILE = tl.constexpr(512)
 _WINDOW = tl.constexpr(128)  # samples; one for each thread
 _BATCH = tl.constexpr(int(Kind.BATCH))
 _PTR = tl.constexpr(int(Kind.PTR))
+_STACK = tl.constexpr(int(Kind.STACK))
+_COUNTS = tl.constexpr(int(Kind.COUNTS))
+_MASK = tl.constexpr(int(Kind.MASK))
 
 
 @dataclass(frozen=True)  # Triton 3.6 cannot read a constant namedtuple's fields
 class Group:
     kind: int
     dense: bool
+    padded: bool  # whether it has a capacity
     word: tl.dtype
+    out_word: tl.dtype  # another only if it is converted
+    moments: int  # the place of their address among the sources, or -1
     words: int  # in an item
     tile: int  # items for a program
     lanes: int  # shifts in a column
@@ -35,65 +44,129 @@ class Group:
     huge: bool  # whether a row has too many items for 32-bit arithmetic
     # The rest has an entry for each column; `shifts` has `lanes` of them.
     places: tuple[int, ...] = ()  # among the kernel's arguments
-    levels: tuple[int, ...] = ()  # among its totals
+    levels: tuple[int, ...] = ()
+    extents: tuple[int, ...] = ()  # among its totals: the rows, or for STACK those of a sample
     outers: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()  # items in a row
     shifts: tuple[int, ...] = ()
 
 
 @triton.jit
-def _words(address: tl.tensor, items: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.constexpr) -> tl.tensor:
     """Pointers `[tile, words]` to the given items."""
     # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
-    base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(G.word))
+    base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(WORD))
     if G.words > 1:
-        base_ptr = tl.multiple_of(base_ptr, 16)
+        base_ptr = tl.multiple_of(base_ptr, min(G.words * WORD.primitive_bitwidth // 8, 16))
     return base_ptr + (items[:, None] * G.words + tl.arange(0, G.words)[None, :])
 
 
 @triton.jit
+def fault(index: tl.tensor, bad: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """What to flag if any index is `bad`, or else NO_FAULT."""
+    # Index and code share a word, so that the host never sees one without the other.
+    report = tl.minimum(tl.maximum(index, -(2**60)), 2**60) * 4 + CODE
+    return tl.max(tl.where(bad, report, NO_FAULT), 0)
+
+
+@triton.jit
 def _check(
-    indices: tl.tensor,
-    plan: tl.tensor,
-    flag_ptr: tl.tensor,
-    count: tl.tensor,
-    size: tl.tensor,
-    tile: tl.tensor,
-    PLANNED: tl.constexpr,
+    indices: tl.tensor, batch: tl.tuple, flag_ptr: tl.tensor, tile: tl.tensor, PLANNED: tl.constexpr
 ) -> None:
     """Flag an index that differs from its plan or, with no plan, lies outside the table."""
-    i = tile * CHECK_TILE + tl.arange(0, CHECK_TILE)
-    live = i < count
+    i, size = tile * CHECK_TILE + tl.arange(0, CHECK_TILE), batch[4]
+    live = i < batch[5]
     index = tl.load(pointer(indices, tl.int64) + i, live, 0)
     if PLANNED:
-        bad, code = index != tl.load(pointer(plan, tl.int64) + i, live, 0), EDITED
+        worst = fault(index, index != tl.load(batch[0] + i, live, 0), EDITED)
     else:
-        bad, code = live & ((index < -size) | (index >= size)), OUT_OF_RANGE
-    # Index and code share a word, so that the host never sees one without the other.
-    report = tl.minimum(tl.maximum(index, -(2**60)), 2**60) * 4 + code
-    worst = tl.max(tl.where(bad, report, -(2**63) + 1), 0)
-    if worst != -(2**63) + 1:
+        worst = fault(index, live & ((index < -size) | (index >= size)), OUT_OF_RANGE)
+    if worst != NO_FAULT:
         tl.atomic_xchg(flag_ptr, worst, sem="relaxed", scope="sys")
 
 
 @triton.jit
-def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> None:
-    """Copy one tile of a dense column. A row whose index is out of range becomes zeros."""
-    source, stride, out, width = column
-    samples_ptr, selection, count, size = batch[1], batch[2], batch[3], batch[4]
-    first = tile * G.tile
+def _read(
+    column: tl.tuple, items: tl.tensor, lane: tl.tensor, valid: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
+    source, width, moments = column[0], column[3], column[4]
+    values = tl.load(_words(source, items, G.word, G), valid[:, None], 0)
+    if G.out_word != G.word or G.moments >= 0:
+        if G.out_word.is_floating():
+            values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
+        if G.moments >= 0:
+            lane = lane if G.dense else lane.to(tl.int64) % width
+            mean = tl.load(_words(moments, lane, values.dtype, G))
+            std = tl.load(_words(moments, width + lane, values.dtype, G))
+            # Triton's own float32 division is approximate.
+            values = (
+                (values - mean) / std if G.out_word == tl.float64 else tl.div_rn(values - mean, std)
+            )
+            values = tl.where(valid[:, None], values, 0)
+        values = values.to(G.out_word)
+    return values
+
+
+@triton.jit
+def _divide(first: tl.tensor, width: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """Return the row of each item of the tile that starts at `first`, and its place in that row."""
     item, skipped, divisor = tl.arange(0, G.tile), first % width, width
     if not G.huge:  # dividing each item in 64 bits would cost more than its copy
         skipped, divisor = skipped.to(tl.uint32), width.to(tl.uint32)
-    row, lane = first // width + (skipped + item) // divisor, (skipped + item) % divisor
-    live = row < count
-    sample = tl.load(samples_ptr + row, live, 0)
+    return first // width + (skipped + item) // divisor, (skipped + item) % divisor
+
+
+@triton.jit
+def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> None:
+    """Copy one tile of a dense column. Padding, and a row whose index is out of range, is zeros."""
+    stride, out, width = column[1], column[2], column[3]
+    samples_ptr, selection, count, size, given = batch[1], batch[2], batch[3], batch[4], batch[5]
+    row, lane = _divide(tile * G.tile, width, G)
+    sample = tl.load(samples_ptr + row, row < given, ABSENT)
     sample = tl.where(sample < 0, sample + size, sample)
-    valid = live & (sample >= 0) & (sample < size)
-    if selection != 0:
-        sample = tl.load(pointer(selection, tl.int64) + sample, valid, 0)
-    values = tl.load(_words(source, sample * stride + lane, G), valid[:, None], 0)
-    tl.store(_words(out, first + item, G), values, live[:, None])
+    valid = (sample >= 0) & (sample < size)
+    if G.kind == _MASK:
+        values = valid.to(G.word)[:, None]
+    else:
+        if selection != 0:
+            sample = tl.load(pointer(selection, tl.int64) + sample, valid, 0)
+        values = _read(column, sample * stride + lane, lane, valid, G)
+    items = tile * G.tile + tl.arange(0, G.tile)
+    tl.store(_words(out, items, G.out_word, G), values, (row < count)[:, None])
+
+
+@triton.jit
+def _stack(
+    column: tl.tuple, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+) -> None:
+    """Fill one tile of `[count, longest, width]`: each sample's rows, and then zeros."""
+    longest, out, width = column[1], column[2], column[3]
+    row, lane = _divide(tile * G.tile, longest * width, G)
+    live = row < count
+    rows = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
+    source = tl.load(starts_ptr + count + 1 + row, live, 0)
+    values = _read(column, source * width + lane, lane, lane < rows * width, G)
+    items = tile * G.tile + tl.arange(0, G.tile)
+    tl.store(_words(out, items, G.out_word, G), values, live[:, None])
+
+
+@triton.jit
+def _tabulate(
+    column: tl.tuple, ragged: tl.tuple, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+) -> None:
+    """Fill one tile of a column that only restates the plan."""
+    starts_ptr, items = ragged[0], ragged[1]
+    i = tile * G.tile + tl.arange(0, G.tile)
+    if G.kind == _MASK:
+        values = i < tl.load(starts_ptr + count)
+    else:
+        values = tl.load(starts_ptr + i, i < items, 0)
+        if G.kind == _COUNTS:
+            values = tl.load(starts_ptr + i + 1, i < items, 0) - values
+        elif G.padded:
+            values = tl.where(i == count, column[1], values)
+    tl.store(pointer(column[2], G.word) + i, values.to(G.word), i < items)
 
 
 @triton.jit
@@ -125,6 +198,7 @@ def _shift(
     values: tl.tensor,
     batch: tl.tuple,
     sample: tl.tensor,
+    final: tl.tensor,
     member: tl.tensor,
     lane: tl.tensor,
     G: tl.constexpr,
@@ -138,8 +212,8 @@ def _shift(
     starts_ptr = plan_ptr + (2 + 2 * level) * (count + 1)
     shift = tl.load(starts_ptr + sample).to(G.word)[:, None]
     if G.word.is_floating():
-        # PyG adds nothing where all shifts are 0, which keeps -0.0. A GPU would change NaNs' bits.
-        moved = tl.load(starts_ptr + count - 1 + tl.zeros_like(sample))[:, None] != 0
+        # PyG adds nothing where the `final` shift is 0, which keeps -0.0. A GPU would change NaNs.
+        moved = tl.load(starts_ptr + final + tl.zeros_like(sample))[:, None] != 0
         shifted = tl.where(moved & (values == values), values + shift, values)
     else:
         shifted = values + shift
@@ -151,12 +225,17 @@ def _concatenate(
     column: tl.tuple, batch: tl.tuple, ragged: tl.tuple, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of one outer part of a ragged column, a window of samples at a time."""
-    source, stride, out, width = column
+    stride, out, width = column[1], column[2], column[3]
     starts_ptr, items, part, member = ragged
-    count, first = batch[3], tile * G.tile
-    end = tl.minimum(first + G.tile, items)
+    count, first, item = batch[3], tile * G.tile, tl.arange(0, G.tile)
+    filled, final = items, count - 1
+    if G.padded:
+        filled, final = tl.load(starts_ptr + count) * width, tl.load(batch[0] + count) - 1
+        _pad(column, batch, ragged, first + item, filled, G)
+    end, done = tl.minimum(first + G.tile, filled), tl.cast(0, tl.int32)
     window, last = _owners(starts_ptr, count, first // width, (end - 1) // width)
-    item, done = tl.arange(0, G.tile), tl.cast(0, tl.int32)
+    if G.padded:
+        last = tl.where(first < end, last, -1)
     while window <= last:
         samples = window + tl.arange(0, _WINDOW)
         starts = tl.load(starts_ptr + samples, samples <= last, 0)
@@ -164,18 +243,42 @@ def _concatenate(
         slot = _slots(begins, item, last - window)
         stop = tl.load(starts_ptr + tl.minimum(window + _WINDOW, count)) * width
         stop = (tl.minimum(stop, end) - first).to(tl.int32)
-        live = ((item >= done) & (item < stop))[:, None]
+        live = (item >= done) & (item < stop)
         if G.kind == _BATCH:
             values = (window + slot)[:, None]
         else:
             sources = tl.load(starts_ptr + count + 1 + samples, samples <= last, 0)
             moves = part * stride + first + (sources - starts) * width
-            values = tl.load(_words(source, tl.gather(moves, slot, 0) + item, G), live)
+            values = _read(column, tl.gather(moves, slot, 0) + item, first + item, live, G)
         if G.lanes > 0:
             lane = part * width + (first + item) % width if G.lanes_in_row else part
-            values = _shift(values, batch, window + slot, member, lane, G)
-        tl.store(_words(out, part * items + first + item, G), values, live)
+            values = _shift(values, batch, window + slot, final, member, lane, G)
+        tl.store(_words(out, part * items + first + item, G.out_word, G), values, live[:, None])
         window, done = window + _WINDOW, stop
+
+
+@triton.jit
+def _pad(
+    column: tl.tuple,
+    batch: tl.tuple,
+    ragged: tl.tuple,
+    at: tl.tensor,
+    filled: tl.tensor,
+    G: tl.constexpr,
+) -> None:
+    """Give the last slot those of the items `at` that are past the samples' own."""
+    out, width, items, part, slot = column[2], column[3], ragged[1], ragged[2], batch[3] - 1
+    values = tl.zeros([G.tile, G.words], G.out_word)
+    if G.kind == _BATCH:
+        values += slot
+    if G.lanes > 0:
+        lane = part * width + at % width if G.lanes_in_row else part
+        values = _shift(values, batch, tl.zeros_like(at) + slot, slot, ragged[3], lane, G)
+    tl.store(
+        _words(out, part * items + at, G.out_word, G),
+        values,
+        ((at >= filled) & (at < items))[:, None],
+    )
 
 
 @triton.jit
@@ -183,11 +286,17 @@ def _member(arguments: tl.tuple, M: tl.constexpr, G: tl.constexpr) -> tl.tuple:
     """Return what describes the group's column number `M`, and its tiles."""
     sources, strides, outputs, totals = arguments
     width, outer = tl.cast(G.widths[M], tl.int64), tl.cast(G.outers[M], tl.int64)
-    items = tl.cast(totals[G.levels[M]], tl.int64) * width
-    if G.kind == _PTR:
-        items = tl.cast(totals[len(totals) - 1], tl.int64) + 1
+    rows, count = (
+        tl.cast(totals[G.extents[M]], tl.int64),
+        tl.cast(totals[len(totals) - 1], tl.int64),
+    )
+    stride, items = tl.cast(strides[G.places[M]], tl.int64), rows * width
+    if G.kind == _STACK:  # these need no stride, which carries their extent instead
+        stride, items = rows, items * count
+    elif G.kind == _PTR:
+        stride, items = rows, count + 1
     source, out = tl.cast(sources[G.places[M]], tl.int64), tl.cast(outputs[G.places[M]], tl.int64)
-    stride, level = tl.cast(strides[G.places[M]], tl.int64), tl.cast(G.levels[M], tl.int64)
+    level = tl.cast(G.levels[M], tl.int64)
     return source, stride, out, width, outer, level, items, tl.cdiv(items, G.tile) * outer
 
 
@@ -205,13 +314,14 @@ def _group(arguments: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexp
         at = tl.where(later, tile - tiles, at)
         tiles += other[7]
     if (tile >= 0) & (tile < tiles):
-        column, count = (source, stride, out, width), batch[3]
+        column, count = (source, stride, out, width, arguments[0][max(G.moments, 0)]), batch[3]
         starts_ptr = batch[0] + (2 + 2 * level) * (count + 1)
         if G.dense:
             _gather(column, batch, at, G)
-        elif G.kind == _PTR:  # the plan holds it already
-            i = at * G.tile + tl.arange(0, G.tile)
-            tl.store(pointer(out, tl.int64) + i, tl.load(starts_ptr + i, i < items), i < items)
+        elif G.kind == _STACK:
+            _stack(column, starts_ptr, count, at, G)
+        elif G.kind > _BATCH:
+            _tabulate(column, (starts_ptr, items), count, at, G)
         else:
             _concatenate(column, batch, (starts_ptr, items, at % outer, member), at // outer, G)
     return tiles
@@ -224,6 +334,7 @@ def collate_kernel(
     outputs: tl.tuple,
     totals: tl.tuple,
     indices: tl.tensor,
+    given: tl.tensor,
     plan: tl.tensor,
     selection: tl.tensor,
     size: tl.tensor,
@@ -231,18 +342,18 @@ def collate_kernel(
     GROUPS: tl.constexpr,
     PLANNED: tl.constexpr,
 ) -> None:
-    """Do one tile of the batch. The first check the indices; then each column has its run.
+    """Do one tile of the batch. The first check the `given` indices; then each column has its run.
 
     With a plan, every address comes from the plan, and `indices` are only compared with it.
     """
     count, size = tl.cast(totals[len(totals) - 1], tl.int64), tl.cast(size, tl.int64)
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
+    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64)
     tile = tl.program_id(0).to(tl.int64)
     tiles = tl.cdiv(count, CHECK_TILE)
     if tile < tiles:
-        _check(indices, plan, flag_ptr, count, size, tile, PLANNED)
-    batch = plan_ptr, samples_ptr, selection, count, size
+        _check(indices, batch, flag_ptr, tile, PLANNED)
     for g in tl.static_range(len(GROUPS)):
         tile -= tiles
         tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])

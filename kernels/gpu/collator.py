@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from .. import cpu, cuda
 from ..order import Order
-from ..table import DENSE, Column, Kind, Plan, Table
-from .collate import CHECK_TILE, EDITED, Group, collate_kernel
-from .launch import Variant, launcher
+from ..table import DENSE, Kind, Plan, Table
+from .collate import CHECK_TILE, EDITED, OVERFLOW
+from .groups import Extents, item_bytes, moments_of, variant
+from .launch import launcher
+from .plan import plan_launcher
 from .sample import sample
 
-# A column takes 24 bytes of a launch's 4 KB of arguments, and a level 8.
+# A column takes 24 bytes of a launch's 4 KB of arguments; an extent, and moments, take 8.
 MAX_COLUMNS = 128
-_TILE_ITEMS = {1: 1024, 2: 1024, 4: 1024, 8: 1024, 16: 512}
-_WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
-_FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 class Collator:
@@ -33,8 +29,14 @@ class Collator:
     pick Python objects. Any other is served from device indices alone, by `gather`.
     """
 
-    def __init__(self, table: Table, planned: bool, parent: Collator | None = None) -> None:
-        """`parent` is the collator of the table that this one is a subset of."""
+    def __init__(
+        self,
+        table: Table,
+        planned: bool,
+        parent: Collator | None = None,
+        flag: Tensor | None = None,
+    ) -> None:
+        """`parent` is the collator of the table that this one has its offsets from."""
         self.planned = planned
         self._table, self._device, self._size = table, table.device, table.size
         self._plan = cpu.planner(table)
@@ -43,12 +45,20 @@ class Collator:
             table.offsets.to(table.device) if parent is None else parent._offsets
         )
         self._selection = None if table.selection is None else table.selection.to(table.device)
-        self._flag = cuda.new_flag(table.device)
+        self._flag: Tensor = cuda.new_flag(table.device) if flag is None else flag
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
+        self._extents = Extents(table)
         self._launches = [
-            _Launch(table, range(len(table.columns))[first : first + MAX_COLUMNS], planned)
-            for first in range(0, max(len(table.columns), 1), MAX_COLUMNS)
+            _Launch(table, places, self._extents, planned) for places in _parts(table)
         ]
+        self._keeps_plan = table.keeps_plan
+        self._most = torch.tensor(table.most, dtype=torch.int64, device=table.device)
+        if self._keeps_plan:
+            plan_launcher(table.device)  # compiles now, and not in the loop
+
+    def padded(self, table: Table) -> Collator:
+        """Return the collator of a padded twin of this table. They share one flag."""
+        return Collator(table, table.keeps_plan, self, self._flag)
 
     def sample(
         self, order: Order, start: int, count: int, batch_size: int
@@ -61,30 +71,60 @@ class Collator:
         return sample(order, start, count, self._device, batch_size, planning), plans
 
     def collate(
-        self, indices: Tensor, on_device: Tensor | None = None, device_plan: Tensor | None = None
+        self,
+        indices: Tensor,
+        out: list[Tensor] | None = None,
+        on_device: Tensor | None = None,
+        device_plan: Tensor | None = None,
     ) -> tuple[list[Tensor], Plan]:
         """Collate host indices, at the cost of one upload unless their plan is on the device.
 
         `on_device` are indices that should equal them; the kernel flags any that does not.
         """
         plan = self._plan(indices)
+        self._table.require_room(plan)
+        self.poll()
+        extents = self._extents.of(plan)
+        outputs = self._allocate(extents) if out is None else out
         if device_plan is None:
             staged = cuda.staging(plan.words, self._device)
             plan.write(staged.data_ptr())
-            device_plan = staged.to(self._device, non_blocking=True)
+            if self._keeps_plan:
+                device_plan = outputs[-1].view(-1).copy_(staged, non_blocking=True)
+            else:
+                device_plan = staged.to(self._device, non_blocking=True)
         # A plan starts with its indices.
         given = device_plan if on_device is None else on_device
-        return self._run(plan.totals, given, device_plan), plan
+        self._run(outputs, extents, given, indices.numel(), device_plan)
+        return outputs, plan
 
-    def gather(self, indices: Tensor) -> list[Tensor]:
-        """Collate contiguous int64 device indices, of a table that is not planned."""
-        return self._run((indices.numel(),), indices, None)
+    def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> list[Tensor]:
+        """Collate contiguous int64 device indices, of a table that is padded or not planned."""
+        self.poll()
+        count, table = indices.numel(), self._table
+        extents = self._extents.fixed or (count,)
+        outputs = self._allocate(extents) if out is None else out
+        if not self._keeps_plan:
+            self._run(outputs, extents, indices, count, None)
+            return outputs
+        plan, offsets = outputs[-1], self._offsets.data_ptr()
+        tables = self._size, _address(self._selection), offsets, table.levels, self._most.data_ptr()
+        plan_launcher(self._device)(
+            1, indices.data_ptr(), count, *tables, plan.data_ptr(), table.slots, self._flag
+        )
+        self._run(outputs, extents, plan, count, plan)
+        return outputs
 
     def poll(self) -> None:
         """Raise what a finished launch has flagged, once."""
         if report := self._report.value:
             self._report.value = 0
             index, code = divmod(report, 4)
+            if code == OVERFLOW.value:
+                raise IndexError(
+                    f"An earlier padded batch could not hold the {index:,} rows that its indices "
+                    "asked for, and is all padding. Pass fewer, or pad to a larger budget."
+                )
             if code == EDITED.value:
                 raise IndexError(
                     f"An earlier batch is wrong: one of its indices became {index} behind torch's "
@@ -96,95 +136,65 @@ class Collator:
                 f"{self._size} samples. It was in an earlier batch, whose row holds zeros instead."
             )
 
-    def _run(self, totals: Sequence[int], indices: Tensor, plan: Tensor | None) -> list[Tensor]:
-        self.poll()
-        outputs = self._allocate(totals)
+    def _run(
+        self,
+        outputs: list[Tensor],
+        extents: Sequence[int],
+        indices: Tensor,
+        count: int,
+        plan: Tensor | None,
+    ) -> None:
         if self.planned:  # the plan's samples are past the selection already
-            where = indices.data_ptr(), _address(plan), 0, self._table.offsets.shape[0] - 1
+            where = _address(plan), 0, self._table.offsets.shape[0] - 1
         else:
-            where = indices.data_ptr(), 0, _address(self._selection), self._size
+            where = 0, _address(self._selection), self._size
         for launch in self._launches:
-            launch(outputs, totals, *where, self._flag)
-        return outputs
+            launch(outputs, extents, indices.data_ptr(), count, *where, self._flag)
 
 
 class _Launch:
     """The kernel for some columns of a table, compiled when this is made."""
 
-    def __init__(self, table: Table, places: Sequence[int], planned: bool) -> None:
+    def __init__(
+        self, table: Table, places: Sequence[int], extents: Extents, planned: bool
+    ) -> None:
         self._places = [i for i in places if table.columns[i].outer * table.columns[i].width]
         columns = [table.columns[i] for i in self._places]
-        self._sources = [column.data for column in columns]
-        self._strides = tuple(c.stride * c.data.element_size() // _item_bytes(c) for c in columns)
-        self.variant = variant(columns, table.levels, planned)
+        moments = [m.to(table.device) for m in map(moments_of, columns) if m is not None]
+        self._sources = [column.data for column in columns] + moments
+        self._strides = tuple(c.stride * c.data.element_size() // item_bytes(c) for c in columns)
+        self.variant = variant(columns, extents, planned)
         # Per column: what the kernel needs to count its tiles in the same way.
         self._tiling = [
-            (DENSE, 1, g.tile, g.tile, 1)
+            (DENSE, 1, g.tile, g.tile, 1, False)
             if g.kind == Kind.PTR
-            else (level, width, g.tile - 1, g.tile, outer)
+            else (extent, width, g.tile - 1, g.tile, outer, g.kind == Kind.STACK)
             for g in self.variant.constants[0]
-            for level, width, outer in zip(g.levels, g.widths, g.outers, strict=True)
+            for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
         ]
         self._launch = launcher(self.variant, table.device)
 
-    def __call__(self, outputs: list[Tensor], totals: Sequence[int], *rest: Any) -> None:
-        programs = -(-totals[DENSE] // CHECK_TILE.value)
-        for level, width, rounding, tile, outer in self._tiling:
-            programs += (totals[level] * width + rounding) // tile * outer
+    def __call__(self, outputs: list[Tensor], extents: Sequence[int], *rest: Any) -> None:
+        count = extents[DENSE]
+        programs = -(-count // CHECK_TILE.value)
+        for extent, width, rounding, tile, outer, stacked in self._tiling:
+            items = extents[extent] * width
+            programs += ((items * count if stacked else items) + rounding) // tile * outer
         if programs:
             sources = tuple([tensor.data_ptr() for tensor in self._sources])
             places = tuple([outputs[i].data_ptr() for i in self._places])
-            self._launch(programs, sources, self._strides, places, tuple(totals), *rest)
+            self._launch(programs, sources, self._strides, places, tuple(extents), *rest)
 
 
-def variant(columns: Sequence[Column], levels: int, planned: bool) -> Variant:
-    """Return the collate kernel for these columns. It does not depend on the number of samples."""
-    each = ("i64",) * len(columns)
-    types = (each, each, each, ("i64",) * (levels + 1), "i64", "i64", "i64", "i64", "*i64")
-    members: dict[Group, list[int]] = {}
-    for place, column in enumerate(columns):
-        members.setdefault(_code(column), []).append(place)
-    groups = tuple(
-        dataclasses.replace(
-            code,
-            places=tuple(places),
-            levels=tuple(columns[i].level % (levels + 1) for i in places),
-            outers=tuple(columns[i].outer for i in places),
-            widths=tuple(_items_in_row(columns[i]) for i in places),
-            shifts=tuple(level for i in places for level in columns[i].shifts),
-        )
-        for code, places in members.items()
+def _parts(table: Table) -> list[range]:
+    """The columns of each launch."""
+    columns = range(len(table.columns))
+    size = (
+        MAX_COLUMNS * 3 // 4
+        if any(moments_of(c) is not None for c in table.columns)
+        else MAX_COLUMNS
     )
-    return Variant(collate_kernel, types, (groups, planned))
-
-
-def _code(column: Column) -> Group:
-    """The group of this column, with no members yet."""
-    size = _item_bytes(column)
-    return Group(
-        kind=int(column.kind),
-        dense=column.level == DENSE,
-        word=_FLOATS.get(column.data.dtype, _WORDS[size]) if column.shifts else _WORDS[size],
-        words=max(size // 8, 1),
-        tile=_TILE_ITEMS[size],
-        lanes=len(column.shifts),
-        lanes_in_row=len(column.shifts) > 1 and column.width > 1,
-        huge=_items_in_row(column) >= 2**30,
-    )
-
-
-def _items_in_row(column: Column) -> int:
-    return column.width * column.data.element_size() // _item_bytes(column)
-
-
-def _item_bytes(column: Column) -> int:
-    """The widest piece that every row of the column starts and ends on."""
-    data, size = column.data, column.data.element_size()
-    if column.shifts:
-        return size
-    # The offset counts besides the address, so that the answer holds if the storage moves.
-    elements = math.gcd(column.width, column.stride, int(data.storage_offset()))
-    return math.gcd(16, elements * size, data.data_ptr())
+    return [columns[first : first + size] for first in range(0, max(len(columns), 1), size)]
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -39,6 +39,17 @@ def _feistel(values: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.
 
 
 @triton.jit
+def shuffle(
+    values: tl.tensor, n: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.tuple
+) -> tl.tensor:
+    """Positions below `n` -> samples."""
+    values = _feistel(values, low_bits, radix, keys)
+    while tl.max(values, 0) >= n:
+        values = tl.where(values >= n, _feistel(values, low_bits, radix, keys), values)
+    return values
+
+
+@triton.jit
 def _holders(values: tl.tensor, tickets_ptr: tl.tensor, holders: tl.tensor) -> tl.tensor:
     """Tickets -> the samples that hold them, by binary search."""
     found, span = tl.zeros_like(values), tl.cast(holders, tl.int64)
@@ -50,28 +61,33 @@ def _holders(values: tl.tensor, tickets_ptr: tl.tensor, holders: tl.tensor) -> t
 
 
 @triton.jit
-def _plan_level(
+def plan_level(
     plan_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     level: tl.tensor,
     levels: tl.tensor,
     size: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:
-    """Write where a batch's samples start on one level, in the batch and in the table."""
+) -> tl.tensor:
+    """Write where a batch's samples start on one level, in the batch and in the table.
+
+    Returns their rows. Padding has none.
+    """
     starts_ptr = plan_ptr + (2 + 2 * level) * (size + 1)
     total, done = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     while done < size:
         i = done + tl.arange(0, BLOCK)
         live = i < size
-        offset_ptr = offsets_ptr + tl.load(plan_ptr + size + 1 + i, live, 0) * levels + level
-        source = tl.load(offset_ptr, live, 0)
-        rows = tl.load(offset_ptr + levels, live, 0) - source
+        sample = tl.load(plan_ptr + size + 1 + i, live, -1)
+        offset_ptr = offsets_ptr + sample * levels + level
+        source = tl.load(offset_ptr, sample >= 0, 0)
+        rows = tl.load(offset_ptr + levels, sample >= 0, 0) - source
         tl.store(starts_ptr + i, total + tl.cumsum(rows, 0) - rows, live)
         tl.store(starts_ptr + size + 1 + i, source, live)
         total += tl.sum(rows, 0)
         done += BLOCK
     tl.store(starts_ptr + size, total)
+    return total
 
 
 @triton.jit
@@ -107,9 +123,7 @@ def sample_kernel(
         values = start + (first + tl.where(live, i, 0)) * step
         values = tl.where(values < n, values, last)
         if radix != 0:
-            values = _feistel(values, low_bits, radix, keys)
-            while tl.max(values, 0) >= n:
-                values = tl.where(values >= n, _feistel(values, low_bits, radix, keys), values)
+            values = shuffle(values, n, low_bits, radix, keys)
         if tickets != 0:
             values = _holders(values, pointer(tickets, tl.int64), holders)
         tl.store(pointer(out, tl.int64) + first + i, values, live)
@@ -122,7 +136,7 @@ def sample_kernel(
     tl.debug_barrier()  # other threads read these samples back
     level = tl.cast(0, tl.int64)
     while level < levels:
-        _plan_level(plan_ptr, pointer(offsets, tl.int64), level, levels, size, BLOCK)
+        plan_level(plan_ptr, pointer(offsets, tl.int64), level, levels, size, BLOCK)
         level += 1
 
 

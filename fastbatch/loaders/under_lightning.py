@@ -1,0 +1,58 @@
+"""Two things that Lightning does with a loader and tells it nothing of. The stack shows them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Generator, Iterator
+from types import FrameType
+from typing import Any
+
+_evaluations: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+def reads_ahead() -> bool:
+    """Whether Lightning is starting this pass by fetching a batch that it will hold back.
+
+    It does so with a loader that has no length. A state must not count that batch as done.
+    """
+    return any(
+        module.endswith(".loops.fetchers") and name == "__iter__" for module, name in _callers()
+    )
+
+
+def watched(batches: Generator[Any, None, None]) -> Iterator[Any]:
+    """Call this in `__iter__`. A training pass then ends the evaluation passes that were left open.
+
+    The sanity check and `limit_val_batches` leave one, which would keep its shards while we train.
+    """
+    _, _, (caller, _), *others = _callers()
+    if not caller.endswith(".utilities.combined_loader"):
+        return batches
+    if any(module.endswith(".loops.evaluation_loop") for module, _ in others):
+        _evaluations.add(batches)
+        return batches
+    return _training(batches)
+
+
+def _training(batches: Generator[Any, None, None]) -> Iterator[Any]:
+    try:
+        while True:
+            while _evaluations:
+                _evaluations.pop().close()
+            try:
+                yield next(batches)
+            except StopIteration:
+                return
+    finally:
+        batches.close()
+
+
+def _callers() -> list[tuple[str, str]]:
+    """The module and the function of each frame, from the caller's outwards."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        found.append((str(frame.f_globals.get("__name__")), frame.f_code.co_name))
+        frame = frame.f_back
+    return [*found, ("", "")]

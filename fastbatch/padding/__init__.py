@@ -1,0 +1,1 @@
+"""Batches of a fixed shape: their budgets, their layout, refilling them, and undoing them."""

@@ -1,0 +1,116 @@
+"""What a padded batch is made of, and the way back from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..kernels import reference
+from ..packing.nodes import Role, roles_of
+from ..packing.recipe import (
+    Assemble,
+    Context,
+    FlatSequences,
+    Node,
+    Sequences,
+    compile_node,
+    mapping_like,
+)
+from ..packing.samples import is_graph
+from .layout import Layout
+
+
+class Padded(NamedTuple):
+    """A padded batch that is not itself a graph."""
+
+    data: Any  # the usual batch, with one row for each slot
+    mask: Tensor  # bool [slots]: which rows are samples
+
+
+def assembler(
+    tree: Node, layout: Layout, context: Context, origin: Any, capacities: Any
+) -> Assemble:
+    """Return the function from a padded table's outputs to its batch."""
+
+    def padded(node: Node) -> Node:
+        kind = node.get("kind")
+        if kind == "index":  # its sizes and order would be those of the first batch for ever
+            return padded(node["value"])
+        if kind == "objects":
+            return {"kind": "call", "function": padded_objects(node, context)}
+        if kind == "graph":
+            from ..pyg.padded import assembler
+
+            function = assembler(node, layout, capacities, context, origin, padded)
+            return {"kind": "call", "function": function}
+        lists = {
+            name: list(map(padded, node[name]))
+            for name, role in roles_of(node).items()
+            if role is Role.NODES
+        }
+        return {**node, **lists, "orders": None}
+
+    data, mask = compile_node(padded(tree), context), layout.mask
+    return (
+        data if mask is None else lambda outputs, plan: Padded(data(outputs, plan), outputs[mask])
+    )
+
+
+def padded_objects(node: Node, context: Context) -> Assemble:
+    """Padding is an empty string among strings, and None among other objects."""
+    real, values = compile_node(node, context), context.objects[node["values"]]
+    first = values[0] if len(values) else None
+    blank = first[:0] if isinstance(first, str | bytes) else None
+
+    def objects(outputs: list[Tensor], plan: Any) -> Any:
+        items = real(outputs, plan)
+        return items + type(items)([blank] * (plan.totals[-1] - len(items)))
+
+    return objects
+
+
+def unpad(batch: Any) -> Any:
+    """Return the batch of the same samples without padding, in new tensors. It waits for the GPU.
+
+    The batch may have been cloned, moved or refilled.
+
+    >>> batch = next(iter(fastbatch.Loader(torch.tensor([5, 6]), 3, pad=True)))
+    >>> batch
+    Padded(data=tensor([5, 6, 0]), mask=tensor([ True,  True, False]))
+    >>> fastbatch.unpad(batch)
+    tensor([5, 6])
+    """
+    if isinstance(batch, Padded):
+        if batch.mask.all() or not (batch.mask.long().diff() > 0).any():
+            return _cut(batch.data, int(batch.mask.sum()))
+        raise IndexError("This batch has a gap: one of its indices was out of range.")
+    if is_graph(batch):
+        from ..pyg.padded import unpad
+
+        return unpad(batch)
+    raise TypeError(f"unpad takes a batch of a Loader with pad=True, not a {type(batch).__name__}.")
+
+
+def _cut(value: Any, count: int) -> Any:
+    if isinstance(value, Tensor):
+        return reference.first_rows(value, 0, count)
+    if is_graph(value):
+        return unpad(value)
+    if isinstance(value, Sequences):
+        longest = int(value.lengths.max())
+        return Sequences(
+            reference.first_rows(value.padded[:count], 1, longest), _cut(value.lengths, count)
+        )
+    if isinstance(value, FlatSequences):
+        return FlatSequences(
+            _cut(value.values, int(value.cu_seqlens[count])), _cut(value.cu_seqlens, count + 1)
+        )
+    if isinstance(value, Mapping):
+        items = {key: _cut(item, count) for key, item in value.items()}
+        return mapping_like(value if hasattr(value, "update") else type(value), items)
+    if value and isinstance(value[0], str | bytes):
+        return value[:count]
+    parts = [_cut(item, count) for item in value]
+    return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

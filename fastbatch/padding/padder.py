@@ -1,0 +1,166 @@
+"""Collates a store's batches at fixed shapes: into new tensors, or into those of `out`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import Indices, as_indices
+from ..kernels import cpu, reference
+from ..kernels.table import DENSE, Collator, Plan, Table
+from ..packing.cutting import Packed
+from ..packing.nodes import walk
+from ..packing.recipe import Context
+from . import batches, refill
+from .layout import Layout, Room
+
+if TYPE_CHECKING:
+    from ..kernels import gpu
+
+
+class Origin:
+    """What a padded graph needs to be unpadded. It keeps none of the store's columns alive."""
+
+    def __init__(self, packed: Packed) -> None:
+        table, self.recipe = packed
+        self.offsets, self.device = table.offsets, table.device
+        self.columns = [(column.kind, column.level, column.dim) for column in table.columns]
+
+    @functools.cached_property
+    def graphs(self) -> list[Any]:
+        return [node for node in walk(self.recipe.tree) if node.get("kind") == "graph"]
+
+    def plan(self, words: Tensor, padded: bool) -> Plan:
+        """The host's plan of the samples in a padded batch's own."""
+        words, slots = words.cpu(), words.shape[1] - 1
+        table = Table((), self.offsets, cpu.HOST, slots=slots * padded)
+        return cpu.planner(table)(words[1, : int(words[0, slots])].contiguous())
+
+
+class Padder:
+    """One padded table and its kernels."""
+
+    def __init__(self, owner: Padders, slots: int, capacities: dict[Room, int]) -> None:
+        layout, (_, recipe) = owner.layout, owner.packed
+        self.table = table = layout.table(slots, capacities)
+        self.batch_size, self._gpu = slots - layout.dummy, None
+        self._has_objects = bool(recipe.object_names)
+        self._collator: Collator
+        if owner.gpu is None:
+            self._collator = (cpu if owner.backend == "cpu" else reference).Collator(table)
+        else:
+            self._collator = self._gpu = owner.gpu.padded(table)
+        context = Context(recipe.objects, table.device)
+        self._assemble = batches.assembler(recipe.tree, layout, context, owner.origin, capacities)
+        self.outputs = [
+            (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
+        ]
+        self.plan = "The plan", torch.int64, (2 + 2 * table.levels, slots + 1)
+
+    def collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
+        """Return a new batch, with each output passed through `finish`."""
+        if torch.compiler.is_dynamo_compiling():  # as in Store.collate
+            return torch.compiler.disable(self.collate)(indices, finish)
+        outputs, plan = self.run(as_indices(indices), False, None)
+        return self._assemble(outputs if finish is None else list(map(finish, outputs)), plan)
+
+    def run(
+        self, indices: Tensor, on_device: bool, out: list[Tensor] | None
+    ) -> tuple[list[Tensor], Plan | None]:
+        if indices.dim() != 1 or len(indices) > self.batch_size:
+            raise ValueError(
+                f"This padded batch takes up to {self.batch_size} indices in one dimension, not "
+                f"{list(indices.shape)}."
+            )
+        if self._gpu is not None and on_device and not self._has_objects:
+            return self._gpu.gather(indices.to(self.table.device), out), None
+        return self._collator.collate(indices.cpu(), out)
+
+
+class Padders:
+    """A store's padders, by their shapes."""
+
+    def __init__(
+        self,
+        packed: Packed,
+        backend: str,
+        collator: Collator,
+        gpu: gpu.Collator | None,
+        origin: Origin,
+    ) -> None:
+        self.packed, self.backend, self.gpu, self.origin = packed, backend, gpu, origin
+        self._collator = collator
+        self._known: dict[tuple[Any, ...], Padder] = {}
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.packed)
+
+    def of(self, slots: int, capacities: dict[Room, int]) -> Padder:
+        key = slots, *capacities.items()
+        if key not in self._known:
+            with torch.inference_mode(False):
+                self._known[key] = Padder(self, slots, capacities)
+        return self._known[key]
+
+    def fill(self, indices: Indices, tensors: list[Any]) -> Plan | None:
+        """Collate into the tensors of `Contents`, or raise and write none of them."""
+        table, given = self.packed.table, as_indices(indices)
+        # Under a simulator the device is the CPU, and any tensor counts as being on it.
+        on_device = isinstance(indices, Tensor) and (not given.is_cpu or table.device.type == "cpu")
+        if len(tensors) == len(table.columns):
+            plan = self._fill_dense(given, on_device, tensors)
+        else:
+            plan = self._fill_padded(given, on_device, tensors)
+        torch.autograd.graph.increment_version(tensors)  # so that a pending backward() raises
+        return plan
+
+    def _fill_dense(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
+        table, recipe = self.packed
+        if any(column.level != DENSE for column in table.columns):
+            raise TypeError(
+                "Sequences differ in shape, so out must be from a Loader with pad=True."
+            )
+        if recipe.per_sample and indices.dim() != 1:
+            raise ValueError(
+                f"Python objects take indices of shape [B], not {list(indices.shape)}."
+            )
+        refill.require_tensors(table, tensors)
+        wanted = [(c.name, c.dtype, (*indices.shape, *c.data.shape[1:])) for c in table.columns]
+        refill.check(table, tensors, wanted, indices, aligned=self.gpu is not None)
+        if self.gpu is not None and on_device and not self.gpu.planned:
+            self.gpu.gather(indices.to(table.device), tensors)
+            return None
+        return self._collator.collate(indices.cpu().view(-1), tensors)[1]
+
+    def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
+        layout = self.layout
+        count, plans = len(layout.columns), len(self.origin.graphs)
+        if len(tensors) != count + plans:
+            raise TypeError(
+                "out lacks a mask, or has one too many, for a padded batch of this store."
+            )
+        refill.require_tensors(self.packed.table._replace(columns=tuple(layout.columns)), tensors)
+        padder = self.of(*layout.measured(tensors))
+        table = padder.table
+        refill.check(
+            table,
+            tensors,
+            padder.outputs + [padder.plan] * plans,
+            indices,
+            aligned=self.gpu is not None,
+        )
+        outputs = tensors[: count + 1]
+        if table.keeps_plan and not plans:  # only a graph has somewhere to keep their plan
+            outputs = [
+                *outputs,
+                torch.empty(padder.plan[2], dtype=torch.int64, device=table.device),
+            ]
+        _, plan = padder.run(indices, on_device, outputs)
+        for other in tensors[count + 1 :]:
+            other.copy_(tensors[count])
+        return plan

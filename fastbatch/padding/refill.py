@@ -1,0 +1,141 @@
+"""`out=`: a batch's tensors, found by its recipe, and checked before any is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import memory
+from ..kernels.table import Table
+from ..packing.recipe import Node
+from ..packing.samples import is_graph
+from .batches import Padded
+from .layout import MASKS
+
+
+class Contents:
+    """What a batch holds. `torch.compile` traces this, so it stays plain."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._objects = objects
+        self.columns: dict[int, Any] = {}
+        self.masks: list[Any] = []
+        self.plans: list[Any] = []
+        self.graphs: list[Any] = []  # their top storages
+        self.lists: list[tuple[Node, Any, Any]] = []  # of Python objects: in a container, at a key
+
+    def read(self, tree: Node, batch: Any) -> Contents:
+        if isinstance(batch, Padded):
+            self._find(tree, [batch.data], 0, "out.data")
+            self.masks.append(batch.mask)
+        else:
+            self._find(tree, [batch], 0, "out")
+        return self
+
+    def tensors(self, count: int) -> list[Any]:
+        """In the order of the outputs of a table of `count` columns, and then further plans."""
+        return [self.columns.get(i) for i in range(count)] + self.masks + self.plans
+
+    def belong_to(self, origin: object) -> None:
+        """Note which store has filled the graphs, should it be another than before."""
+        for storage in self.graphs:
+            if storage.__dict__["_origin"] is not origin:
+                storage.__dict__["_origin"] = origin
+
+    def _find(self, node: Node, parent: Any, key: Any, name: str) -> None:
+        kind, value = node["kind"], parent[key]
+        if kind == "column":
+            self.columns[node["column"]] = value
+        elif kind == "index":
+            self._find(node["value"], parent, key, name)
+        elif kind == "objects":
+            if not isinstance(value, list) and not (
+                isinstance(parent, list | MutableMapping) and name != "out.data"
+            ):
+                raise TypeError(f"{name} holds Python objects, but cannot be changed in place.")
+            self.lists.append((node, parent, key))
+        elif kind in ("list", "sequences"):
+            if not isinstance(value, list | tuple) or len(value) != len(node["items"]):
+                raise _unlike(name, f"a sequence of {len(node['items'])}")
+            for i, item in enumerate(node["items"]):
+                self._find(item, value, i, f"{name}[{i}]")
+        elif kind == "dict":
+            for each, item in zip(self._objects[node["keys"]], node["items"]):  # noqa: B905
+                if not isinstance(value, Mapping) or each not in value:
+                    raise _unlike(name, f"a mapping with the key {each!r}")
+                self._find(item, value, each, f"{name}[{each!r}]")
+        elif kind == "graph":
+            self._graph(node, value, name)
+
+    def _graph(self, node: Node, graph: Any, name: str) -> None:
+        stores = {store._key: store for store in graph.stores} if is_graph(graph) else {}
+        if None not in stores or "_plan" not in stores[None].__dict__:
+            raise _unlike(name, "a batch of graphs from a Loader with pad=True, and not pickled")
+        for part in node["parts"]:
+            key = self._objects[part["key"]]
+            if key not in stores:
+                raise _unlike(name, f"a graph with the type {key!r}")
+            mapping = stores[key]._mapping
+            self._find(part["values"], [mapping], 0, name if key is None else f"{name}[{key!r}]")
+            self.masks += [mapping[mask] for mask in MASKS if mask in mapping]
+        self.graphs.append(stores[None])
+        self.plans.append(stores[None].__dict__["_plan"])
+
+
+def _unlike(name: str, wanted: str) -> Exception:
+    return TypeError(f"{name} must be {wanted}, as in this store's batches.")
+
+
+def require_tensors(table: Table, tensors: Sequence[Any]) -> None:
+    for column, tensor in zip(table.columns, tensors, strict=False):
+        if type(tensor) is not Tensor or tensor.layout != torch.strided:
+            raise TypeError(f"{column.name} of out must be a tensor, not {type(tensor).__name__}.")
+
+
+def check(
+    table: Table,
+    tensors: Sequence[Tensor],
+    wanted: Sequence[tuple[str, torch.dtype, Sequence[int]]],
+    indices: Tensor,
+    aligned: bool,
+) -> None:
+    """Raise unless the kernels may write `tensors`, which are of the `wanted` names and kinds."""
+    for (name, dtype, shape), tensor in zip(wanted, tensors, strict=True):
+        if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, table.device):
+            raise ValueError(
+                f"{name} of out is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, but must "
+                f"be {dtype}{list(shape)} on {table.device}."
+            )
+        odd = (
+            tensor.requires_grad
+            or tensor.is_conj()
+            or tensor.is_neg()
+            or not tensor.is_contiguous()
+        )
+        address = tensor.data_ptr()
+        if (
+            odd
+            or address % (16 if aligned else tensor.element_size())
+            or (tensor.numel() and not address)
+        ):
+            raise ValueError(
+                f"{name} of out must be contiguous and aligned, as a new tensor is, and not "
+                "require grad."
+            )
+    # Sorted by address, a tensor that overlaps another starts before some earlier one's end.
+    read = [*(column.data for column in table.columns if column.has_data), indices]
+    spans = [(t.data_ptr(), t.nbytes, True) for t in tensors]
+    spans += [(t.data_ptr(), memory.span(t), False) for t in read if t.device == table.device]
+    any_end = written_end = 0
+    for start, size, written in sorted(spans):
+        if size and start < (any_end if written else written_end):
+            raise ValueError(
+                "out overlaps itself, the indices or the store's data. Pass a batch of its own."
+            )
+        any_end, written_end = (
+            max(any_end, start + size),
+            max(written_end, (start + size) * written),
+        )

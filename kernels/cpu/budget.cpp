@@ -1,0 +1,35 @@
+// Cuts a run of an order into batches that are as long as their budgets allow.
+#include <algorithm>
+
+#include "kernels.h"
+
+namespace fastbatch {
+
+std::vector<i64> fill(const Order& order, i64 start, i64 end, i64 batch_size, const i64* costs,
+                      const std::vector<i64>& budgets) {
+  constexpr i64 kBlock = 1024;
+  const i64 kinds = i64(budgets.size());
+  std::vector<i64> bounds, left(kinds);
+  i64 samples[kBlock], room = 0;
+  for (i64 first = start; first < end; first += kBlock) {
+    const i64 count = std::min(kBlock, end - first);
+    sample(order, first, count, samples);
+    for (i64 i = 0; i < count; ++i) {
+      if (i + 16 < count) FASTBATCH_PREFETCH(costs + samples[i + 16] * kinds);
+      const i64* cost = costs + samples[i] * kinds;
+      bool fits = room > 0;
+      for (i64 k = 0; k < kinds; ++k) fits &= cost[k] <= left[k];
+      if (!fits) {
+        bounds.push_back(first + i);
+        left = budgets;
+        room = batch_size;
+      }
+      --room;
+      for (i64 k = 0; k < kinds; ++k) left[k] -= cost[k];
+    }
+  }
+  bounds.push_back(end);
+  return bounds;
+}
+
+}  // namespace fastbatch

@@ -1,0 +1,124 @@
+"""Columns -> the constants of the collate kernel: which code each needs, and where its size is."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..table import DENSE, Column, Kind, Table
+from .collate import Group, collate_kernel
+from .launch import Variant
+
+_TILE_ITEMS = {1: 1024, 2: 1024, 4: 1024, 8: 1024, 16: 512}
+_WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
+_FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
+
+
+class Extents:
+    """A batch's sizes as the kernel gets them. The last is always its slots.
+
+    They are those of `Table.shape`, or in a padded table the capacities, which are `fixed`.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._stacks = any(column.kind == Kind.STACK for column in table.columns)
+        capacities = {column.capacity for column in table.columns if column.capacity is not None}
+        self.fixed = (*sorted(capacities), table.slots) if table.slots else ()
+        self.count = len(self.fixed) or table.levels * (1 + self._stacks) + 1
+
+    def of(self, plan: Any) -> Sequence[int]:
+        if self.fixed:
+            return self.fixed
+        totals = plan.totals
+        return [*totals[:-1], *plan.longest, totals[-1]] if self._stacks else totals
+
+    def place(self, column: Column) -> int:
+        if column.capacity is not None:
+            return self.fixed.index(column.capacity)
+        if column.level == DENSE or column.kind in (Kind.PTR, Kind.COUNTS):
+            return self.count - 1
+        return column.level + self._table.levels * (column.kind == Kind.STACK)
+
+
+def variant(columns: Sequence[Column], extents: Extents, planned: bool) -> Variant:
+    """Return the collate kernel for these columns. It depends on no count of samples or rows."""
+    members: dict[Group, list[int]] = {}
+    sources = len(columns)
+    for place, column in enumerate(columns):
+        normalized = moments_of(column) is not None
+        members.setdefault(_code(column, sources if normalized else -1), []).append(place)
+        sources += normalized
+    groups = tuple(
+        dataclasses.replace(
+            code,
+            places=tuple(places),
+            levels=tuple(max(columns[i].level, 0) for i in places),
+            extents=tuple(extents.place(columns[i]) for i in places),
+            outers=tuple(columns[i].outer for i in places),
+            widths=tuple(_items_in_row(columns[i]) for i in places),
+            shifts=tuple(level for i in places for level in columns[i].shifts),
+        )
+        for code, places in members.items()
+    )
+    each = ("i64",) * len(columns)
+    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 5, "*i64")
+    return Variant(collate_kernel, types, (groups, planned))
+
+
+def moments_of(column: Column) -> Tensor | None:
+    return None if column.convert is None else column.convert.moments
+
+
+def _code(column: Column, moments: int) -> Group:
+    """The group of this column, with no members yet."""
+    size, data = item_bytes(column), column.data
+    word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
+    words, tile = max(size // 8, 1), _TILE_ITEMS[size]
+    if column.convert is not None:
+        word, out_word, words = (
+            _exactly(data.dtype),
+            _exactly(column.dtype),
+            size // data.element_size(),
+        )
+        tile = min(512, 2048 // words)
+    # A stacked row is as long as a sample, which all the data bound.
+    longest = max(len(data), column.capacity or 0) if column.kind == Kind.STACK else 1
+    return Group(
+        kind=int(column.kind),
+        dense=column.level == DENSE,
+        padded=column.capacity is not None,
+        word=word,
+        out_word=out_word,
+        moments=moments,
+        words=words,
+        tile=tile,
+        lanes=len(column.shifts),
+        lanes_in_row=len(column.shifts) > 1 and column.width > 1,
+        huge=_items_in_row(column) * longest >= 2**30,
+    )
+
+
+def _exactly(dtype: torch.dtype) -> tl.dtype:
+    return tl.uint8 if dtype == torch.bool else getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def _items_in_row(column: Column) -> int:
+    return column.width * column.data.element_size() // item_bytes(column)
+
+
+def item_bytes(column: Column) -> int:
+    """The widest piece of the data that every row of the column starts and ends on."""
+    data, size = column.data, column.data.element_size()
+    if column.shifts or not column.has_data:
+        return size
+    # The offset counts besides the address, so that the answer holds if the storage moves.
+    elements = math.gcd(column.width, column.stride, int(data.storage_offset()))
+    widest = 16 * size // max(size, column.dtype.itemsize)  # the output's piece has 16 at most too
+    return math.gcd(widest, elements * size, data.data_ptr())

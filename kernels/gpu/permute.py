@@ -1,0 +1,89 @@
+"""The shuffle with its epoch and start read on the device, so that a CUDA graph replays it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..order import GOLDEN, ROUNDS, mix, shuffled
+from .launch import Variant, launcher, pointer
+from .sample import BLOCK, shuffle
+
+_GOLDEN = tl.constexpr(GOLDEN)
+_ROUNDS = tl.constexpr(ROUNDS)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    """`mix` of kernels/order.py."""
+    x += tl.full([], _GOLDEN, tl.uint64)
+    x = (x ^ (x >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
+    x = (x ^ (x >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _value(number: tl.tensor, address: tl.tensor) -> tl.tensor:
+    """The int64 at `address`, or `number` if that is 0."""
+    value = tl.cast(number, tl.int64)
+    if address != 0:
+        value = tl.load(pointer(address, tl.int64))
+    return value
+
+
+@triton.jit
+def permute_kernel(
+    out: tl.tensor,
+    count: tl.tensor,
+    n: tl.tensor,
+    low_bits: tl.tensor,
+    radix: tl.tensor,
+    mixed_seed: tl.tensor,
+    epoch: tl.tuple,
+    start: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Derive the keys as `shuffled` does, and write one block. Positions wrap round at `n`."""
+    n = tl.cast(n, tl.int64)
+    state = tl.cast(mixed_seed, tl.int64).to(tl.uint64) + _value(epoch[0], epoch[1]).to(tl.uint64)
+    state = _mix(_mix(state) + n.to(tl.uint64))
+    keys = ()
+    for _ in tl.static_range(_ROUNDS):
+        keys = keys + (_mix(state) >> 32,)  # type: ignore[assignment]  # noqa: RUF005
+        state += tl.full([], _GOLDEN, tl.uint64)
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    first = (_value(start[0], start[1]) % n + n) % n
+    values = first + tl.where(i < count, i, 0)
+    values = shuffle(tl.where(values < n, values, values - n), n, low_bits, radix, keys)
+    tl.store(pointer(out, tl.int64) + i, values, i < count)
+
+
+VARIANT = Variant(permute_kernel, (*["i64"] * 6, ("i64", "i64"), ("i64", "i64")), (BLOCK,))
+
+
+def permute(
+    n: int, seed: int, epoch: int | Tensor, start: int | Tensor, count: int, device: torch.device
+) -> Tensor:
+    """Return `count` positions, at most `n`, of an order. Tensors are int64 and on `device`."""
+    out, order = torch.empty(count, dtype=torch.int64, device=device), shuffled(n, 0, 0)
+    if count:
+        numbers = [
+            (0, v.data_ptr()) if isinstance(v, Tensor) else (_signed(v), 0) for v in (epoch, start)
+        ]
+        network = n, order.low_bits, order.radix, _signed(mix(seed))
+        _launcher(device)(-(-count // BLOCK), out.data_ptr(), count, *network, *numbers)
+    return out
+
+
+def _signed(number: int) -> int:
+    return number - 2**64 * (number >= 2**63)
+
+
+@functools.cache
+def _launcher(device: torch.device) -> Callable[..., None]:
+    return launcher(VARIANT, device)

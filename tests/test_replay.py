@@ -1,0 +1,129 @@
+"""What `torch.compile` and CUDA graphs need: operators, and counters that stay on the device."""
+
+import pytest
+import torch
+from oracle import DEVICE, assert_same, pyg_batch
+from torch._dynamo.testing import CompileCounter
+
+import fastbatch
+from examples import cuda_graph
+from examples.data import random_graphs, random_hetero_graphs
+from examples.models import GIN
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("n", [288, 1_000, 2**62])
+def test_counters_on_the_device_give_the_same_order(target, n):
+    def counter(value):
+        return torch.tensor(value, device=target["device"])
+
+    seed, count = 2**64 - 3, 270
+    for epoch, start in [(0, 0), (7, n - count), (2**63 - 1, 17)]:
+        expected = fastbatch.permutation(n, seed=seed, epoch=epoch, start=start, count=count)
+        for e, s in [
+            (counter(epoch), counter(start)),
+            (epoch, counter(start)),
+            (counter(epoch), start),
+        ]:
+            ours = fastbatch.permutation(n, seed=seed, epoch=e, start=s, count=count, **target)
+            assert torch.equal(ours.cpu(), expected)
+
+
+@pytest.mark.parametrize("start", [250, 256 * 3 + 250, -6])
+def test_positions_wrap_round_where_nothing_can_check_them(target, start):
+    start = torch.tensor(start, dtype=torch.int32, device=target["device"])
+    ours = fastbatch.permutation(256, seed=1, start=start, count=10, **target)
+    assert torch.equal(ours.cpu(), fastbatch.permutation(256, seed=1).roll(6)[:10])
+    with pytest.raises(TypeError, match="epoch must be an integer"):
+        fastbatch.permutation(256, seed=1, epoch=start.float(), **target)
+
+
+def test_the_operators_pass_torchs_checks():
+    store, indices = fastbatch.pack((torch.randn(5, 3), torch.arange(5))), torch.tensor([[4], [0]])
+    torch.library.opcheck(torch.ops.fastbatch.collate, (indices, store._name))
+    torch.library.opcheck(
+        torch.ops.fastbatch.collate_into, (indices, store._name, store.collate(indices))
+    )
+    arguments = torch.tensor(1), torch.tensor(2), 9, "0", 3, torch.device("cpu"), None
+    torch.library.opcheck(torch.ops.fastbatch.permutation, arguments)
+
+
+def test_dense_collation_compiles_whole(pack):
+    x = torch.randint(256, (9, 4), dtype=torch.uint8)
+    store = fastbatch.use(pack({"x": fastbatch.Convert(x, torch.float32), "y": (torch.arange(9),)}))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(indices):
+        batch = fastbatch.collate(indices)
+        return batch["x"].sum(1) + batch["y"][0]
+
+    for rows in ([1, 2], [8, 0, 3], [4, 4, 4, 4]):
+        assert (
+            step(torch.tensor(rows, device=store.device)).tolist()
+            == (x.sum(1) + torch.arange(9))[rows].tolist()
+        )
+
+
+@pytest.mark.parametrize("make", [random_graphs, random_hetero_graphs])
+def test_a_padded_refill_compiles_whole_and_once(pack, make):
+    graphs = make(4)
+    store, counter = pack(graphs), CompileCounter()
+    out = next(iter(fastbatch.Loader(graphs, 2, pad=True, device=store.device)))
+    store.collate([0], out=out)
+    step = torch.compile(
+        lambda indices: store.collate(indices, out=out).graph_mask.sum(),
+        fullgraph=True,
+        backend=counter,
+    )
+    for rows in ([3, 1], [0, 2]):
+        assert step(torch.tensor(rows, device=store.device)) == 2
+        assert_same(fastbatch.unpad(out), pyg_batch(graphs, rows))
+    assert counter.frame_count == 1
+
+
+def test_shuffle_collate_and_model_compile_to_one_graph_under_inductor():
+    graphs, model = random_graphs(20, nodes=4), GIN(16, 2).to(DEVICE).eval()
+    loader = fastbatch.Loader(graphs, 5, pad=True, device=DEVICE)
+    out, start = next(iter(loader)), torch.zeros((), dtype=torch.int64, device=DEVICE)
+
+    @torch.compile(fullgraph=True)
+    def step():
+        indices = fastbatch.permutation(20, seed=1, start=start, count=5, device=DEVICE)
+        start.add_(5)
+        return model(loader.store.collate(indices, out=out))
+
+    with torch.no_grad():
+        for rows in fastbatch.permutation(20, seed=1).split(5):
+            torch.testing.assert_close(step()[:5], model(pyg_batch(graphs, rows).to(DEVICE)))
+
+
+def test_a_gin_compiles_once_in_three_epochs(real):
+    store = fastbatch.pack(real("NCI1"))
+    loader = fastbatch.Loader(store, shuffle=True, pad=True, **fastbatch.suggest_budget(store, 128))
+    model = torch.compile(
+        GIN(37, 2), fullgraph=True, dynamic=False, backend=(counter := CompileCounter())
+    )
+    assert sum(
+        int(model(batch)[batch.graph_mask].shape[0]) for _ in range(3) for batch in loader
+    ) == 3 * len(store)
+    assert counter.frame_count == 1
+
+
+def test_the_example_trains_as_a_loader_would():
+    """On a GPU this captures and replays the step."""
+    graphs = random_graphs(64, nodes=5)
+    ours, expected = cuda_graph.train(graphs, 16, epochs=2), []
+    torch.manual_seed(0)
+    model, optimizer = cuda_graph.new_model(torch.device(DEVICE))
+    loader = fastbatch.Loader(graphs, 16, shuffle=True, seed=0, device=DEVICE)
+    for batch in [*loader, *loader]:
+        loss = torch.nn.functional.cross_entropy(model(batch), batch.y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert ours == pytest.approx(expected, abs=1e-3)
