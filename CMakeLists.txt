@@ -6,6 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # The module takes addresses and does not link to torch, so one build serves every torch version.
 nanobind_add_module(_fastbatch_cpu NOMINSIZE
@@ -17,7 +18,9 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp
   kernels/cpu/plan.cpp
-  kernels/cpu/sample.cpp)
+  kernels/cpu/sample.cpp
+  kernels/cpu/threads.cpp)
+target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads)
 if(NOT MSVC)
   target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra)
 endif()

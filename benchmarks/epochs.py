@@ -1,101 +1,184 @@
-"""A shuffled epoch: fastbatch, the stock loader, and what an expert would write by hand."""
+"""A shuffled epoch: fastbatch against every peer, and against training with no loader at all."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import os
+import statistics
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch_geometric.loader
-from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
+from torch_geometric.data import Data
 
 import fastbatch
-from benchmarks.measure import drain, print_table, race
+from benchmarks import peers
+from benchmarks.measure import REPORT, Timing, drain, print_table, race
+from examples.data import InMemory, random_graphs
+from examples.models import GIN, mlp, train_epoch
 
-TARGETS = {"MUTAG": 50, "PROTEINS": 50, "IMDB-BINARY": 50, "NCI1": 40, "letter": 50}
-
-
-class ByHand:
-    """Vectorized torch on flat tensors on the device. It gives bare tensors, and no strings."""
-
-    def __init__(self, dataset: Any, device: torch.device) -> None:
-        self.size, self.device = len(dataset), device
-        self.rows = [tensor.to(device) for tensor in getattr(dataset, "tensors", ())]
-        if self.rows:
-            return
-        flat = {key: dataset._data[key] for key in dataset.slices}
-        self.fields = {k: v.contiguous().to(device) for k, v in flat.items() if torch.is_tensor(v)}
-        self.nodes = torch.tensor([0] + [g.num_nodes for g in dataset]).cumsum(0).to(device)
-        self.edges = dataset.slices["edge_index"].to(device)
-
-    def collate(self, indices: Tensor) -> Any:
-        if self.rows:
-            return [tensor.index_select(0, indices) for tensor in self.rows]
-        nodes, batch, ptr = self._spans(self.nodes, indices)
-        edges, owner, _ = self._spans(self.edges, indices)
-        out = {"batch": batch, "ptr": ptr}
-        for key, value in self.fields.items():
-            if key == "edge_index":
-                out[key] = value.gather(1, edges.expand(2, -1)).add_(ptr.index_select(0, owner))
-            else:
-                out[key] = value.index_select(
-                    0, {"x": nodes, "edge_attr": edges, "y": indices}[key]
-                )
-        return out
-
-    def _spans(self, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        starts = offsets.index_select(0, indices)
-        counts = offsets.index_select(0, indices + 1) - starts
-        ptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-        owner = torch.repeat_interleave(counts)
-        moves = (starts - ptr[:-1]).index_select(0, owner)
-        return moves.add_(torch.arange(len(owner), device=self.device)), owner, ptr
-
-    def epoch(self, batch_size: int) -> Iterator[Any]:
-        return map(self.collate, torch.randperm(self.size, device=self.device).split(batch_size))
-
-
-def stock_loader(dataset: Any, batch_size: int) -> Any:
-    kind = DataLoader if isinstance(dataset, TensorDataset) else torch_geometric.loader.DataLoader
-    return kind(dataset, batch_size=batch_size, shuffle=True)
+EPOCH = "A shuffled epoch, in ms"
 
 
 def _moved(batch: Any, device: torch.device) -> Any:
     return [t.to(device) for t in batch] if isinstance(batch, list) else batch.to(device)
 
 
-def _check(dataset: Any, stock: Any, ours: fastbatch.Loader, by_hand: ByHand) -> None:
+def _check(dataset: Any, ours: fastbatch.Loader, by_hand: peers.ByHand) -> None:
     indices = next(iter(ours.sampler)).to(by_hand.device)
-    expected = _moved(stock.collate_fn([dataset[i] for i in indices.tolist()]), by_hand.device)
-    tensors = by_hand.collate(indices)
+    stock = peers.stock_loader(dataset, 1).collate_fn([dataset[i] for i in indices.tolist()])
+    expected, tensors = _moved(stock, by_hand.device), by_hand.collate(indices)
     for batch in (ours.store.collate(indices), tensors):
         for key in tensors if isinstance(tensors, dict) else range(len(tensors)):
             torch.testing.assert_close(batch[key], expected[key], rtol=0, atol=0, equal_nan=True)
 
 
-def _row(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
-    batch_size = 256 if isinstance(dataset, TensorDataset) else 128
-    stock, by_hand = stock_loader(dataset, batch_size), ByHand(dataset, device)
-    ours = fastbatch.Loader(dataset, batch_size, shuffle=True, device=device)
-    _check(dataset, stock, ours, by_hand)
-    moves = device.type != "cpu"
-    contenders = {
-        "stock": lambda: drain((_moved(b, device) for b in stock) if moves else stock),
-        "by hand": lambda: drain(by_hand.epoch(batch_size)),
-        "Loader": lambda: drain(ours),
-        "collate": lambda: drain(map(fastbatch.collate, ours.sampler)),
+def _molecules(count: int) -> Any:
+    """Of the size of QM9's, with the fields that nvalchemi adds to each of its own."""
+    return InMemory(
+        [
+            Data(
+                z=torch.ones(len(g.x), dtype=torch.long),
+                pos=g.x,
+                mass=g.x[:, 0].clone(),
+                category=torch.zeros(len(g.x), dtype=torch.long),
+                velocity=-g.x,
+                edge_index=g.edge_index,
+                y=torch.zeros(1, 1),
+            )
+            for g in random_graphs(count, nodes=18, features=3)
+        ]
+    )
+
+
+def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
+    dense = isinstance(dataset, TensorDataset)
+    size, by_hand = 256 if dense or name == "molecules" else 128, peers.ByHand(dataset, device)
+    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
+    _check(dataset, ours, by_hand)
+
+    def stock(loader: Iterable[Any]) -> None:
+        drain(loader if device.type == "cpu" else (_moved(batch, device) for batch in loader))
+
+    counts = sorted({0, min(os.cpu_count() or 1, 8)})
+    contenders: dict[str, Callable[[], None]] = {
+        str(count): functools.partial(stock, peers.stock_loader(dataset, size, count))
+        for count in counts
     }
-    fastbatch.use(ours.store)
+    contenders |= {"hand": lambda: drain(by_hand.epoch(size)), "ours": lambda: drain(ours)}
+    library = "TensorDict" if dense else "nvalchemi" if name == "molecules" else ""
+    other = (
+        peers.tensordict(by_hand.rows)
+        if dense
+        else peers.nvalchemi(dataset, device)
+        if library
+        else None
+    )
+    if other is not None:
+        contenders["library"] = lambda: drain(
+            map(other, torch.randperm(len(dataset), device=device).split(size))
+        )
     times = race(contenders, device, rounds)
-    fastbatch.use(None)
-    gains = [times[other].median / times["Loader"].median for other in ("stock", "by hand")]
-    target = TARGETS.get(name) if device.type == "cpu" else None
-    verdict = "" if target is None else f"{target}x {'met' if gains[0] >= target else 'MISSED'}"
-    return [name, batch_size, *times.values(), f"{gains[0]:.0f}x", f"{gains[1]:.1f}x", verdict]
+    workers = min(counts, key=lambda count: times[str(count)].median)
+    gains = {key: f"{timing.median / times['ours'].median:.3g}x" for key, timing in times.items()}
+    third = f"{library}: {gains.get('library', 'absent')}" if library else ""
+    return [
+        name,
+        size,
+        workers,
+        times[str(workers)],
+        times["hand"],
+        times["ours"],
+        gains[str(workers)],
+        gains["hand"],
+        third,
+    ]
+
+
+def _cloning(dataset: Any, device: torch.device, rounds: int) -> list[object]:
+    loader = fastbatch.Loader(dataset, 128, shuffle=True, device=device)
+    finished = [[t for t in batch.values() if torch.is_tensor(t)] for batch in loader]
+
+    def clone(batches: list[list[torch.Tensor]]) -> None:
+        drain([tensor.clone() for tensor in batch] for batch in batches)
+
+    contenders = {
+        "ours": lambda: drain(loader),
+        "each": lambda: clone(finished),
+        "one": lambda: clone(finished[:1] * round(len(dataset) / 128)),
+    }
+    times = race(contenders, device, rounds)
+    return [
+        *times.values(),
+        *(f"{times['ours'].median / times[k].median:.2f}x" for k in ("each", "one")),
+    ]
+
+
+def _training(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
+    dense = isinstance(dataset, TensorDataset)
+    size = 256 if dense else 128
+    model = (mlp(16, 26, hidden=128) if dense else GIN(dataset.num_features, 2)).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
+    timed = fastbatch.profile(ours, quiet=True)
+    loaders = {"stock": peers.stock_loader(dataset, size), "ours": ours, "before": list(ours)}
+    contenders = {
+        key: functools.partial(train_epoch, model, optimizer, each) for key, each in loaders.items()
+    }
+    times = race(contenders, device, rounds)
+    train_epoch(model, optimizer, timed)
+    over = times["ours"].median / times["before"].median - 1
+    return [
+        f"{'MLP' if dense else 'GIN'} on {name}",
+        *times.values(),
+        f"{over:+.1%}",
+        f"{timed.share:.1%}",
+    ]
 
 
 def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
-    header = ["Dataset", "Batch", "Stock", "By hand", "`Loader`", "`Sampler`, `collate`"]
-    rows = (_row(name, dataset, device, rounds) for name, dataset in datasets.items())
-    print_table("A shuffled epoch, in ms", [*header, "On stock", "On by hand", "Target"], rows)
+    wanted = {name: dataset for name, dataset in datasets.items() if REPORT.wants(name)}
+    graph_sets = [
+        name for name, dataset in wanted.items() if not isinstance(dataset, TensorDataset)
+    ]
+    generated = {"molecules": _molecules(4_096)} if REPORT.wants("molecules") else {}
+    header = [
+        "Dataset",
+        "Batch",
+        "Workers",
+        "Stock",
+        "By hand",
+        "fastbatch",
+        "On stock",
+        "On by hand",
+        "On a library",
+    ]
+    rows = [_epoch(name, dataset, device, rounds) for name, dataset in (wanted | generated).items()]
+    print_table(EPOCH, header, rows)
+    pairs = [(row[3], row[5]) for row in rows if row[0] in graph_sets]
+    gains = [
+        a.median / b.median for a, b in pairs if isinstance(a, Timing) and isinstance(b, Timing)
+    ]
+    if gains:
+        print_table(
+            "The graph sets together",
+            ["Sets", "Geometric mean on stock"],
+            [[len(gains), f"{statistics.geometric_mean(gains):.0f}x"]],
+        )
+    if "NCI1" in wanted:
+        header = ["fastbatch", "Cloning each", "Cloning one again and again", "On each", "On one"]
+        print_table(
+            "An epoch of NCI1 against cloning finished batches, in ms",
+            header,
+            [_cloning(wanted["NCI1"], device, rounds)],
+        )
+    header = ["Model", "Stock", "fastbatch", "Collated beforehand", "Over that", "Waiting"]
+    names = [
+        name for name in ("NCI1", "letter", "generated graphs", "generated rows") if name in wanted
+    ]
+    print_table(
+        "A training epoch, in ms",
+        header,
+        (_training(name, wanted[name], device, 2 * rounds - 1) for name in names),
+    )

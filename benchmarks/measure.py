@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import json
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,10 +66,10 @@ def drain(batches: Iterable[Any]) -> None:
         pass
 
 
-def resident_bytes(field: str = "VmRSS") -> float:
+def resident_bytes(name: str = "VmRSS") -> float:
     """The process's resident memory, or with "VmHWM" its peak. NaN except on Linux."""
     status = Path("/proc/self/status")
-    found = re.findall(rf"{field}:\s*(\d+)", status.read_text()) if status.exists() else []
+    found = re.findall(rf"{name}:\s*(\d+)", status.read_text()) if status.exists() else []
     return 1024 * float(found[0] if found else "nan")
 
 
@@ -86,10 +88,42 @@ def peak_extra_bytes(run: Callable[[], Any]) -> int | None:
     return int(peak - before)
 
 
+@dataclass
+class Report:
+    """What has been measured so far, and which rows are wanted."""
+
+    tables: list[dict[str, Any]] = field(default_factory=list)
+    pattern: str = ""
+
+    def wants(self, name: str) -> bool:
+        return re.search(self.pattern, name) is not None
+
+    def save(self, path: Path, device: torch.device) -> None:
+        versions = {name: version_of(name) for name in _PACKAGES}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        head = {"machine": machine(device), "device": str(device), "versions": versions}
+        path.write_text(json.dumps({**head, "tables": self.tables}, indent=1) + "\n")
+
+
+REPORT = Report()
+_PACKAGES = ("fastbatch", "torch", "torch_geometric", "triton", "tensordict", "nvalchemi-toolkit")
+
+
+def version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    kept = []
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+        cells = [cell._asdict() if isinstance(cell, Timing) else cell for cell in row]
+        kept.append(dict(zip(header, cells, strict=True)))
+    REPORT.tables.append({"title": title, "rows": kept})
 
 
 def machine(device: torch.device) -> str:

@@ -10,8 +10,8 @@ import torch
 from torch_geometric.data import InMemoryDataset
 
 import fastbatch
-from benchmarks.epochs import stock_loader
 from benchmarks.measure import drain, peak_extra_bytes, print_table, race
+from benchmarks.peers import stock_loader
 from examples.data import InMemory, random_graphs
 
 

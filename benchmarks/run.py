@@ -1,14 +1,18 @@
-"""`make bench`: prints the tables of docs/performance.md."""
+"""`make bench`: prints the tables of docs/performance.md, and saves them as JSON."""
 
 from __future__ import annotations
 
 import argparse
+import os
+from pathlib import Path
 
 import torch
 
-from benchmarks import epochs, packing, pyg_cases, sampling, shards, static
-from benchmarks.measure import machine
+from benchmarks import epochs, micro, packing, pyg_cases, sampling, shards, static
+from benchmarks.measure import REPORT, machine
 from examples import data
+
+GROUPS = ("epochs", "micro", "pyg", "packing", "sampling", "shards", "static")
 
 
 def main() -> None:
@@ -16,33 +20,38 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--quick", action="store_true", help="fewer rounds, on less data")
     parser.add_argument(
-        "--only",
-        choices=["epochs", "pyg", "packing", "sampling", "shards", "static"],
-        help="one group of tables",
+        "--only", choices=GROUPS, nargs="+", default=GROUPS, help="groups of tables"
+    )
+    parser.add_argument("--match", default="", help="a regex for the rows of epochs and micro")
+    parser.add_argument(
+        "--json", type=Path, default=Path(os.environ.get("OUT") or "results", "bench.json")
     )
     options = parser.parse_args()
+    device, quick, REPORT.pattern = options.device, options.quick, options.match
     torch.set_num_threads(1)
-    names = ("MUTAG", "NCI1", "letter") if options.quick else (*data.GRAPH_SETS, "letter")
+    names = ("MUTAG", "NCI1", "letter") if quick else (*data.GRAPH_SETS, "letter")
     datasets = {name: data.real(name) for name in names if data.has_real(name)}
-    print(machine(options.device))
+    print(machine(device))
     if absent := [name for name in names if name not in datasets]:
         print(f"Not found in FASTBATCH_DATA: {', '.join(absent)}. Generated data stand in.")
         datasets["generated graphs"] = data.InMemory(data.random_graphs(4_000, features=37))
         datasets["generated rows"] = data.random_rows(20_000)
-    rounds = 3 if options.quick else 11
-    if options.only in (None, "epochs"):
-        epochs.run(datasets, options.device, rounds)
-    if options.only in (None, "pyg"):
-        graphs = datasets["NCI1" if "NCI1" in datasets else "generated graphs"]
-        pyg_cases.run(graphs, options.device, rounds, 256 if options.quick else 1_024)
-    if options.only in (None, "packing"):
-        packing.run(datasets, options.device, rounds, 1_000 if options.quick else 20_000)
-    if options.only in (None, "sampling"):
-        sampling.run(options.device, options.quick)
-    if options.only in (None, "shards"):
-        shards.run(options.device, options.quick)
-    if options.only in (None, "static"):
-        static.run(datasets, options.device, rounds, options.quick)
+    rounds, graphs = (
+        3 if quick else 11,
+        datasets["NCI1" if "NCI1" in datasets else "generated graphs"],
+    )
+    groups = {
+        "epochs": lambda: epochs.run(datasets, device, rounds),
+        "micro": lambda: micro.run(device, min(rounds, 5), quick),
+        "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
+        "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
+        "sampling": lambda: sampling.run(device, quick),
+        "shards": lambda: shards.run(device, quick),
+        "static": lambda: static.run(datasets, device, rounds, quick),
+    }
+    for name in options.only:
+        groups[name]()
+        REPORT.save(options.json, device)
 
 
 if __name__ == "__main__":

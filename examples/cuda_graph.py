@@ -71,7 +71,7 @@ def train(graphs: list[Any], batch_size: int, epochs: int) -> list[float]:
 def masked_loss(logits: Tensor, batch: Any) -> Tensor:
     """Weighted by the mask: indexing by it would give a shape that the host must wait for."""
     each = torch.nn.functional.cross_entropy(logits, batch.y, reduction="none")
-    return (each * batch.graph_mask).sum() / batch.graph_mask.sum()
+    return (each * batch.graph_mask).sum() / batch.graph_mask.sum().clamp(min=1)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import typing
 from .default import collate, use
 from .files.reading import load
 from .loaders.loader import Loader
+from .loaders.profile import profile
 from .loaders.shards import ShardLoader
 from .packing.pack import pack
 from .packing.wrappers import Convert, Ragged
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "pack",
     "permutation",
+    "profile",
     "suggest_budget",
     "unpad",
     "use",

@@ -22,7 +22,7 @@ _library = torch.library.Library("fastbatch", "DEF")
 _library.define("collate(Tensor indices, str store) -> Tensor[]")
 _library.define("collate_into(Tensor indices, str store, Tensor(a!)[] out) -> ()")
 _library.define(
-    "permutation(Tensor epoch, Tensor start, SymInt n, str seed, "
+    "permutation(Tensor epoch, Tensor start, SymInt n, SymInt[] seed, "
     "SymInt count, Device device, str? backend) -> Tensor"
 )
 
@@ -63,7 +63,7 @@ def _permutation(
     epoch: Tensor,
     start: Tensor,
     n: int,
-    seed: str,
+    seed: list[int],
     count: int,
     device: torch.device,
     backend: str | None,
@@ -71,7 +71,13 @@ def _permutation(
     from .sampling.permutation import permutation
 
     return permutation(
-        n, seed=int(seed), epoch=epoch, start=start, count=count, device=device, backend=backend
+        n,
+        seed=seed[0] * 2**32 + seed[1],
+        epoch=epoch,
+        start=start,
+        count=count,
+        device=device,
+        backend=backend,
     )
 
 
@@ -79,7 +85,7 @@ def _permutation_fake(
     epoch: Tensor,
     start: Tensor,
     n: int,
-    seed: str,
+    seed: list[int],
     count: int,
     device: torch.device,
     backend: str | None,

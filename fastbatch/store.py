@@ -104,14 +104,20 @@ class Store:
         if out is not None:
             return self._refill(indices, out)
         if (
-            self._gpu is None
-            and type(indices) is Tensor
+            type(indices) is Tensor
             and indices.dtype is torch.int64
-            and indices.is_cpu
             and indices.dim() == 1
             and indices.is_contiguous()
         ):
-            return self._finish(*self._collator.collate(indices))
+            if self._gpu is None:
+                if indices.is_cpu:
+                    return self._finish(*self._collator.collate(indices))
+            elif (
+                not self._planned
+                and indices.device == self._table.device
+                and not indices.data_ptr() % 8
+            ):
+                return self._assemble(self._gpu.gather(indices), None)
         return self._collate(indices)
 
     def subset(self, indices: Indices) -> Store:

@@ -36,9 +36,11 @@ def generators() -> tuple[torch.Generator, ...]:
 
 def guard(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` current: Triton launches there, wherever the tensors are."""
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
-        return _NO_GUARD
-    return torch.cuda.device(device)
+    return _NO_GUARD if is_current(device) else torch.cuda.device(device)
+
+
+def is_current(device: torch.device) -> bool:
+    return device.index is None or device.index == torch.cuda.current_device()  # None is the CPU
 
 
 def synchronize(device: torch.device) -> None:

@@ -6,6 +6,7 @@ import torch
 from oracle import assert_same, pyg_batch, torch_batch
 
 import fastbatch
+from benchmarks import simulated
 from examples.data import random_graphs, random_rows
 
 pytestmark = pytest.mark.triton
@@ -94,3 +95,40 @@ def test_sequences_and_conversions_share_the_launch(ptxsim):
     with ptxsim.record() as record:
         store.collate([8, 2])
     assert [launch.spills for launch in record.launches] == [0]
+
+
+def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
+    for name, _, read, written, wide, registers in simulated.traffic(ptxsim):
+        assert read <= (1.15 if name.startswith("Rows") else 1.6), name
+        assert written <= 1.05 and registers <= 96, name
+        assert wide >= 0.9 or not name.startswith("Rows")
+    equal, skewed = simulated.longest_warps(ptxsim)
+    assert skewed <= 2 * equal
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_a_launcher_that_triton_no_longer_fits_falls_back(ptxsim, monkeypatch, broken):
+    from fastbatch.kernels.gpu import launch
+
+    if broken:  # as if the C launcher had gained an argument
+        direct = launch._direct
+        monkeypatch.setattr(
+            launch,
+            "_direct",
+            lambda kernel, constants, *rest: direct(kernel, (*constants, 0), *rest),
+        )
+    store = fastbatch.pack(torch.arange(9), backend="triton")
+    assert ("_direct" in store._gpu._launches[0]._launch.__qualname__) != broken
+    assert store.collate(torch.tensor([4, 2])).tolist() == [4, 2]
+
+
+def test_a_profilers_hook_sees_our_launches(ptxsim):
+    import triton
+
+    store, seen = fastbatch.pack(torch.arange(9), backend="triton"), []
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        store.collate([1])
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert [metadata.get()["name"] for metadata in seen] == ["collate_kernel"]

@@ -163,6 +163,21 @@ def test_copies_keep_their_samples_when_the_original_is_refilled(pack):
         unpad(pickled)
 
 
+def test_unpad_cuts_added_fields_and_refuses_resized_ones():
+    graphs = random_graphs(2, nodes=3)
+    batch = first(graphs, 3, max_nodes=20)
+    batch.hidden, batch.out, batch.note = batch.x * 2, torch.arange(4), "kept"
+    real = unpad(batch)
+    assert (real.hidden.tolist(), real.out.tolist(), real.note) == (
+        (real.x * 2).tolist(),
+        [0, 1],
+        "kept",
+    )
+    batch.edge_index = batch.edge_index[:, 1:]
+    with pytest.raises(ValueError, match="Unpad before"):
+        unpad(batch)
+
+
 def test_a_dense_batch_is_refilled_in_place(pack):
     columns = {
         "x": torch.randn(9, 3),

@@ -1,5 +1,7 @@
 """What `torch.compile` and CUDA graphs need: operators, and counters that stay on the device."""
 
+import collections
+
 import pytest
 import torch
 from oracle import DEVICE, assert_same, pyg_batch
@@ -48,7 +50,7 @@ def test_the_operators_pass_torchs_checks():
     torch.library.opcheck(
         torch.ops.fastbatch.collate_into, (indices, store._name, store.collate(indices))
     )
-    arguments = torch.tensor(1), torch.tensor(2), 9, "0", 3, torch.device("cpu"), None
+    arguments = torch.tensor(1), torch.tensor(2), 9, [0, 1], 3, torch.device("cpu"), None
     torch.library.opcheck(torch.ops.fastbatch.permutation, arguments)
 
 
@@ -66,6 +68,33 @@ def test_dense_collation_compiles_whole(pack):
             step(torch.tensor(rows, device=store.device)).tolist()
             == (x.sum(1) + torch.arange(9))[rows].tolist()
         )
+
+
+X, Y = torch.randn(5, 2), torch.arange(5)
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [X, (X, Y), {"x": X, "y": Y}, Pair(X, Y), list(zip(X, Y, strict=True)), ({"x": X, "y": Y}, Y)],
+)
+def test_every_container_compiles_whole(data):
+    store, indices = fastbatch.pack(data), torch.tensor([3, 1])
+    assert_same(
+        torch.compile(store.collate, fullgraph=True, backend="eager")(indices),
+        store.collate(indices),
+    )
+
+
+def test_a_compiled_permutation_takes_any_seed():
+    start = torch.tensor(1)
+    compiled = torch.compile(
+        lambda seed: fastbatch.permutation(10, seed=seed, start=start, count=3),
+        fullgraph=True,
+        backend="eager",
+    )
+    for seed in (0, 5, 2**40 + 1):
+        assert torch.equal(compiled(seed), fastbatch.permutation(10, seed=seed)[1:4])
 
 
 @pytest.mark.parametrize("make", [random_graphs, random_hetero_graphs])

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
-from ..kernels import cuda
+from ..arguments import warn
+from ..kernels import cpu, cuda
 from ..packing.pack import pack
 from ..padding.budget import Most, limits_of
 from ..padding.layout import Room
 from ..sampling.budgets import BudgetSampler
+from ..sampling.chunks import CHUNK_INDICES
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
@@ -104,6 +107,10 @@ class Loader:
         }
         budgeted = max_nodes is not None or max_edges is not None
         limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
+        if limits and batch_size == 1:
+            warn(
+                "batch_size is the most graphs in a batch, and 1 by default. Raise it to fill a budget."
+            )
         # Only Triton reads indices on the device, and only where the host need not plan them.
         self._on_device = self.store.backend == "triton" and not pad and not limits
         self._shapes: tuple[int, dict[Room, int]] | None = None
@@ -173,6 +180,43 @@ class Loader:
         return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
+        plain = (
+            type(self.sampler) in (Sampler, _InOrder) and self._foreign is None and not self._shapes
+        )
+        direct = (
+            plain and self.store.backend == "cpu" and not (self.pin_memory or is_dynamo_compiling())
+        )
+        return self._direct() if direct else self._general()
+
+    def _direct(self) -> Iterator[Any]:
+        """The C++ kernel reads each batch's indices where they were made: they need no tensor."""
+        store: Any = self.store
+        collate, planned, transform = (
+            store._collator.collate_at,
+            store._planned,
+            self.batch_transform,
+        )
+        finish = store._assemble if store._safe_size is None else store._finish
+        for share, order, start, count in self.sampler._runs():
+            size = share.batch_size
+            step = size * max(CHUNK_INDICES // size, 1)
+            for made in range(0, count, step):
+                indices = cpu.sample(
+                    order, start + made * order.step, total := min(step, count - made)
+                )
+                address = indices.data_ptr()
+                for at in range(0, total, size):
+                    batch = finish(
+                        *collate(
+                            address + 8 * at, size if at + size <= total else total - at, planned
+                        )
+                    )
+                    if transform is not None:
+                        batch = transform(batch)
+                    share.done += 1
+                    yield batch
+
+    def _general(self) -> Iterator[Any]:
         # In each loop a batch is counted once it exists, so one that raises is not lost.
         make = self._maker()
         if self._foreign is not None:

@@ -20,7 +20,6 @@ Its tree is plain, JSON-able data. A node is a dict with a `kind`:
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -86,10 +85,10 @@ def _objects(node: Node, context: Context) -> Assemble:
 
 
 def _items(nodes: list[Node], context: Context) -> Assemble:
-    """Return a function that gives the nodes' values as a sequence."""
-    if len(nodes) > 1 and all(node["kind"] == "column" for node in nodes):
-        pick = operator.itemgetter(*[node["column"] for node in nodes])
-        return lambda outputs, plan: pick(outputs)
+    """Return a function that gives the nodes' values as a new list."""
+    columns = [node.get("column", -1) for node in nodes]
+    if columns and columns == list(range(first := max(columns[0], 0), end := first + len(nodes))):
+        return lambda outputs, plan: outputs[first:end]  # torch.compile cannot trace an itemgetter
     items = [compile_node(node, context) for node in nodes]
     return lambda outputs, plan: [item(outputs, plan) for item in items]
 
@@ -97,7 +96,7 @@ def _items(nodes: list[Node], context: Context) -> Assemble:
 def _list(node: Node, context: Context) -> Assemble:
     items = _items(node["items"], context)
     if node.get("type") is None:
-        return lambda outputs, plan: list(items(outputs, plan))
+        return items
     make = context.objects[node["type"]]
     return lambda outputs, plan: make(*items(outputs, plan))
 

@@ -30,7 +30,7 @@ class Padded(NamedTuple):
 
 
 def assembler(
-    tree: Node, layout: Layout, context: Context, origin: Any, capacities: Any
+    tree: Node, layout: Layout, context: Context, origin: Any, capacities: Any, shapes: Any
 ) -> Assemble:
     """Return the function from a padded table's outputs to its batch."""
 
@@ -43,7 +43,7 @@ def assembler(
         if kind == "graph":
             from ..pyg.padded import assembler
 
-            function = assembler(node, layout, capacities, context, origin, padded)
+            function = assembler(node, layout, capacities, shapes, context, origin, padded)
             return {"kind": "call", "function": function}
         lists = {
             name: list(map(padded, node[name]))

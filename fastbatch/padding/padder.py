@@ -55,10 +55,13 @@ class Padder:
         else:
             self._collator = self._gpu = owner.gpu.padded(table)
         context = Context(recipe.objects, table.device)
-        self._assemble = batches.assembler(recipe.tree, layout, context, owner.origin, capacities)
         self.outputs = [
             (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
         ]
+        shapes = [shape for _, _, shape in self.outputs]
+        self._assemble = batches.assembler(
+            recipe.tree, layout, context, owner.origin, capacities, shapes
+        )
         self.plan = "The plan", torch.int64, (2 + 2 * table.levels, slots + 1)
 
     def collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:

@@ -20,7 +20,7 @@ from ..padding.layout import MASKS, Layout, Room
 from ..padding.refill import Contents
 from . import batch
 
-_HIDDEN = ("_plan", "_origin", "_number")
+_HIDDEN = ("_plan", "_origin", "_number", "_shapes")
 
 
 class _Padded(batch.LazyStorage):
@@ -87,6 +87,7 @@ def assembler(
     node: Node,
     layout: Layout,
     capacities: dict[Room, int],
+    shapes: list[tuple[int, ...]],
     context: Context,
     origin: Any,
     padded: Callable[[Node], Node],
@@ -114,7 +115,12 @@ def assembler(
         batch.maker(objects[node["type"]]),
         layout.masks[id(node["parts"][0])]["graph_mask"],
     )
-    hidden = {"_origin": origin, "_number": number, "_recipe": (_nothing, _nothing, None)}
+    hidden = {
+        "_origin": origin,
+        "_number": number,
+        "_shapes": shapes,
+        "_recipe": (_nothing, _nothing, None),
+    }
 
     def assemble(outputs: list[Tensor], plan: Any) -> Any:
         states: dict[Any, batch.State] = {
@@ -150,11 +156,28 @@ def unpad(graph: Any) -> Any:
     totals = plan.totals
     for i, tensor in Contents(objects).read(node, graph).columns.items():
         kind, level, dim = origin.columns[i]
+        if tensor.shape[dim : dim + 1] != top._shapes[i][dim : dim + 1]:
+            raise ValueError(
+                f"A field that was padded to {list(top._shapes[i])} is now {list(tensor.shape)}, so "
+                "its padding cannot be told apart. Unpad before you add or drop rows."
+            )
         outputs[i] = reference.first_rows(
             tensor, dim, totals[-1] + 1 if kind == Kind.PTR else totals[level]
         )
     real = compile_node(node, Context(objects, origin.device))(outputs, plan)
-    for store in graph.stores:  # what the user has added stays as it is
+    for store in graph.stores:
         twin = real.stores[0] if store._key is None else real[store._key]
-        twin.update({k: v for k, v in store.items() if k not in twin and k not in MASKS})
+        masks = [store[name] for name in MASKS if name in store]
+        for key, value in store.items():
+            if key not in twin and key not in MASKS:
+                twin[key] = _without_padding(key, value, masks)
     return real
+
+
+def _without_padding(key: str, value: Any, masks: list[Tensor]) -> Any:
+    """A field that the user has added: cut if it has a row for each node, edge or slot."""
+    rows = value.shape[:1] if isinstance(value, Tensor) else None
+    counts = {int(mask.sum()) for mask in masks if mask.shape == rows}
+    if len(counts) > 1:
+        raise ValueError(f"{key} may have a row for each node, edge or graph. Cut it by its mask.")
+    return reference.first_rows(value, 0, counts.pop()) if counts else value

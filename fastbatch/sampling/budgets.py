@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import integer
+from ..arguments import integer, warn
 from ..kernels import cpu
 from ..kernels.order import Order
 from ..padding.budget import Limit, cost_of
@@ -107,6 +107,11 @@ class BudgetSampler(Sampler):
             if len(bounds) - 1 <= self._most:
                 break
         deal, self._draw = self._deal(order, start, bounds), draw
+        if len(deal.share) > len(self):  # only where a state's order was drawn for another budget
+            warn(
+                f"The rest of this epoch takes {len(deal.share)} batches, but len() is {len(self)}. "
+                "A loop that stops at len(), as Lightning's does, will miss the last samples."
+            )
         self._epochs.begin(deal)
         yield (
             deal,

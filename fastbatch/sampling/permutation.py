@@ -44,9 +44,9 @@ def permutation(
         epoch = (
             epoch if isinstance(epoch, Tensor) else torch.full_like(start, epoch, dtype=torch.int64)
         )
-        # The seed goes as text: it may not fit an int64.
+        halves = seed // 2**32, seed % 2**32  # it may not fit an int64
         return torch.ops.fastbatch.permutation(
-            epoch, start, n, str(seed), count, torch.device(device), backend
+            epoch, start, n, halves, count, torch.device(device), backend
         )
     n = integer("n", n, 0, MAX_SAMPLES)
     seed, where = integer("seed", seed, 0, MAX_SEED), as_device(device)

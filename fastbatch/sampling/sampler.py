@@ -184,7 +184,13 @@ class Sampler:
         self._epochs.seed = self._ranks.agreed(self.seed, self._settings, self.device)
 
     def _chunks(self, twinned: bool) -> Iterator[tuple[Share, Iterable[Tensor]]]:
-        """Make one pass. Nothing is read or changed before the first `next`.
+        """Make one pass, as batches of indices. See `_runs`."""
+        for share, order, start, count in self._runs():
+            for batches in self._chunker.run(order, start, count, self.batch_size, twinned):
+                yield share, batches
+
+    def _runs(self) -> Iterator[tuple[Share, Order, int, int]]:
+        """Make one pass, as runs of an order. Nothing is read or changed before the first `next`.
 
         The caller adds each batch to the share's `done`, just before it hands that batch out.
         """
@@ -192,11 +198,10 @@ class Sampler:
         share = self._share(self._epochs.start)
         if not share.steps and not share.start:
             return
-        order = self._order(self.seed, self._epochs.begin(share))._replace(step=share.ranks)
+        order = self._order(self.seed, self._epochs.begin(share))
+        order = order if share.ranks == 1 else order._replace(step=share.ranks)
         for first, count in share.runs():
-            start = share.start + share.rank + first * share.ranks
-            for batches in self._chunker.run(order, start, count, self.batch_size, twinned):
-                yield share, batches
+            yield share, order, share.start + share.rank + first * share.ranks, count
         share.done = share.steps  # a rank may have a step less than others
 
     def _order(self, seed: int, epoch: int) -> Order:

@@ -109,11 +109,19 @@ class Collator:
         self._table, self._size, self._levels = table, table.size, table.levels
         self._plan, self._keeps_plan = planner(table), table.keeps_plan
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
-        self._run = native.Columns(fields, sources, allocator(table), Tensor.data_ptr).collate
+        offsets = table.size, table.selection, table.offsets, table.levels
+        columns = native.Columns(
+            fields, sources, allocator(table), offsets, Tensor.data_ptr, torch.get_num_threads
+        )
+        self._run = columns.collate
+        # (address of int64 indices, count, wants_plan) -> (tensors, plan), for a table not padded.
+        self.collate_at: Callable[[int, int, bool], tuple[list[Tensor], Plan]] = columns.collate_at
 
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None
     ) -> tuple[list[Tensor], Plan]:
+        if out is None and not self._table.slots:
+            return self.collate_at(indices.data_ptr(), indices.numel(), True)
         plan = self._plan(indices)
         if not self._keeps_plan:
             return self._run(plan, out), plan

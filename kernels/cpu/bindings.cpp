@@ -35,6 +35,8 @@ constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
+// What a thread must move to pay for its start.
+constexpr i64 kThreadBytes = 1 << 20;
 
 template <class T>
 T* at(Address address) {
@@ -136,9 +138,15 @@ class Outputs {
 
 class Columns {
  public:
+  // `table` is the size, the selection or None, the offsets and the levels.
   Columns(const std::vector<ColumnFields>& fields, std::vector<nb::object> sources, Outputs outputs,
-          nb::object data_ptr)
-      : sources_(std::move(sources)), outputs_(std::move(outputs)), data_ptr_(std::move(data_ptr)) {
+          std::tuple<i64, nb::object, nb::object, i64> table, nb::object data_ptr,
+          nb::object threads)
+      : sources_(std::move(sources)),
+        outputs_(std::move(outputs)),
+        table_(std::move(table)),
+        data_ptr_(std::move(data_ptr)),
+        threads_(std::move(threads)) {
     for (const ColumnFields& each : fields) columns_.push_back(column_of(each));
   }
 
@@ -148,33 +156,40 @@ class Columns {
       return extent < plan.levels() ? plan.total(extent) : plan.longest(extent - plan.levels());
     };
     nb::list tensors = out.is_none() ? outputs_.allocate(total) : nb::cast<nb::list>(out);
-    std::vector<std::pair<Address, Address>> addresses(columns_.size());
-    i64 bytes = 0;
+    std::vector<Task> tasks(columns_.size());
     for (std::size_t i = 0; i < columns_.size(); ++i) {
       const Column& column = columns_[i];
       const i64 rows = column.level < 0 ? plan.real() : plan.total(column.level);
-      const i64 size = rows * column.outer * column.out_row_bytes;
-      if ((column.kind == Kind::kCopy || column.kind == Kind::kStack) && size > 0) {
-        addresses[i].first = address_of(data_ptr_, sources_[i]);
-        if (!addresses[i].first) throw std::runtime_error("A packed tensor's storage was freed.");
+      const bool reads = column.kind == Kind::kCopy || column.kind == Kind::kStack;
+      tasks[i] = {&column, nullptr, at<char>(address_of(data_ptr_, tensors[i]))};
+      if (reads && rows && column.outer && column.row_bytes) {
+        tasks[i].source = at<char>(address_of(data_ptr_, sources_[i]));
+        if (!tasks[i].source) throw std::runtime_error("A packed tensor's storage was freed.");
       }
-      addresses[i].second = address_of(data_ptr_, tensors[i]);
-      bytes += size;
     }
-    run(bytes, [&] {
-      for (std::size_t i = 0; i < columns_.size(); ++i) {
-        const auto [source, out] = addresses[i];
-        fastbatch::collate(plan, columns_[i], at<char>(source), at<char>(out));
-      }
-    });
+    const i64 bytes = bytes_before(plan, tasks, plan.real()), worthwhile = bytes / kThreadBytes;
+    const i64 threads =
+        worthwhile < 2 ? 1 : std::clamp<i64>(nb::cast<i64>(threads_()), 1, worthwhile);
+    run(bytes, [&] { collate_all(plan, tasks, threads); });
     return tensors;
+  }
+
+  // Plans and collates int64 indices. Returns the tensors and the plan, or None if it is unwanted.
+  nb::tuple collate_at(Address indices, i64 count, bool wants_plan) const {
+    const auto& [size, selection, offsets, levels] = table_;
+    const Address chosen = selection.is_none() ? 0 : address_of(data_ptr_, selection);
+    const Address ends = levels ? address_of(data_ptr_, offsets) : 0;
+    Plan plan(at<i64>(indices), count, {size, at<i64>(chosen), at<i64>(ends), levels}, 0);
+    const nb::list tensors = collate(plan, nb::none());
+    return nb::make_tuple(tensors, wants_plan ? nb::cast(std::move(plan)) : nb::none());
   }
 
  private:
   std::vector<Column> columns_;
   std::vector<nb::object> sources_;
   Outputs outputs_;
-  nb::object data_ptr_;
+  std::tuple<i64, nb::object, nb::object, i64> table_;
+  nb::object data_ptr_, threads_;
 };
 
 }  // namespace
@@ -250,8 +265,9 @@ NB_MODULE(_fastbatch_cpu, m) {
 
   nb::class_<Columns>(m, "Columns")
       .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Outputs,
-                    nb::object>())
-      .def("collate", &Columns::collate, nb::arg(), nb::arg().none());
+                    std::tuple<i64, nb::object, nb::object, i64>, nb::object, nb::object>())
+      .def("collate", &Columns::collate, nb::arg(), nb::arg().none())
+      .def("collate_at", &Columns::collate_at);
 
   bind_watch(m);
 }

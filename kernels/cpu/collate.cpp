@@ -40,19 +40,21 @@ FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
 
 // With the size known, a row is a few moves, and the processor overlaps many rows by itself.
 template <i64 kBytes>
-void gather_fixed(const Plan& plan, i64 stride, const char* source, char* out) {
-  const i64 *samples = plan.samples(), count = plan.real();
-  for (i64 i = 0; i < count; ++i) {
+void gather_fixed(const Plan& plan, Part part, i64 stride, const char* source, char* out) {
+  const i64 *samples = plan.samples(), count = part.end;
+  for (i64 i = part.begin; i < count; ++i) {
     std::memcpy(out + i * kBytes, source + samples[i] * stride, kBytes);
   }
 }
 
 // Rows of kBytes to 2 * kBytes, as two moves that overlap.
 template <i64 kBytes>
-void gather_short(const Plan& plan, i64 bytes, i64 stride, const char* source, char* out) {
-  if (bytes == kBytes) return gather_fixed<kBytes>(plan, stride, source, out);
-  const i64 *samples = plan.samples(), count = plan.real(), tail = bytes - kBytes;
-  for (i64 i = 0; i < count; ++i, out += bytes) {
+void gather_short(const Plan& plan, Part part, i64 bytes, i64 stride, const char* source,
+                  char* out) {
+  if (bytes == kBytes) return gather_fixed<kBytes>(plan, part, stride, source, out);
+  const i64 *samples = plan.samples(), count = part.end, tail = bytes - kBytes;
+  out += part.begin * bytes;
+  for (i64 i = part.begin; i < count; ++i, out += bytes) {
     const char* row = source + samples[i] * stride;
     std::memcpy(out, row, kBytes);
     std::memcpy(out + tail, row + tail, kBytes);
@@ -64,41 +66,41 @@ inline void move_rows(const Column& column, const char* from, char* to, i64 rows
   copy_span(to, from, rows * column.row_bytes);
 }
 
-void gather(const Plan& plan, const Column& column, const char* source, char* out) {
+void gather(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
   const i64 bytes = column.row_bytes, stride = column.stride_bytes;
   if (!column.convert) {
-    if (bytes < 2) return gather_short<1>(plan, bytes, stride, source, out);
-    if (bytes < 4) return gather_short<2>(plan, bytes, stride, source, out);
-    if (bytes < 8) return gather_short<4>(plan, bytes, stride, source, out);
-    if (bytes < 16) return gather_short<8>(plan, bytes, stride, source, out);
-    if (bytes < 32) return gather_short<16>(plan, bytes, stride, source, out);
-    if (bytes < 64) return gather_short<32>(plan, bytes, stride, source, out);
-    if (bytes <= 128) return gather_short<64>(plan, bytes, stride, source, out);
+    if (bytes < 2) return gather_short<1>(plan, part, bytes, stride, source, out);
+    if (bytes < 4) return gather_short<2>(plan, part, bytes, stride, source, out);
+    if (bytes < 8) return gather_short<4>(plan, part, bytes, stride, source, out);
+    if (bytes < 16) return gather_short<8>(plan, part, bytes, stride, source, out);
+    if (bytes < 32) return gather_short<16>(plan, part, bytes, stride, source, out);
+    if (bytes < 64) return gather_short<32>(plan, part, bytes, stride, source, out);
+    if (bytes <= 128) return gather_short<64>(plan, part, bytes, stride, source, out);
   }
-  const i64 *samples = plan.samples(), count = plan.real();
-  for (i64 i = 0; i < count; ++i) {
+  const i64 *samples = plan.samples(), count = part.end;
+  for (i64 i = part.begin; i < count; ++i) {
     if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes);
     move_rows(column, source + samples[i] * stride, out + i * column.out_row_bytes, 1);
   }
 }
 
-// The rows of one outer part of the output.
+// The rows of one outer piece of the output.
 inline i64 extent(const Plan& plan, const Column& column) {
   return column.capacity < 0 ? plan.total(column.level) : column.capacity;
 }
 
-// Calls `move(part, i, from, to, rows)` for each sample `i` in each outer part.
+// Calls `move(piece, i, from, to, rows)` for each sample `i` in each outer piece.
 template <class Each>
-inline void for_each_span(const Plan& plan, const Column& column, const char* source, char* out,
-                          Each move) {
+inline void for_each_span(const Plan& plan, Part part, const Column& column, const char* source,
+                          char* out, Each move) {
   const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
-  const i64 count = plan.real(), row = column.row_bytes, out_row = column.out_row_bytes;
-  for (i64 part = 0; part < column.outer; ++part) {
-    for (i64 i = 0; i < count; ++i) {
+  const i64 count = part.end, row = column.row_bytes, out_row = column.out_row_bytes;
+  for (i64 piece = 0; piece < column.outer; ++piece) {
+    for (i64 i = part.begin; i < count; ++i) {
       if (const i64 next = i + kAhead; next < count) {
         prefetch(source + sources[next] * row, (starts[next + 1] - starts[next]) * row);
       }
-      move(part, i, source + sources[i] * row, out + starts[i] * out_row,
+      move(piece, i, source + sources[i] * row, out + starts[i] * out_row,
            starts[i + 1] - starts[i]);
     }
     source += column.stride_bytes;
@@ -106,27 +108,28 @@ inline void for_each_span(const Plan& plan, const Column& column, const char* so
   }
 }
 
-void concatenate(const Plan& plan, const Column& column, const char* source, char* out) {
-  for_each_span(plan, column, source, out, [&](i64, i64, const char* from, char* to, i64 rows) {
-    move_rows(column, from, to, rows);
-  });
+void concatenate(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
+  for_each_span(
+      plan, part, column, source, out,
+      [&](i64, i64, const char* from, char* to, i64 rows) { move_rows(column, from, to, rows); });
   const i64 row = column.out_row_bytes, total = plan.total(column.level),
             rows = extent(plan, column);
-  for (i64 part = 0; rows > total && part < column.outer; ++part) {
-    std::memset(out + (part * rows + total) * row, 0, (rows - total) * row);
+  for (i64 piece = 0; part.last && rows > total && piece < column.outer; ++piece) {
+    std::memset(out + (piece * rows + total) * row, 0, (rows - total) * row);
   }
 }
 
 // Each sample's rows, and zeros up to the longest.
-void stack(const Plan& plan, const Column& column, const char* source, char* out) {
+void stack(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
   const i64 longest = column.capacity < 0 ? plan.longest(column.level) : column.capacity;
   const i64 row = column.out_row_bytes, each = longest * row;
   if (each * plan.count() == 0) return;
-  for_each_span(plan, column, source, out, [&](i64, i64 i, const char* from, char*, i64 rows) {
-    move_rows(column, from, out + i * each, rows);
-    std::memset(out + i * each + rows * row, 0, each - rows * row);
-  });
-  std::memset(out + plan.real() * each, 0, (plan.count() - plan.real()) * each);
+  for_each_span(plan, part, column, source, out,
+                [&](i64, i64 i, const char* from, char*, i64 rows) {
+                  move_rows(column, from, out + i * each, rows);
+                  std::memset(out + i * each + rows * row, 0, each - rows * row);
+                });
+  if (part.last) std::memset(out + plan.real() * each, 0, (plan.count() - plan.real()) * each);
 }
 
 // What to add to the values of sample `i`. PyG adds nothing where all of a batch's shifts are 0,
@@ -153,35 +156,37 @@ FASTBATCH_VECTORIZED void add_span(const T* __restrict from, T* __restrict to, i
 }
 
 template <class T>
-void concatenate_shifted(const Plan& plan, const Column& column, const char* source, char* out) {
+void concatenate_shifted(const Plan& plan, Part part, const Column& column, const char* source,
+                         char* out) {
   const i64 width = column.row_bytes / i64(sizeof(T));
   const bool one_shift = column.shifts.size() == 1;
-  for_each_span(plan, column, source, out, [&](i64 part, i64 i, auto* src, auto* dst, i64 rows) {
-    const T* from = reinterpret_cast<const T*>(src);
-    T* to = reinterpret_cast<T*>(dst);
-    const i64 size = rows * width;
-    if (one_shift || width == 1) {
-      return add_span(from, to, size, shift_of<T>(plan, column.shifts[one_shift ? 0 : part], i));
-    }
-    for (i64 lane = 0; lane < width; ++lane) {
-      const T shift = shift_of<T>(plan, column.shifts[part * width + lane], i);
-      for (i64 k = lane; k < size; k += width) to[k] = add(from[k], shift);
-    }
-  });
+  for_each_span(plan, part, column, source, out,
+                [&](i64 piece, i64 i, auto* src, auto* dst, i64 rows) {
+                  const T* from = reinterpret_cast<const T*>(src);
+                  T* to = reinterpret_cast<T*>(dst);
+                  const i64 size = rows * width;
+                  if (one_shift || width == 1) {
+                    return add_span(from, to, size,
+                                    shift_of<T>(plan, column.shifts[one_shift ? 0 : piece], i));
+                  }
+                  for (i64 lane = 0; lane < width; ++lane) {
+                    const T shift = shift_of<T>(plan, column.shifts[piece * width + lane], i);
+                    for (i64 k = lane; k < size; k += width) to[k] = add(from[k], shift);
+                  }
+                });
   // Padding is zeros, shifted as the last slot's: it points to the first row of the padding.
   const i64 total = plan.total(column.level), rows = extent(plan, column);
-  for (i64 part = 0; rows > total && part < column.outer; ++part) {
-    T* to = reinterpret_cast<T*>(out) + part * rows * width;
+  for (i64 piece = 0; part.last && rows > total && piece < column.outer; ++piece) {
+    T* to = reinterpret_cast<T*>(out) + piece * rows * width;
     for (i64 lane = 0; lane < width; ++lane) {
-      const T shift = T(plan.total(column.shifts[one_shift ? 0 : part * width + lane]));
+      const T shift = T(plan.total(column.shifts[one_shift ? 0 : piece * width + lane]));
       for (i64 row = total; row < rows; ++row) to[row * width + lane] = shift;
     }
   }
 }
 
-FASTBATCH_VECTORIZED void number_rows(const i64* starts, i64 count, i64 rows, i64* out) {
-  for (i64 i = 0; i < count; ++i) std::fill(out + starts[i], out + starts[i + 1], i);
-  std::fill(out + starts[count], out + rows, count - 1);
+FASTBATCH_VECTORIZED void number_rows(const i64* starts, Part part, i64* out) {
+  for (i64 i = part.begin; i < part.end; ++i) std::fill(out + starts[i], out + starts[i + 1], i);
 }
 
 template <class T>
@@ -191,33 +196,43 @@ void write_starts(const Plan& plan, const Column& column, char* out) {
   to[plan.count()] = T(extent(plan, column));
 }
 
-}  // namespace
-
-void collate(const Plan& plan, const Column& column, const char* source, char* out) {
-  const i64 rows = extent(plan, column), row = column.out_row_bytes;
+// A column that only restates the plan.
+void tabulate(const Plan& plan, const Column& column, char* out) {
   if (column.kind == Kind::kPtr) {
-    (row == 4 ? write_starts<std::int32_t> : write_starts<i64>)(plan, column, out);
+    (column.out_row_bytes == 4 ? write_starts<std::int32_t> : write_starts<i64>)(plan, column, out);
   } else if (column.kind == Kind::kCounts) {
     const i64* starts = plan.starts(column.level);
     i64* to = reinterpret_cast<i64*>(out);
     for (i64 i = 0; i < plan.count(); ++i) to[i] = starts[i + 1] - starts[i];
+  } else {
+    const i64 real = column.level < 0 ? plan.real() : plan.total(column.level);
+    std::fill(std::fill_n(out, real, 1), out + extent(plan, column), 0);
+  }
+}
+
+}  // namespace
+
+void collate(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
+  const i64 rows = extent(plan, column), row = column.out_row_bytes;
+  if (column.kind == Kind::kPtr || column.kind == Kind::kCounts || column.kind == Kind::kMask) {
+    if (part.last) tabulate(plan, column, out);
   } else if (column.kind == Kind::kStack) {
-    stack(plan, column, source, out);
+    stack(plan, part, column, source, out);
   } else if (rows * column.outer * row == 0) {
     return;  // an empty tensor's address is null
-  } else if (column.kind == Kind::kMask) {
-    const i64 real = column.level < 0 ? plan.real() : plan.total(column.level);
-    std::fill(std::fill_n(out, real, 1), out + rows, 0);
   } else if (column.kind == Kind::kBatch) {
-    number_rows(plan.starts(column.level), plan.count(), rows, reinterpret_cast<i64*>(out));
+    i64* to = reinterpret_cast<i64*>(out);
+    number_rows(plan.starts(column.level), part, to);
+    if (part.last) std::fill(to + plan.total(column.level), to + rows, plan.count() - 1);
   } else if (column.level < 0) {
-    gather(plan, column, source, out);
-    std::fill(out + plan.real() * row, out + rows * row, 0);
+    gather(plan, part, column, source, out);
+    if (part.last) std::fill(out + plan.real() * row, out + rows * row, 0);
   } else if (column.shifts.empty()) {
-    concatenate(plan, column, source, out);
+    concatenate(plan, part, column, source, out);
   } else {
-    dispatch(column.number,
-             [&](auto zero) { concatenate_shifted<decltype(zero)>(plan, column, source, out); });
+    dispatch(column.number, [&](auto zero) {
+      concatenate_shifted<decltype(zero)>(plan, part, column, source, out);
+    });
   }
 }
 

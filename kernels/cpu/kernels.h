@@ -136,7 +136,26 @@ struct Column {
 // Null where `to` is no type to convert `from` to.
 Move converter(Number from, Number to);
 
-void collate(const Plan& plan, const Column& column, const char* source, char* out);
+// The samples that one thread moves. The `last` part also does all that belongs to no sample.
+struct Part {
+  i64 begin, end;
+  bool last;
+};
+
+void collate(const Plan& plan, Part part, const Column& column, const char* source, char* out);
+
+// A column, and where it is read and written for one batch.
+struct Task {
+  const Column* column;
+  const char* source;
+  char* out;
+};
+
+// The bytes that the first `samples` of the batch come to.
+i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);
+
+// Does all tasks on `threads` threads, this one among them.
+void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 threads);
 
 // Writes each sample's least and greatest value in the integers [outer, offsets[count], width].
 // A sample with no values gets the greatest and the least int64.

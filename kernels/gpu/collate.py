@@ -42,6 +42,7 @@ class Group:
     lanes: int  # shifts in a column
     lanes_in_row: bool  # whether they differ within one outer part
     huge: bool  # whether a row has too many items for 32-bit arithmetic
+    checks: bool = False  # whether it flags indices that are out of range
     # The rest has an entry for each column; `shifts` has `lanes` of them.
     places: tuple[int, ...] = ()  # among the kernel's arguments
     levels: tuple[int, ...] = ()
@@ -62,11 +63,15 @@ def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.const
 
 
 @triton.jit
+def _report(index: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """Index and code share a word, so that the host never sees one without the other."""
+    return tl.minimum(tl.maximum(index, -(2**60)), 2**60) * 4 + CODE
+
+
+@triton.jit
 def fault(index: tl.tensor, bad: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """What to flag if any index is `bad`, or else NO_FAULT."""
-    # Index and code share a word, so that the host never sees one without the other.
-    report = tl.minimum(tl.maximum(index, -(2**60)), 2**60) * 4 + CODE
-    return tl.max(tl.where(bad, report, NO_FAULT), 0)
+    return tl.max(tl.where(bad, _report(index, CODE), NO_FAULT), 0)
 
 
 @triton.jit
@@ -123,9 +128,12 @@ def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr)
     stride, out, width = column[1], column[2], column[3]
     samples_ptr, selection, count, size, given = batch[1], batch[2], batch[3], batch[4], batch[5]
     row, lane = _divide(tile * G.tile, width, G)
-    sample = tl.load(samples_ptr + row, row < given, ABSENT)
-    sample = tl.where(sample < 0, sample + size, sample)
+    index = tl.load(samples_ptr + row, row < given, ABSENT)
+    sample = tl.where(index < 0, index + size, index)
     valid = (sample >= 0) & (sample < size)
+    if G.checks:  # here, where the indices are read anyway
+        bad, flags_ptr = ~valid & (row < given) & (lane == 0), batch[6] + tl.zeros_like(index)
+        tl.atomic_xchg(flags_ptr, _report(index, OUT_OF_RANGE), bad, sem="relaxed", scope="sys")
     if G.kind == _MASK:
         values = valid.to(G.word)[:, None]
     else:
@@ -172,13 +180,15 @@ def _tabulate(
 @triton.jit
 def _owners(starts_ptr: tl.tensor, count: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
     """Find the samples that hold rows `low` and `high`, by two binary searches in step."""
-    rows = tl.where(tl.arange(0, 2) == 0, low, high)
-    found = tl.zeros([2], tl.int64)
+    # In two threads: a tensor of two would have every warp repeat the loads.
+    thread = tl.arange(0, _WINDOW)
+    rows, found = tl.where(thread == 0, low, high), tl.zeros([_WINDOW], tl.int64)
     while count > 1:
         half = count >> 1
-        found = tl.where(tl.load(starts_ptr + found + half) <= rows, found + half, found)
+        start = tl.load(starts_ptr + found + half, thread < 2, 2**62)
+        found = tl.where(start <= rows, found + half, found)
         count -= half
-    return tl.min(found, 0), tl.max(found, 0)
+    return tl.max(tl.where(thread == 0, found, 0), 0), tl.max(found, 0)
 
 
 @triton.jit
@@ -342,18 +352,20 @@ def collate_kernel(
     GROUPS: tl.constexpr,
     PLANNED: tl.constexpr,
 ) -> None:
-    """Do one tile of the batch. The first check the `given` indices; then each column has its run.
+    """Do one tile of the batch. Each column has its run of tiles, after any that check the indices.
 
     With a plan, every address comes from the plan, and `indices` are only compared with it.
     """
     count, size = tl.cast(totals[len(totals) - 1], tl.int64), tl.cast(size, tl.int64)
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
-    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64)
+    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64), flag_ptr
     tile = tl.program_id(0).to(tl.int64)
-    tiles = tl.cdiv(count, CHECK_TILE)
-    if tile < tiles:
-        _check(indices, batch, flag_ptr, tile, PLANNED)
+    tiles = tl.cast(0, tl.int64)
+    if PLANNED or len(GROUPS) == 0:
+        tiles = tl.cdiv(count, CHECK_TILE)
+        if tile < tiles:
+            _check(indices, batch, flag_ptr, tile, PLANNED)
     for g in tl.static_range(len(GROUPS)):
         tile -= tiles
         tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])

@@ -20,6 +20,7 @@ from .sample import sample
 
 # A column takes 24 bytes of a launch's 4 KB of arguments; an extent, and moments, take 8.
 MAX_COLUMNS = 128
+_CHECK_TILE = CHECK_TILE.value
 
 
 class Collator:
@@ -172,16 +173,17 @@ class _Launch:
             for g in self.variant.constants[0]
             for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
         ]
+        self._checks = planned or not columns
         self._launch = launcher(self.variant, table.device)
 
     def __call__(self, outputs: list[Tensor], extents: Sequence[int], *rest: Any) -> None:
         count = extents[DENSE]
-        programs = -(-count // CHECK_TILE.value)
+        programs = -(-count // _CHECK_TILE) if self._checks else 0
         for extent, width, rounding, tile, outer, stacked in self._tiling:
             items = extents[extent] * width
             programs += ((items * count if stacked else items) + rounding) // tile * outer
         if programs:
-            sources = tuple([tensor.data_ptr() for tensor in self._sources])
+            sources = tuple(map(Tensor.data_ptr, self._sources))
             places = tuple([outputs[i].data_ptr() for i in self._places])
             self._launch(programs, sources, self._strides, places, tuple(extents), *rest)
 

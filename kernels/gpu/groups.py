@@ -15,7 +15,7 @@ from ..table import DENSE, Column, Kind, Table
 from .collate import Group, collate_kernel
 from .launch import Variant
 
-_TILE_ITEMS = {1: 1024, 2: 1024, 4: 1024, 8: 1024, 16: 512}
+_TILE_ITEMS = {1: 1024, 2: 1024, 4: 1024, 8: 512, 16: 512}
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
 _FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
 
@@ -58,6 +58,7 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool) -> Varia
     groups = tuple(
         dataclasses.replace(
             code,
+            checks=not planned and 0 in places,
             places=tuple(places),
             levels=tuple(max(columns[i].level, 0) for i in places),
             extents=tuple(extents.place(columns[i]) for i in places),

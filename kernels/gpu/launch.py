@@ -20,6 +20,7 @@ from triton.compiler import ASTSource
 from .. import cuda
 
 NUM_WARPS = 4
+MAX_REGISTERS = 96  # so that five programs fit a multiprocessor
 
 
 class Variant(NamedTuple):
@@ -29,16 +30,17 @@ class Variant(NamedTuple):
     types: tuple[Any, ...]
     constants: tuple[Any, ...] = ()
 
+    @property
+    def wrapped_constants(self) -> list[Any]:
+        """Triton 3.6 passes a tuple's item on to another function only if it is wrapped."""
+        return [tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants]
+
     def compile(self, target: Any = None, **options: Any) -> Any:
         """Compile for `target`, by default the current device."""
         names = self.kernel.arg_names
         types = (*self.types, *["constexpr"] * len(self.constants))
         signature = dict(zip(names, types, strict=True))
-        # Triton 3.6 passes a tuple's item on to another function only if it is wrapped.
-        values = [
-            tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants
-        ]
-        constants = dict(zip(names[len(self.types) :], values, strict=True))
+        constants = dict(zip(names[len(self.types) :], self.wrapped_constants, strict=True))
         source = ASTSource(self.kernel, signature, constants)
         # Fused multiply-adds round differently from torch.
         options.update(num_warps=NUM_WARPS, enable_fp_fusion=False)
@@ -50,7 +52,8 @@ def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
     constants = variant.constants
     if isinstance(variant.kernel, triton.JITFunction):
         with cuda.guard(device):
-            kernel = _load(variant, triton.runtime.driver.active.get_current_device())
+            index = triton.runtime.driver.active.get_current_device()
+            kernel = _load(variant, index)
     elif device.type == "cpu":
         kernel = variant.kernel
     else:
@@ -60,7 +63,50 @@ def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
         with cuda.guard(device):
             kernel[programs, 1, 1](*arguments, *constants)
 
+    if kernel is variant.kernel:
+        return launch
+    try:
+        direct = _direct(kernel, constants, device, index, launch)
+        direct(0, *_zeros(variant.types))  # no programs: this only tries the call
+    except Exception:  # these are Triton's private parts, which a release may change
+        return launch
+    return direct
+
+
+def _direct(
+    kernel: Any,
+    constants: tuple[Any, ...],
+    device: torch.device,
+    index: int,
+    usual: Callable[..., None],
+) -> Callable[..., None]:
+    """Call a compiled kernel's C launcher, without the lookups that Triton would repeat."""
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+    stream, runtime = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
+
+    def launch(programs: int, *arguments: Any) -> None:
+        hook = runtime.launch_enter_hook  # a profiler's, which the usual way calls
+        if getattr(hook, "calls", hook) or not cuda.is_current(device):
+            return usual(programs, *arguments)
+        run(
+            programs,
+            1,
+            1,
+            stream(index),
+            function,
+            metadata,
+            None,
+            None,
+            None,
+            *arguments,
+            *constants,
+        )
+
     return launch
+
+
+def _zeros(types: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_zeros(kind) if isinstance(kind, tuple) else 0 for kind in types)
 
 
 @functools.cache
@@ -71,6 +117,10 @@ def _load(variant: Variant, device_index: int) -> Any:
     if compiled.n_spills:  # left to itself, ptxas may spill a few words to save a few registers
         compiled = variant.compile(maxnreg=255)
         compiled[1, 1, 1]
+    if compiled.n_regs > MAX_REGISTERS and not torch.version.hip:
+        leaner = variant.compile(maxnreg=MAX_REGISTERS)
+        leaner[1, 1, 1]
+        return compiled if leaner.n_spills else leaner
     return compiled
 
 

@@ -1,0 +1,118 @@
+"""The Triton kernels' traffic, balance and host time, counted by ptxsim with no GPU.
+
+PYTHONPATH=../shared/tools python -m benchmarks.simulated
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch_geometric.data import Data
+
+import fastbatch
+from benchmarks.measure import drain, print_table, race
+from examples import data
+
+SECTOR = 32  # bytes
+
+
+def _launch(
+    ptxsim: Any, store: fastbatch.Store, size: int, shuffle: bool = True
+) -> tuple[Any, Any]:
+    indices = next(iter(fastbatch.Sampler(store, size, shuffle, seed=0)))
+    if len(indices) < size:
+        indices = torch.randint(len(store), (size,), generator=torch.Generator().manual_seed(0))
+    with ptxsim.record() as record:
+        batch = store.collate(indices)
+    return record.launches[0], batch
+
+
+def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int]]:
+    """The least is the batch's bytes, and for reads those that are copied and the indices."""
+    cases: list[tuple[str, Any, int]] = [
+        ("Rows of 64 B", torch.zeros(20_000, 16), 4_096),
+        ("Rows of 3 KB", torch.zeros(2_000, 768), 512),
+    ]
+    if data.has_real("NCI1"):
+        cases += [("NCI1", data.real("NCI1"), size) for size in (128, 8_192)]
+    cases.append(("Graphs with rows of 256 B", data.random_graphs(500, features=64), 128))
+    for name, dataset, size in cases:
+        launch, batch = _launch(ptxsim, fastbatch.pack(dataset, backend="triton"), size)
+        tensors = {"": batch} if isinstance(batch, torch.Tensor) else batch.to_dict()
+        written = sum(-(-tensor.nbytes // SECTOR) for tensor in tensors.values())
+        copied = sum(t.nbytes for key, t in tensors.items() if key not in ("batch", "ptr"))
+        ratios = (
+            launch.sectors_read * SECTOR / (copied + 8 * size),
+            launch.sectors_written / written,
+        )
+        yield name, size, *ratios, launch.wide_share, launch.registers
+
+
+def longest_warps(ptxsim: Any) -> list[int]:
+    """On equal graphs, and on one huge among tiny ones, of the same total size."""
+
+    def graphs(sizes: list[int]) -> list[Data]:
+        return [Data(x=torch.zeros(n, 16), edge_index=torch.zeros(2, 2 * n).long()) for n in sizes]
+
+    stores = (
+        fastbatch.pack(graphs(s), backend="triton") for s in ([64] * 512, [4] * 511 + [30_724])
+    )
+    return [_launch(ptxsim, store, 512)[0].longest_warp for store in stores]
+
+
+def _host_time(ptxsim: Any) -> list[object]:
+    """Against the same kernel and arguments through Triton's own `kernel[grid](...)`."""
+    store = fastbatch.pack((torch.zeros(1_000, 16), torch.arange(1_000)), backend="triton")
+    assert store._gpu is not None
+    indices, (launch,), calls = torch.arange(256), store._gpu._launches, []
+    run, launch._launch = launch._launch, lambda *arguments: calls.append(arguments)
+    store.collate(indices)
+    launch._launch = run
+    (programs, *arguments), variant = calls[0], launch.variant
+
+    def plain() -> None:
+        torch.empty(256, 16), torch.empty(256, dtype=torch.int64)
+        variant.kernel[(programs,)](*arguments, *variant.wrapped_constants)
+
+    with ptxsim.skip_execution():
+        contenders = {
+            "plain": lambda: drain(plain() for _ in range(100)),  # type: ignore[func-returns-value]
+            "ours": lambda: drain(store.collate(indices) for _ in range(100)),
+        }
+        theirs, ours = (t.median * 1e4 for t in race(contenders, store.device, 11).values())
+    return [f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}x"]
+
+
+def main() -> None:
+    ptxsim = importlib.import_module("ptxsim")
+    ptxsim.install(arch=90)
+    print(f"ptxsim, sm_90, Triton {importlib.import_module('triton').__version__}")
+    header = [
+        "Data",
+        "Batch",
+        "Sectors read",
+        "Sectors written",
+        "In 16-byte accesses",
+        "Registers",
+    ]
+    rows = [
+        [*row[:2], f"{row[2]:.2f}x", f"{row[3]:.2f}x", f"{row[4]:.0%}", row[5]]
+        for row in traffic(ptxsim)
+    ]
+    print_table("Memory traffic, against the least possible", header, rows)
+    equal, skewed = longest_warps(ptxsim)
+    header = ["512 equal graphs", "One huge among tiny ones", "Ratio"]
+    print_table(
+        "Instructions of the longest warp", header, [[equal, skewed, f"{skewed / equal:.2f}x"]]
+    )
+    if "--no-timing" not in sys.argv:
+        header = ["`kernel[grid]` and allocations", "`collate`", "Ratio"]
+        print_table("Host time of a dense batch, in us", header, [_host_time(ptxsim)])
+
+
+if __name__ == "__main__":
+    main()

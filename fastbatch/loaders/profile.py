@@ -1,0 +1,84 @@
+"""How long a training loop waits for its loader, whatever the loader is."""
+
+from __future__ import annotations
+
+import array
+import statistics
+import sys
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Profile(Generic[T]):
+    """A loader, timed. The figures are of the latest pass, and in seconds."""
+
+    def __init__(self, loader: Iterable[T], quiet: bool) -> None:
+        self.loader, self._quiet = loader, quiet
+        self.waits = array.array("d")  # for each batch; the first has the loader's start in it
+        self.waited = self.elapsed = 0.0
+
+    @property
+    def share(self) -> float:
+        """The share of the loop that went to waiting, from 0 to 1."""
+        return self.waited / self.elapsed if self.elapsed else 0.0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.waits) if self.waits else 0.0
+
+    @property
+    def worst(self) -> float:
+        return max(self.waits, default=0.0)
+
+    def __iter__(self) -> Iterator[T]:
+        asked = began = perf_counter()
+        self.waits, self.waited = array.array("d"), 0.0
+        try:
+            for batch in self.loader:
+                now = perf_counter()
+                self.waits.append(now - asked)
+                self.waited, self.elapsed = self.waited + now - asked, now - began
+                yield batch
+                del batch
+                asked = perf_counter()
+            self.waited += perf_counter() - asked  # for the end, as when workers shut down
+        finally:
+            self.elapsed = perf_counter() - began
+            if not self._quiet:
+                print(self, file=sys.stderr)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "loader":  # as pickle asks, before there is one
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __repr__(self) -> str:
+        if not self.waits:
+            return "No batch has come yet."
+        return (
+            f"Waited for data {self.share:.1%} of {self.elapsed:.3g} s, over {len(self.waits):,} "
+            f"batches: median {self.median * 1e3:.3g} ms, worst {self.worst * 1e3:.3g} ms (batch "
+            f"{self.waits.index(self.worst)})."
+        )
+
+
+def profile(loader: Iterable[T], *, quiet: bool = False) -> Profile[T]:
+    """Wrap any loader, to learn how much of the loop waits for it. No loader can save more.
+
+    It yields the same batches, has the loader's length and attributes, and prints one line to
+    stderr after each pass unless `quiet`. `share`, `median` and `worst` have the figures. This is
+    the host's time: a GPU that is still busy with the last step hides some of the wait.
+
+    >>> timed = fastbatch.profile(DataLoader(range(6), batch_size=2), quiet=True)
+    >>> len(list(timed)), len(timed.waits), 0 < timed.share <= 1
+    (3, 3, True)
+    """
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"profile takes a loader or any iterable, not {type(loader).__name__}.")
+    return Profile(loader, bool(quiet))
