@@ -30,7 +30,7 @@ def _cell(
     device: torch.device,
     rounds: int,
 ) -> list[object]:
-    """Time each on all `inputs`. The copy clones one buffer, which stays in the cache if it fits."""
+    """Time each on all `inputs`. The copy clones one buffer, from the cache if it fits."""
     buffer = torch.ones(nbytes, dtype=torch.uint8, device=device)
     contenders = [ours, lambda _: buffer.clone(), *filter(None, others)]
 
@@ -89,6 +89,8 @@ def _dense(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obje
                 continue
             columns = [part.view(-1, row // 4) for part in pool.chunk(fields)]
             store, size = fastbatch.pack(tuple(columns)), 256 if row < 65_536 else 32
+            if device.type == "cuda" and row >= 1_024:  # enough to be bound by the bandwidth
+                size = 2**26 // (row * fields)
             by_hand = peers.ByHand(TensorDataset(*columns), device).collate
             inputs = _batches(store, size, nbytes := size * row * fields)
             torch.testing.assert_close(store.collate(inputs[0]), by_hand(inputs[0]))
@@ -170,7 +172,7 @@ def _threads(rounds: int) -> Iterator[list[object]]:
 
 def run(device: torch.device, rounds: int, quick: bool) -> None:
     print_table("Shuffle, against `randperm`", HEADER, _shuffles(device, rounds))
-    print_table("Dense gather, of 256 rows (32 at 64 KB)", HEADER, _dense(device, rounds, quick))
+    print_table("Dense gather", HEADER, _dense(device, rounds, quick))
     print_table("Graph collate", HEADER, _ragged(device, rounds, quick))
     if device.type == "cpu" and REPORT.wants("threads"):
         print_table(

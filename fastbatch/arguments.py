@@ -38,6 +38,8 @@ def warn(message: str) -> None:
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
     """Return `value` as an int from `low` to `high`, both included."""
+    if type(value) is int and low <= value <= high:
+        return value
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -51,6 +53,8 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def as_device(device: Device) -> torch.device:
     """Resolve "auto", and name the index, so that equal devices compare equal."""
+    if device == "cpu":
+        return HOST
     if device == "auto":
         return cuda.current_device() if cuda.available() else HOST
     resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)

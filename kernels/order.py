@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
@@ -47,13 +48,14 @@ class Order(NamedTuple):
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:
-    """Return the order of `n` samples for one seed and epoch."""
+    """Return the order of `n` samples for one seed and epoch.
+
+    Key `i` is the upper half of `mix(mix(mix(mix(seed) + epoch) + n) + i * GOLDEN)`. They are
+    hashed in turn: under a sum, seed 1 at epoch 0 would repeat seed 0 at epoch 1.
+    """
     domain = max(n, _MIN_DOMAIN)
     low_bits = (domain - 1).bit_length() // 2
-    # Hashed in turn: under a sum, seed 1 at epoch 0 would repeat seed 0 at epoch 1.
-    state = mix(mix(mix(seed) + epoch) + n)
-    keys = tuple(mix(state + i * GOLDEN) >> 32 for i in range(ROUNDS))
-    return Order(n, low_bits, ((domain - 1) >> low_bits) + 1, keys)
+    return Order(n, low_bits, ((domain - 1) >> low_bits) + 1, tuple(native.keys(n, seed, epoch)))
 
 
 def mix(x: int) -> int:

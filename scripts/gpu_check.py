@@ -49,7 +49,11 @@ def steps(site: str, device: str) -> list[Step]:
         Step("Nothing waits for the GPU", 30, [*pytest, "-m", "sync"]),
         Step("The whole step in a CUDA graph", 20, ["-m", "examples.cuda_graph"]),
         Step("More than 2^31 elements", 40, [*pytest, "-m", "large"]),
-        Step("Benchmarks", 60, ["-m", "benchmarks.run", "--quick", "--device", device]),
+        Step(
+            "Benchmarks",
+            60,
+            ["-m", "benchmarks.run", "--quick", "--device", device, "--only", "micro", "epochs"],
+        ),
     ]
 
 

@@ -108,9 +108,7 @@ class Loader:
         budgeted = max_nodes is not None or max_edges is not None
         limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
         if limits and batch_size == 1:
-            warn(
-                "batch_size is the most graphs in a batch, and 1 by default. Raise it to fill a budget."
-            )
+            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
         # Only Triton reads indices on the device, and only where the host need not plan them.
         self._on_device = self.store.backend == "triton" and not pad and not limits
         self._shapes: tuple[int, dict[Room, int]] | None = None

@@ -158,8 +158,8 @@ def unpad(graph: Any) -> Any:
         kind, level, dim = origin.columns[i]
         if tensor.shape[dim : dim + 1] != top._shapes[i][dim : dim + 1]:
             raise ValueError(
-                f"A field that was padded to {list(top._shapes[i])} is now {list(tensor.shape)}, so "
-                "its padding cannot be told apart. Unpad before you add or drop rows."
+                f"A field that was padded to {list(top._shapes[i])} is now {list(tensor.shape)}, "
+                "so its padding cannot be told apart. Unpad before you add or drop rows."
             )
         outputs[i] = reference.first_rows(
             tensor, dim, totals[-1] + 1 if kind == Kind.PTR else totals[level]

@@ -109,7 +109,7 @@ class BudgetSampler(Sampler):
         deal, self._draw = self._deal(order, start, bounds), draw
         if len(deal.share) > len(self):  # only where a state's order was drawn for another budget
             warn(
-                f"The rest of this epoch takes {len(deal.share)} batches, but len() is {len(self)}. "
+                f"This epoch still takes {len(deal.share)} batches, but len() is {len(self)}. "
                 "A loop that stops at len(), as Lightning's does, will miss the last samples."
             )
         self._epochs.begin(deal)

@@ -51,6 +51,19 @@ def permutation(
     n = integer("n", n, 0, MAX_SAMPLES)
     seed, where = integer("seed", seed, 0, MAX_SEED), as_device(device)
     _, kernels = backends.start(backend, where, lambda kernels: kernels)
+    if type(start) is int and type(epoch) is int:
+        start = integer("start", start, 0, n)
+        count = n - start if count is None else integer("count", count, 0, n - start)
+        return kernels.sample(
+            shuffled(n, seed, integer("epoch", epoch, 0, MAX_SEED)), start, count, where
+        )
+    return _by_counters(kernels, n, seed, epoch, start, count, where)
+
+
+def _by_counters(
+    kernels: Any, n: int, seed: int, epoch: Any, start: Any, count: int | None, where: torch.device
+) -> Tensor:
+    """`permutation`, where `start` or `epoch` may be a tensor."""
     wraps = isinstance(start, Tensor) and count is not None
     start = _counter("start", start) if wraps else integer("start", start, 0, n)
     epoch = (

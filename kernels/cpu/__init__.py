@@ -34,7 +34,7 @@ def sample(order: Order, start: int, count: int, device: torch.device = HOST) ->
     """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     out = torch.empty(count, dtype=torch.int64, device=HOST)
     native.sample(_fields(order), start, count, out.data_ptr())
-    return out.to(device)
+    return out if device is HOST else out.to(device)
 
 
 def fill(

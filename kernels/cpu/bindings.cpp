@@ -202,6 +202,8 @@ NB_MODULE(_fastbatch_cpu, m) {
     run(count * 8, [&] { sample(order_of(order), start, count, at<i64>(out)); });
   });
 
+  m.def("keys", &keys_of);
+
   m.def("fill", [](const OrderFields& order, i64 start, i64 end, i64 batch_size, Address costs,
                    const std::vector<i64>& budgets) {
     std::vector<i64> bounds;

@@ -8,12 +8,14 @@
 namespace fastbatch {
 namespace {
 
-constexpr i64 kAhead = 4;  // samples; the hardware cannot guess where the next one starts
+constexpr i64 kAhead = 4;       // samples; the hardware cannot guess where the next one starts
+constexpr i64 kRowsAhead = 24;  // the same for short rows
 constexpr i64 kLine = 64;
 constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
 [[maybe_unused]] constexpr i64 kLongSpan = 1 << 16;
 
-inline void prefetch(const char* source, i64 bytes) {
+// Always inlined: GCC drops a call that does nothing but prefetch.
+FASTBATCH_INLINE void prefetch(const char* source, i64 bytes) {
   for (i64 at = 0; at < std::min(bytes, kPrefetchBytes); at += kLine) {
     FASTBATCH_PREFETCH(source + at);
   }
@@ -38,26 +40,27 @@ FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
   std::memcpy(to, from, bytes);
 }
 
-// With the size known, a row is a few moves, and the processor overlaps many rows by itself.
+// In pieces of 16 bytes: for a larger constant size, GCC may pick a slow `rep movs`.
 template <i64 kBytes>
-void gather_fixed(const Plan& plan, Part part, i64 stride, const char* source, char* out) {
-  const i64 *samples = plan.samples(), count = part.end;
-  for (i64 i = part.begin; i < count; ++i) {
-    std::memcpy(out + i * kBytes, source + samples[i] * stride, kBytes);
-  }
+inline void copy_fixed(char* to, const char* from) {
+  constexpr i64 kPiece = std::min<i64>(kBytes, 16);
+  char pieces[kBytes / kPiece][kPiece];
+  for (i64 k = 0; k < kBytes / kPiece; ++k) std::memcpy(pieces[k], from + k * kPiece, kPiece);
+  for (i64 k = 0; k < kBytes / kPiece; ++k) std::memcpy(to + k * kPiece, pieces[k], kPiece);
 }
 
-// Rows of kBytes to 2 * kBytes, as two moves that overlap.
+// Rows of kBytes to 2 * kBytes, as one move or two that overlap.
 template <i64 kBytes>
 void gather_short(const Plan& plan, Part part, i64 bytes, i64 stride, const char* source,
                   char* out) {
-  if (bytes == kBytes) return gather_fixed<kBytes>(plan, part, stride, source, out);
-  const i64 *samples = plan.samples(), count = part.end, tail = bytes - kBytes;
-  out += part.begin * bytes;
-  for (i64 i = part.begin; i < count; ++i, out += bytes) {
+  const i64 *samples = plan.samples(), tail = bytes - kBytes;
+  for (i64 i = part.begin; i < part.end; ++i) {
+    const char* later = source + samples[std::min(i + kRowsAhead, part.end - 1)] * stride;
+    FASTBATCH_PREFETCH(later);
+    if (kBytes >= 32) FASTBATCH_PREFETCH(later + bytes - 1);
     const char* row = source + samples[i] * stride;
-    std::memcpy(out, row, kBytes);
-    std::memcpy(out + tail, row + tail, kBytes);
+    copy_fixed<kBytes>(out + i * bytes, row);
+    if (tail) copy_fixed<kBytes>(out + i * bytes + tail, row + tail);
   }
 }
 

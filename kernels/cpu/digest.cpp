@@ -11,24 +11,16 @@ using u64 = std::uint64_t;
 constexpr i64 kBlockWords = 128;
 constexpr i64 kAheadBytes = 4096;
 
-// One step of SplitMix64.
-constexpr u64 mix(u64 x) {
-  x += 0x9E3779B97F4A7C15;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
 // Unrelated to each other: under keys in even steps, two labels moved apart would cancel out.
 constexpr auto kKeys = [] {
   std::array<u64, kBlockWords> keys{};
-  for (i64 i = 0; i < kBlockWords; ++i) keys[i] = mix(mix(i));
+  for (i64 i = 0; i < kBlockWords; ++i) keys[i] = split_mix(split_mix(i));
   return keys;
 }();
 
 FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
   u64 state = 0;
-  for (i64 words = size / 8; words > 0; words -= kBlockWords, state = mix(state)) {
+  for (i64 words = size / 8; words > 0; words -= kBlockWords, state = split_mix(state)) {
     const i64 count = std::min(words, kBlockWords);
     // Well ahead, and past the range's end: the next range mostly follows it.
     for (i64 at = 0; at < 8 * count; at += 64) FASTBATCH_PREFETCH(data + kAheadBytes + at);
@@ -42,7 +34,7 @@ FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
   }
   u64 tail = 0;
   for (i64 i = 0; i < size % 8; ++i) tail = tail << 8 | static_cast<unsigned char>(data[i]);
-  return state + mix(tail);
+  return state + split_mix(tail);
 }
 
 }  // namespace

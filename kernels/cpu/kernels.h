@@ -15,14 +15,26 @@
 
 #if defined(__GNUC__)
 #define FASTBATCH_PREFETCH(address) __builtin_prefetch(address)
+#define FASTBATCH_INLINE inline __attribute__((always_inline))
 #else
 #define FASTBATCH_PREFETCH(address) static_cast<void>(address)
+#define FASTBATCH_INLINE inline
 #endif
 
 namespace fastbatch {
 
 using i64 = std::int64_t;
 using u32 = std::uint32_t;
+
+constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15;
+
+// One step of SplitMix64.
+constexpr std::uint64_t split_mix(std::uint64_t x) {
+  x += kGolden;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
 
 // See kernels/order.py.
 struct Order {
@@ -33,6 +45,9 @@ struct Order {
   const i64* tickets;  // may be null
   i64 holders;
 };
+
+// The keys that `shuffled` of kernels/order.py defines.
+std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t epoch);
 
 void sample(const Order& order, i64 start, i64 count, i64* out);
 

@@ -33,22 +33,22 @@ FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
   for (int i = 0; i < count; ++i) values[i] = i64(high[i]) << bits | low[i];
 }
 
-void shuffle(const Order& order, i64* out, int walking) {
+void shuffle(const Order& order, i64* out, int count) {
   i64 values[kBlock];
-  int places[kBlock];
-  for (int i = 0; i < walking; ++i) {
-    places[i] = i;
-    values[i] = out[i];
+  int places[kBlock], walking = 0;
+  feistel(order, out, count);
+  for (int i = 0; i < count; ++i) {
+    places[walking] = i;
+    walking += out[i] >= order.n;
   }
   while (walking > 0) {
+    for (int i = 0; i < walking; ++i) values[i] = out[places[i]];
     feistel(order, values, walking);
     int kept = 0;
     for (int i = 0; i < walking; ++i) {
       out[places[i]] = values[i];
-      if (values[i] >= order.n) {
-        places[kept] = places[i];
-        values[kept++] = values[i];
-      }
+      places[kept] = places[i];
+      kept += values[i] >= order.n;
     }
     walking = kept;
   }
@@ -67,12 +67,19 @@ void find_holders(const Order& order, i64* values, int count) {
 
 }  // namespace
 
+std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t epoch) {
+  const std::uint64_t state = split_mix(split_mix(split_mix(seed) + epoch) + n);
+  std::array<u32, 8> keys;
+  for (std::size_t i = 0; i < keys.size(); ++i) keys[i] = u32(split_mix(state + i * kGolden) >> 32);
+  return keys;
+}
+
 void sample(const Order& order, i64 start, i64 count, i64* out) {
   for (i64 done = 0; done < count; done += kBlock) {
     const int size = int(std::min<i64>(kBlock, count - done));
     i64* values = out + done;
     for (int i = 0; i < size; ++i) values[i] = start + (done + i) * order.step;
-    values[size - 1] %= order.n;  // padding
+    if (values[size - 1] >= order.n) values[size - 1] %= order.n;  // padding
     if (order.radix) shuffle(order, values, size);
     if (order.tickets) find_holders(order, values, size);
   }
