@@ -22,7 +22,9 @@ EPOCH = "A shuffled epoch, in ms"
 
 
 def _moved(batch: Any, device: torch.device) -> Any:
-    return [t.to(device) for t in batch] if isinstance(batch, list) else batch.to(device)
+    if isinstance(batch, list):
+        return [tensor.to(device, non_blocking=True) for tensor in batch]
+    return batch.to(device, non_blocking=True)
 
 
 def _check(dataset: Any, ours: fastbatch.Loader, by_hand: peers.ByHand) -> None:
@@ -61,9 +63,11 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[o
     def stock(loader: Iterable[Any]) -> None:
         drain(loader if device.type == "cpu" else (_moved(batch, device) for batch in loader))
 
-    counts = sorted({0, min(os.cpu_count() or 1, 8)})
+    counts = [count for count in (0, 1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
     contenders: dict[str, Callable[[], None]] = {
-        str(count): functools.partial(stock, peers.stock_loader(dataset, size, count))
+        str(count): functools.partial(
+            stock, peers.stock_loader(dataset, size, count, device.type == "cuda")
+        )
         for count in counts
     }
     contenders |= {"hand": lambda: drain(by_hand.epoch(size)), "ours": lambda: drain(ours)}
@@ -76,6 +80,14 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[o
         else None
     )
     if other is not None:
+        indices = torch.tensor([5, 0, 9], device=device)
+        mine, theirs = ours.store.collate(indices), other(indices)
+        if dense:
+            torch.testing.assert_close(mine, list(theirs.values()))
+        else:
+            torch.testing.assert_close(
+                [mine.pos, mine.edge_index.T], [theirs.positions, theirs.neighbor_list]
+            )
         contenders["library"] = lambda: drain(
             map(other, torch.randperm(len(dataset), device=device).split(size))
         )
@@ -173,7 +185,14 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
             header,
             [_cloning(wanted["NCI1"], device, rounds)],
         )
-    header = ["Model", "Stock", "fastbatch", "Collated beforehand", "Over that", "Waiting"]
+    header = [
+        "Model",
+        "Stock, no workers",
+        "fastbatch",
+        "Collated beforehand",
+        "Over that",
+        "Waiting",
+    ]
     names = [
         name for name in ("NCI1", "letter", "generated graphs", "generated rows") if name in wanted
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,49 +25,40 @@ SMALL, LARGE = 2**21, 2**30  # bytes of a store: within the cache, and far beyon
 def _cell(
     name: str,
     ours: Callable[[Any], Any],
-    others: list[Any],
+    others: dict[str, Any],
     inputs: list[Any],
     nbytes: int,
     device: torch.device,
     rounds: int,
 ) -> list[object]:
-    """Time each on all `inputs`. The copy clones one buffer, from the cache if it fits."""
+    """Each run takes the next few `inputs`. The copy clones one buffer, which may stay cached."""
     buffer = torch.ones(nbytes, dtype=torch.uint8, device=device)
-    contenders = [ours, lambda _: buffer.clone(), *filter(None, others)]
+    present = {key: peer for key, peer in others.items() if peer is not None}
+    stream, count = itertools.cycle(inputs), max(min(2**24 // nbytes, 128), 2)
 
-    def each(function: Callable[[Any], Any]) -> None:
-        drain(map(function, inputs))
+    def some(function: Callable[[Any], Any]) -> None:
+        drain(map(function, itertools.islice(stream, count)))
 
-    times = race(
-        {str(i): functools.partial(each, f) for i, f in enumerate(contenders)}, device, rounds
+    contenders = {"ours": ours, "copy": lambda _: buffer.clone(), **present}
+    timings = race(
+        {key: functools.partial(some, f) for key, f in contenders.items()}, device, rounds
     )
-    mine, copy, *theirs = (timing.median / len(inputs) for timing in times.values())
-    speed = f"{nbytes / mine / 1e9:.3g}"
+    times = {key: timing.median / count for key, timing in timings.items()}
+    mine, best = times["ours"], min(present, key=times.__getitem__)
+    absent = "".join(f"; {key} is absent" for key in others if key not in present)
+    figures = f"{nbytes / 1e3:,.1f}", f"{mine * 1e6:,.1f}", f"{nbytes / mine / 1e9:.3g}"
     return [
         name,
-        f"{nbytes / 1e3:,.1f}",
-        f"{mine * 1e6:,.1f}",
-        speed,
-        f"{copy / mine:.0%}",
-        f"{min(theirs) / mine:.2f}x",
+        *figures,
+        f"{times['copy'] / mine:.0%}",
+        f"{times[best] / mine:.2f}x {best}{absent}",
     ]
 
 
-def _batches(store: fastbatch.Store, size: int, nbytes: int) -> list[Tensor]:
-    """Enough of them that a large store is not read from the cache."""
-    count = max(min(min(store.nbytes, LARGE // 8) // max(nbytes, 1), 1_024), 2)
-    weights = (
-        {"weights": torch.ones(len(store)), "num_samples": count * size}
-        if count * size > len(store)
-        else {}
-    )
-    options: dict[str, Any] = {"seed": 0, "drop_last": True, **weights}
-    return [
-        batch
-        for batch, _ in zip(
-            fastbatch.Sampler(store, size, True, **options), range(count), strict=False
-        )
-    ]
+def _batches(store: fastbatch.Store, size: int) -> list[Tensor]:
+    """So many that, in a large store, a row has left the cache before it comes again."""
+    count = max(min(len(store) // size, 200_000, 2**23 // size), 2)
+    return list(torch.randint(len(store), (count, size), device=store.device))
 
 
 def _shuffles(device: torch.device, rounds: int) -> Iterator[list[object]]:
@@ -77,27 +69,35 @@ def _shuffles(device: torch.device, rounds: int) -> Iterator[list[object]]:
                 return fastbatch.permutation(n, seed=0, epoch=epoch, device=device)
 
             stock = functools.partial(lambda n, _: torch.randperm(n, device=device), n)
-            yield _cell(name, ours, [stock], [0, 1], 8 * n, device, rounds)
+            yield _cell(name, ours, {"`randperm`": stock}, [0, 1], 8 * n, device, rounds)
 
 
 def _dense(device: torch.device, rounds: int, quick: bool) -> Iterator[list[object]]:
     cases = [(row, 1) for row in (4, 64, 1_024, 65_536)] + [(4, 8), (64, 8), (64, 32), (1_024, 8)]
     for total in (SMALL, LARGE // 8 if quick else LARGE):
-        pool = torch.ones(total // 4, device=device)
+        pool = torch.arange(total // 4, dtype=torch.int32, device=device)
         for row, fields in cases[1::2] if quick else cases:
             if not REPORT.wants(name := f"{fields} x {row:,} B rows, {total >> 20:,} MB store"):
                 continue
             columns = [part.view(-1, row // 4) for part in pool.chunk(fields)]
             store, size = fastbatch.pack(tuple(columns)), 256 if row < 65_536 else 32
-            if device.type == "cuda" and row >= 1_024:  # enough to be bound by the bandwidth
+            if (
+                device.type == "cuda" and row >= 1_024 and total > SMALL
+            ):  # enough to be bound by the bandwidth
                 size = 2**26 // (row * fields)
             by_hand = peers.ByHand(TensorDataset(*columns), device).collate
-            inputs = _batches(store, size, nbytes := size * row * fields)
+            inputs, nbytes, table = (
+                _batches(store, size),
+                size * row * fields,
+                peers.tensordict(columns),
+            )
+            if table is not None:
+                torch.testing.assert_close(list(table(inputs[0]).values()), by_hand(inputs[0]))
             torch.testing.assert_close(store.collate(inputs[0]), by_hand(inputs[0]))
             yield _cell(
                 name,
                 store.collate,
-                [by_hand, peers.tensordict(columns)],
+                {"`index_select`": by_hand, "TensorDict": table},
                 inputs,
                 nbytes,
                 device,
@@ -140,14 +140,23 @@ def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obj
         store, by_hand = fastbatch.pack(dataset, device=device), peers.ByHand(dataset, device)
         for size, name in names.items():
             nbytes = (104 * sum(sizes) // len(sizes) + 8) * size
-            inputs = _batches(store, size, nbytes)
+            # Graphs take indices from the host, so that planning is timed too.
+            inputs = [indices.cpu() for indices in _batches(store, size)]
             if len(sizes) == size:  # in order, so that each batch has its one huge graph
-                inputs = list(fastbatch.Sampler(store, size))[: len(inputs)]
+                inputs = list(torch.arange(len(store)).split(size))
             torch.testing.assert_close(
                 store.collate(inputs[0]).to_dict(), by_hand.collate(inputs[0])
             )
             if REPORT.wants(name):
-                yield _cell(name, store.collate, [by_hand.collate], inputs, nbytes, device, rounds)
+                yield _cell(
+                    name,
+                    store.collate,
+                    {"by hand": by_hand.collate},
+                    inputs,
+                    nbytes,
+                    device,
+                    rounds,
+                )
 
 
 def _threads(rounds: int) -> Iterator[list[object]]:
@@ -159,7 +168,7 @@ def _threads(rounds: int) -> Iterator[list[object]]:
         torch.set_num_threads(1)
 
     for size in (512, 4_096):
-        inputs = _batches(store, size, size * 4_096)
+        inputs = _batches(store, size)[:16]
         contenders = {str(count): functools.partial(collate, count, inputs) for count in (1, most)}
         times = [t.median / len(inputs) for t in race(contenders, store.device, rounds).values()]
         yield [

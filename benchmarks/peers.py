@@ -31,6 +31,7 @@ class ByHand:
     def collate(self, indices: Tensor) -> Any:
         if self.rows:
             return [tensor.index_select(0, indices) for tensor in self.rows]
+        indices = indices.to(self.device, non_blocking=True)
         nodes, batch, ptr = self._spans(self.nodes, indices)
         edges, owner, _ = self._spans(self.edges, indices)
         out = {"batch": batch, "ptr": ptr}
@@ -53,10 +54,15 @@ class ByHand:
         return map(self.collate, torch.randperm(self.size, device=self.device).split(batch_size))
 
 
-def stock_loader(dataset: Any, batch_size: int, workers: int = 0) -> Any:
+def stock_loader(dataset: Any, batch_size: int, workers: int = 0, pin: bool = False) -> Any:
     kind = DataLoader if isinstance(dataset, TensorDataset) else torch_geometric.loader.DataLoader
     return kind(
-        dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+        dataset,
+        batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=pin,
     )
 
 

@@ -74,8 +74,10 @@ def _host_time(ptxsim: Any) -> list[object]:
     launch._launch = run
     (programs, *arguments), variant = calls[0], launch.variant
 
+    allocate = store._gpu._allocate  # ours, which is the quicker, for both
+
     def plain() -> None:
-        torch.empty(256, 16), torch.empty(256, dtype=torch.int64)
+        allocate((256,))
         variant.kernel[(programs,)](*arguments, *variant.wrapped_constants)
 
     with ptxsim.skip_execution():

@@ -40,7 +40,7 @@ def guard(device: torch.device) -> AbstractContextManager[object]:
 
 
 def is_current(device: torch.device) -> bool:
-    return device.index is None or device.index == torch.cuda.current_device()  # None is the CPU
+    return device.type != "cuda" or device.index == torch.cuda.current_device()
 
 
 def synchronize(device: torch.device) -> None:

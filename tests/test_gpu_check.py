@@ -2,11 +2,19 @@ import os
 
 from scripts.gpu_check import GRACE_SECONDS, Step, run_all, steps
 
+# A shell's background job starts with Ctrl-C ignored.
+HANG = """
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try: time.sleep(60)
+finally: print(5 * 11)
+"""
+
 
 def test_a_failure_or_a_hang_hides_no_later_step(tmp_path):
     plan = [
         Step("Crash", 30, ["-c", "raise SystemExit(3)"]),
-        Step("Hang", 1, ["-c", "import time\ntry: time.sleep(60)\nfinally: print(5 * 11)"]),
+        Step("Hang", 1, ["-c", HANG]),
         Step("Last", 30, ["-c", "print(6 * 7)"]),
     ]
     report = tmp_path / "report.md"

@@ -83,3 +83,11 @@ def test_pinning_reaches_every_tensor(monkeypatch):
     monkeypatch.setattr("fastbatch.kernels.cuda.pin", torch.neg)
     loader = fastbatch.Loader((torch.ones(2), {"k": torch.ones(2)}), 2, pin_memory=True)
     assert_same(list(loader), [[-torch.ones(2), {"k": -torch.ones(2)}]])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_cannot_bake_a_batch_in():
+    batches = iter(fastbatch.Loader(torch.ones(9)))
+    next(batches)
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(lambda x: x + next(batches), torch.ones(1))

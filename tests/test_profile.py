@@ -55,3 +55,19 @@ def test_it_stands_in_for_the_loader(capsys):
     assert not capsys.readouterr().err
     with pytest.raises(TypeError, match="not int"):
         fastbatch.profile(3)
+
+
+def test_an_old_pass_leaves_the_figures_alone_and_settings_reach_the_loader(clock):
+    timed = fastbatch.profile(fastbatch.Loader(torch.arange(2)), quiet=True)
+    next(old := iter(timed))
+    timed.batch_transform = torch.neg
+    assert torch.cat(list(timed)).tolist() == [0, -1]
+    clock[0] += 9
+    old.close()
+    assert timed.elapsed == 0
+
+
+def test_a_dataloader_that_nobody_can_shard_now_is_warned_of(monkeypatch):
+    monkeypatch.setattr("fastbatch.loaders.profile.group_size", lambda: 2)
+    with pytest.warns(UserWarning, match="DistributedSampler"):
+        list(fastbatch.profile(torch.utils.data.DataLoader(range(3))))

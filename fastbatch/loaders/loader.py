@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
@@ -204,6 +205,8 @@ class Loader:
                 )
                 address = indices.data_ptr()
                 for at in range(0, total, size):
+                    if is_tracing():
+                        store.collate([])  # raises
                     batch = finish(
                         *collate(
                             address + 8 * at, size if at + size <= total else total - at, planned

@@ -9,11 +9,17 @@ from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+
+from ..arguments import warn
+from ..sampling.ranks import group_size
+
 T = TypeVar("T")
+_UNSHARDED = (RandomSampler, SequentialSampler)
 
 
 class Profile(Generic[T]):
-    """A loader, timed. The figures are of the latest pass, and in seconds."""
+    """A loader, timed. The figures are of the latest pass, and times are in seconds."""
 
     def __init__(self, loader: Iterable[T], quiet: bool) -> None:
         self.loader, self._quiet = loader, quiet
@@ -34,21 +40,48 @@ class Profile(Generic[T]):
         return max(self.waits, default=0.0)
 
     def __iter__(self) -> Iterator[T]:
+        self._check_ranks()
         asked = began = perf_counter()
-        self.waits, self.waited = array.array("d"), 0.0
+        self.waits = waits = array.array("d")
+        self.waited = waited = 0.0
         try:
             for batch in self.loader:
                 now = perf_counter()
-                self.waits.append(now - asked)
-                self.waited, self.elapsed = self.waited + now - asked, now - began
+                waits.append(now - asked)
+                waited += now - asked
+                if self.waits is waits:  # or a later pass has begun
+                    self.waited, self.elapsed = waited, now - began
                 yield batch
                 del batch
                 asked = perf_counter()
-            self.waited += perf_counter() - asked  # for the end, as when workers shut down
+            waited += perf_counter() - asked  # for the end, as when workers shut down
         finally:
-            self.elapsed = perf_counter() - began
-            if not self._quiet:
-                print(self, file=sys.stderr)
+            if self.waits is waits:
+                self.waited, self.elapsed = waited, perf_counter() - began
+                if not self._quiet:
+                    print(self, file=sys.stderr)
+
+    def _check_ranks(self) -> None:
+        loader, ranks = self.loader, group_size() or 1
+        if (
+            ranks > 1
+            and isinstance(loader, DataLoader)
+            and type(loader.sampler) in _UNSHARDED
+            and type(loader.batch_sampler) is BatchSampler
+        ):
+            warn(
+                f"Each of {ranks} ranks gets all of this DataLoader. Lightning cannot shard it "
+                "inside profile(), so give it a DistributedSampler, or profile on one rank."
+            )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("loader", "_quiet", "waits", "waited", "elapsed"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.loader, name, value)
 
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]

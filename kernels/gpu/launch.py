@@ -85,8 +85,12 @@ def _direct(
     stream, runtime = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
 
     def launch(programs: int, *arguments: Any) -> None:
-        hook = runtime.launch_enter_hook  # a profiler's, which the usual way calls
-        if getattr(hook, "calls", hook) or not cuda.is_current(device):
+        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # a profiler's
+        if (
+            getattr(enter, "calls", enter)
+            or getattr(leave, "calls", leave)
+            or not cuda.is_current(device)
+        ):
             return usual(programs, *arguments)
         run(
             programs,
