@@ -108,22 +108,32 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[o
     ]
 
 
-def _cloning(dataset: Any, device: torch.device, rounds: int) -> list[object]:
+def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
+    """No loader that gives new tensors can beat cloning batches that are finished."""
     loader = fastbatch.Loader(dataset, 128, shuffle=True, device=device)
     finished = [[t for t in batch.values() if torch.is_tensor(t)] for batch in loader]
+    stock = peers.stock_loader(dataset, 128)
 
     def clone(batches: list[list[torch.Tensor]]) -> None:
         drain([tensor.clone() for tensor in batch] for batch in batches)
 
     contenders = {
+        "stock": lambda: drain(stock),
         "ours": lambda: drain(loader),
         "each": lambda: clone(finished),
-        "one": lambda: clone(finished[:1] * round(len(dataset) / 128)),
+        "one": lambda: clone(finished[:1] * len(finished)),
     }
-    times = race(contenders, device, rounds)
+    times = race(contenders, device, rounds // 2 + 1)
+    ours, each = times["ours"].median, times["each"].median
+    ratios = f"{ours / each:.2f}x", f"{ours / times['one'].median:.2f}x"
+    megabytes = sum(tensor.nbytes for batch in finished for tensor in batch) / 1e6
     return [
-        *times.values(),
-        *(f"{times['ours'].median / times[k].median:.2f}x" for k in ("each", "one")),
+        name,
+        f"{megabytes:.1f}",
+        times["ours"],
+        times["each"],
+        *ratios,
+        f"{times['stock'].median / each:.0f}x",
     ]
 
 
@@ -178,13 +188,20 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
             ["Sets", "Geometric mean on stock"],
             [[len(gains), f"{statistics.geometric_mean(gains):.0f}x"]],
         )
-    if "NCI1" in wanted:
-        header = ["fastbatch", "Cloning each", "Cloning one again and again", "On each", "On one"]
-        print_table(
-            "An epoch of NCI1 against cloning finished batches, in ms",
-            header,
-            [_cloning(wanted["NCI1"], device, rounds)],
-        )
+    header = [
+        "Dataset",
+        "MB",
+        "fastbatch",
+        "Cloning each",
+        "Ours over that",
+        "Over cloning one, cached",
+        "Cloning each, on stock",
+    ]
+    print_table(
+        "An epoch against cloning finished batches, in ms",
+        header,
+        (_cloning(name, wanted[name], device, rounds) for name in graph_sets),
+    )
     header = [
         "Model",
         "Stock, no workers",

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import gc
 import json
+import multiprocessing
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -71,6 +73,13 @@ def resident_bytes(name: str = "VmRSS") -> float:
     status = Path("/proc/self/status")
     found = re.findall(rf"{name}:\s*(\d+)", status.read_text()) if status.exists() else []
     return 1024 * float(found[0] if found else "nan")
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For figures of memory: in this process, the holes that other benchmarks left would count."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, (torch.get_num_threads(),)) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def peak_extra_bytes(run: Callable[[], Any]) -> int | None:

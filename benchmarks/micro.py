@@ -167,7 +167,7 @@ def _threads(rounds: int) -> Iterator[list[object]]:
         drain(map(store.collate, inputs))
         torch.set_num_threads(1)
 
-    for size in (512, 4_096):
+    for size in (1_024, 4_096):
         inputs = _batches(store, size)[:16]
         contenders = {str(count): functools.partial(collate, count, inputs) for count in (1, most)}
         times = [t.median / len(inputs) for t in race(contenders, store.device, rounds).values()]

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 import fastbatch
-from benchmarks.measure import peak_extra_bytes, print_table, race, resident_bytes
+from benchmarks.measure import in_new_process, peak_extra_bytes, print_table, race, resident_bytes
 from examples.data import random_rows
 
 CPU = torch.device("cpu")
@@ -22,6 +22,12 @@ BILLIONS = range(3_500_000_000)
 
 def _exhaust(items: Iterable[int]) -> None:
     collections.deque(items, 0)
+
+
+def _peak(count: int) -> int | None:
+    return peak_extra_bytes(
+        lambda: _exhaust(itertools.islice(fastbatch.RandomSampler(BILLIONS), count))
+    )
 
 
 def _random_sampler(items: int, rounds: int) -> None:
@@ -35,11 +41,8 @@ def _random_sampler(items: int, rounds: int) -> None:
     def start() -> int:
         return next(iter(fastbatch.RandomSampler(BILLIONS)))
 
-    def long_run() -> None:
-        _exhaust(itertools.islice(fastbatch.RandomSampler(BILLIONS), 10 * items))
-
     times = race({"start": start, "resume": resume}, CPU, rounds)
-    peak = peak_extra_bytes(long_run)
+    peak = in_new_process(_peak, 10 * items)
     passes = {
         "torch": lambda: _exhaust(RandomSampler(range(items))),
         "ours": lambda: _exhaust(fastbatch.RandomSampler(range(items))),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import fastbatch
-from benchmarks.measure import peak_extra_bytes, print_table, race, resident_bytes
+from benchmarks.measure import in_new_process, peak_extra_bytes, print_table, race, resident_bytes
 from examples.data import random_graphs
 
 ROW = 1_024  # float32 values
@@ -111,7 +111,7 @@ def run(device: torch.device, quick: bool) -> None:
         print_table(
             f"Peak host memory over {count} shards of {rows * ROW * 4 / 1e6:.0f} MB, in shards",
             ["Shards", "Epoch 1", "Epoch 2", "Epoch 3"],
-            [_memory(kind, loader, rows) for kind, loader in loaders.items()],
+            [in_new_process(_memory, kind, loader, rows) for kind, loader in loaders.items()],
         )
         print_table(
             "A saved store of graphs with names: opening it and the first batch",

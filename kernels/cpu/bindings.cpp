@@ -36,7 +36,7 @@ constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
 // What a thread must move to pay for its start.
-constexpr i64 kThreadBytes = 1 << 20;
+constexpr i64 kThreadBytes = 1 << 21;
 
 template <class T>
 T* at(Address address) {

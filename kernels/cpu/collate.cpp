@@ -15,8 +15,8 @@ constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follow
 [[maybe_unused]] constexpr i64 kLongSpan = 1 << 16;
 
 // Always inlined: GCC drops a call that does nothing but prefetch.
-FASTBATCH_INLINE void prefetch(const char* source, i64 bytes) {
-  for (i64 at = 0; at < std::min(bytes, kPrefetchBytes); at += kLine) {
+FASTBATCH_INLINE void prefetch(const char* source, i64 bytes, i64 most = kPrefetchBytes) {
+  for (i64 at = 0; at < std::min(bytes, most); at += kLine) {
     FASTBATCH_PREFETCH(source + at);
   }
 }
@@ -82,7 +82,9 @@ void gather(const Plan& plan, Part part, const Column& column, const char* sourc
   }
   const i64 *samples = plan.samples(), count = part.end;
   for (i64 i = part.begin; i < count; ++i) {
-    if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes);
+    // A conversion reads too slowly for the hardware to fetch far enough ahead.
+    const i64 most = column.convert ? 64 * kLine : kPrefetchBytes;
+    if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes, most);
     move_rows(column, source + samples[i] * stride, out + i * column.out_row_bytes, 1);
   }
 }
