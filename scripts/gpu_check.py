@@ -123,7 +123,7 @@ def main() -> int:
         environment["PYTHONPATH"] = os.pathsep.join(paths)
         plan = steps(site, "cuda" if on_gpu else "cpu")
         if not on_gpu:  # Triton's interpreter is slow
-            plan = [step._replace(seconds=5 * step.seconds) for step in plan]
+            plan = [step._replace(seconds=10 * step.seconds) for step in plan]
         head = f"# gpu-check {title}\n\n{machine.strip()}"
         return 0 if run_all(plan, report, head, environment) else 1
 
