@@ -278,7 +278,7 @@ def _pad(
 ) -> None:
     """Give the last slot those of the items `at` that are past the samples' own."""
     out, width, items, part, slot = column[2], column[3], ragged[1], ragged[2], batch[3] - 1
-    values = tl.zeros([G.tile, G.words], G.out_word)
+    values = tl.full([G.tile, G.words], 0, G.out_word)  # Triton 3.6 cannot pass these to tl.zeros
     if G.kind == _BATCH:
         values += slot
     if G.lanes > 0:
