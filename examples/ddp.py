@@ -18,10 +18,7 @@ from examples.data import random_graphs
 from examples.models import GIN
 
 
-def main(checkpoint: Path, epochs: int) -> None:
-    if torch.cuda.is_available():  # first: device="auto" is the current GPU
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+def train(checkpoint: Path, epochs: int) -> None:
     graphs = random_graphs(2_001)
     loader = fastbatch.Loader(graphs, 64, shuffle=True, distributed=True, device="auto")
     model = torch.nn.parallel.DistributedDataParallel(GIN(16, 2).to(loader.store.device))
@@ -45,11 +42,17 @@ def main(checkpoint: Path, epochs: int) -> None:
                 partial.replace(checkpoint)
                 position = loader.state_dict()["position"]
                 print(f"Epoch {epoch}, sample {position}: loss {loss.item():.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", type=Path, required=True)
     parser.add_argument("--epochs", type=int, default=3)
-    main(**vars(parser.parse_args()))
+    options = parser.parse_args()
+    if torch.cuda.is_available():  # first: device="auto" is the current GPU
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    train(options.checkpoint, options.epochs)
+    # With the model gone and the ranks idle: a group that a DDP model outlives can hang at exit.
+    dist.barrier()
+    dist.destroy_process_group()
