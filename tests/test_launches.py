@@ -1,5 +1,7 @@
 """What the compiled kernels do, counted by ptxsim."""
 
+from types import SimpleNamespace
+
 import pytest
 import schemas
 import torch
@@ -110,13 +112,13 @@ def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
 def test_a_launcher_that_triton_no_longer_fits_falls_back(ptxsim, monkeypatch, broken):
     from fastbatch.kernels.gpu import launch
 
-    if broken:  # as if the C launcher had gained an argument
-        direct = launch._direct
-        monkeypatch.setattr(
-            launch,
-            "_direct",
-            lambda kernel, constants, *rest: direct(kernel, (*constants, 0), *rest),
-        )
+    def outdated(kernel, *rest, direct=launch._direct):
+        """As if the C launcher had come to take one more argument before the stream."""
+        parts = {name: getattr(kernel, name) for name in ("function", "packed_metadata")}
+        return direct(SimpleNamespace(run=lambda _, *others: kernel.run(*others), **parts), *rest)
+
+    if broken:
+        monkeypatch.setattr(launch, "_direct", outdated)
     store = fastbatch.pack(torch.arange(9), backend="triton")
     assert ("_direct" in store._gpu._launches[0]._launch.__qualname__) != broken
     assert store.collate(torch.tensor([4, 2])).tolist() == [4, 2]
