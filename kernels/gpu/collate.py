@@ -361,11 +361,12 @@ def collate_kernel(
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
     batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64), flag_ptr
     tile = tl.program_id(0).to(tl.int64)
-    tiles = tl.cast(0, tl.int64)
-    if PLANNED or len(GROUPS) == 0:
-        tiles = tl.cdiv(count, CHECK_TILE)
-        if tile < tiles:
-            _check(indices, batch, flag_ptr, tile, PLANNED)
+    # Where a gather checks the indices, this is 0 tiles. Were that known when compiling, LLVM
+    # would read the arguments through computed addresses, which ptxsim cannot follow.
+    unchecked = count if PLANNED or len(GROUPS) == 0 else tl.maximum(batch[5] - count, 0)
+    tiles = tl.cdiv(unchecked, CHECK_TILE)
+    if tile < tiles:
+        _check(indices, batch, flag_ptr, tile, PLANNED)
     for g in tl.static_range(len(GROUPS)):
         tile -= tiles
         tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])
