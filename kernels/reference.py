@@ -8,7 +8,7 @@ from torch import Tensor
 from .order import Order
 from .table import DENSE, NO_SAMPLE, Column, Kind, Table
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LOW_32 = 2**32 - 1
 
 
@@ -51,7 +51,7 @@ def resolve(indices: Tensor, size: int) -> Tensor:
 
 def as_words(data: Tensor) -> Tensor:
     """View `data` as integers of its size: torch cannot index or copy every dtype as itself."""
-    return data.view(_WORDS.get(data.element_size(), data.dtype))
+    return data.view(WORDS.get(data.element_size(), data.dtype))
 
 
 def select(data: Tensor, dim: int, rows: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import memory
 from ..kernels.cpu import HOST
+from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind
 from ..packing.cutting import Packed
 from ..packing.nodes import Role, referred
@@ -28,7 +29,6 @@ _NATIVE = {
     *(torch.uint16, torch.uint32, torch.uint64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Buffer(NamedTuple):
@@ -110,7 +110,7 @@ class Layout:
     def _add_bytes(
         self, name: str, address: int, nbytes: int, like: Tensor, shape: Sequence[int] | None
     ) -> str:
-        dtype = like.dtype if like.dtype in _NATIVE else _WORDS[min(like.element_size(), 8)]
+        dtype = like.dtype if like.dtype in _NATIVE else WORDS[min(like.element_size(), 8)]
         if shape is None or dtype != like.dtype:
             shape = [nbytes // dtype.itemsize]
         self._buffers[name] = _Buffer(address, nbytes, dtype, list(shape), like)

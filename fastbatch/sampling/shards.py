@@ -13,7 +13,7 @@ from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
 from . import spans
 from .epochs import STATE_FORMAT, Epochs, State, check_state
-from .permutation import branch
+from .permutation import MAX_SEED, branch
 from .ranks import MAX_RANKS, Ranks
 from .share import Share, Uneven, as_uneven
 from .spans import Place, Run, Spans
@@ -206,7 +206,7 @@ class ShardSampler:
     def _run(self, state: Mapping[str, Any]) -> Run:
         assert self.lengths is not None
         seed, epoch = (
-            integer(f"The state's {k}", state[k], 0, 2**64 - 1) for k in ("seed", "epoch")
+            integer(f"The state's {k}", state[k], 0, MAX_SEED) for k in ("seed", "epoch")
         )
         return Run([self.lengths[shard] for shard in self._turns(seed, epoch)])
 
