@@ -89,6 +89,8 @@ def _code(column: Column, moments: int) -> Group:
             size // data.element_size(),
         )
         tile = min(512, 2048 // words)
+    if column.level == DENSE:  # each item has its own index and address, which fill the registers
+        tile = min(tile, 512)
     # A stacked row is as long as a sample, which all the data bound.
     longest = max(len(data), column.capacity or 0) if column.kind == Kind.STACK else 1
     return Group(
