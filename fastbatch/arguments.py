@@ -53,7 +53,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def as_device(device: Device) -> torch.device:
     """Resolve "auto", and name the index, so that equal devices compare equal."""
-    if device == "cpu":
+    if device in ("cpu", HOST):
         return HOST
     if device == "auto":
         return cuda.current_device() if cuda.available() else HOST

@@ -17,7 +17,7 @@ from . import backends, memory, ops, twins
 from .arguments import Device, Indices, as_device, as_indices, integer
 from .kernels import cpu, cuda, reference
 from .kernels.order import Order
-from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table
+from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table, dtype_name
 from .packing import cutting, overflow
 from .packing.recipe import Context, Recipe, assembler
 from .padding.batches import padded_objects
@@ -187,8 +187,7 @@ class Store:
     def __repr__(self) -> str:
         head = f"{len(self):,} samples, {self.nbytes:,} bytes, {self.device}, {self.backend!r}"
         lines = [
-            f"  {c.name}: {str(c.data.dtype).removeprefix('torch.')}{list(c.data.shape)}, "
-            f"{c.data.nbytes:,} bytes"
+            f"  {c.name}: {dtype_name(c.data.dtype)}{list(c.data.shape)}, {c.data.nbytes:,} bytes"
             for c in self._table.columns
             if c.has_data
         ]
@@ -317,7 +316,7 @@ class Store:
         return kernel.collate(indices.cpu())
 
     def _finish(self, outputs: list[Tensor], plan: Plan | None) -> Any:
-        if self._safe_size is not None and plan is not None and plan.totals[-1] > self._safe_size:
+        if self._safe_size is not None and plan is not None and plan.slots > self._safe_size:
             overflow.check(self._recipe.limits, plan)
         return self._assemble(outputs, plan)
 

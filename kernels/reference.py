@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -86,17 +89,21 @@ class Plan:
         self.rows = rows if table.selection is None else table.selection[rows]
         self.sources = table.offsets[self.rows].T
         self.sizes = table.offsets[self.rows + 1].T - self.sources
-        self.totals = [*self.sizes.sum(1).tolist(), table.slots or len(rows)]
+        self.slots = table.slots or len(rows)
+        self.totals = [*self.sizes.sum(1).tolist(), self.slots]
 
     def samples(self) -> list[int]:
         return self.rows.tolist()
 
+    def take(self, values: Sequence[Any]) -> list[Any]:
+        return [values[i] for i in self.samples()]
+
     def counts(self, level: int) -> list[int]:
-        return self.sizes[level].tolist() + [0] * (self.totals[DENSE] - len(self.rows))
+        return self.sizes[level].tolist() + [0] * (self.slots - len(self.rows))
 
     def words(self, indices: Tensor) -> Tensor:
         """The padded plan of kernels/cpu/kernels.h."""
-        real, slots = len(indices), self.totals[DENSE]
+        real, slots = len(indices), self.slots
         words = indices.new_zeros(2 + 2 * len(self.sizes), slots + 1)
         words[0, :real], words[0, slots] = indices, real
         words[1, :real], words[1, real:] = self.rows, NO_SAMPLE

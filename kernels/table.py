@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,10 @@ from torch import Tensor
 DENSE = -1  # the level "one row a sample", which needs no offsets
 FIXED = -2  # in `Table.shape`
 NO_SAMPLE = -(2**62) - 1  # in the padding of a plan: out of any table's range
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Kind(enum.IntEnum):
@@ -139,8 +143,15 @@ class Plan(Protocol):
     def totals(self) -> Sequence[int]:
         """The batch's rows on each level; then, so that `DENSE` indexes it, its slots."""
 
+    @property
+    def slots(self) -> int:
+        """The batch's samples, padding included."""
+
     def samples(self) -> list[int]:
         """The table's samples that the indices stand for, without padding."""
+
+    def take(self, values: Sequence[Any]) -> list[Any]:
+        """The items of `values` at `samples()`."""
 
     def counts(self, level: int) -> list[int]:
         """Each sample's rows on `level`."""

@@ -28,7 +28,9 @@ def test_sizes_just_past_a_power_of_two_are_bijections(n):
     assert torch.equal(fastbatch.permutation(n, seed=1).sort().values, torch.arange(n))
 
 
-@pytest.mark.parametrize("n", [1, 2, 7, 255, 256, 257, 2000, 65_537, 2**32 + 1, 2**61 + 1, 2**62])
+@pytest.mark.parametrize(
+    "n", [1, 2, 7, 255, 256, 257, 2000, 65_537, 2**32, 2**32 + 1, 2**61 + 1, 2**62]
+)
 def test_every_backend_gives_one_order(target, n):
     count = min(n, 300 if is_interpreted(target) else 70_000)
     options = {"seed": 2**64 - 1, "epoch": 2**63, "start": n - count}

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from .. import memory
 from ..kernels.cpu import HOST
+from ..kernels.table import dtype_name
 from ..packing.objects import copy_mapping
 from . import classes
 
 DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
+    dtype_name(dtype): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
@@ -34,10 +35,6 @@ _LAYOUTS = {
     str(layout): layout
     for layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def raw(address: int, size: int) -> memoryview:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import memory
 from ..kernels.cpu import HOST
 from ..kernels.reference import WORDS
-from ..kernels.table import DENSE, Column, Kind
+from ..kernels.table import DENSE, Column, Kind, dtype_name
 from ..packing.cutting import Packed
 from ..packing.nodes import Role, referred
 from ..packing.recipe import Recipe
@@ -79,7 +79,7 @@ class Layout:
         }
         specs = {
             name: library.TensorSpec(
-                dtype=values.dtype_name(b.dtype),
+                dtype=dtype_name(b.dtype),
                 shape=b.shape,
                 data_ptr=b.address,
                 data_len=b.nbytes,
@@ -131,7 +131,7 @@ class Layout:
             }
             if column.convert is not None:
                 dtype, moments = column.convert
-                entry["convert"] = values.dtype_name(dtype)
+                entry["convert"] = dtype_name(dtype)
                 entry["moments"] = None if moments is None else self._add(f"moments.{i}", moments)
             if column.dtype == torch.int32 and column.kind == Kind.PTR:
                 entry["dtype"] = "int32"
@@ -142,7 +142,7 @@ class Layout:
                 buffer, offset, stride = places[view]
                 entry |= {
                     "buffer": buffer,
-                    "dtype": values.dtype_name(data.dtype),
+                    "dtype": dtype_name(data.dtype),
                     "shape": list(data.shape),
                 }
                 if column.level == DENSE:
@@ -179,4 +179,4 @@ class Layout:
 
     def _limit(self, i: int, limit: dict[str, Any]) -> Header:
         ends = {end: self._add(f"limit.{i}.{end}", limit[end].cpu()) for end in ("lows", "highs")}
-        return {**limit, **ends, "dtype": values.dtype_name(limit["dtype"])}
+        return {**limit, **ends, "dtype": dtype_name(limit["dtype"])}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from torch.utils.data import SequentialSampler
 from ..arguments import warn
 from ..kernels import cpu, cuda
 from ..packing.pack import pack
-from ..padding.budget import Most, limits_of
+from ..padding.budget import Limit, Most, limits_of
 from ..padding.layout import Room
 from ..sampling.budgets import BudgetSampler
-from ..sampling.chunks import CHUNK_INDICES
+from ..sampling.chunks import chunks
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
@@ -96,9 +96,12 @@ class Loader:
         self.batch_transform = batch_transform
         self.dataset, self.generator, self.pin_memory = data_or_store, generator, bool(pin_memory)
         self.store = pack(data_or_store, **pack_options)
-        self.sampler: Any
-        self.batch_sampler: Any = None
-        self._foreign: ForeignOrder | None = None
+        budgeted = max_nodes is not None or max_edges is not None
+        limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
+        if limits and batch_size == 1:
+            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
+        # Only Triton reads indices on the device, and only where the host need not plan them.
+        self._on_device = self.store.backend == "triton" and not pad and not limits
         ordering: dict[str, Any] = {
             "seed": seed,
             "rank": rank,
@@ -106,21 +109,11 @@ class Loader:
             "weights": weights,
             "num_samples": num_samples,
         }
-        budgeted = max_nodes is not None or max_edges is not None
-        limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
-        if limits and batch_size == 1:
-            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
-        # Only Triton reads indices on the device, and only where the host need not plan them.
-        self._on_device = self.store.backend == "triton" and not pad and not limits
-        self._shapes: tuple[int, dict[Room, int]] | None = None
+        self.sampler: Any
+        self.batch_sampler: Any = None
+        self._foreign: ForeignOrder | None = None
         if sampler is None and batch_sampler is None:
-            random = shuffle or weights is not None
-            make: Any = Sampler if random else _InOrder
-            if limits:
-                make = functools.partial(
-                    BudgetSampler if random else _InOrderUnderBudget, limits=limits
-                )
-            self.sampler = make(
+            self.sampler = _sampler_maker(bool(shuffle) or weights is not None, limits)(
                 self.store,
                 batch_size,
                 bool(shuffle),
@@ -133,27 +126,14 @@ class Loader:
             )
         else:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
-            ordering.update(max_nodes=max_nodes, max_edges=max_edges)
-            if clashes := [f"{name}=" for name, value in ordering.items() if value is not None]:
-                raise ValueError(
-                    f"A sampler decides the order, so it excludes {', '.join(clashes)}."
-                )
+            _refuse_beside_a_sampler(**ordering, max_nodes=max_nodes, max_edges=max_edges)
             self._foreign = ForeignOrder.of(
                 len(self.store), sampler, batch_sampler, batch_size, drop_last, distributed
             )
             self.sampler, self.batch_sampler = self._foreign.source, self._foreign.batches
+        self._shapes: tuple[int, dict[Room, int]] | None = None
         if pad:
-            if self.batch_size is None:
-                raise ValueError("pad=True needs a batch sampler that has a batch_size.")
-            layout, repeats = (
-                self.store._padders.layout,
-                weights is not None or self._foreign is not None,
-            )
-            self._shapes = (
-                self.batch_size + layout.dummy,
-                layout.capacities(self.batch_size, limits, repeats),
-            )
-            self._maker()  # compiles now, and raises now
+            self._start_padding(limits, repeats=weights is not None or self._foreign is not None)
 
     @property
     def batch_size(self) -> int | None:
@@ -187,31 +167,30 @@ class Loader:
         )
         return self._direct() if direct else self._general()
 
+    def _start_padding(self, limits: Sequence[Limit], repeats: bool) -> None:
+        """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
+        size, layout = self.batch_size, self.store._padders.layout
+        if size is None:
+            raise ValueError("pad=True needs a batch sampler that has a batch_size.")
+        self._shapes = size + layout.dummy, layout.capacities(size, limits, repeats)
+        self._maker()  # compiles now, and raises now
+
     def _direct(self) -> Iterator[Any]:
         """The C++ kernel reads each batch's indices where they were made: they need no tensor."""
         store: Any = self.store
-        collate, planned, transform = (
-            store._collator.collate_at,
-            store._planned,
-            self.batch_transform,
-        )
+        collate, planned = store._collator.collate_at, store._planned
         finish = store._assemble if store._safe_size is None else store._finish
+        transform = self.batch_transform
         for share, order, start, count in self.sampler._runs():
             size = share.batch_size
-            step = size * max(CHUNK_INDICES // size, 1)
-            for made in range(0, count, step):
-                indices = cpu.sample(
-                    order, start + made * order.step, total := min(step, count - made)
-                )
+            for first, length in chunks(order, start, count, size):
+                indices = cpu.sample(order, first, length)
                 address = indices.data_ptr()
-                for at in range(0, total, size):
+                for at in range(0, length, size):
                     if is_tracing():
                         store.collate([])  # raises
-                    batch = finish(
-                        *collate(
-                            address + 8 * at, size if at + size <= total else total - at, planned
-                        )
-                    )
+                    here = size if at + size <= length else length - at
+                    batch = finish(*collate(address + 8 * at, here, planned))
                     if transform is not None:
                         batch = transform(batch)
                     share.done += 1
@@ -250,6 +229,17 @@ class Loader:
                 store._collate if padder is None else padder.collate, finish=cuda.pin
             )
         return collate if transform is None else lambda indices: transform(collate(indices))
+
+
+def _sampler_maker(random: bool, limits: Sequence[Limit]) -> Callable[..., Sampler]:
+    if limits:
+        return functools.partial(BudgetSampler if random else _InOrderUnderBudget, limits=limits)
+    return Sampler if random else _InOrder
+
+
+def _refuse_beside_a_sampler(**options: object) -> None:
+    if clashes := [f"{name}=" for name, value in options.items() if value is not None]:
+        raise ValueError(f"A sampler decides the order, so it excludes {', '.join(clashes)}.")
 
 
 def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:

@@ -121,6 +121,7 @@ class ForeignOrder:
                 "exactly."
             )
         self._epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
+        # Both, unlike set_epoch: the epoch that was saved may have been set on either.
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self._epochs.next)

@@ -80,8 +80,10 @@ def _column(node: Node, context: Context) -> Assemble:
 def _objects(node: Node, context: Context) -> Assemble:
     values, container = context.objects[node["values"]], tuple if node["tuple"] else list
     if node["mutable"]:
-        return lambda outputs, plan: container([snapshot(values[i]) for i in plan.samples()])
-    return lambda outputs, plan: container(map(values.__getitem__, plan.samples()))
+        return lambda outputs, plan: container(map(snapshot, plan.take(values)))
+    if node["tuple"]:
+        return lambda outputs, plan: tuple(plan.take(values))
+    return lambda outputs, plan: plan.take(values)
 
 
 def _items(nodes: list[Node], context: Context) -> Assemble:
@@ -149,7 +151,7 @@ def _counts(node: Node, context: Context) -> Assemble:
 def starts_of(plan: Any, level: int) -> list[int]:
     """Where each sample starts in the batch on `level`, and the total."""
     if level == DENSE:
-        return list(range(plan.totals[DENSE] + 1))
+        return list(range(plan.slots + 1))
     return [0, *itertools.accumulate(plan.counts(level))]
 
 
@@ -162,7 +164,7 @@ def _shifts(node: Node, context: Context) -> Assemble:
     levels, shape, dtype = node["levels"], node["shape"], getattr(torch, node["dtype"])
 
     def shifts(outputs: list[Tensor], plan: Any) -> Tensor:
-        out = torch.zeros(plan.totals[DENSE], *shape, dtype=dtype, device=HOST)
+        out = torch.zeros(plan.slots, *shape, dtype=dtype, device=HOST)
         for lane, level in enumerate(levels if out.numel() else ()):
             out.view(len(out), -1)[:, lane] = out.new_tensor(starts_of(plan, level)[:-1])
         return out

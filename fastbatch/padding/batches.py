@@ -66,7 +66,7 @@ def padded_objects(node: Node, context: Context) -> Assemble:
 
     def objects(outputs: list[Tensor], plan: Any) -> Any:
         items = real(outputs, plan)
-        return items + type(items)([blank] * (plan.totals[-1] - len(items)))
+        return items + type(items)([blank] * (plan.slots - len(items)))
 
     return objects
 

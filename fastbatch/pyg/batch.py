@@ -78,7 +78,7 @@ def assembler(node: Node, context: Context) -> Assemble:
 
     def assemble(outputs: list[Tensor], plan: Any) -> Any:
         state = top(outputs, plan)
-        state["_num_graphs"], state["_recipe"] = plan.totals[-1], (slices, increments, plan)
+        state["_num_graphs"], state["_recipe"] = plan.slots, (slices, increments, plan)
         if not typed:
             return make(state, {})
         others = {key: part(outputs, plan) for key, part in zip(keys[1:], typed, strict=True)}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import cpu
-from ..kernels.table import Column
+from ..kernels.table import Column, dtype_name
 from ..packing import overflow
 from ..packing.builder import Builder
 from ..packing.recipe import Node
@@ -23,7 +23,7 @@ def shifted(
     Returns the column, and the node for its entry in a batch's `_inc_dict`.
     """
     name, shape = column.name, list(increments.shape[1:])
-    node = {**NO_SHIFTS, "shape": shape, "dtype": str(increments.dtype).removeprefix("torch.")}
+    node = {**NO_SHIFTS, "shape": shape, "dtype": dtype_name(increments.dtype)}
     written, column = column, _as_edges(column, offsets) if key == "edge_index" else column
     if column is not written:
         builder.mends(

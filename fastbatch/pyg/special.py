@@ -70,7 +70,7 @@ def _index(node: Node, context: Context) -> Assemble:
     levels = node["levels"]
 
     def assemble(outputs: list[Tensor], plan: Any) -> Any:
-        facts: list[Any] = [Facts._make(known[i]) for i in plan.samples()]
+        facts: list[Any] = list(map(Facts._make, plan.take(known)))
         shifts = [[0] * len(facts) if at is None else starts_of(plan, at)[:-1] for at in levels]
         sizes: list[list[Any]] = [
             [

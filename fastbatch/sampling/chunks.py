@@ -17,6 +17,13 @@ CHUNK_INDICES = 16_384
 _CHUNK_BATCHES = 128
 
 
+def chunks(order: Order, start: int, count: int, batch_size: int) -> Iterator[tuple[int, int]]:
+    """Cut a run into chunks of whole batches, each as its start and its count."""
+    step = batch_size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // batch_size))
+    for made in range(0, count, step):
+        yield start + made * order.step, min(step, count - made)
+
+
 class Chunker:
     """Makes indices on `device`, with their plans if `store` is there and uses such."""
 
@@ -34,11 +41,8 @@ class Chunker:
         Indices that only host kernels will see need not be `twinned`.
         """
         size = min(batch_size, count)
-        step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
-        for made in range(0, count, step):
-            chunk, batches = self._chunk(
-                order, start + made * order.step, min(step, count - made), size
-            )
+        for first, length in chunks(order, start, count, size):
+            chunk, batches = self._chunk(order, first, length, size)
             yield _with_twins(chunk, batches) if twinned else batches
 
     @torch.inference_mode(False)  # inference tensors have no version to show an edit by

@@ -6,6 +6,7 @@ implies, moves a storage under all its tensors.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +31,22 @@ _CONVERTED = (*NUMBERS, torch.uint16, torch.uint32, torch.float16, torch.bfloat1
 HOST = torch.device("cpu")
 
 
+def _empty(
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device = HOST,
+) -> Tensor:
+    return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+
+# What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
+_empty_on_host = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", _empty)
+
+
 def sample(order: Order, start: int, count: int, device: torch.device = HOST) -> Tensor:
     """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
-    out = torch.empty(count, dtype=torch.int64, device=HOST)
+    out = _empty_on_host((count,), (1,), torch.int64)
     native.sample(_fields(order), start, count, out.data_ptr())
     return out if device is HOST else out.to(device)
 
@@ -89,17 +103,12 @@ def planner(table: Table) -> Callable[[Tensor], Any]:
 
 def allocator(table: Table) -> Any:
     """Return what makes a batch's uninitialized tensors: `.allocate(extents)`."""
-    # What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
-    quick = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", None)
     device = table.device
-
-    def empty(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-
+    empty = _empty_on_host if device.type == "cpu" else functools.partial(_empty, device=device)
     outputs = [(column.dtype, table.shape(column)) for column in table.columns]
     if table.keeps_plan:
         outputs.append((torch.int64, [(2 + 2 * table.levels, FIXED), (table.slots + 1, FIXED)]))
-    return native.Outputs(quick if quick and device.type == "cpu" else empty, outputs)
+    return native.Outputs(empty, outputs)
 
 
 class Collator:

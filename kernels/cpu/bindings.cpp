@@ -72,6 +72,26 @@ nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Addre
   return nb::cast(Plan(indices.data(), indices.size(), table, slots));
 }
 
+// The samples' items of a sequence. Counting a reference to each is a cache miss, so all are
+// fetched first.
+nb::list take(const Plan& plan, nb::handle values) {
+  const i64 *samples = plan.samples(), count = plan.real();
+  const i64 size = PyList_CheckExact(values.ptr()) ? PyList_GET_SIZE(values.ptr()) : 0;
+  auto items = nb::steal<nb::list>(PyList_New(count));
+  if (!items.is_valid()) throw nb::python_error();
+  const bool listed = std::all_of(samples, samples + count, [&](i64 i) { return i < size; });
+  for (i64 i = 0; listed && i < count; ++i) {
+    FASTBATCH_PREFETCH(PyList_GET_ITEM(values.ptr(), samples[i]));
+  }
+  for (i64 i = 0; i < count; ++i) {
+    PyObject* item = listed ? Py_NewRef(PyList_GET_ITEM(values.ptr(), samples[i]))
+                            : PySequence_GetItem(values.ptr(), samples[i]);
+    if (!item) throw nb::python_error();
+    PyList_SET_ITEM(items.ptr(), i, item);
+  }
+  return items;
+}
+
 Order order_of(const OrderFields& fields) {
   const auto& [n, low_bits, radix, keys, step, tickets, holders] = fields;
   return {n, low_bits, radix, keys, step, at<i64>(tickets), holders};
@@ -238,6 +258,8 @@ NB_MODULE(_fastbatch_cpu, m) {
            })
       .def_static("of_list", &plan_of_list)
       .def_prop_ro("words", &Plan::words)
+      .def_prop_ro("slots", &Plan::count)
+      .def("take", &take)
       .def_prop_ro("totals",
                    [](const Plan& p) {
                      return list_of(p.levels() + 1,

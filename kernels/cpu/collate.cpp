@@ -4,50 +4,13 @@
 #include <type_traits>
 
 #include "kernels.h"
+#include "spans.h"
 
 namespace fastbatch {
 namespace {
 
 constexpr i64 kAhead = 4;       // samples; the hardware cannot guess where the next one starts
 constexpr i64 kRowsAhead = 24;  // the same for short rows
-constexpr i64 kLine = 64;
-constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
-[[maybe_unused]] constexpr i64 kLongSpan = 1 << 16;
-
-// Always inlined: GCC drops a call that does nothing but prefetch.
-FASTBATCH_INLINE void prefetch(const char* source, i64 bytes, i64 most = kPrefetchBytes) {
-  for (i64 at = 0; at < std::min(bytes, most); at += kLine) {
-    FASTBATCH_PREFETCH(source + at);
-  }
-}
-
-// For a few kilobytes from cold memory, vector moves beat the C library's `rep movsb`.
-FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
-#if defined(__x86_64__) && defined(__GNUC__)
-  typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
-  if (bytes >= kLine && bytes <= kLongSpan) {
-    const auto copy_line = [&](i64 at) {
-      reinterpret_cast<Vector*>(to + at)[0] = reinterpret_cast<const Vector*>(from + at)[0];
-      reinterpret_cast<Vector*>(to + at)[1] = reinterpret_cast<const Vector*>(from + at)[1];
-    };
-    // Between a first and a last line that overlap the others, no store straddles two lines.
-    copy_line(0);
-    i64 at = kLine - i64(reinterpret_cast<std::uintptr_t>(to) % kLine);
-    for (; at < bytes - kLine; at += kLine) copy_line(at);
-    return copy_line(bytes - kLine);
-  }
-#endif
-  std::memcpy(to, from, bytes);
-}
-
-// In pieces of 16 bytes: for a larger constant size, GCC may pick a slow `rep movs`.
-template <i64 kBytes>
-inline void copy_fixed(char* to, const char* from) {
-  constexpr i64 kPiece = std::min<i64>(kBytes, 16);
-  char pieces[kBytes / kPiece][kPiece];
-  for (i64 k = 0; k < kBytes / kPiece; ++k) std::memcpy(pieces[k], from + k * kPiece, kPiece);
-  for (i64 k = 0; k < kBytes / kPiece; ++k) std::memcpy(to + k * kPiece, pieces[k], kPiece);
-}
 
 // Rows of kBytes to 2 * kBytes, as one move or two that overlap.
 template <i64 kBytes>
@@ -64,8 +27,9 @@ void gather_short(const Plan& plan, Part part, i64 bytes, i64 stride, const char
   }
 }
 
-inline void move_rows(const Column& column, const char* from, char* to, i64 rows) {
-  if (column.convert) return column.convert(column, from, to, rows);
+inline void move_rows(const Column& column, const char* from, char* to, i64 rows, Span later) {
+  prefetch(later);
+  if (column.convert) return column.convert(column, from, to, rows, later);
   copy_span(to, from, rows * column.row_bytes);
 }
 
@@ -80,12 +44,10 @@ void gather(const Plan& plan, Part part, const Column& column, const char* sourc
     if (bytes < 64) return gather_short<32>(plan, part, bytes, stride, source, out);
     if (bytes <= 128) return gather_short<64>(plan, part, bytes, stride, source, out);
   }
-  const i64 *samples = plan.samples(), count = part.end;
-  for (i64 i = part.begin; i < count; ++i) {
-    // A conversion reads too slowly for the hardware to fetch far enough ahead.
-    const i64 most = column.convert ? 64 * kLine : kPrefetchBytes;
-    if (i + kAhead < count) prefetch(source + samples[i + kAhead] * stride, bytes, most);
-    move_rows(column, source + samples[i] * stride, out + i * column.out_row_bytes, 1);
+  const i64* samples = plan.samples();
+  for (i64 i = part.begin; i < part.end; ++i) {
+    const Span later{source + samples[std::min(i + kAhead, part.end - 1)] * stride, bytes};
+    move_rows(column, source + samples[i] * stride, out + i * column.out_row_bytes, 1, later);
   }
 }
 
@@ -94,34 +56,51 @@ inline i64 extent(const Plan& plan, const Column& column) {
   return column.capacity < 0 ? plan.total(column.level) : column.capacity;
 }
 
-// Calls `move(piece, i, from, to, rows)` for each sample `i` in each outer piece.
+// Calls `move(i, from, to, rows, later)` for each sample `i`, with a span to prefetch.
 template <class Each>
-inline void for_each_span(const Plan& plan, Part part, const Column& column, const char* source,
-                          char* out, Each move) {
+FASTBATCH_INLINE void for_each_span(const Plan& plan, Part part, const Column& column,
+                                    const char* source, char* out, Each move) {
   const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
-  const i64 count = part.end, row = column.row_bytes, out_row = column.out_row_bytes;
-  for (i64 piece = 0; piece < column.outer; ++piece) {
-    for (i64 i = part.begin; i < count; ++i) {
-      if (const i64 next = i + kAhead; next < count) {
-        prefetch(source + sources[next] * row, (starts[next + 1] - starts[next]) * row);
-      }
-      move(piece, i, source + sources[i] * row, out + starts[i] * out_row,
-           starts[i + 1] - starts[i]);
-    }
-    source += column.stride_bytes;
-    out += extent(plan, column) * out_row;
+  const i64 row = column.row_bytes, out_row = column.out_row_bytes;
+  for (i64 i = part.begin; i < part.end; ++i) {
+    const i64 next = std::min(i + kAhead, part.end - 1);
+    const Span later{source + sources[next] * row, (starts[next + 1] - starts[next]) * row};
+    move(i, source + sources[i] * row, out + starts[i] * out_row, starts[i + 1] - starts[i], later);
   }
 }
 
+// Joins the samples' spans of one outer piece, and adds `shifts[i]`, if given, to sample `i`'s.
+// A span may overrun into the place of this part's later ones, which then overwrite it.
+template <class T>
+FASTBATCH_VECTORIZED void join(const Plan& plan, Part part, const Column& column, const i64* shifts,
+                               const char* source, char* out) {
+  const i64 row = column.row_bytes;
+  const char* const source_end = source + column.stride_bytes;
+  const char* const out_end = out + plan.starts(column.level)[part.end] * row;
+  const auto move = [=](i64 i, const char* from, char* to, i64 rows, Span later) {
+    const i64 bytes = rows * row, slack = std::min(source_end - from, out_end - to) - bytes;
+    const T shift = shifts ? T(shifts[i]) : T(0);
+    if (move_loosely<T>(to, {from, bytes}, slack, shift, later)) return;
+    prefetch(later);
+    if (!shifts) return copy_span(to, from, bytes);
+    add_span(reinterpret_cast<const T*>(from), reinterpret_cast<T*>(to), bytes / i64(sizeof(T)),
+             shift);
+  };
+  for_each_span(plan, part, column, source, out, move);
+}
+
+// Fills one outer piece with a sample after the other, and then zeros.
 void concatenate(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
-  for_each_span(
-      plan, part, column, source, out,
-      [&](i64, i64, const char* from, char* to, i64 rows) { move_rows(column, from, to, rows); });
-  const i64 row = column.out_row_bytes, total = plan.total(column.level),
-            rows = extent(plan, column);
-  for (i64 piece = 0; part.last && rows > total && piece < column.outer; ++piece) {
-    std::memset(out + (piece * rows + total) * row, 0, (rows - total) * row);
+  if (column.convert) {
+    for_each_span(plan, part, column, source, out,
+                  [&](i64, const char* from, char* to, i64 rows, Span later) {
+                    move_rows(column, from, to, rows, later);
+                  });
+  } else {
+    join<std::int8_t>(plan, part, column, nullptr, source, out);
   }
+  const i64 row = column.out_row_bytes, total = plan.total(column.level);
+  if (part.last) std::fill(out + total * row, out + extent(plan, column) * row, 0);
 }
 
 // Each sample's rows, and zeros up to the longest.
@@ -130,8 +109,8 @@ void stack(const Plan& plan, Part part, const Column& column, const char* source
   const i64 row = column.out_row_bytes, each = longest * row;
   if (each * plan.count() == 0) return;
   for_each_span(plan, part, column, source, out,
-                [&](i64, i64 i, const char* from, char*, i64 rows) {
-                  move_rows(column, from, out + i * each, rows);
+                [&](i64 i, const char* from, char*, i64 rows, Span later) {
+                  move_rows(column, from, out + i * each, rows, later);
                   std::memset(out + i * each + rows * row, 0, each - rows * row);
                 });
   if (part.last) std::memset(out + plan.real() * each, 0, (plan.count() - plan.real()) * each);
@@ -146,52 +125,47 @@ inline T shift_of(const Plan& plan, i64 level, i64 i) {
   return T(starts[i]);
 }
 
+// The same as `concatenate`, for the outer piece number `piece` of a column with shifts.
 template <class T>
-inline T add(T a, T b) {
-  if constexpr (std::is_integral_v<T>) {
-    return T(std::make_unsigned_t<T>(a) + std::make_unsigned_t<T>(b));
-  } else {
-    return a + b;
-  }
-}
-
-template <class T>
-FASTBATCH_VECTORIZED void add_span(const T* __restrict from, T* __restrict to, i64 size, T shift) {
-  for (i64 k = 0; k < size; ++k) to[k] = add(from[k], shift);
-}
-
-template <class T>
-void concatenate_shifted(const Plan& plan, Part part, const Column& column, const char* source,
-                         char* out) {
+void concatenate_shifted(const Plan& plan, Part part, const Column& column, i64 piece,
+                         const char* source, char* out) {
   const i64 width = column.row_bytes / i64(sizeof(T));
-  const bool one_shift = column.shifts.size() == 1;
-  for_each_span(plan, part, column, source, out,
-                [&](i64 piece, i64 i, auto* src, auto* dst, i64 rows) {
-                  const T* from = reinterpret_cast<const T*>(src);
-                  T* to = reinterpret_cast<T*>(dst);
-                  const i64 size = rows * width;
-                  if (one_shift || width == 1) {
-                    return add_span(from, to, size,
-                                    shift_of<T>(plan, column.shifts[one_shift ? 0 : piece], i));
-                  }
-                  for (i64 lane = 0; lane < width; ++lane) {
-                    const T shift = shift_of<T>(plan, column.shifts[piece * width + lane], i);
-                    for (i64 k = lane; k < size; k += width) to[k] = add(from[k], shift);
-                  }
-                });
+  const i64 lanes = column.shifts.size() == 1 ? 1 : width;  // with shifts of their own
+  const i64* levels = column.shifts.data() + (column.shifts.size() == 1 ? 0 : piece * width);
+  const auto move = [&](i64 i, const char* src, char* dst, i64 rows, Span later) {
+    prefetch(later);
+    const T* from = reinterpret_cast<const T*>(src);
+    T* to = reinterpret_cast<T*>(dst);
+    if (lanes == 1) return add_span(from, to, rows * width, shift_of<T>(plan, *levels, i));
+    for (i64 lane = 0; lane < width; ++lane) {
+      const T shift = shift_of<T>(plan, levels[lane], i);
+      for (i64 k = lane; k < rows * width; k += width) to[k] = add(from[k], shift);
+    }
+  };
+  if (lanes > 1 || std::is_floating_point_v<T>) {
+    for_each_span(plan, part, column, source, out, move);
+  } else if constexpr (std::is_integral_v<T>) {
+    join<T>(plan, part, column, plan.starts(*levels), source, out);
+  }
   // Padding is zeros, shifted as the last slot's: it points to the first row of the padding.
   const i64 total = plan.total(column.level), rows = extent(plan, column);
-  for (i64 piece = 0; part.last && rows > total && piece < column.outer; ++piece) {
-    T* to = reinterpret_cast<T*>(out) + piece * rows * width;
-    for (i64 lane = 0; lane < width; ++lane) {
-      const T shift = T(plan.total(column.shifts[one_shift ? 0 : piece * width + lane]));
-      for (i64 row = total; row < rows; ++row) to[row * width + lane] = shift;
-    }
+  for (i64 lane = 0; part.last && lane < width; ++lane) {
+    const T shift = T(plan.total(levels[lane % lanes]));
+    for (i64 row = total; row < rows; ++row) reinterpret_cast<T*>(out)[row * width + lane] = shift;
   }
 }
 
+// In whole blocks, except at the end: the later samples overwrite what is too much.
 FASTBATCH_VECTORIZED void number_rows(const i64* starts, Part part, i64* out) {
-  for (i64 i = part.begin; i < part.end; ++i) std::fill(out + starts[i], out + starts[i + 1], i);
+  constexpr i64 kBlock = 32;
+  const i64 end = starts[part.end];
+  i64 i = part.begin;
+  for (; i < part.end && starts[i + 1] + kBlock <= end; ++i) {
+    i64 *at = out + starts[i], *const stop = out + starts[i + 1];
+    do at = std::fill_n(at, kBlock, i);
+    while (at < stop);
+  }
+  for (; i < part.end; ++i) std::fill(out + starts[i], out + starts[i + 1], i);
 }
 
 template <class T>
@@ -232,12 +206,18 @@ void collate(const Plan& plan, Part part, const Column& column, const char* sour
   } else if (column.level < 0) {
     gather(plan, part, column, source, out);
     if (part.last) std::fill(out + plan.real() * row, out + rows * row, 0);
-  } else if (column.shifts.empty()) {
-    concatenate(plan, part, column, source, out);
   } else {
-    dispatch(column.number, [&](auto zero) {
-      concatenate_shifted<decltype(zero)>(plan, part, column, source, out);
-    });
+    for (i64 piece = 0; piece < column.outer; ++piece) {
+      const char* from = source + piece * column.stride_bytes;
+      char* to = out + piece * rows * row;
+      if (column.shifts.empty()) {
+        concatenate(plan, part, column, from, to);
+        continue;
+      }
+      dispatch(column.number, [&](auto zero) {
+        concatenate_shifted<decltype(zero)>(plan, part, column, piece, from, to);
+      });
+    }
   }
 }
 

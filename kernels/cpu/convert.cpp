@@ -45,19 +45,35 @@ struct Float16 {
   }
 };
 
+// Calls `each(k)` for `count` values, and prefetches a line of `later` for each line of them. All
+// at once, the prefetches would wait for one another, with no work to hide behind.
+template <class From, class Each>
+FASTBATCH_INLINE void for_each_value(i64 count, Span later, Each each) {
+  constexpr i64 kBlock = 128, kSize = sizeof(From);
+  i64 first = 0;
+  for (; first + kBlock <= count; first += kBlock) {
+    for (i64 at = 0; at < kBlock * kSize; at += kLine) {
+      FASTBATCH_PREFETCH(later.data + std::min(first * kSize + at, later.bytes));
+    }
+    for (i64 k = 0; k < kBlock; ++k) each(first + k);
+  }
+  for (; first < count; ++first) each(first);
+}
+
 template <class From, class To>
-FASTBATCH_VECTORIZED void convert(const Column& column, const char* source, char* out, i64 rows) {
+FASTBATCH_VECTORIZED void convert(const Column& column, const char* source, char* out, i64 rows,
+                                  Span later) {
   using Exact = std::conditional_t<std::is_arithmetic_v<To>, To, float>;
   const From* __restrict from = reinterpret_cast<const From*>(source);
   To* __restrict to = reinterpret_cast<To*>(out);
   const i64 width = column.row_bytes / i64(sizeof(From));
   if (column.moments.empty() || std::is_integral_v<To>) {
-    for (i64 k = 0; k < rows * width; ++k) to[k] = To(Exact(from[k]));
-    return;
+    return for_each_value<From>(rows * width, later, [=](i64 k) { to[k] = To(Exact(from[k])); });
   }
   const Exact* __restrict mean = reinterpret_cast<const Exact*>(column.moments.data());
   for (i64 row = 0; row < rows; ++row, from += width, to += width) {
-    for (i64 k = 0; k < width; ++k) to[k] = To((Exact(from[k]) - mean[k]) / mean[width + k]);
+    for_each_value<From>(width, later,
+                         [=](i64 k) { to[k] = To((Exact(from[k]) - mean[k]) / mean[width + k]); });
   }
 }
 

@@ -134,8 +134,16 @@ void dispatch(Number number, F&& f) {
   }
 }
 
+constexpr i64 kLine = 64;  // bytes of a cache line
+
+struct Span {
+  const char* data;
+  i64 bytes;
+};
+
 struct Column;
-using Move = void (*)(const Column& column, const char* source, char* out, i64 rows);
+// Moves some rows, and meanwhile prefetches `later`.
+using Move = void (*)(const Column& column, const char* source, char* out, i64 rows, Span later);
 
 // See Column in kernels/table.py. `number` is the type of the data, where that matters.
 struct Column {

@@ -25,9 +25,16 @@ FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
   for (std::size_t round = 0; round < order.keys.size(); round += 2) {
     const u32 even = order.keys[round], odd = order.keys[round + 1];
     for (int i = 0; i < count; ++i) low[i] = (low[i] + mix(high[i] ^ even)) & mask;
-    for (int i = 0; i < count; ++i) {
-      const u32 sum = high[i] + u32(std::uint64_t(mix(low[i] ^ odd)) * radix >> 32);
-      high[i] = std::min(sum, sum - radix);  // sum % radix, since the difference wraps
+    const auto add_to_high = [&](auto scaled) {  // `scaled(x)` is x * radix >> 32
+      for (int i = 0; i < count; ++i) {
+        const u32 sum = high[i] + scaled(mix(low[i] ^ odd));
+        high[i] = std::min(sum, sum - radix);  // sum % radix, since the difference wraps
+      }
+    };
+    if (radix <= 1 << 16) {  // by halves, which keeps to 32-bit lanes
+      add_to_high([=](u32 x) { return ((x >> 16) * radix + ((x & 0xFFFF) * radix >> 16)) >> 16; });
+    } else {
+      add_to_high([=](u32 x) { return u32(std::uint64_t(x) * radix >> 32); });
     }
   }
   for (int i = 0; i < count; ++i) values[i] = i64(high[i]) << bits | low[i];
@@ -36,10 +43,11 @@ FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
 void shuffle(const Order& order, i64* out, int count) {
   i64 values[kBlock];
   int places[kBlock], walking = 0;
+  const i64 n = order.n;
   feistel(order, out, count);
   for (int i = 0; i < count; ++i) {
     places[walking] = i;
-    walking += out[i] >= order.n;
+    walking += out[i] >= n;
   }
   while (walking > 0) {
     for (int i = 0; i < walking; ++i) values[i] = out[places[i]];
@@ -48,7 +56,7 @@ void shuffle(const Order& order, i64* out, int count) {
     for (int i = 0; i < walking; ++i) {
       out[places[i]] = values[i];
       places[kept] = places[i];
-      kept += values[i] >= order.n;
+      kept += values[i] >= n;
     }
     walking = kept;
   }
@@ -75,10 +83,11 @@ std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t ep
 }
 
 void sample(const Order& order, i64 start, i64 count, i64* out) {
+  const i64 step = order.step;
   for (i64 done = 0; done < count; done += kBlock) {
     const int size = int(std::min<i64>(kBlock, count - done));
     i64* values = out + done;
-    for (int i = 0; i < size; ++i) values[i] = start + (done + i) * order.step;
+    for (int i = 0; i < size; ++i) values[i] = start + (done + i) * step;
     if (values[size - 1] >= order.n) values[size - 1] %= order.n;  // padding
     if (order.radix) shuffle(order, values, size);
     if (order.tickets) find_holders(order, values, size);

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..table import DENSE, Column, Kind, Table
+from ..table import DENSE, Column, Kind, Table, dtype_name
 from .collate import Group, collate_kernel
 from .launch import Variant
 
@@ -109,7 +109,7 @@ def _code(column: Column, moments: int) -> Group:
 
 
 def _exactly(dtype: torch.dtype) -> tl.dtype:
-    return tl.uint8 if dtype == torch.bool else getattr(tl, str(dtype).removeprefix("torch."))
+    return tl.uint8 if dtype == torch.bool else getattr(tl, dtype_name(dtype))
 
 
 def _items_in_row(column: Column) -> int:
