@@ -93,7 +93,7 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[o
         )
     times = race(contenders, device, rounds)
     workers = min(counts, key=lambda count: times[str(count)].median)
-    gains = {key: f"{timing.median / times['ours'].median:.3g}x" for key, timing in times.items()}
+    gains = {key: f"{timing.over(times['ours']).median:.3g}x" for key, timing in times.items()}
     third = f"{library}: {gains.get('library', 'absent')}" if library else ""
     return [
         name,
@@ -123,9 +123,8 @@ def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list
         "each": lambda: clone(finished),
         "one": lambda: clone(finished[:1] * len(finished)),
     }
-    times = race(contenders, device, rounds // 2 + 1)
-    ours, each = times["ours"].median, times["each"].median
-    ratios = f"{ours / each:.2f}x", f"{ours / times['one'].median:.2f}x"
+    times = race(contenders, device, rounds)
+    ratios = (f"{times['ours'].over(times[key]).median:.2f}x" for key in ("each", "one"))
     megabytes = sum(tensor.nbytes for batch in finished for tensor in batch) / 1e6
     return [
         name,
@@ -133,7 +132,7 @@ def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list
         times["ours"],
         times["each"],
         *ratios,
-        f"{times['stock'].median / each:.0f}x",
+        f"{times['stock'].over(times['each']).median:.0f}x",
     ]
 
 
@@ -150,11 +149,11 @@ def _training(name: str, dataset: Any, device: torch.device, rounds: int) -> lis
     }
     times = race(contenders, device, rounds)
     train_epoch(model, optimizer, timed)
-    over = times["ours"].median / times["before"].median - 1
+    over = times["ours"].over(times["before"])
     return [
         f"{'MLP' if dense else 'GIN'} on {name}",
         *times.values(),
-        f"{over:+.1%}",
+        f"{over.median - 1:+.1%} ({over.low - 1:+.1%} to {over.high - 1:+.1%})",
         f"{timed.share:.1%}",
     ]
 
@@ -179,9 +178,7 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
     rows = [_epoch(name, dataset, device, rounds) for name, dataset in (wanted | generated).items()]
     print_table(EPOCH, header, rows)
     pairs = [(row[3], row[5]) for row in rows if row[0] in graph_sets]
-    gains = [
-        a.median / b.median for a, b in pairs if isinstance(a, Timing) and isinstance(b, Timing)
-    ]
+    gains = [a.over(b).median for a, b in pairs if isinstance(a, Timing) and isinstance(b, Timing)]
     if gains:
         print_table(
             "The graph sets together",
@@ -216,5 +213,8 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
     print_table(
         "A training epoch, in ms",
         header,
-        (_training(name, wanted[name], device, 2 * rounds - 1) for name in names),
+        (
+            _training(name, wanted[name], device, rounds if rounds < 5 else 6 * rounds)
+            for name in names
+        ),
     )

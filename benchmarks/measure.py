@@ -21,11 +21,21 @@ import torch
 
 
 class Timing(NamedTuple):
-    """Seconds, over the rounds."""
+    """Seconds, or a ratio of them, over the rounds."""
 
     median: float
     low: float  # the first quartile
     high: float  # the third
+    rounds: tuple[float, ...]
+
+    @classmethod
+    def of(cls, rounds: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(rounds, method="inclusive")
+        return cls(median, low, high, tuple(rounds))
+
+    def over(self, other: Timing) -> Timing:
+        """The ratio to another contender of the same race, round by round, which cancels drift."""
+        return Timing.of([a / b for a, b in zip(self.rounds, other.rounds, strict=True)])
 
     def __str__(self) -> str:
         return f"{_ms(self.median)} ({_ms(self.low)}-{_ms(self.high)})"
@@ -41,11 +51,11 @@ def race(
     """Time each contender in turn, round after round, so that noise falls on all alike.
 
     In each round a contender runs once untimed, since the one before has emptied the caches, and
-    then for at least 20 ms.
+    then for at least 20 ms. Every other round goes in reverse.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
+    for number in range(rounds):
+        for name, run in list(contenders.items())[:: -1 if number % 2 else 1]:
             run()
             _wait(device)
             start, runs = time.perf_counter(), 0
@@ -54,8 +64,7 @@ def race(
                 _wait(device)
                 runs += 1
             times[name].append((time.perf_counter() - start) / runs)
-    quartiles = {name: statistics.quantiles(t, method="inclusive") for name, t in times.items()}
-    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
+    return {name: Timing.of(each) for name, each in times.items()}
 
 
 def _wait(device: torch.device) -> None:
@@ -130,9 +139,13 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     kept = []
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
-        cells = [cell._asdict() if isinstance(cell, Timing) else cell for cell in row]
+        cells = [_quartiles(cell) if isinstance(cell, Timing) else cell for cell in row]
         kept.append(dict(zip(header, cells, strict=True)))
     REPORT.tables.append({"title": title, "rows": kept})
+
+
+def _quartiles(timing: Timing) -> dict[str, float]:
+    return {"median": timing.median, "low": timing.low, "high": timing.high}
 
 
 def machine(device: torch.device) -> str:

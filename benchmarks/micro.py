@@ -43,15 +43,15 @@ def _cell(
     timings = race(
         {key: functools.partial(some, f) for key, f in contenders.items()}, device, rounds
     )
-    times = {key: timing.median / count for key, timing in timings.items()}
-    mine, best = times["ours"], min(present, key=times.__getitem__)
+    gains = {key: timing.over(timings["ours"]).median for key, timing in timings.items()}
+    mine, best = timings["ours"].median / count, min(present, key=gains.__getitem__)
     absent = "".join(f"; {key} is absent" for key in others if key not in present)
     figures = f"{nbytes / 1e3:,.1f}", f"{mine * 1e6:,.1f}", f"{nbytes / mine / 1e9:.3g}"
     return [
         name,
         *figures,
-        f"{times['copy'] / mine:.0%}",
-        f"{times[best] / mine:.2f}x {best}{absent}",
+        f"{gains['copy']:.0%}",
+        f"{gains[best]:.2f}x {best}{absent}",
     ]
 
 
@@ -160,22 +160,27 @@ def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obj
 
 
 def _threads(rounds: int) -> Iterator[list[object]]:
-    store, most = fastbatch.pack(torch.ones(2**16, 1_024)), min(os.cpu_count() or 1, 8)
+    rows, most = torch.ones(2**16, 1_024), min(os.cpu_count() or 1, 8)
+    store = fastbatch.pack(rows)
 
-    def collate(threads: int, inputs: list[Tensor]) -> None:
+    def on(threads: int, collate: Callable[[Tensor], Any], inputs: list[Tensor]) -> None:
         torch.set_num_threads(threads)
-        drain(map(store.collate, inputs))
+        drain(map(collate, inputs))
         torch.set_num_threads(1)
 
-    for size in (1_024, 4_096):
-        inputs = _batches(store, size)[:16]
-        contenders = {str(count): functools.partial(collate, count, inputs) for count in (1, most)}
-        times = [t.median / len(inputs) for t in race(contenders, store.device, rounds).values()]
+    for size in (64, 256, 1_024, 4_096):
+        inputs = _batches(store, size)[: 16_384 // size]
+        contenders = {
+            "one": functools.partial(on, 1, store.collate, inputs),
+            "all": functools.partial(on, most, store.collate, inputs),
+            "peer": functools.partial(on, most, functools.partial(rows.index_select, 0), inputs),
+        }
+        times = race(contenders, store.device, rounds)
         yield [
             f"{size * 4_096 / 1e6:.1f}",
             most,
-            *(f"{t * 1e6:,.0f}" for t in (times[0], times[-1])),
-            f"{times[0] / times[-1]:.2f}x",
+            *(f"{times[key].median / len(inputs) * 1e6:,.0f}" for key in ("one", "all")),
+            *(f"{times[key].over(times['all']).median:.2f}x" for key in ("one", "peer")),
         ]
 
 
@@ -186,6 +191,13 @@ def run(device: torch.device, rounds: int, quick: bool) -> None:
     if device.type == "cpu" and REPORT.wants("threads"):
         print_table(
             "Threads, on rows of 4 KB",
-            ["Batch, MB", "Threads", "One, us", "All, us", "Gain"],
+            [
+                "Batch, MB",
+                "Threads",
+                "One, us",
+                "All, us",
+                "Gain",
+                "On `index_select` with as many",
+            ],
             _threads(rounds),
         )

@@ -30,7 +30,7 @@ def _cost(name: str, dataset: Any, device: torch.device, rounds: int) -> list[ob
         rounds,
     )
     pairs = ("fresh", "epoch"), ("cached", "epoch"), ("list", "list epoch")
-    return [name, *(f"{times[ours].median / times[stock].median:.3f}" for ours, stock in pairs)]
+    return [name, *(f"{times[ours].over(times[stock]).median:.3f}" for ours, stock in pairs)]
 
 
 def _scaling(device: torch.device, rounds: int, count: int) -> Iterator[list[object]]:

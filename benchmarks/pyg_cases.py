@@ -15,7 +15,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 
 import fastbatch
-from benchmarks.measure import drain, print_table, race
+from benchmarks.measure import Timing, drain, print_table, race
 from examples import neighbours
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
@@ -57,12 +57,12 @@ def _register_rows(dataset: Any, device: torch.device, rounds: int) -> Iterator[
         times = [
             [_loader_seconds(make(), device, on) for on in (False, True)] for _ in range(rounds)
         ]
-        stock, ours = map(statistics.median, zip(*times, strict=True))
+        stock, ours = map(Timing.of, zip(*times, strict=True))
         yield [
             name,
-            f"{stock * 1e3:.0f}",
-            f"{ours * 1e3:.1f}",
-            *_verdict(stock / ours, target, device),
+            f"{stock.median * 1e3:.0f}",
+            f"{ours.median * 1e3:.1f}",
+            *_verdict(stock.over(ours).median, target, device),
         ]
 
 
@@ -97,7 +97,7 @@ def _store(dataset: Any, device: torch.device) -> fastbatch.Store:
 def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[object]]:
     def row(name: str, batch_size: int, stock: Any, ours: Any) -> list[object]:
         times = race({"stock": lambda: drain(stock), "ours": lambda: drain(ours())}, device, rounds)
-        gain = times["stock"].median / times["ours"].median
+        gain = times["stock"].over(times["ours"]).median
         return [name, batch_size, *times.values(), *_verdict(gain, 50, device)]
 
     tiny = [Data(x=torch.randn(4, 8), y=torch.zeros(1)) for _ in range(4 * count)]
@@ -126,7 +126,7 @@ def _large_row(device: torch.device, rounds: int, batch_size: int) -> list[objec
         "one": lambda: drain(batches[0].clone() for _ in batches),
     }
     times = race(contenders, device, rounds)
-    ratios = [f"{times['ours'].median / times[name].median:.2f}" for name in ("each", "one")]
+    ratios = [f"{times['ours'].over(times[name]).median:.2f}" for name in ("each", "one")]
     return [batch_size, *times.values(), *ratios]
 
 
@@ -134,7 +134,7 @@ def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
     print_table(
         f"`register()`: the loader and `to` in a GIN epoch on {dataset!r}, in ms",
         ["Dataset", "Stock", "Registered", "Gain", "Target"],
-        _register_rows(dataset, device, max(rounds // 2, 1)),
+        _register_rows(dataset, device, max(rounds // 2, 2)),
     )
     print_table(
         "A shuffled epoch of other graphs, generated and in a list, in ms",

@@ -42,7 +42,7 @@ def main() -> None:
     )
     groups = {
         "epochs": lambda: epochs.run(datasets, device, rounds),
-        "micro": lambda: micro.run(device, min(rounds, 5), quick),
+        "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "sampling": lambda: sampling.run(device, quick),

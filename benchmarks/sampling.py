@@ -57,7 +57,7 @@ def _random_sampler(items: int, rounds: int) -> None:
         ],
         [f"A pass over {items:,} items, ms", times["ours"]],
         ["The same with torch's, ms", times["torch"]],
-        ["Gain", f"{times['torch'].median / times['ours'].median:.1f}x"],
+        ["Gain", f"{times['torch'].over(times['ours']).median:.1f}x"],
     ]
     print_table("`RandomSampler`", ["Measure", "Result"], rows)
 

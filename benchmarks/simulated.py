@@ -39,7 +39,9 @@ def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int]]:
     ]
     if data.has_real("NCI1"):
         cases += [("NCI1", data.real("NCI1"), size) for size in (128, 8_192)]
-    cases.append(("Graphs with rows of 256 B", data.random_graphs(500, features=64), 128))
+    graphs = data.random_graphs(500, features=64)
+    cases.append(("Rows of 256 B, about 30 to a sample", [Data(x=g.x) for g in graphs], 128))
+    cases.append(("The same, with 2 edges a node", graphs, 128))
     for name, dataset, size in cases:
         launch, batch = _launch(ptxsim, fastbatch.pack(dataset, backend="triton"), size)
         tensors = {"": batch} if isinstance(batch, torch.Tensor) else batch.to_dict()

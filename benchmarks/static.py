@@ -91,7 +91,12 @@ def _against_torch(
 
     times = race({"torch": each(stock), "ours": each(store.collate)}, device, rounds)
     theirs, ours = (times[key].median / len(batches) * 1e6 for key in ("torch", "ours"))
-    return [name, f"{theirs:,.0f}", f"{ours:,.0f}", f"{theirs / ours:.1f}x"]
+    return [
+        name,
+        f"{theirs:,.0f}",
+        f"{ours:,.0f}",
+        f"{times['torch'].over(times['ours']).median:.1f}x",
+    ]
 
 
 def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool) -> None:
