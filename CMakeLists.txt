@@ -20,7 +20,7 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/plan.cpp
   kernels/cpu/sample.cpp
   kernels/cpu/threads.cpp)
-target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads)
+target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT MSVC)
   target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra)
 endif()

@@ -12,7 +12,7 @@ from fastbatch.kernels.table import Column, Conversion, Kind, Table
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 # Around the blocks' sizes and the limits on runs; then one at each distance from the column's end.
-COUNTS = [*range(40), 63, 64, 65, 95, 96, 97, 128, 2_048, 2_049, 16_385, *[1, 0, 2] * 35]
+COUNTS = [*range(40), 63, 64, 65, 95, 96, 97, 128, 1_024, 1_025, 16_385, *[1, 0, 2] * 35]
 
 
 def before_a_wall(tensor):

@@ -1,7 +1,11 @@
 """Large batches on several threads."""
 
+import ctypes
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -43,10 +47,57 @@ def test_threads_make_the_same_batch(pad):
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_threads_work_after_a_fork():
-    rows = torch.randn(2_000, 1_024)
-    store, expected = fastbatch.pack(rows), rows.numpy().tobytes()
-    store.collate(range(2_000))
+    def contents(store):  # with no operator of torch's, whose threads do not survive a fork
+        return [tensor.numpy().tobytes() for tensor in tensors_of(store.collate(list(range(200))))]
+
+    store = fastbatch.pack(columns())
+    expected = contents(fastbatch.pack(store, backend="torch"))
+    assert contents(store) == expected
     if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(60)
-        os._exit(int(store.collate(list(range(2_000))).numpy().tobytes() != expected))
+        try:
+            os._exit(int(contents(store) != expected))
+        finally:
+            os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def run(code):
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True, timeout=120)
+
+
+def test_threads_work_in_a_child_that_imports_fastbatch_after_the_fork():
+    run("""
+        import os, signal, torch
+        torch.set_num_threads(2)
+        rows = torch.randn(2_000, 1_024) + 1  # which starts torch's threads
+        if not (child := os.fork()):
+            signal.alarm(60)
+            import fastbatch
+            batch = fastbatch.pack(rows).collate(list(range(2_000)))
+            os._exit(int(batch.numpy().tobytes() != rows.numpy().tobytes()))
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "GOMP_parallel"),
+    reason="needs Linux, and a torch with OpenMP",
+)
+def test_a_large_batch_shares_torchs_threads_and_a_small_one_takes_none():
+    run("""
+        import os, fastbatch, torch
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+        torch.set_num_threads(4)
+        store = fastbatch.pack(torch.empty(300, 1_024))
+        before = threads()
+        store.collate(list(range(255)))
+        assert threads() == before
+        store.collate(list(range(256)))
+        after = threads()
+        assert len(after - before) == 3
+        torch.ones(2**20).add_(1)
+        assert threads() == after
+    """)

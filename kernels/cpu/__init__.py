@@ -62,8 +62,9 @@ def fill(
 
 
 def _fields(order: Order) -> tuple[Any, ...]:
-    keys = order.keys or (0,) * ROUNDS
-    return order.n, order.low_bits, order.radix, keys, order.step, *order.holders(HOST)
+    n, low_bits, radix, keys, step, tickets = order
+    address, holders = (0, 0) if tickets is None else order.holders(HOST)
+    return n, low_bits, radix, keys or (0,) * ROUNDS, step, address, holders
 
 
 def prefer_huge_pages(buffer: Tensor) -> Tensor:

@@ -35,8 +35,6 @@ constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
-// What a thread must move to pay for its start.
-constexpr i64 kThreadBytes = 1 << 21;
 
 template <class T>
 T* at(Address address) {
@@ -54,7 +52,7 @@ template <class Item>
 nb::list list_of(i64 size, Item item) {
   auto list = nb::steal<nb::list>(PyList_New(size));
   if (!list.is_valid()) throw nb::python_error();
-  for (i64 i = 0; i < size; ++i) PyList_SetItem(list.ptr(), i, nb::int_(item(i)).release().ptr());
+  for (i64 i = 0; i < size; ++i) PyList_SET_ITEM(list.ptr(), i, nb::int_(item(i)).release().ptr());
   return list;
 }
 
@@ -142,8 +140,8 @@ class Outputs {
       for (std::size_t d = shape.size(); d-- > 0;) {
         const auto [constant, extent] = shape[d];
         const i64 size = constant + (extent == kFixed ? 0 : total(extent));
-        PyTuple_SetItem(sizes.ptr(), d, nb::int_(size).release().ptr());
-        PyTuple_SetItem(strides.ptr(), d, nb::int_(stride).release().ptr());
+        PyTuple_SET_ITEM(sizes.ptr(), d, nb::int_(size).release().ptr());
+        PyTuple_SET_ITEM(strides.ptr(), d, nb::int_(stride).release().ptr());
         stride *= std::max<i64>(size, 1);
       }
       tensors.append(empty_(sizes, strides, dtype));
@@ -187,10 +185,9 @@ class Columns {
         if (!tasks[i].source) throw std::runtime_error("A packed tensor's storage was freed.");
       }
     }
-    const i64 bytes = bytes_before(plan, tasks, plan.real()), worthwhile = bytes / kThreadBytes;
-    const i64 threads =
-        worthwhile < 2 ? 1 : std::clamp<i64>(nb::cast<i64>(threads_()), 1, worthwhile);
-    run(bytes, [&] { collate_all(plan, tasks, threads); });
+    const i64 bytes = bytes_before(plan, tasks, plan.real());
+    const i64 threads = bytes < kParallelBytes ? 1 : std::max<i64>(nb::cast<i64>(threads_()), 1);
+    run(bytes, [&] { collate_all(plan, tasks, bytes, threads); });
     return tensors;
   }
 

@@ -177,8 +177,11 @@ struct Task {
 // The bytes that the first `samples` of the batch come to.
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);
 
-// Does all tasks on `threads` threads, this one among them.
-void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 threads);
+// A smaller batch is never worth a second thread.
+constexpr i64 kParallelBytes = 1 << 20;
+
+// Does all tasks, which come to `bytes`, on up to `threads` threads, this one among them.
+void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads);
 
 // Writes each sample's least and greatest value in the integers [outer, offsets[count], width].
 // A sample with no values gets the greatest and the least int64.

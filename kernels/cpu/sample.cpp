@@ -8,15 +8,21 @@ namespace {
 
 constexpr int kBlock = 256;
 
-inline u32 mix(u32 x) {
-  x = (x ^ x >> 16) * 0x85EBCA6Bu;
-  x = (x ^ x >> 13) * 0xC2B2AE35u;
-  return x ^ x >> 16;
-}
-
 // A round at a time over the whole block, so that each loop is a few vector instructions.
-FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
+// With kNarrow, both halves fit 16 bits: the same values then take fewer steps, in 32-bit lanes.
+template <bool kNarrow>
+FASTBATCH_VECTORIZED void rounds(const Order& order, i64* values, int count) {
   const u32 bits = order.low_bits, mask = (1u << bits) - 1, radix = order.radix;
+  const auto mix = [](u32 half, u32 key) {
+    u32 x = half ^ key;
+    x = (kNarrow ? half ^ (key ^ key >> 16) : x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    return x ^ x >> 16;
+  };
+  const auto below_radix = [radix](u32 x) {
+    return kNarrow ? ((x >> 16) * radix + ((x & 0xFFFF) * radix >> 16)) >> 16
+                   : u32(std::uint64_t(x) * radix >> 32);
+  };
   u32 low[kBlock], high[kBlock];
   for (int i = 0; i < count; ++i) {
     low[i] = u32(values[i]) & mask;
@@ -24,20 +30,18 @@ FASTBATCH_VECTORIZED void feistel(const Order& order, i64* values, int count) {
   }
   for (std::size_t round = 0; round < order.keys.size(); round += 2) {
     const u32 even = order.keys[round], odd = order.keys[round + 1];
-    for (int i = 0; i < count; ++i) low[i] = (low[i] + mix(high[i] ^ even)) & mask;
-    const auto add_to_high = [&](auto scaled) {  // `scaled(x)` is x * radix >> 32
-      for (int i = 0; i < count; ++i) {
-        const u32 sum = high[i] + scaled(mix(low[i] ^ odd));
-        high[i] = std::min(sum, sum - radix);  // sum % radix, since the difference wraps
-      }
-    };
-    if (radix <= 1 << 16) {  // by halves, which keeps to 32-bit lanes
-      add_to_high([=](u32 x) { return ((x >> 16) * radix + ((x & 0xFFFF) * radix >> 16)) >> 16; });
-    } else {
-      add_to_high([=](u32 x) { return u32(std::uint64_t(x) * radix >> 32); });
+    for (int i = 0; i < count; ++i) low[i] = (low[i] + mix(high[i], even)) & mask;
+    for (int i = 0; i < count; ++i) {
+      const u32 sum = high[i] + below_radix(mix(low[i], odd));
+      high[i] = std::min(sum, sum - radix);  // sum % radix, since the difference wraps
     }
   }
   for (int i = 0; i < count; ++i) values[i] = i64(high[i]) << bits | low[i];
+}
+
+void feistel(const Order& order, i64* values, int count) {
+  const bool narrow = order.low_bits <= 16 && order.radix <= 1 << 16;
+  narrow ? rounds<true>(order, values, count) : rounds<false>(order, values, count);
 }
 
 void shuffle(const Order& order, i64* out, int count) {

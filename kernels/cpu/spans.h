@@ -12,7 +12,7 @@ namespace {
 
 constexpr i64 kVector = 32;
 constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
-[[maybe_unused]] constexpr i64 kShortSpan = 1 << 14, kLongSpan = 1 << 16;
+[[maybe_unused]] constexpr i64 kShortSpan = 1 << 13, kLongSpan = 1 << 16;
 
 // Always inlined: GCC drops a call that does nothing but prefetch.
 FASTBATCH_INLINE void prefetch(Span span) {

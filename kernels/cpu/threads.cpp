@@ -1,10 +1,82 @@
-// A large batch on several threads. They live for one batch, so a fork never inherits a pool.
+// A large batch on several threads: torch's own where that is safe, and else new ones.
+#include <algorithm>
+#include <atomic>
 #include <system_error>
 #include <thread>
 
 #include "kernels.h"
 
+#if defined(__linux__)
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <cstdio>
+#include <cstring>
+#endif
+
 namespace fastbatch {
+namespace {
+
+// What a thread must move to pay for its waking, or for its start.
+constexpr i64 kPoolBytes = kParallelBytes / 2, kThreadBytes = 1 << 21;
+
+// GOMP_parallel, which every OpenMP runtime has: work, its argument, threads, flags.
+using Pool = void (*)(void (*)(void*), void*, unsigned, unsigned);
+
+#if defined(__linux__)
+// Whether this process was forked and has not run `exec` since, or that cannot be told.
+bool is_fork() {
+  char stat[512] = {};
+  if (std::FILE* file = std::fopen("/proc/self/stat", "re")) {
+    stat[std::fread(stat, 1, sizeof(stat) - 1, file)] = 0;
+    std::fclose(file);
+  }
+  const char* fields = std::strrchr(stat, ')');  // past the program's name
+  constexpr unsigned kForkNoExec = 0x40;
+  unsigned flags = kForkNoExec;
+  if (fields) std::sscanf(fields, ") %*c %*d %*d %*d %*d %*d %u", &flags);
+  return flags & kForkNoExec;
+}
+
+bool forked = is_fork() || pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0;
+
+// The runtime that torch has loaded. Its threads spin between torch's operators, so ours would
+// fight them for the cores. A forked child must not use it: it would wait for threads it lacks.
+Pool torchs_pool() {
+  if (forked) return nullptr;
+  static const Pool pool = reinterpret_cast<Pool>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return pool;
+}
+#else
+Pool torchs_pool() { return nullptr; }
+#endif
+
+// A batch in parts of equal bytes, each of which goes to the next thread that is free.
+struct Job {
+  const Plan& plan;
+  const std::vector<Task>& tasks;
+  i64 bytes, parts;
+  std::atomic<i64> taken{0};
+
+  // The first sample of part `k`.
+  i64 bound(i64 k) const {
+    if (k == 0 || k == parts) return k ? plan.real() : 0;
+    i64 found = 0;
+    for (i64 span = plan.real() + 1; span > 1; span -= span / 2) {
+      if (bytes_before(plan, tasks, found + span / 2) <= bytes / parts * k) found += span / 2;
+    }
+    return found;
+  }
+
+  void work() {
+    for (i64 k; (k = taken++) < parts;) {
+      const Part part{bound(k), bound(k + 1), k + 1 == parts};
+      for (const Task& task : tasks) collate(plan, part, *task.column, task.source, task.out);
+    }
+  }
+};
+
+}  // namespace
 
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) {
   i64 bytes = 0;
@@ -17,27 +89,22 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) 
   return bytes;
 }
 
-void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 threads) {
-  const auto work = [&](Part part) {
-    for (const Task& task : tasks) collate(plan, part, *task.column, task.source, task.out);
-  };
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads - 1);
-  i64 begin = 0;
-  for (i64 k = 1; k < threads; ++k) {
-    const i64 wanted = bytes_before(plan, tasks, plan.real()) / threads * k;
-    i64 end = begin;  // the last bound with no more than `wanted` bytes before it
-    for (i64 span = plan.real() - begin + 1; span > 1; span -= span / 2) {
-      if (bytes_before(plan, tasks, end + span / 2) <= wanted) end += span / 2;
-    }
-    try {
-      if (end > begin) helpers.emplace_back(work, Part{begin, end, false});
-    } catch (const std::system_error&) {
-      break;  // the system has no more threads, so this one does the rest
-    }
-    begin = end;
+void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads) {
+  const Pool pool = threads > 1 ? torchs_pool() : nullptr;
+  const i64 parts = std::clamp<i64>(bytes / (pool ? kPoolBytes : kThreadBytes), 1, threads);
+  Job job{plan, tasks, bytes, parts};
+  if (parts > 1 && pool) {
+    // All of them, as torch does: asked for fewer, the runtime would end the others.
+    return pool([](void* job) { static_cast<Job*>(job)->work(); }, &job, unsigned(threads), 0);
   }
-  work({begin, plan.real(), true});
+  std::vector<std::thread> helpers;
+  helpers.reserve(parts - 1);
+  try {
+    while (i64(helpers.size()) < parts - 1) helpers.emplace_back(&Job::work, &job);
+  } catch (const std::system_error&) {
+    // The system has no more threads, so those that exist do the rest.
+  }
+  job.work();
   for (std::thread& helper : helpers) helper.join();
 }
 
