@@ -37,7 +37,7 @@ FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
     return copy_line(bytes - kLine);
   }
 #endif
-  std::memcpy(to, from, bytes);
+  if (bytes) std::memcpy(to, from, bytes);  // an empty column's address is null
 }
 
 // In pieces of 16 bytes: for a larger constant size, GCC may pick a slow `rep movs`.
