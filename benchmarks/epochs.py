@@ -14,9 +14,9 @@ from torch_geometric.data import Data
 
 import fastbatch
 from benchmarks import peers
-from benchmarks.measure import REPORT, Timing, drain, print_table, race
+from benchmarks.measure import REPORT, drain, lockstep, print_table, race
 from examples.data import InMemory, random_graphs
-from examples.models import GIN, mlp, train_epoch
+from examples.models import GIN, mlp, train_steps
 
 EPOCH = "A shuffled epoch, in ms"
 
@@ -54,58 +54,63 @@ def _molecules(count: int) -> Any:
     )
 
 
-def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
-    dense = isinstance(dataset, TensorDataset)
-    size, by_hand = 256 if dense or name == "molecules" else 128, peers.ByHand(dataset, device)
-    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
-    _check(dataset, ours, by_hand)
+def _best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Callable[[], None]]:
+    """The number of workers that is fastest, and an epoch with them."""
 
-    def stock(loader: Iterable[Any]) -> None:
+    def epoch(loader: Iterable[Any]) -> None:
         drain(loader if device.type == "cpu" else (_moved(batch, device) for batch in loader))
 
-    counts = [count for count in (0, 1, 2, 4, 8) if count <= (os.cpu_count() or 1)]
-    contenders: dict[str, Callable[[], None]] = {
+    epochs = {
         str(count): functools.partial(
-            stock, peers.stock_loader(dataset, size, count, device.type == "cuda")
+            epoch, peers.stock_loader(dataset, size, count, device.type == "cuda")
         )
-        for count in counts
+        for count in (0, 1, 2, 4, 8)
+        if count <= (os.cpu_count() or 1)
     }
-    contenders |= {"hand": lambda: drain(by_hand.epoch(size)), "ours": lambda: drain(ours)}
-    library = "TensorDict" if dense else "nvalchemi" if name == "molecules" else ""
-    other = (
-        peers.tensordict(by_hand.rows)
-        if dense
-        else peers.nvalchemi(dataset, device)
-        if library
-        else None
-    )
+    times = race(epochs, device, 3)
+    best = min(times, key=lambda count: times[count].median)
+    return int(best), epochs[best]
+
+
+def _library(name: str, ours: fastbatch.Loader, by_hand: peers.ByHand) -> tuple[str, Any]:
+    """The library that serves this dataset, if any, and its checked collate, if it is installed."""
+    indices = torch.tensor([5, 0, 9], device=by_hand.device)
+    mine = ours.store.collate(indices)
+    if by_hand.rows:
+        if (other := peers.tensordict(by_hand.rows)) is not None:
+            torch.testing.assert_close(mine, list(other(indices).values()))
+        return "TensorDict", other
+    if name != "molecules":
+        return "", None
+    if (other := peers.nvalchemi(ours.dataset, by_hand.device)) is not None:
+        theirs = other(indices)
+        torch.testing.assert_close(
+            [mine.pos, mine.edge_index.T], [theirs.positions, theirs.neighbor_list]
+        )
+    return "nvalchemi", other
+
+
+def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[Any]:
+    by_hand = peers.ByHand(dataset, device)
+    size = 256 if by_hand.rows or name == "molecules" else 128
+    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
+    _check(dataset, ours, by_hand)
+    workers, stock = _best_stock(dataset, size, device)
+    contenders = {
+        "stock": stock,
+        "ours": lambda: drain(ours),
+        "hand": lambda: drain(by_hand.epoch(size)),
+    }
+    library, other = _library(name, ours, by_hand)
     if other is not None:
-        indices = torch.tensor([5, 0, 9], device=device)
-        mine, theirs = ours.store.collate(indices), other(indices)
-        if dense:
-            torch.testing.assert_close(mine, list(theirs.values()))
-        else:
-            torch.testing.assert_close(
-                [mine.pos, mine.edge_index.T], [theirs.positions, theirs.neighbor_list]
-            )
         contenders["library"] = lambda: drain(
             map(other, torch.randperm(len(dataset), device=device).split(size))
         )
     times = race(contenders, device, rounds)
-    workers = min(counts, key=lambda count: times[str(count)].median)
     gains = {key: f"{timing.over(times['ours']).median:.3g}x" for key, timing in times.items()}
     third = f"{library}: {gains.get('library', 'absent')}" if library else ""
-    return [
-        name,
-        size,
-        workers,
-        times[str(workers)],
-        times["hand"],
-        times["ours"],
-        gains[str(workers)],
-        gains["hand"],
-        third,
-    ]
+    timings = (times[key] for key in ("stock", "hand", "ours"))
+    return [name, size, workers, *timings, gains["stock"], gains["hand"], third]
 
 
 def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
@@ -136,85 +141,79 @@ def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list
     ]
 
 
-def _training(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
-    dense = isinstance(dataset, TensorDataset)
-    size = 256 if dense else 128
-    model = (mlp(16, 26, hidden=128) if dense else GIN(dataset.num_features, 2)).to(device)
-    optimizer = torch.optim.Adam(model.parameters())
-    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
-    timed = fastbatch.profile(ours, quiet=True)
-    loaders = {"stock": peers.stock_loader(dataset, size), "ours": ours, "before": list(ours)}
-    contenders = {
-        key: functools.partial(train_epoch, model, optimizer, each) for key, each in loaders.items()
+def _models(name: str, dataset: Any) -> dict[str, torch.nn.Module]:
+    if isinstance(dataset, TensorDataset):
+        return {f"MLP on {name}": mlp(16, 26, hidden=128)}
+    return {
+        f"GIN of {layers} layers on {name}": GIN(dataset.num_features, 2, layers=layers)
+        for layers in (2, 5)
     }
-    times = race(contenders, device, rounds)
-    train_epoch(model, optimizer, timed)
-    over = times["ours"].over(times["before"])
+
+
+def _training(
+    name: str, model: torch.nn.Module, dataset: Any, device: torch.device, rounds: int
+) -> list[object]:
+    """Batches collated beforehand are the limit. Cloning those is the cost of new tensors."""
+    dense = isinstance(dataset, TensorDataset)
+    size, optimizer = 256 if dense else 128, torch.optim.Adam(model.to(device).parameters())
+    train = functools.partial(train_steps, model, optimizer)
+    ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
+    stock, before = peers.stock_loader(dataset, size), list(ours)
+    contenders = {
+        "stock": lambda: train(stock),
+        "ours": lambda: train(ours),
+        "before": lambda: train(before),
+        "cloned": lambda: train([t.clone() for t in b] if dense else b.clone() for b in before),
+    }
+    times = lockstep(contenders, device, rounds)
+    excess = [times[key].over(times["before"]) for key in ("ours", "cloned")]
+    timed = fastbatch.profile(ours, quiet=True)
+    drain(train(timed))
     return [
-        f"{'MLP' if dense else 'GIN'} on {name}",
-        *times.values(),
-        f"{over.median - 1:+.1%} ({over.low - 1:+.1%} to {over.high - 1:+.1%})",
+        name,
+        *(times[key] for key in ("stock", "ours", "before")),
+        *(f"{x.median - 1:+.1%} ({x.low - 1:+.1%} to {x.high - 1:+.1%})" for x in excess),
         f"{timed.share:.1%}",
     ]
 
 
-def run(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
-    wanted = {name: dataset for name, dataset in datasets.items() if REPORT.wants(name)}
-    graph_sets = [
-        name for name, dataset in wanted.items() if not isinstance(dataset, TensorDataset)
-    ]
+def _print_epochs(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
     generated = {"molecules": _molecules(4_096)} if REPORT.wants("molecules") else {}
-    header = [
-        "Dataset",
-        "Batch",
-        "Workers",
-        "Stock",
-        "By hand",
-        "fastbatch",
-        "On stock",
-        "On by hand",
-        "On a library",
+    rows = [_epoch(name, each, device, rounds) for name, each in (datasets | generated).items()]
+    times, gains = ["Stock", "By hand", "fastbatch"], ["On stock", "On by hand", "On a library"]
+    print_table(EPOCH, ["Dataset", "Batch", "Workers", *times, *gains], rows)
+    ratios = [
+        stock.over(ours).median
+        for name, _, _, stock, _, ours, *_ in rows
+        if name in _graph_sets(datasets)
     ]
-    rows = [_epoch(name, dataset, device, rounds) for name, dataset in (wanted | generated).items()]
-    print_table(EPOCH, header, rows)
-    pairs = [(row[3], row[5]) for row in rows if row[0] in graph_sets]
-    gains = [a.over(b).median for a, b in pairs if isinstance(a, Timing) and isinstance(b, Timing)]
-    if gains:
-        print_table(
-            "The graph sets together",
-            ["Sets", "Geometric mean on stock"],
-            [[len(gains), f"{statistics.geometric_mean(gains):.0f}x"]],
-        )
-    header = [
-        "Dataset",
-        "MB",
-        "fastbatch",
-        "Cloning each",
-        "Ours over that",
-        "Over cloning one, cached",
-        "Cloning each, on stock",
-    ]
+    if ratios:
+        mean = f"{statistics.geometric_mean(ratios):.0f}x"
+        header = ["Sets", "Geometric mean on stock"]
+        print_table("The graph sets together", header, [[len(ratios), mean]])
+
+
+def _graph_sets(datasets: dict[str, Any]) -> list[str]:
+    return [name for name, dataset in datasets.items() if not isinstance(dataset, TensorDataset)]
+
+
+def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool) -> None:
+    wanted = {name: dataset for name, dataset in datasets.items() if REPORT.wants(name)}
+    _print_epochs(wanted, device, rounds if quick else 3 * rounds)
+    ratios = ["Ours over that", "Over cloning one, cached", "Cloning each, on stock"]
     print_table(
         "An epoch against cloning finished batches, in ms",
-        header,
-        (_cloning(name, wanted[name], device, rounds) for name in graph_sets),
+        ["Dataset", "MB", "fastbatch", "Cloning each", *ratios],
+        (_cloning(name, wanted[name], device, rounds) for name in _graph_sets(wanted)),
     )
-    header = [
-        "Model",
-        "Stock, no workers",
-        "fastbatch",
-        "Collated beforehand",
-        "Over that",
-        "Waiting",
-    ]
-    names = [
-        name for name in ("NCI1", "letter", "generated graphs", "generated rows") if name in wanted
-    ]
+    times = ["Stock, no workers", "fastbatch", "Collated beforehand"]
     print_table(
         "A training epoch, in ms",
-        header,
+        ["Model", *times, "Ours over that", "Cloning those, over that", "Waiting"],
         (
-            _training(name, wanted[name], device, rounds if rounds < 5 else 6 * rounds)
-            for name in names
+            _training(label, model, wanted[name], device, rounds if quick else 4 * rounds)
+            for name in ("NCI1", "letter", "generated graphs", "generated rows")
+            if name in wanted
+            for label, model in _models(name, wanted[name]).items()
         ),
     )

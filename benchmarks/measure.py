@@ -7,10 +7,11 @@ import gc
 import json
 import multiprocessing
 import platform
+import random
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -65,6 +66,30 @@ def race(
                 runs += 1
             times[name].append((time.perf_counter() - start) / runs)
     return {name: Timing.of(each) for name, each in times.items()}
+
+
+def lockstep(
+    contenders: Mapping[str, Callable[[], Iterator[Any]]], device: torch.device, rounds: int
+) -> dict[str, Timing]:
+    """Time whole passes, in which the contenders take turns step by step, in random order.
+
+    Noise then cancels to a fraction of a percent, where `race` leaves several. A GPU is waited for
+    after each step. One more round comes first, untimed.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    turns, end = random.Random(0), object()
+    for _ in range(1 + rounds):
+        passes = {name: begin() for name, begin in contenders.items()}
+        for each in times.values():
+            each.append(0.0)
+        while passes:
+            for name in turns.sample(list(passes), len(passes)):
+                start = time.perf_counter()
+                if next(passes[name], end) is end:
+                    del passes[name]
+                _wait(device)
+                times[name][-1] += time.perf_counter() - start
+    return {name: Timing.of(each[1:]) for name, each in times.items()}
 
 
 def _wait(device: torch.device) -> None:

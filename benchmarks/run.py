@@ -41,7 +41,7 @@ def main() -> None:
         datasets["NCI1" if "NCI1" in datasets else "generated graphs"],
     )
     groups = {
-        "epochs": lambda: epochs.run(datasets, device, rounds),
+        "epochs": lambda: epochs.run(datasets, device, rounds, quick),
         "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),

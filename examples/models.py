@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ def mlp(inputs: int, outputs: int, hidden: int = 32) -> nn.Module:
 
 
 class GIN(nn.Module):
-    def __init__(self, features: int, classes: int, hidden: int = 32) -> None:
+    def __init__(self, features: int, classes: int, hidden: int = 32, layers: int = 2) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(GINConv(mlp(size, hidden)) for size in (features, hidden))
+        sizes = [features, *[hidden] * (layers - 1)]
+        self.convs = nn.ModuleList(GINConv(mlp(size, hidden)) for size in sizes)
         self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(hidden, classes))
 
     def forward(self, batch: Any) -> Tensor:
@@ -27,11 +28,11 @@ class GIN(nn.Module):
         return self.head(global_add_pool(x, batch.batch, size=batch.num_graphs))
 
 
-def train_epoch(
+def train_steps(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any]
-) -> float:
-    """Train on graph batches or `[x, y]` pairs, and return the mean loss."""
-    device, losses = next(model.parameters()).device, []
+) -> Iterator[Tensor]:
+    """Train on graph batches or `[x, y]` pairs, and yield each one's loss."""
+    device = next(model.parameters()).device
     for batch in batches:
         if isinstance(batch, list):
             inputs, labels = (tensor.to(device) for tensor in batch)
@@ -42,5 +43,11 @@ def train_epoch(
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.detach())
-    return float(torch.stack(losses).mean())
+        yield loss.detach()
+
+
+def train_epoch(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batches: Iterable[Any]
+) -> float:
+    """Return the mean loss."""
+    return float(torch.stack(list(train_steps(model, optimizer, batches))).mean())
