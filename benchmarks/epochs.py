@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -153,17 +153,24 @@ def _models(name: str, dataset: Any) -> dict[str, torch.nn.Module]:
 def _training(
     name: str, model: torch.nn.Module, dataset: Any, device: torch.device, rounds: int
 ) -> list[object]:
-    """Batches collated beforehand are the limit. Cloning those is the cost of new tensors."""
+    """Batches collated beforehand are the limit. Cloning their tensors is what new ones cost."""
     dense = isinstance(dataset, TensorDataset)
     size, optimizer = 256 if dense else 128, torch.optim.Adam(model.to(device).parameters())
     train = functools.partial(train_steps, model, optimizer)
     ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
     stock, before = peers.stock_loader(dataset, size), list(ours)
+    tensors = [batch if dense else list(batch.values()) for batch in before]
+
+    def cloning() -> Iterator[Any]:
+        for batch, own in zip(before, tensors, strict=True):
+            _kept = [tensor.clone() for tensor in own]
+            yield batch
+
     contenders = {
         "stock": lambda: train(stock),
         "ours": lambda: train(ours),
         "before": lambda: train(before),
-        "cloned": lambda: train([t.clone() for t in b] if dense else b.clone() for b in before),
+        "cloned": lambda: train(cloning()),
     }
     times = lockstep(contenders, device, rounds)
     excess = [times[key].over(times["before"]) for key in ("ours", "cloned")]
@@ -209,7 +216,7 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool
     times = ["Stock, no workers", "fastbatch", "Collated beforehand"]
     print_table(
         "A training epoch, in ms",
-        ["Model", *times, "Ours over that", "Cloning those, over that", "Waiting"],
+        ["Model", *times, "Ours over that", "Cloning its tensors, over that", "Waiting"],
         (
             _training(label, model, wanted[name], device, rounds if quick else 4 * rounds)
             for name in ("NCI1", "letter", "generated graphs", "generated rows")

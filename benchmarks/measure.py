@@ -139,7 +139,7 @@ class Report:
     pattern: str = ""
 
     def wants(self, name: str) -> bool:
-        return re.search(self.pattern, name) is not None
+        return re.search(self.pattern, name, re.IGNORECASE) is not None
 
     def save(self, path: Path, device: torch.device) -> None:
         versions = {name: version_of(name) for name in _PACKAGES}
@@ -160,13 +160,16 @@ def version_of(package: str) -> str:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    kept = []
+    """Print each row as it comes. A table with none is left out."""
+    kept: list[dict[str, object]] = []
     for row in rows:
+        if not kept:
+            print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
         print(f"| {' | '.join(map(str, row))} |", flush=True)
         cells = [_quartiles(cell) if isinstance(cell, Timing) else cell for cell in row]
         kept.append(dict(zip(header, cells, strict=True)))
-    REPORT.tables.append({"title": title, "rows": kept})
+    if kept:
+        REPORT.tables.append({"title": title, "rows": kept})
 
 
 def _quartiles(timing: Timing) -> dict[str, float]:

@@ -168,7 +168,7 @@ def _threads(rounds: int) -> Iterator[list[object]]:
         drain(map(collate, inputs))
         torch.set_num_threads(1)
 
-    for size in (64, 256, 1_024, 4_096):
+    for size in (56, 64, 256, 1_024, 4_096):
         inputs = _batches(store, size)[: 16_384 // size]
         contenders = {
             "one": functools.partial(on, 1, store.collate, inputs),
@@ -177,7 +177,7 @@ def _threads(rounds: int) -> Iterator[list[object]]:
         }
         times = race(contenders, store.device, rounds)
         yield [
-            f"{size * 4_096 / 1e6:.1f}",
+            f"{size * 4_096 / 1e6:.2f}",
             most,
             *(f"{times[key].median / len(inputs) * 1e6:,.0f}" for key in ("one", "all")),
             *(f"{times[key].over(times['all']).median:.2f}x" for key in ("one", "peer")),

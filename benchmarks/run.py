@@ -52,6 +52,9 @@ def main() -> None:
     for name in options.only:
         groups[name]()
         REPORT.save(options.json, device)
+    if not REPORT.tables:
+        hint = " --quick leaves out most datasets and cases." if quick else ""
+        parser.error(f"No row matches {options.match!r}.{hint}")
 
 
 if __name__ == "__main__":
