@@ -81,9 +81,24 @@ def test_threads_work_in_a_child_that_imports_fastbatch_after_the_fork():
     """)
 
 
+def test_torchs_operators_work_on_both_sides_of_a_fork_after_a_large_batch():
+    run("""
+        import os, signal, torch, fastbatch
+        torch.set_num_threads(2)
+        store = fastbatch.pack(torch.frombuffer(bytearray(2**23), dtype=torch.uint8).view(512, -1))
+        for _ in range(3):
+            batch = store.collate(list(range(512)))
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(int(batch.add(1).sum() != 2**23))
+            assert os.waitpid(child, 0)[1] == 0
+        assert batch.add(1).sum() == 2**23
+    """)
+
+
 @pytest.mark.skipif(
-    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "GOMP_parallel"),
-    reason="needs Linux, and a torch with OpenMP",
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "omp_pause_resource_all"),
+    reason="needs Linux, and a torch with OpenMP 5",
 )
 def test_a_large_batch_shares_torchs_threads_and_a_small_one_takes_none():
     run("""
@@ -93,9 +108,9 @@ def test_a_large_batch_shares_torchs_threads_and_a_small_one_takes_none():
         torch.set_num_threads(4)
         store = fastbatch.pack(torch.empty(300, 1_024))
         before = threads()
-        store.collate(list(range(255)))
+        store.collate(list(range(63)))
         assert threads() == before
-        store.collate(list(range(256)))
+        store.collate(list(range(64)))
         after = threads()
         assert len(after - before) == 3
         torch.ones(2**20).add_(1)

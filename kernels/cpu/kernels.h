@@ -178,7 +178,7 @@ struct Task {
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);
 
 // A smaller batch is never worth a second thread.
-constexpr i64 kParallelBytes = 1 << 20;
+constexpr i64 kParallelBytes = 1 << 18;
 
 // Does all tasks, which come to `bytes`, on up to `threads` threads, this one among them.
 void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads);

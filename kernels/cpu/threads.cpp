@@ -3,6 +3,7 @@
 #include <atomic>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "kernels.h"
 
@@ -19,6 +20,8 @@ namespace {
 
 // What a thread must move to pay for its waking, or for its start.
 constexpr i64 kPoolBytes = kParallelBytes / 2, kThreadBytes = 1 << 21;
+// The whole pool wakes, however few get work, so a larger pool asks for a larger batch.
+constexpr i64 kWakeBytes = 1 << 15;
 
 // GOMP_parallel, which every OpenMP runtime has: work, its argument, threads, flags.
 using Pool = void (*)(void (*)(void*), void*, unsigned, unsigned);
@@ -38,13 +41,28 @@ bool is_fork() {
   return flags & kForkNoExec;
 }
 
-bool forked = is_fork() || pthread_atfork(nullptr, nullptr, [] { forked = true; }) != 0;
+int (*pause_pool)(int) = nullptr;  // omp_pause_resource_all
+thread_local bool used_pool = false;
+
+// A child would wait for ever for the pool's threads, in torch's operators too. So a thread that we
+// may have given a pool ends it before a fork; the runtime starts another when one is needed.
+void before_fork() {
+  constexpr int kSoft = 1;
+  if (std::exchange(used_pool, false)) pause_pool(kSoft);
+}
+
+bool forked = is_fork() || pthread_atfork(before_fork, nullptr, [] { forked = true; }) != 0;
 
 // The runtime that torch has loaded. Its threads spin between torch's operators, so ours would
-// fight them for the cores. A forked child must not use it: it would wait for threads it lacks.
+// fight them for the cores. A forked child leaves it alone: torch may have started it in the
+// parent.
 Pool torchs_pool() {
   if (forked) return nullptr;
-  static const Pool pool = reinterpret_cast<Pool>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  static const Pool pool = [] {
+    pause_pool = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+    return pause_pool ? reinterpret_cast<Pool>(dlsym(RTLD_DEFAULT, "GOMP_parallel")) : nullptr;
+  }();
+  used_pool = pool != nullptr;
   return pool;
 }
 #else
@@ -90,7 +108,7 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) 
 }
 
 void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads) {
-  const Pool pool = threads > 1 ? torchs_pool() : nullptr;
+  const Pool pool = threads > 1 && bytes >= threads * kWakeBytes ? torchs_pool() : nullptr;
   const i64 parts = std::clamp<i64>(bytes / (pool ? kPoolBytes : kThreadBytes), 1, threads);
   Job job{plan, tasks, bytes, parts};
   if (parts > 1 && pool) {
