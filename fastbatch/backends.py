@@ -22,9 +22,8 @@ def start(
     backend: str | None, device: torch.device, make: Callable[[ModuleType], T]
 ) -> tuple[str, T]:
     """Return the backend's name and `make(its kernels)`. With `None`, pick by device."""
-    if backend is None and device is cpu.HOST:  # reading a device's type is slow
-        return "cpu", make(cpu)
-    name = _DEFAULTS.get(device.type, "torch") if backend is None else _checked(backend, device)
+    kind = "cpu" if device is cpu.HOST else device.type  # which is slow to read
+    name = _DEFAULTS.get(kind, "torch") if backend is None else _checked(backend, device)
     if name != "triton":
         return name, make(cpu if name == "cpu" else reference)
     try:
