@@ -20,10 +20,8 @@ from examples import data
 SECTOR = 32  # bytes
 
 
-def _launch(
-    ptxsim: Any, store: fastbatch.Store, size: int, shuffle: bool = True
-) -> tuple[Any, Any]:
-    indices = next(iter(fastbatch.Sampler(store, size, shuffle, seed=0)))
+def _launch(ptxsim: Any, store: fastbatch.Store, size: int) -> tuple[Any, Any]:
+    indices = next(iter(fastbatch.Sampler(store, size, shuffle=True, seed=0)))
     if len(indices) < size:
         indices = torch.randint(len(store), (size,), generator=torch.Generator().manual_seed(0))
     with ptxsim.record() as record:

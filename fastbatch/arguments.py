@@ -99,6 +99,12 @@ def as_indices(indices: Indices) -> Tensor:
     return wide.clone() if wide.data_ptr() % 8 else wide  # as torch.frombuffer can make
 
 
+def lie_on_device(indices: Indices, device: torch.device) -> bool:
+    """Whether the kernels on `device` read these indices themselves, and the host does not."""
+    # Under a simulator the device is the CPU, and any tensor counts as being on it.
+    return isinstance(indices, Tensor) and (not indices.is_cpu or device.type == "cpu")
+
+
 def _from_array(indices: Any) -> Tensor:
     if indices.dtype.kind not in "iu":
         raise _not_integers(indices.dtype)

@@ -14,7 +14,7 @@ from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from . import backends, memory, ops, twins
-from .arguments import Device, Indices, as_device, as_indices, integer
+from .arguments import Device, Indices, as_device, as_indices, integer, lie_on_device
 from .kernels import cpu, cuda, reference
 from .kernels.order import Order
 from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table, dtype_name
@@ -49,7 +49,7 @@ class Store:
         self._token = object()  # stands for this store where it must not be kept alive
         self._assemble = assembler(recipe, table.device)
         self._safe_size = overflow.safe_batch_size(recipe.limits)
-        self._planned = recipe.per_sample or table.levels > 0
+        self._planned = self._packed.planned
         self._gpu: gpu.Collator | None = None
         parents_gpu = None if parent is None else parent._gpu
 
@@ -260,9 +260,7 @@ class Store:
                 "Pass indices.flatten(), or call collate once for each row."
             )
         plan: Plan | None = None
-        # Under a simulator the device is the CPU, and any tensor counts as being on it.
-        on_device = isinstance(indices, Tensor) and (not tensor.is_cpu or self.device.type == "cpu")
-        if self._gpu is None or not on_device:
+        if self._gpu is None or not lie_on_device(indices, self.device):
             outputs, plan = self._collator.collate(tensor.cpu().view(-1))
         elif self._planned:
             outputs, plan = self._collate_planned(self._gpu, tensor)

@@ -93,9 +93,8 @@ class Table(NamedTuple):
     device: torch.device
     selection: Tensor | None = None  # int64, on the host: a subset's index -> sample
     slots: int = 0  # if it is padded: the samples in every batch, padding included
-    most: tuple[
-        int, ...
-    ] = ()  # if it keeps its plan: the rows of each level, then the samples, that fit
+    # If it keeps its plan: the rows of each level, then the samples, that fit.
+    most: tuple[int, ...] = ()
 
     @property
     def levels(self) -> int:
@@ -110,6 +109,11 @@ class Table(NamedTuple):
     def keeps_plan(self) -> bool:
         """Whether each batch's plan is one of its outputs."""
         return bool(self.most)
+
+    @property
+    def plan_shape(self) -> tuple[int, int]:
+        """Of a padded table's plan, which kernels/cpu/kernels.h lays out."""
+        return 2 + 2 * self.levels, self.slots + 1
 
     def shape(self, column: Column) -> list[tuple[int, int]]:
         """An output's sizes, each as a constant and an *extent* to add to it, or `FIXED`.

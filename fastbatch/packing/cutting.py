@@ -22,6 +22,11 @@ class Packed(NamedTuple):
     table: Table
     recipe: Recipe
 
+    @property
+    def planned(self) -> bool:
+        """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
+        return self.recipe.per_sample or self.table.levels > 0
+
 
 def copied(packed: Packed, indices: Tensor) -> Packed:
     """Return these samples, which keep nothing else alive. `indices` are in range, on the host."""

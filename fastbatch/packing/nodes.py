@@ -70,3 +70,14 @@ def referred(tree: Node, *roles: Role) -> list[Any]:
     """What the tree's fields of these roles refer to, in the order of a walk."""
     fields = ((node[name], role) for node in walk(tree) for name, role in roles_of(node).items())
     return [value for value, role in fields if role in roles and value is not None]
+
+
+def graphs_in(tree: Node) -> list[Node]:
+    """The `graph` nodes. A graph's place in this list is its number."""
+    return [node for node in walk(tree) if node.get("kind") == "graph"]
+
+
+def fields_of(part: Node, objects: list[Any]) -> dict[str, Node]:
+    """The nodes of one part of a graph, by their keys."""
+    values = part["values"]
+    return dict(zip(objects[values["keys"]], values["items"], strict=True))

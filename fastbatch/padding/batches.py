@@ -83,7 +83,7 @@ def unpad(batch: Any) -> Any:
     tensor([5, 6])
     """
     if isinstance(batch, Padded):
-        if batch.mask.all() or not (batch.mask.long().diff() > 0).any():
+        if not (batch.mask.long().diff() > 0).any():
             return _cut(batch.data, int(batch.mask.sum()))
         raise IndexError("This batch has a gap: one of its indices was out of range.")
     if is_graph(batch):

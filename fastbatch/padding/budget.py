@@ -12,7 +12,7 @@ from ..arguments import integer
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
 from ..packing.cutting import Packed
-from ..packing.nodes import walk
+from ..packing.nodes import fields_of, graphs_in
 from ..packing.recipe import Node
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"
@@ -40,12 +40,9 @@ class Limit(NamedTuple):
 def graph_parts(packed: Packed) -> Iterator[tuple[int, Any, dict[str, Node], Node]]:
     """Yield each graph's number, and each of its parts' key, fields and node."""
     objects = packed.recipe.objects
-    graphs = (node for node in walk(packed.recipe.tree) if node.get("kind") == "graph")
-    for number, graph in enumerate(graphs):
+    for number, graph in enumerate(graphs_in(packed.recipe.tree)):
         for part in graph["parts"]:
-            values = part["values"]
-            fields = dict(zip(objects[values["keys"]], values["items"], strict=True))
-            yield number, objects[part["key"]], fields, part
+            yield number, objects[part["key"]], fields_of(part, objects), part
 
 
 def measures_of(packed: Packed) -> list[Measure]:

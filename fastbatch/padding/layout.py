@@ -33,7 +33,7 @@ class Layout:
 
     def __init__(self, packed: Packed) -> None:
         self._table, table, tree = packed.table, packed.table, packed.recipe.tree
-        self._planned = bool(table.levels) or packed.recipe.per_sample
+        self._planned = packed.planned
         if any(node.get("kind") == "sparse" for node in walk(tree)):
             raise TypeError("A sparse tensor cannot be padded. Name it in exclude_keys.")
         self._limits, self._measures = packed.recipe.limits, measures_of(packed)

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..arguments import Indices, as_indices
+from ..arguments import Indices, as_indices, lie_on_device
 from ..kernels import cpu, reference
 from ..kernels.table import DENSE, Collator, Plan, Table
 from ..packing.cutting import Packed
-from ..packing.nodes import walk
+from ..packing.nodes import graphs_in
 from ..packing.recipe import Context
 from . import batches, refill
 from .layout import Layout, Room
@@ -32,7 +32,7 @@ class Origin:
 
     @functools.cached_property
     def graphs(self) -> list[Any]:
-        return [node for node in walk(self.recipe.tree) if node.get("kind") == "graph"]
+        return graphs_in(self.recipe.tree)
 
     def plan(self, words: Tensor, padded: bool) -> Plan:
         """The host's plan of the samples in a padded batch's own."""
@@ -62,7 +62,7 @@ class Padder:
         self._assemble = batches.assembler(
             recipe.tree, layout, context, owner.origin, capacities, shapes
         )
-        self.plan = "The plan", torch.int64, (2 + 2 * table.levels, slots + 1)
+        self.plan = "The plan", torch.int64, table.plan_shape
 
     def collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
         """Return a new batch, with each output passed through `finish`."""
@@ -113,8 +113,7 @@ class Padders:
     def fill(self, indices: Indices, tensors: list[Any]) -> Plan | None:
         """Collate into the tensors of `Contents`, or raise and write none of them."""
         table, given = self.packed.table, as_indices(indices)
-        # Under a simulator the device is the CPU, and any tensor counts as being on it.
-        on_device = isinstance(indices, Tensor) and (not given.is_cpu or table.device.type == "cpu")
+        on_device = lie_on_device(indices, table.device)
         if len(tensors) == len(table.columns):
             plan = self._fill_dense(given, on_device, tensors)
         else:

@@ -15,6 +15,7 @@ from torch_geometric.data.storage import BaseStorage, GlobalStorage
 
 from ..kernels import reference
 from ..kernels.table import Kind
+from ..packing.nodes import fields_of
 from ..packing.recipe import Assemble, Context, Node, compile_node
 from ..padding.layout import MASKS, Layout, Room
 from ..padding.refill import Contents
@@ -96,9 +97,8 @@ def assembler(
     objects, number = context.objects, [id(graph) for graph in origin.graphs].index(id(node))
     parts = []
     for part in node["parts"]:
-        fields = dict(zip(objects[part["values"]["keys"]], part["values"]["items"], strict=True))
         masks = layout.masks[id(part)]
-        items = {key: padded(item) for key, item in fields.items()}
+        items = {key: padded(item) for key, item in fields_of(part, objects).items()}
         items |= {name: {"kind": "column", "column": column} for name, column in masks.items()}
         if part["counted"]:
             room = layout.rooms[masks["node_mask"]] if "node_mask" in masks else None
@@ -162,7 +162,7 @@ def unpad(graph: Any) -> Any:
                 "so its padding cannot be told apart. Unpad before you add or drop rows."
             )
         outputs[i] = reference.first_rows(
-            tensor, dim, totals[-1] + 1 if kind == Kind.PTR else totals[level]
+            tensor, dim, plan.slots + 1 if kind == Kind.PTR else totals[level]
         )
     real = compile_node(node, Context(objects, origin.device))(outputs, plan)
     for store in graph.stores:

@@ -108,7 +108,7 @@ def allocator(table: Table) -> Any:
     empty = _empty_on_host if device.type == "cpu" else functools.partial(_empty, device=device)
     outputs = [(column.dtype, table.shape(column)) for column in table.columns]
     if table.keeps_plan:
-        outputs.append((torch.int64, [(2 + 2 * table.levels, FIXED), (table.slots + 1, FIXED)]))
+        outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape]))
     return native.Outputs(empty, outputs)
 
 
@@ -144,7 +144,7 @@ class Collator:
         """The same with no tensor in between, or None unless the list holds only plain ints."""
         offsets, selection = self._table.offsets, self._table.selection
         chosen = 0 if selection is None else selection.data_ptr()
-        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels, 0)
+        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels)
         return None if plan is None else (self._run(plan, None), plan)
 
 

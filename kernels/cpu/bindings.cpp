@@ -58,7 +58,7 @@ nb::list list_of(i64 size, Item item) {
 
 // The plan of a list of plain ints, which is what torch's samplers give; else None.
 nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Address offsets,
-                        i64 levels, i64 slots) {
+                        i64 levels) {
   std::vector<i64> indices(list.size());
   for (std::size_t i = 0; i < indices.size(); ++i) {
     PyObject* item = PyList_GET_ITEM(list.ptr(), i);
@@ -67,7 +67,7 @@ nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Addre
     if (overflow) return nb::none();
   }
   const Offsets table{size, at<i64>(selection), at<i64>(offsets), levels};
-  return nb::cast(Plan(indices.data(), indices.size(), table, slots));
+  return nb::cast(Plan(indices.data(), indices.size(), table, 0));
 }
 
 // The samples' items of a sequence. Counting a reference to each is a cache miss, so all are
