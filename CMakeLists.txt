@@ -11,6 +11,7 @@ find_package(Threads REQUIRED)
 # The module takes addresses and does not link to torch, so one build serves every torch version.
 nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/bindings.cpp
+  kernels/cpu/bindings_launch.cpp
   kernels/cpu/bindings_watch.cpp
   kernels/cpu/budget.cpp
   kernels/cpu/collate.cpp

@@ -1,4 +1,4 @@
-"""The Triton kernels' traffic, balance and host time, counted by ptxsim with no GPU.
+"""The Triton kernels' traffic and balance, counted by ptxsim with no GPU.
 
 PYTHONPATH=../shared/tools python -m benchmarks.simulated
 """
@@ -6,7 +6,6 @@ PYTHONPATH=../shared/tools python -m benchmarks.simulated
 from __future__ import annotations
 
 import importlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch_geometric.data import Data
 
 import fastbatch
-from benchmarks.measure import drain, print_table, race
+from benchmarks.measure import print_table
 from examples import data
 
 SECTOR = 32  # bytes
@@ -64,31 +63,6 @@ def longest_warps(ptxsim: Any) -> list[int]:
     return [_launch(ptxsim, store, 512)[0].longest_warp for store in stores]
 
 
-def _host_time(ptxsim: Any) -> list[object]:
-    """Against the same kernel and arguments through Triton's own `kernel[grid](...)`."""
-    store = fastbatch.pack((torch.zeros(1_000, 16), torch.arange(1_000)), backend="triton")
-    assert store._gpu is not None
-    indices, (launch,), calls = torch.arange(256), store._gpu._launches, []
-    run, launch._launch = launch._launch, lambda *arguments: calls.append(arguments)
-    store.collate(indices)
-    launch._launch = run
-    (programs, *arguments), variant = calls[0], launch.variant
-
-    allocate = store._gpu._allocate  # ours, which is the quicker, for both
-
-    def plain() -> None:
-        allocate((256,))
-        variant.kernel[(programs,)](*arguments, *variant.wrapped_constants)
-
-    with ptxsim.skip_execution():
-        contenders = {
-            "plain": lambda: drain(plain() for _ in range(100)),  # type: ignore[func-returns-value]
-            "ours": lambda: drain(store.collate(indices) for _ in range(100)),
-        }
-        theirs, ours = (t.median * 1e4 for t in race(contenders, store.device, 11).values())
-    return [f"{theirs:.1f}", f"{ours:.1f}", f"{ours / theirs:.2f}x"]
-
-
 def main() -> None:
     ptxsim = importlib.import_module("ptxsim")
     ptxsim.install(arch=90)
@@ -111,9 +85,6 @@ def main() -> None:
     print_table(
         "Instructions of the longest warp", header, [[equal, skewed, f"{skewed / equal:.2f}x"]]
     )
-    if "--no-timing" not in sys.argv:
-        header = ["`kernel[grid]` and allocations", "`collate`", "Ratio"]
-        print_table("Host time of a dense batch, in us", header, [_host_time(ptxsim)])
 
 
 if __name__ == "__main__":

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
+import subprocess
 from collections.abc import Callable
 from types import ModuleType
 from typing import TypeVar
 
 import torch
+from torch.torch_version import TorchVersion
 
 from .arguments import warn
 from .kernels import cpu, reference
@@ -15,6 +19,12 @@ from .kernels import cpu, reference
 T = TypeVar("T")
 
 _DEFAULTS = {"cuda": "triton", "cpu": "cpu"}
+_OLDEST_TRITON = "3.6"
+# Triton raises plain RuntimeErrors and AssertionErrors for these. The last two are our own.
+_LACKING = (
+    "C compiler|libcuda|libamdhip|active drivers|Cannot find ptxas|kernel image"
+    "|unsupported toolchain|TRITON_INTERPRET is set|gave a wrong order"
+)
 _warned: set[str] = set()
 
 
@@ -27,13 +37,12 @@ def start(
     if name != "triton":
         return name, make(cpu if name == "cpu" else reference)
     try:
-        from .kernels import gpu
-
+        gpu = _triton_kernels()
         gpu.probe(device)
         return name, make(gpu)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # no Triton, no C compiler, an old GPU: each has its own type
+    except Exception as error:
+        if not _cannot_run(error):
+            raise
         cause = f"Triton cannot run on {device} ({type(error).__name__}: {error})"
         if backend is not None:
             raise RuntimeError(f"{cause}. Pass backend=None to fall back to torch.") from error
@@ -41,6 +50,28 @@ def start(
         _warned.add(cause)
         warn(f"{cause}. Using the torch backend, which gives the same batches more slowly.")
     return "torch", make(reference)
+
+
+@functools.cache
+def _triton_kernels() -> ModuleType:
+    try:
+        import triton
+    except Exception as error:  # a broken install can raise anything
+        raise ImportError(f"importing it raised {error!r}") from error
+    if TorchVersion(triton.__version__) < _OLDEST_TRITON:
+        raise ImportError(f"it is {triton.__version__}, and {_OLDEST_TRITON} or newer is needed")
+    from .kernels import gpu
+
+    return gpu
+
+
+def _cannot_run(error: Exception) -> bool:
+    """Whether the machine lacks what Triton needs. A CUDA error, or a bug of ours, is not that."""
+    if isinstance(error, ImportError | OSError | subprocess.SubprocessError):
+        return True  # no Triton, no cache folder, no headers for the C compiler
+    if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
+        return False
+    return type(error).__name__ == "PTXASError" or bool(re.search(_LACKING, str(error)))
 
 
 def _checked(backend: str, device: torch.device) -> str:

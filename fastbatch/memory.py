@@ -1,71 +1,20 @@
-"""How many bytes columns take, whether they fit, and their move to a device."""
+"""Whether columns fit, and their move to a device."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .addresses import Span, View, is_ready, shared_spans, view_of
 from .kernels import cpu, cuda, reference
-from .kernels.table import Column
+from .kernels.table import Column, span
 
 _ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
 _PAGE = 4096
-View = tuple[object, ...]
-
-
-class Span(NamedTuple):
-    """A run of memory, and the distinct tensors that overlap in it, by address."""
-
-    low: int
-    high: int
-    tensors: list[Tensor]
-
-    @property
-    def nbytes(self) -> int:
-        return self.high - self.low
-
-    def offset(self, tensor: Tensor) -> int:
-        """Where one of the tensors starts, in its elements."""
-        return (tensor.data_ptr() - self.low) // tensor.element_size()
-
-
-def view_of(tensor: Tensor) -> View:
-    """Equal for tensors that are the same memory, read in the same way."""
-    lazy = tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, lazy
-
-
-def _spans(tensors: Iterable[Tensor]) -> list[Span]:
-    spans: list[Span] = []
-    distinct = {view_of(tensor): tensor for tensor in tensors if tensor.numel()}
-    for tensor in sorted(distinct.values(), key=Tensor.data_ptr):
-        low, high = tensor.data_ptr(), tensor.data_ptr() + span(tensor)
-        if not spans or low >= spans[-1].high:
-            spans.append(Span(low, high, []))
-        spans[-1] = spans[-1]._replace(high=max(spans[-1].high, high))
-        spans[-1].tensors.append(tensor)
-    return spans
-
-
-def nbytes(tensors: Iterable[Tensor]) -> int:
-    """Count the tensors' bytes, those that overlap only once."""
-    # Strided views leave gaps in their span.
-    return sum(min(s.nbytes, sum(t.nbytes for t in s.tensors)) for s in _spans(tensors))
-
-
-def shared_spans(tensors: Iterable[Tensor]) -> list[Span]:
-    """The runs of memory that are smaller than the rows in them, as under token windows."""
-    alike: dict[object, list[Tensor]] = {}
-    for t in tensors:
-        if is_ready(t, t.device):
-            alike.setdefault((t.device, t.dtype, t.data_ptr() % t.element_size()), []).append(t)
-    spans = (s for group in alike.values() for s in _spans(group))
-    return [s for s in spans if s.nbytes < sum(t.nbytes for t in s.tensors)]
 
 
 def touch(tensors: Iterable[Tensor]) -> None:
@@ -78,14 +27,6 @@ def touch(tensors: Iterable[Tensor]) -> None:
 def _flat(tensor: Tensor) -> Tensor:
     """All elements from a tensor's first to its last."""
     return tensor.as_strided((span(tensor) // tensor.element_size(),), (1,))
-
-
-def span(tensor: Tensor) -> int:
-    """The bytes from a tensor's first element to past its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.element_size()
 
 
 def free_bytes(device: torch.device) -> int | None:
@@ -125,12 +66,6 @@ def _too_large(device: torch.device, needed: int, free: int | None) -> Exception
     return torch.OutOfMemoryError(
         f"The dataset needs {needed:,} bytes on {device}, which has {has} free. {way_out}"
     )
-
-
-def is_ready(data: Tensor, device: torch.device) -> bool:
-    """Whether the kernels on `device` can read these dense rows where they lie."""
-    lazy = data.is_conj() or data.is_neg()
-    return data.device == device and not lazy and data[:1].is_contiguous()
 
 
 def place(
@@ -185,7 +120,7 @@ def copy_to(data: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:
     """Return a contiguous copy of these rows of `data`, or of all."""
     data = data.resolve_conj().resolve_neg()
     if rows is not None:
-        return reference.select(data, 0, rows.to(data.device)).to(device)
+        return cuda.uploaded(reference.select(data, 0, cuda.uploaded(rows, data.device)), device)
     out = _empty(data.shape, data.dtype, device)
     _fill(out, data)
     return out
@@ -197,7 +132,7 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
 
 def _fill(out: Tensor, data: Tensor) -> None:
     out, data = reference.as_words(out), reference.as_words(data)
-    if out.is_cuda and data.is_cpu and data.is_contiguous():
-        cuda.upload(out.view(-1), data.view(-1))
+    if out.is_cuda and data.is_cpu:
+        cuda.upload(out, data)
     else:
         out.copy_(data)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,16 +13,16 @@ from torch import Tensor
 from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
-from . import backends, memory, ops, twins
+from . import addresses, backends, memory, ops, twins
 from .arguments import Device, Indices, as_device, as_indices, integer, lie_on_device
-from .kernels import cpu, cuda, reference
-from .kernels.order import Order
+from .kernels import cuda, reference
+from .kernels.order import Run
 from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table, dtype_name
 from .packing import cutting, overflow
-from .packing.recipe import Context, Recipe, assembler
+from .packing.recipe import Assemble, Context, Recipe, assembler
 from .padding.batches import padded_objects
 from .padding.padder import Origin, Padders
-from .padding.refill import Contents
+from .padding.refill import Contents, mark_static
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -48,24 +48,19 @@ class Store:
         self._table, self._recipe, self._asked = table, recipe, backend
         self._token = object()  # stands for this store where it must not be kept alive
         self._assemble = assembler(recipe, table.device)
-        self._safe_size = overflow.safe_batch_size(recipe.limits)
         self._planned = self._packed.planned
-        self._gpu: gpu.Collator | None = None
-        parents_gpu = None if parent is None else parent._gpu
-
-        def make(kernels: ModuleType) -> Collator:
-            if not hasattr(kernels, "probe"):
-                return kernels.Collator(table)
-            self._gpu = kernels.Collator(table, self._planned, parents_gpu)
-            return self._gpu
-
+        arguments = table, self._planned, None if parent is None else parent._collator
         with torch.inference_mode(False):
             chosen = backend if parent is None else parent.backend
-            self._backend, self._collator = backends.start(chosen, table.device, make)
+            self._backend, made = backends.start(
+                chosen, table.device, lambda kernels: kernels.Collator(*arguments)
+            )
+        self._collator: Collator = made
+        self._gpu: gpu.Collator | None = made if self._backend == "triton" else None
         self._origin: Origin = Origin(self._packed) if parent is None else parent._origin
-        self._padders = Padders(
-            self._packed, self._backend, self._collator, self._gpu, self._origin
-        )
+        self._padders = Padders(self._packed, self._collator, self._gpu, self._origin)
+        # What makes a batch of the kernel's outputs and its plan.
+        self._finish = _checked(self._assemble, recipe) if recipe.limits else self._assemble
         self._name = ops.name(self)
 
     @property
@@ -81,7 +76,7 @@ class Store:
     @property
     def nbytes(self) -> int:
         """The bytes of the packed tensors, shared ones once. A subset has all of its parent's."""
-        return memory.nbytes(c.data for c in self._table.columns) + self._table.offsets.nbytes
+        return addresses.nbytes(c.data for c in self._table.columns) + self._table.offsets.nbytes
 
     def __len__(self) -> int:
         return self._table.size
@@ -112,11 +107,9 @@ class Store:
             if self._gpu is None:
                 if indices.is_cpu:
                     return self._finish(*self._collator.collate(indices))
-            elif (
-                not self._planned
-                and indices.device == self._table.device
-                and not indices.data_ptr() % 8
-            ):
+            elif self._planned:
+                return self._finish(*self._sampled(self._gpu, indices))
+            elif indices.device == self._table.device and not indices.data_ptr() % 8:
                 return self._assemble(self._gpu.gather(indices), None)
         return self._collate(indices)
 
@@ -147,7 +140,7 @@ class Store:
         """
         from .files.writing import Layout
 
-        Layout(cutting.smallest(self._packed, range(len(self)))).write(path)
+        Layout(cutting.smallest(self._readable(), range(len(self)))).write(path)
 
     def save_shards(
         self, folder: str | os.PathLike[str], max_bytes: int = 2**30, *, overwrite: bool = False
@@ -160,7 +153,7 @@ class Store:
         from .files.splitting import save_shards
 
         return save_shards(
-            self._packed, folder, integer("max_bytes", max_bytes, 1, 2**63), overwrite
+            self._readable(), folder, integer("max_bytes", max_bytes, 1, 2**63), overwrite
         )
 
     def dataloader(
@@ -198,7 +191,7 @@ class Store:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
             "format": _PICKLE_FORMAT,
-            "columns": [_column_state(column) for column in self._table.columns],
+            "columns": [_column_state(column) for column in self._readable().table.columns],
             "offsets": self._table.offsets,
             "selection": self._table.selection,
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
@@ -228,23 +221,26 @@ class Store:
     def _packed(self) -> cutting.Packed:
         return cutting.Packed(self._table, self._recipe)
 
+    def _readable(self) -> cutting.Packed:
+        """The contents, for code that reads the data on the current stream."""
+        self._collator.prepare()
+        return self._packed
+
     def _repacked(self, device: torch.device, backend: str | None, *, copy: bool) -> Store:
         if device == self.device and backend in (None, self.backend) and not copy:
             return self
-        columns = self._table.columns
+        columns = self._readable().table.columns
         columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
         backend = backend or _carried(self._asked, self.device, device)
         return Store(self._table._replace(columns=columns, device=device), self._recipe, backend)
 
-    def _sample(self, order: Order, start: int, count: int, batch_size: int) -> Any:
-        """Return a chunk's indices and plans if this store's collation uses plans, else None."""
-        if self._gpu is None or not self._planned:
-            return None
-        return self._gpu.sample(order, start, count, batch_size)
+    def _batches(self, run: Run) -> Iterator[Any]:
+        """Yield the batches of a run over this store's samples, with no tensor of indices."""
+        return itertools.starmap(self._finish, self._collator.batches(run))
 
     def _collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
         """Collate indices of any kind, and pass each output through `finish`."""
-        if type(indices) is list and finish is None and isinstance(self._collator, cpu.Collator):
+        if type(indices) is list and finish is None:
             made = self._collator.collate_list(indices)
             if made is not None:
                 return self._finish(*made)
@@ -263,7 +259,7 @@ class Store:
         if self._gpu is None or not lie_on_device(indices, self.device):
             outputs, plan = self._collator.collate(tensor.cpu().view(-1))
         elif self._planned:
-            outputs, plan = self._collate_planned(self._gpu, tensor)
+            outputs, plan = self._sampled(self._gpu, tensor)
         else:
             outputs = self._gpu.gather(tensor.to(self.device))
         if len(shape) != 1:  # in place: a view would not own its storage
@@ -273,7 +269,10 @@ class Store:
     def _refill(self, indices: Indices, out: Any) -> Any:
         objects = self._recipe.objects
         contents = Contents(objects).read(self._recipe.tree, out)
-        plan = self._padders.fill(indices, contents.tensors(len(self._table.columns)))
+        tensors = contents.tensors(len(self._table.columns))
+        plan = self._padders.fill(indices, tensors)
+        if self.device.type == "cuda":
+            mark_static(tensors)
         contents.belong_to(self._origin)
         for node, parent, key in contents.lists:
             items = padded_objects(node, Context(objects, self.device))([], plan)
@@ -300,23 +299,31 @@ class Store:
         contents.belong_to(self._origin)
         return out
 
-    def _collate_planned(self, kernel: gpu.Collator, indices: Tensor) -> tuple[list[Tensor], Plan]:
+    def _sampled(self, kernel: gpu.Collator, indices: Tensor) -> tuple[list[Tensor], Plan]:
+        """Collate contiguous int64 `[B]` indices: with no wait, if a Sampler made them."""
         twin = twins.find(id(indices))
-        if twin is not None and indices._version == 0 and indices.device == self.device:
-            chunk, position = twin.chunk, twin.position
-            on_host = chunk.on_host[position]
-            if on_host.shape == indices.shape:  # `indices.data = ...` leaves the version alone
-                chunk.fence.join()
-                plans = chunk.plans if chunk.owner is self._token else None
-                return kernel.collate(
-                    on_host, None, indices, None if plans is None else plans[position]
-                )
-        return kernel.collate(indices.cpu())
+        if twin is not None and not indices._version:
+            chunk, (offset, count, address, plan) = twin.chunk, twin.place
+            # `indices.data = ...` leaves the version alone.
+            if indices.data_ptr() == address and indices.numel() == count:
+                ours = chunk.planned_for is self._token
+                if ours or chunk.device == self._table.device:
+                    chunk.fence.join()
+                    host = chunk.on_host.data_ptr() + offset
+                    return kernel.collate_at(host, count, address, plan if ours else 0)
+        return kernel.collate(as_indices(indices.cpu()))
 
-    def _finish(self, outputs: list[Tensor], plan: Plan | None) -> Any:
-        if self._safe_size is not None and plan is not None and plan.slots > self._safe_size:
-            overflow.check(self._recipe.limits, plan)
-        return self._assemble(outputs, plan)
+
+def _checked(assemble: Assemble, recipe: Recipe) -> Assemble:
+    """Refuse a batch in which a narrow index type has wrapped round."""
+    limits, safe = recipe.limits, overflow.safe_batch_size(recipe.limits)
+
+    def finish(outputs: list[Tensor], plan: Any) -> Any:
+        if plan.slots > safe:
+            overflow.check(limits, plan)
+        return assemble(outputs, plan)
+
+    return finish
 
 
 def _column_state(column: Column) -> dict[str, Any]:

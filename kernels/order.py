@@ -11,7 +11,7 @@ its weight. An epoch draws so few of them that this is drawing with replacement.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import _fastbatch_cpu as native
@@ -23,6 +23,9 @@ MAX_SAMPLES = 2**62  # both halves then fit 31 bits, so their sums fit 32
 _MIN_DOMAIN = 256  # smaller domains fail chi-square tests at any number of rounds
 GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
+# Indices are made ahead, in chunks: large enough to hide a launch, too small to stall a step.
+CHUNK_INDICES = 16_384
+_CHUNK_BATCHES = 128
 
 
 class Order(NamedTuple):
@@ -45,6 +48,32 @@ class Order(NamedTuple):
         if self.tickets is None:
             return 0, 0
         return self.tickets[device].data_ptr(), len(self.tickets[device])
+
+
+class Run(NamedTuple):
+    """`length` positions of an order, from `start` on, in batches. Only the last may be short."""
+
+    order: Order
+    start: int
+    length: int
+    batch_size: int
+    spans: Sequence[range] = ()  # if there are any, they are the batches' positions instead
+
+    @classmethod
+    def of_spans(cls, order: Order, spans: Sequence[range]) -> Run:
+        sizes = list(map(len, spans))
+        return cls(order, 0, sum(sizes), max(sizes, default=1), spans)
+
+    def chunks(self) -> Iterator[Run]:
+        """Cut it into runs of whole batches that have no spans."""
+        order, start, length, size, spans = self
+        if spans:
+            yield from (Run(order, span.start, len(span), len(span)) for span in spans)
+            return
+        step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
+        for made in range(0, length, step):
+            count = min(step, length - made)
+            yield Run(order, start + made * order.step, count, min(size, count))
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:

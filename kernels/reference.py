@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .order import Order
+from . import cpu, cuda
+from .order import Order, Run
 from .table import DENSE, NO_SAMPLE, Column, Kind, Table
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -104,19 +105,39 @@ class Plan:
     def words(self, indices: Tensor) -> Tensor:
         """The padded plan of kernels/cpu/kernels.h."""
         real, slots = len(indices), self.slots
-        words = indices.new_zeros(2 + 2 * len(self.sizes), slots + 1)
+        words = indices.new_zeros(2 + 3 * len(self.sizes), slots + 1)
         words[0, :real], words[0, slots] = indices, real
         words[1, :real], words[1, real:] = self.rows, NO_SAMPLE
-        words[2::2, 1 : real + 1], words[3::2, :real] = self.sizes, self.sources
-        words[2::2] = words[2::2].cumsum(1)
+        words[2::3, 1 : real + 1], words[3::3, :real] = self.sizes, self.sources
+        words[2::3] = starts = words[2::3].cumsum(1)
+        totals, steps = starts[:, -1:], torch.arange(slots + 1, device=indices.device)
+        bits = [(max(total, 0) // slots).bit_length() for total in self.totals[:-1]]
+        rows = torch.minimum(steps << indices.new_tensor(bits)[:, None], totals - 1)
+        words[4::3] = (torch.searchsorted(starts, rows, right=True) - 1).clamp(0, slots - 1)
         return words
 
 
 class Collator:
     """Collates with a few vectorized torch calls a column."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, planned: bool = True, parent: Collator | None = None) -> None:
+        if parent is not None:
+            parent.prepare()
+        self._table, self._storages = table, cpu.storages(table)
+        self._fence = cuda.Fence(table.device, [column.data for column in table.columns])
+
+    def derived(self, table: Table) -> Collator:
+        return Collator(table, parent=self)
+
+    def prepare(self) -> None:
+        self._storages.check()
+        self._fence.join()
+
+    def collate_list(self, indices: list[Any]) -> None:
+        return None
+
+    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
+        return map(self.collate, cpu.batches_of(run))
 
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None
@@ -124,6 +145,7 @@ class Collator:
         table = self._table
         plan, device, levels = Plan(table, indices), table.device, table.levels
         table.require_room(plan)
+        self.prepare()
         upload = torch.cat([plan.rows[None], plan.sources, plan.sizes]).to(device)
         rows, sources, counts = upload[0], upload[1 : 1 + levels], upload[1 + levels :]
         outputs = [

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from .order import Run
 
 DENSE = -1  # the level "one row a sample", which needs no offsets
 FIXED = -2  # in `Table.shape`
@@ -17,6 +20,26 @@ NO_SAMPLE = -(2**62) - 1  # in the padding of a plan: out of any table's range
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.element_size()
+
+
+def reach(tensor: Tensor) -> int:
+    """The bytes that a tensor's storage must have."""
+    return (
+        int(tensor.storage_offset()) * tensor.element_size() + span(tensor) if tensor.numel() else 0
+    )
+
+
+def plan_words(levels: int, slots: int) -> int:
+    """The size of a plan, which kernels/cpu/kernels.h lays out."""
+    return (2 + 3 * levels) * (slots + 1)
 
 
 class Kind(enum.IntEnum):
@@ -112,8 +135,8 @@ class Table(NamedTuple):
 
     @property
     def plan_shape(self) -> tuple[int, int]:
-        """Of a padded table's plan, which kernels/cpu/kernels.h lays out."""
-        return 2 + 2 * self.levels, self.slots + 1
+        """Of a padded table's plan."""
+        return plan_words(self.levels, 0), self.slots + 1
 
     def shape(self, column: Column) -> list[tuple[int, int]]:
         """An output's sizes, each as a constant and an *extent* to add to it, or `FIXED`.
@@ -131,6 +154,8 @@ class Table(NamedTuple):
 
     def require_room(self, plan: Plan) -> None:
         """Raise unless a padded batch holds the plan's samples."""
+        if not self.most or all(map(operator.le, plan.totals, self.most[:-1])):
+            return
         for level, (total, most) in enumerate(zip(plan.totals, self.most[:-1], strict=False)):
             if total > most:
                 name = next(column.name for column in self.columns if column.level == level)
@@ -170,5 +195,20 @@ class Collator(Protocol):
         """Return one tensor a column, for contiguous int64 `[B]` indices on the host.
 
         They are new, unless `out` has some of the right shapes. A table that `keeps_plan` has
-        one more: int64 `[2 + 2 * levels, slots + 1]`, the plan of kernels/cpu/kernels.h.
+        one more: its plan, as int64 of the table's `plan_shape`.
         """
+
+    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
+        """The same with no tensor in between, or None unless that is quicker. Not if padded."""
+
+    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+        """Collate each batch of a run over the table's samples, when it is asked for.
+
+        The plan may be None if the table has no levels and was not said to be `planned`.
+        """
+
+    def derived(self, table: Table) -> Collator:
+        """Return the collator of other columns over this table's data and offsets."""
+
+    def prepare(self) -> None:
+        """Let other code read the data on the current stream, or raise if they are gone."""

@@ -34,7 +34,7 @@ def variants():
         yield variant(store._table.columns, Extents(store._table), store._planned)
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
     table = loader.store._padders.of(*loader._shapes).table
-    yield variant(table.columns, Extents(table), True)
+    yield variant(table.columns, Extents(table), True, table.plan_shape[0])
 
 
 def spilled_bytes(kernel):

@@ -1,6 +1,7 @@
 """What the compiled kernels do, counted by ptxsim."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import schemas
@@ -108,20 +109,24 @@ def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
     assert skewed <= 2 * equal
 
 
-@pytest.mark.parametrize("broken", [False, True])
-def test_a_launcher_that_triton_no_longer_fits_falls_back(ptxsim, monkeypatch, broken):
+@pytest.mark.parametrize("change", [None, "scratch", "parameters", "metadata", "refusal"])
+def test_tritons_launcher_serves_where_ours_does_not_fit(ptxsim, monkeypatch, change):
     from fastbatch.kernels.gpu import launch
 
-    def outdated(kernel, *rest, direct=launch._direct):
-        """As if the C launcher had come to take one more argument before the stream."""
-        parts = {name: getattr(kernel, name) for name in ("function", "packed_metadata")}
-        return direct(SimpleNamespace(run=lambda _, *others: kernel.run(*others), **parts), *rest)
+    def changed(kernel, *rest, direct=launch._direct):
+        """As if a release of Triton had come to compile kernels in another way."""
+        metadata, ptx = kernel.metadata._asdict(), kernel.asm["ptx"]
+        metadata |= {"global_scratch_size": 8} if change == "scratch" else {}
+        metadata = {} if change == "metadata" else metadata
+        ptx = ptx.replace(".param .u64", ".param .u32", change == "parameters")
+        parts = {"asm": {"ptx": ptx}, "function": 0 if change == "refusal" else kernel.function}
+        return direct(SimpleNamespace(metadata=SimpleNamespace(**metadata), **parts), *rest)
 
-    if broken:
-        monkeypatch.setattr(launch, "_direct", outdated)
+    monkeypatch.setattr(launch, "_direct", changed)
     store = fastbatch.pack(torch.arange(9), backend="triton")
-    assert ("_direct" in store._gpu._launches[0]._launch.__qualname__) != broken
-    assert store.collate(torch.tensor([4, 2])).tolist() == [4, 2]
+    with mock.patch.object(launch, "_nested", wraps=launch._nested) as usual:
+        assert store.collate(torch.tensor([4, 2])).tolist() == [4, 2]
+    assert usual.called == (change is not None)
 
 
 def test_a_profilers_hook_sees_our_launches(ptxsim):

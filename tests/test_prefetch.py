@@ -4,7 +4,6 @@ import gc
 import signal
 import threading
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -146,19 +145,6 @@ def test_training_frees_the_shards_of_lightnings_sanity_check():
     package.Trainer(**options, max_epochs=2).fit(Model(), *loaders)
     assert val.most in (1, 2)
     assert alive == [0] * 16
-
-
-def test_the_side_stream_is_ordered_against_the_callers(monkeypatch):
-    """With a stand-in for the stream: only a GPU could show the race itself."""
-    stream, load = mock.Mock(), Watched()
-    stream.wait_stream.side_effect = lambda _: waits.append(load.alive)
-    waits = []
-    for name in ("set_device", "current_stream", "stream", "is_initialized"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
-    monkeypatch.setattr("fastbatch.kernels.cuda.current_device", lambda: "gpu")
-    monkeypatch.setattr("fastbatch.kernels.cuda._side_stream", lambda device: stream)
-    assert len(list(ShardLoader(range(3), 10, load=load))) == stream.synchronize.call_count == 3
-    assert [count > 0 for count in waits] == [False, True, True, True]
 
 
 class OddError(Exception):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import memory
+from .. import addresses
 from ..kernels.table import DENSE, Table
 from ..packing.cutting import Packed, smallest
 from . import header
@@ -77,7 +77,7 @@ def _layouts(packed: Packed, max_bytes: int) -> Iterator[Layout]:
 def _running_bytes(table: Table) -> Callable[[int], float]:
     """Return a function from `i` to the bytes of the tensors of the first `i` samples."""
     dense = [column.data for column in table.columns if column.level == DENSE]
-    each = memory.nbytes(dense) / max(len(table.offsets) - 1, 1) + 8 * table.levels
+    each = addresses.nbytes(dense) / max(len(table.offsets) - 1, 1) + 8 * table.levels
     if not table.levels:
         return lambda i: each * i
     row_bytes = table.offsets.new_zeros(table.levels)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import memory
+from .. import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind, dtype_name
@@ -118,10 +118,12 @@ class Layout:
 
     def _columns(self, columns: Sequence[Column]) -> list[Header]:
         self._alive = columns  # a span's memory may belong to several of them
-        places: dict[memory.View, tuple[str, int, int]] = {}
-        for i, span in enumerate(memory.shared_spans(c.data for c in columns)):
+        places: dict[addresses.View, tuple[str, int, int]] = {}
+        for i, span in enumerate(addresses.shared_spans(c.data for c in columns)):
             name = self._add_bytes(f"shared.{i}", span.low, span.nbytes, span.tensors[0], None)
-            places |= {memory.view_of(t): (name, span.offset(t), t.stride(0)) for t in span.tensors}
+            places |= {
+                addresses.view_of(t): (name, span.offset(t), t.stride(0)) for t in span.tensors
+            }
         entries = []
         for i, column in enumerate(columns):
             entry: Header = {
@@ -136,7 +138,7 @@ class Layout:
             if column.dtype == torch.int32 and column.kind == Kind.PTR:
                 entry["dtype"] = "int32"
             if column.has_data:
-                data, view = column.data, memory.view_of(column.data)
+                data, view = column.data, addresses.view_of(column.data)
                 if view not in places:
                     places[view] = self._add(f"column.{i}", data), 0, data.shape[1:].numel()
                 buffer, offset, stride = places[view]

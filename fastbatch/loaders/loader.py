@@ -12,12 +12,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..arguments import warn
-from ..kernels import cpu, cuda
+from ..kernels import cuda
 from ..packing.pack import pack
 from ..padding.budget import Limit, Most, limits_of
 from ..padding.layout import Room
+from ..padding.padder import Padder
 from ..sampling.budgets import BudgetSampler
-from ..sampling.chunks import chunks
+from ..sampling.chunks import Chunker
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
@@ -100,7 +101,7 @@ class Loader:
         limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
         if limits and batch_size == 1:
             warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
-        # Only Triton reads indices on the device, and only where the host need not plan them.
+        # Only Triton reads indices on the device, and only where the host does not plan ahead.
         self._on_device = self.store.backend == "triton" and not pad and not limits
         ordering: dict[str, Any] = {
             "seed": seed,
@@ -159,11 +160,12 @@ class Loader:
         return len(self._order)
 
     def __iter__(self) -> Iterator[Any]:
-        plain = (
-            type(self.sampler) in (Sampler, _InOrder) and self._foreign is None and not self._shapes
-        )
+        sampler, store = self.sampler, self.store
         direct = (
-            plain and self.store.backend == "cpu" and not (self.pin_memory or is_dynamo_compiling())
+            self._foreign is None
+            and sampler._store is store
+            and (sampler.device == store.device or not self._on_device)
+            and not (self._pins or is_dynamo_compiling())
         )
         return self._direct() if direct else self._general()
 
@@ -176,25 +178,16 @@ class Loader:
         self._maker()  # compiles now, and raises now
 
     def _direct(self) -> Iterator[Any]:
-        """The C++ kernel reads each batch's indices where they were made: they need no tensor."""
-        store: Any = self.store
-        collate, planned = store._collator.collate_at, store._planned
-        finish = store._assemble if store._safe_size is None else store._finish
-        transform = self.batch_transform
-        for share, order, start, count in self.sampler._runs():
-            size = share.batch_size
-            for first, length in chunks(order, start, count, size):
-                indices = cpu.sample(order, first, length)
-                address = indices.data_ptr()
-                for at in range(0, length, size):
-                    if is_tracing():
-                        store.collate([])  # raises
-                    here = size if at + size <= length else length - at
-                    batch = finish(*collate(address + 8 * at, here, planned))
-                    if transform is not None:
-                        batch = transform(batch)
-                    share.done += 1
-                    yield batch
+        """The kernels read each batch's indices where they were made: they need no tensor."""
+        store, padder, transform = self.store, self._padder, self.batch_transform
+        for share, run in self.sampler._runs():
+            for batch in store._batches(run) if padder is None else padder.batches(run):
+                if is_tracing():
+                    store.collate([])  # raises
+                if transform is not None:
+                    batch = transform(batch)
+                share.done += 1
+                yield batch
 
     def _general(self) -> Iterator[Any]:
         # In each loop a batch is counted once it exists, so one that raises is not lost.
@@ -205,8 +198,9 @@ class Loader:
                 progress.done += 1
                 yield batch
         else:
-            for share, batches in self.sampler._chunks(twinned=self._on_device):
-                for indices in batches:
+            chunker = Chunker(self.sampler._store, self.sampler.device)
+            for share, run in self.sampler._runs():
+                for indices in chunker.batches(run):
                     batch = make(indices)
                     share.done += 1
                     yield batch
@@ -219,12 +213,19 @@ class Loader:
     def _batcher(self) -> object:
         return self.sampler if self._foreign is None else self.batch_sampler
 
+    @property
+    def _padder(self) -> Padder | None:
+        return None if self._shapes is None else self.store._padders.of(*self._shapes)
+
+    @property
+    def _pins(self) -> bool:
+        return self.pin_memory and self.store.device.type == "cpu" and cuda.available()
+
     def _maker(self) -> Callable[[Any], Any]:
         """Return the function from indices to what is yielded."""
-        store, transform = self.store, self.batch_transform
-        padder = None if self._shapes is None else store._padders.of(*self._shapes)
+        store, padder, transform = self.store, self._padder, self.batch_transform
         collate: Callable[[Any], Any] = store.collate if padder is None else padder.collate
-        if self.pin_memory and store.device.type == "cpu" and cuda.available():
+        if self._pins:
             collate = functools.partial(
                 store._collate if padder is None else padder.collate, finish=cuda.pin
             )

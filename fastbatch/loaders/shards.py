@@ -8,12 +8,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import _is_tracing as is_tracing
 
 from ..arguments import Device, as_device, integer
 from ..kernels import cpu, cuda
+from ..kernels.order import Run
 from ..packing import cutting
 from ..packing.joining import join
-from ..sampling.chunks import Chunker
 from ..sampling.epochs import State
 from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardSampler, Tour, Visit
@@ -71,8 +73,9 @@ class ShardLoader:
         **pack_options: Any,
     ) -> None:
         check_options("ShardLoader", batch_transform, pack_options)
-        if device not in (None, "auto") and not isinstance(device, int):
-            torch.device(device)  # raises for a bad name, and starts no CUDA
+        # Neither starts CUDA, nor asks which GPU is current: a launcher may set that later.
+        named = ("cuda", device) if isinstance(device, int) else (device,)
+        home = cpu.HOST if device in (None, "auto") else torch.device(*named)
         self.prefetch = integer("prefetch", prefetch, 0, 1024)
         self.batch_transform, self._device = batch_transform, device
         self._shelf = Shelf(shards, load, lengths, verify, pack_options)
@@ -89,6 +92,7 @@ class ShardLoader:
             generator=generator,
             ranks=Ranks(distributed, rank, world_size),
             uneven=uneven,
+            device=home,
         )
 
     @property
@@ -132,13 +136,14 @@ class ShardLoader:
         )
         visits = [*(Visit(shard, 0, []) for shard in unchecked), *tour.visits]
         works = (functools.partial(shelf.open, visit, tour, device) for visit in visits)
-        loads = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
-        carry: list[cutting.Packed] = []  # samples of earlier shards that wait for a full batch
+        background, carry = cuda.Background(device), _Carry()
+        loads = Prefetcher(works, self.prefetch, background, self._straggler)
         batches, transform = None, self.batch_transform or (lambda batch: batch)
         try:
             for visit in visits:
                 batches, freed = _batches(loads.take(), tour, carry), False
                 for batch, position in batches:
+                    background.note_reader()
                     if position is None:  # now, since the loop may never ask for another batch
                         batches.close()
                         loads.release()
@@ -150,8 +155,8 @@ class ShardLoader:
                     loads.release()
                 if visit.rows == []:
                     shelf.unchecked = [i for i in shelf.unchecked if i != visit.shard]
-            if carry and not self.drop_last:  # only where lengths are unknown
-                batch = transform(_joined(carry))
+            if carry.size and not self.drop_last:  # only where lengths are unknown
+                batch = transform(carry.collate())
                 tour.delivered(len(self.shards), 0)
                 yield batch
             tour.finish()
@@ -161,38 +166,48 @@ class ShardLoader:
             self._straggler = loads.close()
 
 
+class _Carry:
+    """Samples of earlier shards that wait for a full batch. They keep no shard alive."""
+
+    def __init__(self) -> None:
+        self.size, self._backend = 0, ""
+        self._pieces: list[cutting.Packed] = []
+
+    def add(self, store: Store, indices: Tensor) -> None:
+        self._pieces.append(cutting.copied(store._packed, indices, store._collator))
+        self.size, self._backend = self.size + len(indices), store.backend
+
+    def collate(self) -> Any:
+        """Return them as one batch, and forget them."""
+        with torch.inference_mode(False):
+            store = Store(*join(self._pieces), self._backend)
+        self.size, self._pieces = 0, []
+        return store.collate(range(len(store)))
+
+
 def _batches(
-    opened: Opened, tour: Tour, carry: list[cutting.Packed]
+    opened: Opened, tour: Tour, carry: _Carry
 ) -> Generator[tuple[Any, int | None], None, None]:
     """Yield each batch that this shard completes, and where the shard goes on, if it does."""
     store, order, spans = opened
     if store is None:
         return
-    on_device, size = store.backend == "triton", tour.batch_size
-    chunker = Chunker(store, store.device if on_device else cpu.HOST)
+    size = tour.batch_size
     for number, span in enumerate(spans, 1):
         at, end = span.start, span.stop if number == len(spans) else None
         while at < span.stop:
-            if not carry and (full := tour.full_batches(span.stop - at)) > 0:
-                for chunk in chunker.run(order, at, full * size, size, twinned=on_device):
-                    for indices in chunk:
-                        at += size
-                        yield store.collate(indices), None if at == end else at
+            if not carry.size and (full := tour.full_batches(span.stop - at)) > 0:
+                for batch in store._batches(Run(order, at, full * size, size)):
+                    if is_tracing():
+                        store.collate([])  # raises
+                    at += size
+                    yield batch, None if at == end else at
                 continue
-            wanted = tour.next_size() - sum(piece.table.size for piece in carry)
+            wanted = tour.next_size() - carry.size
             indices = cpu.sample(order, at, min(wanted, span.stop - at))
             at += len(indices)
-            if carry or len(indices) < wanted:
-                carry.append(cutting.copied(store._packed, indices))
+            if carry.size or len(indices) < wanted:
+                carry.add(store, indices)
             if len(indices) == wanted:
-                yield _joined(carry) if carry else store.collate(indices), None if at == end else at
-
-
-def _joined(carry: list[cutting.Packed]) -> Any:
-    """Collate the pieces as one batch, and forget them."""
-    with torch.inference_mode(False):
-        table, recipe = join(carry)
-    carry.clear()
-    # Not with Triton, which might have to compile for this one table.
-    store = Store(table, recipe, "cpu" if table.device.type == "cpu" else "torch")
-    return store.collate(range(len(store)))
+                batch = carry.collate() if carry.size else store.collate(indices)
+                yield batch, None if at == end else at

@@ -16,7 +16,7 @@ from ..files import reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing import cutting
-from ..packing.joining import join
+from ..packing.joining import require_one_schema
 from ..packing.pack import pack
 from ..sampling import spans
 from ..sampling.shards import Tour, Visit
@@ -66,7 +66,7 @@ class Shelf:
         self.unchecked = (
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
-        self._model: tuple[Any, cutting.Packed] | None = None  # a key and a sample, for the schema
+        self._model: tuple[Any, cutting.Packed] | None = None  # a shard's key and its schema
 
     @property
     def names(self) -> list[str | None]:
@@ -109,9 +109,10 @@ class Shelf:
         if store is None or not spans.size(rows):
             return Opened(None, order, [])
         self._check(key, store)
-        if visit.rows is not None and 2 * spans.size(rows) <= length:  # read and move only these
+        few = visit.rows is not None and 2 * spans.size(rows) <= length
+        if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
-            store = Store(*cutting.smallest(store._packed, indices), store._asked)
+            store = Store(*cutting.smallest(store._readable(), indices), store._asked)
             order, rows = Order(len(store)), [range(len(store))]
         store = pack(store, device=device, backend=self._backend)
         memory.touch(column.data for column in store._table.columns)
@@ -123,14 +124,10 @@ class Shelf:
 
     def _check(self, key: Any, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
-        table, recipe = cutting.copied(
-            store._packed, torch.zeros(1, dtype=torch.int64, device=cpu.HOST)
-        )
-        table = table._replace(columns=memory.place(table.columns, cpu.HOST), device=cpu.HOST)
-        sample = cutting.Packed(table, recipe)
-        self._model = name, model = self._model or (key, sample)
+        schema = cutting.schema_of(store._packed)
+        self._model = name, model = self._model or (key, schema)
         try:
-            join([model, sample])
+            require_one_schema([model, schema])
         except ValueError as error:
             raise ValueError(f"its schema is not that of shard {name!r}: {error}.") from None
 

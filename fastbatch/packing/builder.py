@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import memory
+from .. import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Kind, Table
 from . import overflow
@@ -85,6 +85,8 @@ class Builder:
     def borrowed(self, name: str, data: Tensor, rows: Tensor | None) -> Node:
         """Add these rows, or all, of the user's dense tensor."""
         self.expect(name, len(data if rows is None else rows))
+        if not addresses.is_backed(data):
+            raise ValueError(f"The storage of {name} was freed or shrunk, so it has no values.")
         self.found_on(name, data.device)
         self._borrowed[len(self._columns)] = rows
         return self.column(Column(name, data.detach()))
@@ -179,11 +181,11 @@ class Builder:
         size = len(self._columns[0].data)
         same = all(kept is rows[0] or torch.equal(kept, rows[0]) for kept in rows.values())
         tensors = [column.data for column in self._columns]
-        if not same or not all(len(t) == size and memory.is_ready(t, t.device) for t in tensors):
+        if not same or not all(len(t) == size and addresses.is_ready(t, t.device) for t in tensors):
             return None
         in_place = not copy and all(tensor.device == device for tensor in tensors)
         gathered = sum(tensor[:1].nbytes for tensor in tensors) * len(rows[0])
-        return rows[0] if in_place or memory.nbytes(tensors) < gathered else None
+        return rows[0] if in_place or addresses.nbytes(tensors) < gathered else None
 
 
 def _pattern(like: Mapping[Any, Any], keys: Iterable[Any]) -> Any:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import memory
-from ..kernels import reference
+from .. import addresses, memory
+from ..kernels import cpu, reference
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Column, Table
+from ..kernels.table import DENSE, Collator, Column, Kind, Table
 from .nodes import Role, referred
 from .recipe import Recipe
 
@@ -28,24 +28,41 @@ class Packed(NamedTuple):
         return self.recipe.per_sample or self.table.levels > 0
 
 
-def copied(packed: Packed, indices: Tensor) -> Packed:
-    """Return these samples, which keep nothing else alive. `indices` are in range, on the host."""
+def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) -> Packed:
+    """Return these samples, which keep nothing else alive. `indices` are in range, on the host.
+
+    They are gathered by the backend of `collator`, the table's own, or else by one that compiles
+    nothing.
+    """
     table = packed.table
     samples = indices if table.selection is None else table.selection[indices]
-    sources = table.offsets[samples]
-    counts = table.offsets[samples + 1] - sources
+    counts = table.offsets[samples + 1] - table.offsets[samples]
     offsets = torch.cat([counts.new_zeros(1, table.levels), counts.cumsum(0)])
-
-    def gather(column: Column) -> Column:
-        rows, level = samples, column.level
-        if level != DENSE:
-            rows = reference.spans(sources[:, level], counts[:, level], int(offsets[-1, level]))
-        return column._replace(
-            data=reference.select(column.data, column.dim, rows.to(table.device))
-        )
-
-    columns = tuple(gather(c) if c.has_data else c for c in table.columns)
+    unchanged = (
+        c._replace(shifts=(), kind=Kind.COPY, convert=None) for c in table.columns if c.has_data
+    )
+    stored = table._replace(columns=tuple(unchanged))
+    if collator is None:
+        collator = (cpu if table.device == HOST else reference).Collator(stored)
+    else:
+        collator = collator.derived(stored)
+    rows = iter(collator.collate(indices.contiguous())[0])
+    columns = tuple(c._replace(data=next(rows)) if c.has_data else c for c in table.columns)
     return Packed(Table(columns, offsets, table.device), _recipe(packed.recipe, samples))
+
+
+def schema_of(packed: Packed) -> Packed:
+    """Return none of the samples, on the host. It reads no data."""
+
+    def emptied(column: Column) -> Column:
+        shape = [0 if d == column.dim else size for d, size in enumerate(column.data.shape)]
+        return column._replace(data=torch.empty(shape, dtype=column.data.dtype, device=HOST))
+
+    table = packed.table
+    offsets, none = torch.zeros_like(table.offsets[:1]), table.offsets.new_empty(0)
+    return Packed(
+        Table(tuple(map(emptied, table.columns)), offsets, HOST), _recipe(packed.recipe, none)
+    )
 
 
 def smallest(packed: Packed, indices: Tensor | range) -> Packed:
@@ -65,7 +82,9 @@ def smallest(packed: Packed, indices: Tensor | range) -> Packed:
     if not table.levels and not packed.recipe.per_sample:  # as windows, rows may overlap
         span = _narrowed(packed, low, high)
         each = sum(column.data[:1].nbytes for column in table.columns)
-        if memory.nbytes(c.data for c in span.table.columns) + indices.nbytes < each * len(indices):
+        if addresses.nbytes(c.data for c in span.table.columns) + indices.nbytes < each * len(
+            indices
+        ):
             return span._replace(table=span.table._replace(selection=indices - low))
     return copied(packed, indices)
 

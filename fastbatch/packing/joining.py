@@ -37,15 +37,25 @@ def join(pieces: Sequence[Packed]) -> Packed:
     offsets = torch.empty(size + 1, len(joiner.levels), dtype=torch.int64, device=HOST)
     for levels, level in joiner.levels.items():
         offsets[:, level] = running_sum(joiner.counts(levels))
-    limits = [limit for c in joiner.columns for limit in overflow.limits_of(c, offsets)]
+    limits = [
+        limit
+        for column, parts in zip(joiner.columns, joiner.parts, strict=True)
+        for limit in overflow.joined(column, offsets, parts)
+    ]
     recipe = first.recipe._replace(tree=tree, objects=joiner.objects, limits=limits)
     return Packed(Table(tuple(joiner.columns), offsets, first.table.device), recipe)
+
+
+def require_one_schema(pieces: Sequence[Packed]) -> None:
+    """Raise the `ValueError` that `join` would. The pieces may have no samples."""
+    _Joiner(pieces).node([piece.recipe.tree for piece in pieces], "the batch")
 
 
 class _Joiner:
     def __init__(self, pieces: Sequence[Packed]) -> None:
         self._pieces = pieces
         self.columns: list[Column] = []
+        self.parts: list[list[list[overflow.Limit]]] = []  # each column's limits in each piece
         self.levels: dict[Levels, int] = {}
         self.objects: list[Any] = []
 
@@ -136,6 +146,8 @@ class _Joiner:
         level = self._level(tuple(column.level for column in columns))
         shifts = tuple(self._lanes(first.name, [column.shifts for column in columns]))
         self.columns.append(first._replace(data=data, level=level, shifts=shifts))
+        pairs = zip(self._pieces, columns, strict=True)
+        self.parts.append([overflow.of_column(c, piece.recipe.limits) for piece, c in pairs])
         return len(self.columns) - 1
 
 

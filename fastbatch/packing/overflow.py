@@ -25,15 +25,27 @@ def extremes(column: Column, offsets: Tensor, lane: int) -> tuple[Tensor, Tensor
     return cpu.extremes(values, offsets)
 
 
-def limits_of(column: Column, offsets: Tensor) -> list[Limit]:
-    """The limits of a column of a table with these offsets."""
-    dtype = column.data.dtype
-    if not column.shifts or dtype == torch.int64 or dtype.is_floating_point:
+def of_column(column: Column, limits: list[Limit]) -> list[Limit]:
+    """Those of a table's limits that have the column's name: one for each shift, as a rule."""
+    return [limit for limit in limits if limit["name"] == column.name] if column.shifts else []
+
+
+def joined(column: Column, offsets: Tensor, parts: list[list[Limit]]) -> list[Limit]:
+    """The limits of a column that joins pieces, which had the limits `parts` for it."""
+    dtype, lanes = column.data.dtype, len(column.shifts)
+    if not lanes or dtype == torch.int64 or dtype.is_floating_point:
         return []
-    column, own = column._replace(data=column.data.cpu()), offsets[:, column.level]
+    if all(len(part) == lanes for part in parts):
+        ends = [
+            [torch.cat([limit[end].cpu() for limit in lane]) for end in ("lows", "highs")]
+            for lane in zip(*parts, strict=True)
+        ]
+    else:  # a piece whose shifts are all zero has none, so the data must be read
+        on_host = column._replace(data=column.data.cpu())
+        ends = [list(extremes(on_host, offsets[:, column.level], lane)) for lane in range(lanes)]
     return [
-        limit(column.name, dtype, level, offsets[:, level].diff(), *extremes(column, own, lane))
-        for lane, level in enumerate(column.shifts)
+        limit(column.name, dtype, level, offsets[:, level].diff(), *each)
+        for level, each in zip(column.shifts, ends, strict=True)
     ]
 
 
@@ -56,8 +68,8 @@ def limit(
     }
 
 
-def safe_batch_size(limits: list[Limit]) -> int | None:
-    return min((limit["safe"] for limit in limits), default=None)
+def safe_batch_size(limits: list[Limit]) -> int:
+    return min(limit["safe"] for limit in limits)
 
 
 def check(limits: list[Limit], plan: Plan) -> None:

@@ -24,11 +24,13 @@ class RandomnessWatch:
 
     def __init__(self, name: str, dataset: Any) -> None:
         self._name, self._fresh_entropy = name, False
-        generators = [random, torch.default_generator, *cuda.generators(), *_reachable(dataset)]
+        generators = [random, torch.default_generator, *_reachable(dataset)]
         if numpy := sys.modules.get("numpy"):
             generators.append(numpy.random)
         self._accessors = list(map(_accessors, generators))
         self._states = [get() for get, _ in self._accessors]
+        self._on_gpus: list[tuple[torch.Generator, torch.Generator]] = []  # each, and a copy
+        self._watch_gpus()
 
     def check(self) -> None:
         """If a generator has moved, put it back and raise."""
@@ -37,6 +39,13 @@ class RandomnessWatch:
             if _comparable(get()) != _comparable(state):
                 put(state)
                 moved = True
+        for generator, before in self._on_gpus:
+            # torch.manual_seed reaches every GPU, and fork_rng(devices=[]) leaves them so. That is
+            # no draw, and what is drawn after it is the dataset's own.
+            same_seed = generator.initial_seed() == before.initial_seed()
+            moved |= same_seed and generator.get_offset() > before.get_offset()
+            if not same_seed or generator.get_offset() != before.get_offset():
+                generator.set_state(before.get_state())
         if moved:
             raise ValueError(
                 f"Reading a sample of {self._name} draws random numbers, and packing would keep "
@@ -55,6 +64,7 @@ class RandomnessWatch:
             if event == "call" and frame.f_code is random.Random.seed.__code__:
                 self._fresh_entropy |= frame.f_locals["a"] is None
 
+        self._watch_gpus()  # reading may have started CUDA
         free = sys.getprofile() is None  # a profiler keeps its place
         if free:
             sys.setprofile(notice)
@@ -64,6 +74,9 @@ class RandomnessWatch:
             if free:
                 sys.setprofile(None)
         self.check()
+
+    def _watch_gpus(self) -> None:
+        self._on_gpus = self._on_gpus or [(g, g.clone_state()) for g in cuda.generators()]
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..arguments import Indices, as_indices, lie_on_device
-from ..kernels import cpu, reference
+from ..kernels import cpu
+from ..kernels.order import Run
 from ..kernels.table import DENSE, Collator, Plan, Table
 from ..packing.cutting import Packed
 from ..packing.nodes import graphs_in
@@ -38,7 +40,8 @@ class Origin:
         """The host's plan of the samples in a padded batch's own."""
         words, slots = words.cpu(), words.shape[1] - 1
         table = Table((), self.offsets, cpu.HOST, slots=slots * padded)
-        return cpu.planner(table)(words[1, : int(words[0, slots])].contiguous())
+        samples = words[1, : int(words[0, slots])].contiguous()
+        return cpu.planner(table).at(samples.data_ptr(), len(samples))
 
 
 class Padder:
@@ -51,9 +54,9 @@ class Padder:
         self._has_objects = bool(recipe.object_names)
         self._collator: Collator
         if owner.gpu is None:
-            self._collator = (cpu if owner.backend == "cpu" else reference).Collator(table)
+            self._collator = owner.collator.derived(table)
         else:
-            self._collator = self._gpu = owner.gpu.padded(table)
+            self._collator = self._gpu = owner.gpu.derived(table)
         context = Context(recipe.objects, table.device)
         self.outputs = [
             (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
@@ -71,17 +74,25 @@ class Padder:
         outputs, plan = self.run(as_indices(indices), False, None)
         return self._assemble(outputs if finish is None else list(map(finish, outputs)), plan)
 
+    def batches(self, run: Run) -> Iterator[Any]:
+        """Yield a new batch for each of a run's."""
+        self._require_slots((min(run.batch_size, run.length),))
+        return itertools.starmap(self._assemble, self._collator.batches(run))
+
     def run(
         self, indices: Tensor, on_device: bool, out: list[Tensor] | None
     ) -> tuple[list[Tensor], Plan | None]:
-        if indices.dim() != 1 or len(indices) > self.batch_size:
-            raise ValueError(
-                f"This padded batch takes up to {self.batch_size} indices in one dimension, not "
-                f"{list(indices.shape)}."
-            )
+        self._require_slots(indices.shape)
         if self._gpu is not None and on_device and not self._has_objects:
             return self._gpu.gather(indices.to(self.table.device), out), None
         return self._collator.collate(indices.cpu(), out)
+
+    def _require_slots(self, shape: Sequence[int]) -> None:
+        if len(shape) != 1 or shape[0] > self.batch_size:
+            raise ValueError(
+                f"This padded batch takes up to {self.batch_size} indices in one dimension, not "
+                f"{list(shape)}."
+            )
 
 
 class Padders:
@@ -90,13 +101,11 @@ class Padders:
     def __init__(
         self,
         packed: Packed,
-        backend: str,
         collator: Collator,
         gpu: gpu.Collator | None,
         origin: Origin,
     ) -> None:
-        self.packed, self.backend, self.gpu, self.origin = packed, backend, gpu, origin
-        self._collator = collator
+        self.packed, self.collator, self.gpu, self.origin = packed, collator, gpu, origin
         self._known: dict[tuple[Any, ...], Padder] = {}
 
     @functools.cached_property
@@ -137,7 +146,7 @@ class Padders:
         if self.gpu is not None and on_device and not self.gpu.planned:
             self.gpu.gather(indices.to(table.device), tensors)
             return None
-        return self._collator.collate(indices.cpu().view(-1), tensors)[1]
+        return self.collator.collate(indices.cpu().view(-1), tensors)[1]
 
     def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
         layout = self.layout

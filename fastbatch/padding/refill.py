@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import memory
+from .. import addresses
 from ..kernels.table import Table
 from ..packing.recipe import Node
 from ..packing.samples import is_graph
@@ -115,27 +116,21 @@ def check(
             or tensor.is_neg()
             or not tensor.is_contiguous()
         )
-        address = tensor.data_ptr()
-        if (
-            odd
-            or address % (16 if aligned else tensor.element_size())
-            or (tensor.numel() and not address)
-        ):
+        if odd or tensor.data_ptr() % (16 if aligned else tensor.element_size()):
             raise ValueError(
                 f"{name} of out must be contiguous and aligned, as a new tensor is, and not "
                 "require grad."
             )
-    # Sorted by address, a tensor that overlaps another starts before some earlier one's end.
-    read = [*(column.data for column in table.columns if column.has_data), indices]
-    spans = [(t.data_ptr(), t.nbytes, True) for t in tensors]
-    spans += [(t.data_ptr(), memory.span(t), False) for t in read if t.device == table.device]
-    any_end = written_end = 0
-    for start, size, written in sorted(spans):
-        if size and start < (any_end if written else written_end):
-            raise ValueError(
-                "out overlaps itself, the indices or the store's data. Pass a batch of its own."
-            )
-        any_end, written_end = (
-            max(any_end, start + size),
-            max(written_end, (start + size) * written),
+        if not addresses.is_backed(tensor):
+            raise ValueError(f"The storage of {name} of out was freed or shrunk. Pass a new batch.")
+    if addresses.overlap(tensors, [*(c.data for c in table.columns if c.has_data), indices]):
+        raise ValueError(
+            "out overlaps itself, the indices or the store's data. Pass a batch of its own."
         )
+
+
+def mark_static(tensors: Sequence[Tensor]) -> None:
+    """Tell `torch.compile` that these keep their addresses, or its CUDA graphs would copy them."""
+    if (dynamo := sys.modules.get("torch._dynamo")) is not None:  # else nothing is compiled
+        for tensor in tensors:
+            dynamo.mark_static_address(tensor, guard=False)

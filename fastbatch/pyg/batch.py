@@ -31,7 +31,7 @@ from ..packing.recipe import Assemble, Context, Node, compile_node
 PartLayout = tuple[Any, tuple[str, ...], bool]  # a part's key, its values' keys, and `counted`
 State = dict[str, Any]  # a storage's __dict__
 
-_new = object.__new__
+_new, _set = object.__new__, object.__setattr__
 _verified: set[tuple[Any, ...]] = set()
 
 
@@ -113,8 +113,8 @@ def maker(cls: type) -> Callable[[State, dict[Any, State]], Any]:
     def homogeneous(state: State, typed: dict[Any, State]) -> Any:
         batch, storage = _new(batch_cls), _new(_LazyGlobal)
         state["_parent"] = weakref.ref(batch)
-        storage.__dict__.update(state)
-        batch.__dict__.update(shared, _store=storage)
+        _set(storage, "__dict__", state)
+        _set(batch, "__dict__", {**shared, "_store": storage})
         return batch
 
     def heterogeneous(state: State, typed: dict[Any, State]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
+from ..addresses import is_backed
 from ..arguments import as_indices, is_array
 from ..kernels.cpu import watch as native
-from ..memory import span
+from ..kernels.table import reach, span
 from ..packing.objects import ATOMS
 from . import compare
 
 KEPT_STORES = 4  # for one watched dataset: under different transforms or follow_batch
+_PIECE_BYTES = 2**26
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 
 
@@ -26,7 +28,8 @@ class Watch:
     """A record of some objects and all that they hold. It keeps them alive, a root graph aside.
 
     It sees an item of a container replaced, a tensor's version or address change, and, since
-    writes through `.data` and `.numpy()` change neither, the bytes of tensors on the host.
+    writes through `.data` and `.numpy()` change neither, the tensors' bytes. Those on a GPU are
+    read back for that, a piece at a time.
 
     `cuts` has, by `id`, tensors that hold all samples of a dataset: the dimension that they are cut
     along, and the offsets. A loader over a few samples then checks only those samples' bytes.
@@ -65,6 +68,8 @@ class Watch:
                 whole += [] if pieces else [(tensor.data_ptr(), span(tensor))]
         self._whole = _digested(*_merged(whole))
         self._by_sample = [_digested(*piece) for piece in by_sample]
+        on_gpus = _in_pieces(t for t in self._tensors if t.is_cuda and is_backed(t))
+        self._on_gpus = [(piece, _read_back(piece)) for piece in on_gpus]
 
     def unchanged(self, rows: Tensor | None = None) -> bool:
         """Whether all is as it was; of the `cuts`, the bytes of these samples, or of all."""
@@ -76,6 +81,7 @@ class Watch:
             and all(
                 _intact(r if rows is None else r.index_select(1, rows)) for r in self._by_sample
             )
+            and all(_read_back(piece) == digest for piece, digest in self._on_gpus)
         )
 
     def unwritten(self) -> bool:
@@ -153,3 +159,24 @@ def _digested(addresses: Tensor, sizes: Tensor) -> Tensor:
 
 def _intact(record: Tensor) -> bool:
     return torch.equal(native.digests(record[0], record[1]), record[2])
+
+
+def _in_pieces(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors' memory as bytes, in groups that are on one device and small enough to copy."""
+    piece: list[Tensor] = []
+    size = 0
+    for tensor in sorted(tensors, key=Tensor.get_device):
+        whole = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        for part in whole[reach(tensor) - span(tensor) : reach(tensor)].split(_PIECE_BYTES):
+            if piece and (size + len(part) > _PIECE_BYTES or part.device != piece[0].device):
+                yield piece
+                piece, size = [], 0
+            piece.append(part)
+            size += len(part)
+    if piece:
+        yield piece
+
+
+def _read_back(piece: list[Tensor]) -> int:
+    data = torch.cat(piece).cpu()
+    return int(native.digests(as_indices([data.data_ptr()]), as_indices([len(data)])))

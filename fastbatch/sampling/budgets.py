@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..arguments import integer, warn
 from ..kernels import cpu
-from ..kernels.order import Order
+from ..kernels.order import Order, Run
 from ..padding.budget import Limit, cost_of
 from ..store import Store
 from .epochs import Course, State, check_state
@@ -97,7 +96,7 @@ class BudgetSampler(Sampler):
             "the samples' sizes": int(self._costs.sum()),
         }
 
-    def _chunks(self, twinned: bool) -> Iterator[tuple[Any, Iterable[Tensor]]]:
+    def _runs(self) -> Iterator[tuple[Any, Run]]:
         self._agree()
         start, seed, epoch = self._epochs.start, self.seed, self.epoch
         draws: Iterable[int] = [self._draw] if start else range(_REDRAWS + 1)
@@ -113,10 +112,7 @@ class BudgetSampler(Sampler):
                 "A loop that stops at len(), as Lightning's does, will miss the last samples."
             )
         self._epochs.begin(deal)
-        yield (
-            deal,
-            (cpu.sample(order, batch.start, len(batch)).to(self.device) for batch in deal.mine()),
-        )
+        yield deal, Run.of_spans(order, list(deal.mine()))
         deal.done = deal.steps
 
     @functools.cached_property

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..arguments import integer
 from ..kernels import cpu
-from ..kernels.order import MAX_SAMPLES, Order, shuffled
-from .chunks import CHUNK_INDICES
+from ..kernels.order import CHUNK_INDICES, MAX_SAMPLES, Order, shuffled
 from .epochs import Course, Epochs, State
 from .permutation import MAX_SEED, branch, draw_seed
 from .ranks import MAX_RANKS, group_size

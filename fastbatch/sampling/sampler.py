@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..arguments import Device, as_device, integer
 from ..kernels.cpu import HOST
-from ..kernels.order import MAX_SAMPLES, Order, shuffled
+from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
 from ..store import Store
 from .chunks import Chunker
 from .epochs import Course, Epochs, State
@@ -91,7 +91,7 @@ class Sampler:
         random = self.shuffle or weights is not None
         self._epochs = Epochs(self._ranks.first_seed(seed, generator, random), 0)
         self._asked_seed = self.seed if seed is not None and random else None
-        self._chunker = Chunker(self._store, self.device)
+        Chunker(self._store, self.device)  # compiles now, and not in the loop
         self._agree()
 
     @property
@@ -142,8 +142,9 @@ class Sampler:
         return len(self._share(0))
 
     def __iter__(self) -> Iterator[Tensor]:
-        for share, batches in self._chunks(twinned=True):
-            for indices in batches:
+        chunker = Chunker(self._store, self.device)
+        for share, run in self._runs():
+            for indices in chunker.batches(run):
                 share.done += 1
                 yield indices
 
@@ -181,15 +182,12 @@ class Sampler:
         }
 
     def _agree(self) -> None:
-        self._epochs.seed = self._ranks.agreed(self.seed, self._settings, self.device)
+        # The indices may be made on the host, while the data say which GPU is this rank's.
+        store = self._store
+        device = self.device if store is None or store.device == HOST else store.device
+        self._epochs.seed = self._ranks.agreed(self.seed, self._settings, device)
 
-    def _chunks(self, twinned: bool) -> Iterator[tuple[Share, Iterable[Tensor]]]:
-        """Make one pass, as batches of indices. See `_runs`."""
-        for share, order, start, count in self._runs():
-            for batches in self._chunker.run(order, start, count, self.batch_size, twinned):
-                yield share, batches
-
-    def _runs(self) -> Iterator[tuple[Share, Order, int, int]]:
+    def _runs(self) -> Iterator[tuple[Any, Run]]:
         """Make one pass, as runs of an order. Nothing is read or changed before the first `next`.
 
         The caller adds each batch to the share's `done`, just before it hands that batch out.
@@ -201,7 +199,8 @@ class Sampler:
         order = self._order(self.seed, self._epochs.begin(share))
         order = order if share.ranks == 1 else order._replace(step=share.ranks)
         for first, count in share.runs():
-            yield share, order, share.start + share.rank + first * share.ranks, count
+            start = share.start + share.rank + first * share.ranks
+            yield share, Run(order, start, count, self.batch_size)
         share.done = share.steps  # a rank may have a step less than others
 
     def _order(self, seed: int, epoch: int) -> Order:

@@ -93,8 +93,9 @@ class ShardSampler:
         generator: torch.Generator | None,
         ranks: Ranks,
         uneven: Uneven,
+        device: torch.device,
     ) -> None:
-        """`names` are the shards', where they are the same in every process."""
+        """`names` are the shards', where all processes have the same. They go to `device`."""
         self._names, self.lengths, self._ranks = names, lengths, ranks
         self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
         self.shuffle, self.drop_last, self._uneven = (
@@ -108,7 +109,7 @@ class ShardSampler:
             self._share()  # raises now what the first batch would
         self._epochs = Epochs(ranks.first_seed(seed, generator, self.shuffle), Place())
         self._asked_seed = seed if self.shuffle else None
-        self._agree(cpu.HOST)
+        self._agree(device)
 
     @property
     def seed(self) -> int:

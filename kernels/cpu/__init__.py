@@ -1,21 +1,17 @@
-"""Launchers of the C++ kernels.
-
-Addresses are read anew for every call: `share_memory_`, which sending a tensor to another process
-implies, moves a storage under all its tensors.
-"""
+"""Launchers of the C++ kernels."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
-from ..order import ROUNDS, Order
-from ..table import FIXED, Column, Plan, Table
+from ..order import ROUNDS, Order, Run
+from ..table import DENSE, FIXED, Column, Plan, Table, reach
 
 # The dtypes that can be shifted, in the order of `Number` in kernels.h.
 NUMBERS = (
@@ -41,7 +37,8 @@ def _empty(
 
 
 # What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
-_empty_on_host = getattr(getattr(torch._C._dynamo, "guards", None), "_empty_strided_cpu", _empty)
+_GUARDS = getattr(torch._C._dynamo, "guards", None)
+_empty_on_host = getattr(_GUARDS, "_empty_strided_cpu", _empty)
 
 
 def sample(order: Order, start: int, count: int, device: torch.device = HOST) -> Tensor:
@@ -49,6 +46,13 @@ def sample(order: Order, start: int, count: int, device: torch.device = HOST) ->
     out = _empty_on_host((count,), (1,), torch.int64)
     native.sample(_fields(order), start, count, out.data_ptr())
     return out if device is HOST else out.to(device)
+
+
+def batches_of(run: Run) -> Iterator[Tensor]:
+    """Yield the indices of each batch."""
+    for order, start, count, size, _ in run.chunks():
+        indices = sample(order, start, count)
+        yield from (indices,) if size == count else indices.split(size)
 
 
 def fill(
@@ -87,52 +91,60 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return lows, highs
 
 
-def planner(table: Table) -> Callable[[Tensor], Any]:
-    """Return a function from contiguous int64 host indices to their `Plan` of kernels.h."""
-    size, levels, offsets, selection = table.size, table.levels, table.offsets, table.selection
-    slots = table.slots
+def planner(table: Table) -> Any:
+    """Return what makes the `Plan` of kernels.h: `.at(address, count)` of int64 host indices."""
+    return native.Planner(table.size, table.selection, table.offsets, table.levels, table.slots)
 
-    def plan(indices: Tensor) -> Any:
-        chosen = 0 if selection is None else selection.data_ptr()
-        count = indices.numel()
-        return native.Plan(
-            indices.data_ptr(), count, size, chosen, offsets.data_ptr(), levels, slots
-        )
 
-    return plan
+def storages(table: Table) -> Any:
+    """Return what raises, at `.check()`, if the owner of a shared tensor has taken its memory."""
+    needs: dict[torch.UntypedStorage, tuple[int, str]] = {}
+    for column in table.columns:
+        if column.level == DENSE and column.data.numel():  # the others are never shared
+            storage, need = column.data.untyped_storage(), (reach(column.data), column.name)
+            needs[storage] = max(need, needs.get(storage, need))
+    error = (
+        "A packed tensor's storage was freed or shrunk: that of {}, which the store shares with "
+        "your data. Pack with copy=True to give the store its own."
+    )
+    return native.Storages(
+        [(s.nbytes, end, error.format(name)) for s, (end, name) in needs.items()]
+    )
 
 
 def allocator(table: Table) -> Any:
-    """Return what makes a batch's uninitialized tensors: `.allocate(extents)`."""
-    device = table.device
-    empty = _empty_on_host if device.type == "cpu" else functools.partial(_empty, device=device)
+    """Return what makes a batch's uninitialized tensors, while the table's device is current."""
+    empty = getattr(_GUARDS, f"_empty_strided_{table.device.type}", None)
     outputs = [(column.dtype, table.shape(column)) for column in table.columns]
     if table.keeps_plan:
         outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape]))
-    return native.Outputs(empty, outputs)
+    return native.Outputs(empty or functools.partial(_empty, device=table.device), outputs)
 
 
 class Collator:
     """Allocates and collates all columns in one call into C++."""
 
-    def __init__(self, table: Table) -> None:
-        self._table, self._size, self._levels = table, table.size, table.levels
-        self._plan, self._keeps_plan = planner(table), table.keeps_plan
+    def __init__(self, table: Table, planned: bool = True, parent: object = None) -> None:
+        self._table, self._planned, self._keeps_plan = table, planned, table.keeps_plan
+        self._planner, self._storages = planner(table), storages(table)
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
-        offsets = table.size, table.selection, table.offsets, table.levels
         columns = native.Columns(
-            fields, sources, allocator(table), offsets, Tensor.data_ptr, torch.get_num_threads
+            fields, sources, self._storages, allocator(table), self._planner, torch.get_num_threads
         )
-        self._run = columns.collate
-        # (address of int64 indices, count, wants_plan) -> (tensors, plan), for a table not padded.
-        self.collate_at: Callable[[int, int, bool], tuple[list[Tensor], Plan]] = columns.collate_at
+        self._run, self._collate_at = columns.collate, columns.collate_at
+
+    def derived(self, table: Table) -> Collator:
+        return Collator(table, self._planned)
+
+    def prepare(self) -> None:
+        self._storages.check()
 
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None
     ) -> tuple[list[Tensor], Plan]:
-        if out is None and not self._table.slots:
-            return self.collate_at(indices.data_ptr(), indices.numel(), True)
-        plan = self._plan(indices)
+        if out is None and not self._keeps_plan:
+            return self._collate_at(indices.data_ptr(), indices.numel(), True)
+        plan = self._planner.at(indices.data_ptr(), indices.numel())
         if not self._keeps_plan:
             return self._run(plan, out), plan
         self._table.require_room(plan)
@@ -141,11 +153,20 @@ class Collator:
         return outputs, plan
 
     def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
-        """The same with no tensor in between, or None unless the list holds only plain ints."""
-        offsets, selection = self._table.offsets, self._table.selection
-        chosen = 0 if selection is None else selection.data_ptr()
-        plan = native.Plan.of_list(indices, self._size, chosen, offsets.data_ptr(), self._levels)
+        plan = self._planner.of_list(indices)
         return None if plan is None else (self._run(plan, None), plan)
+
+    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+        if self._keeps_plan:
+            yield from map(self.collate, batches_of(run))
+            return
+        # Each batch's indices are read where they were made: they need no tensor.
+        collate, planned = self._collate_at, self._planned
+        for order, start, count, size, _ in run.chunks():
+            indices = sample(order, start, count)
+            address = indices.data_ptr()
+            for at in range(0, count, size):
+                yield collate(address + 8 * at, size if at + size <= count else count - at, planned)
 
 
 def _describe(column: Column) -> tuple[Any, ...]:

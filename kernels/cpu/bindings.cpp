@@ -1,45 +1,26 @@
-// The Python module. Only kernels/cpu/__init__.py calls it, and vouches for every address.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
+// The Python module, and the CPU kernels in it.
+#include "bindings.h"
 
-#include <algorithm>
+#include <nanobind/stl/array.h>
+
 #include <cstring>
 #include <optional>
-#include <stdexcept>
-#include <tuple>
-#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
 
-#include "kernels.h"
-
-namespace nb = nanobind;
 using namespace fastbatch;
-
-void bind_watch(nb::module_& m);
 
 namespace {
 
-using Address = std::uintptr_t;
 using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, i64>;
 using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, std::vector<i64>, i64, ConversionFields>;
 
-constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
-
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
-
-template <class T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 template <class Work>
 void run(i64 bytes, Work work) {
@@ -57,8 +38,7 @@ nb::list list_of(i64 size, Item item) {
 }
 
 // The plan of a list of plain ints, which is what torch's samplers give; else None.
-nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Address offsets,
-                        i64 levels) {
+nb::object plan_of_list(const Planner& planner, const nb::list& list) {
   std::vector<i64> indices(list.size());
   for (std::size_t i = 0; i < indices.size(); ++i) {
     PyObject* item = PyList_GET_ITEM(list.ptr(), i);
@@ -66,8 +46,7 @@ nb::object plan_of_list(const nb::list& list, i64 size, Address selection, Addre
     if (PyLong_CheckExact(item)) indices[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
     if (overflow) return nb::none();
   }
-  const Offsets table{size, at<i64>(selection), at<i64>(offsets), levels};
-  return nb::cast(Plan(indices.data(), indices.size(), table, 0));
+  return nb::cast(planner(indices.data(), indices.size()));
 }
 
 // The samples' items of a sequence. Counting a reference to each is a cache miss, so all are
@@ -117,53 +96,15 @@ Column column_of(const ColumnFields& fields) {
   return column;
 }
 
-Address address_of(nb::handle data_ptr, nb::handle tensor) {
-  return nb::cast<Address>(data_ptr(tensor));
-}
-
-// Makes a batch's uninitialized tensors. See `allocator` in __init__.py.
-class Outputs {
- public:
-  using Fields = std::tuple<nb::object, std::vector<std::pair<i64, i64>>>;
-
-  Outputs(nb::object empty, std::vector<Fields> outputs)
-      : empty_(std::move(empty)), outputs_(std::move(outputs)) {}
-
-  // Each size is a constant, plus `total(extent)` unless its extent is kFixed.
-  template <class Total>
-  nb::list allocate(Total total) const {
-    nb::list tensors;
-    for (const auto& [dtype, shape] : outputs_) {
-      const auto sizes = nb::steal(PyTuple_New(shape.size()));
-      const auto strides = nb::steal(PyTuple_New(shape.size()));
-      i64 stride = 1;
-      for (std::size_t d = shape.size(); d-- > 0;) {
-        const auto [constant, extent] = shape[d];
-        const i64 size = constant + (extent == kFixed ? 0 : total(extent));
-        PyTuple_SET_ITEM(sizes.ptr(), d, nb::int_(size).release().ptr());
-        PyTuple_SET_ITEM(strides.ptr(), d, nb::int_(stride).release().ptr());
-        stride *= std::max<i64>(size, 1);
-      }
-      tensors.append(empty_(sizes, strides, dtype));
-    }
-    return tensors;
-  }
-
- private:
-  nb::object empty_;
-  std::vector<Fields> outputs_;
-};
-
+// Allocates and collates a table's batches.
 class Columns {
  public:
-  // `table` is the size, the selection or None, the offsets and the levels.
-  Columns(const std::vector<ColumnFields>& fields, std::vector<nb::object> sources, Outputs outputs,
-          std::tuple<i64, nb::object, nb::object, i64> table, nb::object data_ptr,
-          nb::object threads)
+  Columns(const std::vector<ColumnFields>& fields, std::vector<nb::object> sources,
+          Storages storages, Outputs outputs, Planner planner, nb::object threads)
       : sources_(std::move(sources)),
+        storages_(std::move(storages)),
         outputs_(std::move(outputs)),
-        table_(std::move(table)),
-        data_ptr_(std::move(data_ptr)),
+        planner_(std::move(planner)),
         threads_(std::move(threads)) {
     for (const ColumnFields& each : fields) columns_.push_back(column_of(each));
   }
@@ -173,16 +114,16 @@ class Columns {
     const auto total = [&](i64 extent) {
       return extent < plan.levels() ? plan.total(extent) : plan.longest(extent - plan.levels());
     };
+    storages_.check();
     nb::list tensors = out.is_none() ? outputs_.allocate(total) : nb::cast<nb::list>(out);
     std::vector<Task> tasks(columns_.size());
     for (std::size_t i = 0; i < columns_.size(); ++i) {
       const Column& column = columns_[i];
       const i64 rows = column.level < 0 ? plan.real() : plan.total(column.level);
       const bool reads = column.kind == Kind::kCopy || column.kind == Kind::kStack;
-      tasks[i] = {&column, nullptr, at<char>(address_of(data_ptr_, tensors[i]))};
+      tasks[i] = {&column, nullptr, at<char>(address_of(tensors[i]))};
       if (reads && rows && column.outer && column.row_bytes) {
-        tasks[i].source = at<char>(address_of(data_ptr_, sources_[i]));
-        if (!tasks[i].source) throw std::runtime_error("A packed tensor's storage was freed.");
+        tasks[i].source = at<char>(address_of(sources_[i]));
       }
     }
     const i64 bytes = bytes_before(plan, tasks, plan.real());
@@ -193,10 +134,7 @@ class Columns {
 
   // Plans and collates int64 indices. Returns the tensors and the plan, or None if it is unwanted.
   nb::tuple collate_at(Address indices, i64 count, bool wants_plan) const {
-    const auto& [size, selection, offsets, levels] = table_;
-    const Address chosen = selection.is_none() ? 0 : address_of(data_ptr_, selection);
-    const Address ends = levels ? address_of(data_ptr_, offsets) : 0;
-    Plan plan(at<i64>(indices), count, {size, at<i64>(chosen), at<i64>(ends), levels}, 0);
+    Plan plan = planner_(at<i64>(indices), count);
     const nb::list tensors = collate(plan, nb::none());
     return nb::make_tuple(tensors, wants_plan ? nb::cast(std::move(plan)) : nb::none());
   }
@@ -204,9 +142,10 @@ class Columns {
  private:
   std::vector<Column> columns_;
   std::vector<nb::object> sources_;
+  Storages storages_;
   Outputs outputs_;
-  std::tuple<i64, nb::object, nb::object, i64> table_;
-  nb::object data_ptr_, threads_;
+  Planner planner_;
+  nb::object threads_;
 };
 
 }  // namespace
@@ -247,13 +186,6 @@ NB_MODULE(_fastbatch_cpu, m) {
   });
 
   nb::class_<Plan>(m, "Plan")
-      .def("__init__",
-           [](Plan* self, Address indices, i64 count, i64 size, Address selection, Address offsets,
-              i64 levels, i64 slots) {
-             const Offsets table{size, at<i64>(selection), at<i64>(offsets), levels};
-             new (self) Plan(at<i64>(indices), count, table, slots);
-           })
-      .def_static("of_list", &plan_of_list)
       .def_prop_ro("words", &Plan::words)
       .def_prop_ro("slots", &Plan::count)
       .def("take", &take)
@@ -264,31 +196,33 @@ NB_MODULE(_fastbatch_cpu, m) {
                    })
       .def("samples",
            [](const Plan& p) { return list_of(p.real(), [&](i64 i) { return p.samples()[i]; }); })
-      .def_prop_ro(
-          "longest",
-          [](const Plan& p) { return list_of(p.levels(), [&](i64 i) { return p.longest(i); }); })
       .def("counts",
            [](const Plan& p, i64 level) {
              if (level < 0 || level >= p.levels()) throw nb::index_error("No such level.");
              const i64* starts = p.starts(level);
              return list_of(p.count(), [&](i64 i) { return starts[i + 1] - starts[i]; });
            })
-      .def("write", [](const Plan& p, Address out) {
-        std::memcpy(at<i64>(out), p.data(), p.words() * sizeof(i64));
-      });
+      .def("write", [](const Plan& p, Address out) { p.write(at<i64>(out)); });
 
-  nb::class_<Outputs>(m, "Outputs")
-      .def(nb::init<nb::object, std::vector<Outputs::Fields>>())
-      .def("allocate", [](const Outputs& outputs, const std::vector<i64>& totals) {
-        return outputs.allocate(
-            [&](i64 extent) { return extent < 0 ? totals.back() : totals[extent]; });
-      });
+  nb::class_<Planner>(m, "Planner")
+      .def(nb::init<i64, nb::object, nb::object, i64, i64>(), nb::arg(), nb::arg().none(),
+           nb::arg(), nb::arg(), nb::arg())
+      .def("at",
+           [](const Planner& p, Address indices, i64 count) { return p(at<i64>(indices), count); })
+      .def("of_list", &plan_of_list);
+
+  nb::class_<Storages>(m, "Storages")
+      .def(nb::init<decltype(Storages::each)>())
+      .def("check", &Storages::check);
+
+  nb::class_<Outputs>(m, "Outputs").def(nb::init<nb::object, decltype(Outputs::each)>());
 
   nb::class_<Columns>(m, "Columns")
-      .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Outputs,
-                    std::tuple<i64, nb::object, nb::object, i64>, nb::object, nb::object>())
+      .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Storages, Outputs,
+                    Planner, nb::object>())
       .def("collate", &Columns::collate, nb::arg(), nb::arg().none())
       .def("collate_at", &Columns::collate_at);
 
+  bind_launch(m);
   bind_watch(m);
 }

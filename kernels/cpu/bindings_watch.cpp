@@ -1,11 +1,8 @@
 // The part of the Python module that looks for edits in a dataset. Its objects lie all over memory
 // and are cold after an epoch of training, so the cost is in cache misses, which Python cannot
 // hide.
-#include <nanobind/nanobind.h>
+#include "bindings.h"
 
-#include "kernels.h"
-
-namespace nb = nanobind;
 using namespace fastbatch;
 
 namespace {
@@ -65,7 +62,7 @@ bool same_states(const nb::list& tensors, std::uintptr_t states) {
 
 }  // namespace
 
-void bind_watch(nb::module_& m) {
+void fastbatch::bind_watch(nb::module_& m) {
   m.def("digests",
         [](std::uintptr_t addresses, std::uintptr_t sizes, i64 count, std::uintptr_t out) {
           // With the GIL, so that no other thread frees the memory meanwhile.

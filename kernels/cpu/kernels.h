@@ -66,9 +66,13 @@ struct Offsets {
 
 constexpr i64 kNoSample = -(i64(1) << 62) - 1;  // out of any table's range
 
-// Where each sample of a batch comes from and goes to. It is int64 [2 + 2 * levels, count + 1]:
+// Where each sample of a batch comes from and goes to. It is int64 [2 + 3 * levels, count + 1]:
 // the indices; the samples that they stand for; and for each level, the samples' starts in the
-// batch (with the total at the end) and in the table. The Triton kernels use the same layout.
+// batch (with the total at the end), their starts in the table, and the owners.
+//
+// The Triton kernels use the same layout, and only they need the owners, which spare each tile a
+// search. Owner `k` is the sample that holds row `k << bits`, or else the last row, where `bits` is
+// the least with `total >> bits < count`.
 //
 // A padded plan has `slots` places. Those past the indices hold kNoSample and have no rows. Its
 // first line ends with the number of indices.
@@ -80,13 +84,13 @@ class Plan {
   i64 real() const { return real_; }
   i64 count() const { return count_; }
   i64 levels() const { return levels_; }
-  i64 words() const { return (2 + 2 * levels_) * (count_ + 1); }
-  const i64* data() const { return words_.get(); }
+  i64 words() const { return (2 + 3 * levels_) * (count_ + 1); }
   const i64* samples() const { return line(1); }
-  const i64* starts(i64 level) const { return line(2 + 2 * level); }
-  const i64* sources(i64 level) const { return line(3 + 2 * level); }
+  const i64* starts(i64 level) const { return line(2 + 3 * level); }
+  const i64* sources(i64 level) const { return line(3 + 3 * level); }
   i64 total(i64 level) const { return level < 0 ? count_ : starts(level)[count_]; }
   i64 longest(i64 level) const;
+  void write(i64* out) const;  // all its words
 
  private:
   i64* line(i64 i) const { return words_.get() + i * (count_ + 1); }

@@ -29,7 +29,7 @@ Plan::Plan(const i64* indices, i64 count, const Offsets& table, i64 slots)
     for (i64 i = 0; i < count; ++i) samples[i] = table.selection[samples[i]];
   }
   for (i64 level = 0; level < levels; ++level) {
-    i64 *starts = line(2 + 2 * level), *sources = line(3 + 2 * level);
+    i64 *starts = line(2 + 3 * level), *sources = line(3 + 3 * level);
     // Unsigned: the sum of a level that only shifts may wrap, as torch's does.
     std::uint64_t total = 0;
     for (i64 i = 0; i < count; ++i) {
@@ -48,6 +48,24 @@ i64 Plan::longest(i64 level) const {
   i64 most = 0;
   for (i64 i = 0; i < real_; ++i) most = std::max(most, ends[i + 1] - ends[i]);
   return most;
+}
+
+void Plan::write(i64* out) const {
+  out = std::copy(line(0), line(2), out);
+  for (i64 level = 0; level < levels_; ++level) {
+    const i64* begins = starts(level);
+    i64* owners = std::copy(begins, begins + 2 * (count_ + 1), out);
+    out = std::fill_n(owners, count_ + 1, 0);
+    const i64 rows = total(level);
+    int bits = 0;
+    while (count_ && rows >> bits >= count_) ++bits;
+    // Mark where each sample begins, and fill between. A level that only shifts may be in no order.
+    for (i64 i = 0; i < real_; ++i) {
+      const std::uint64_t k = (std::uint64_t(begins[i]) + (std::uint64_t(1) << bits) - 1) >> bits;
+      if (begins[i] < rows && k <= std::uint64_t(count_)) owners[k] = i;
+    }
+    for (i64 k = 1; k <= count_; ++k) owners[k] = std::max(owners[k], owners[k - 1]);
+  }
 }
 
 }  // namespace fastbatch

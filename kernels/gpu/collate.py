@@ -13,12 +13,10 @@ import triton
 import triton.language as tl
 
 from ..table import NO_SAMPLE, Kind
+from .flags import EDITED, NO_FAULT, OUT_OF_RANGE, fault, flag, report
 from .launch import pointer
+from .sample import owner_bits
 
-OUT_OF_RANGE = tl.constexpr(1)
-EDITED = tl.constexpr(2)
-OVERFLOW = tl.constexpr(3)
-NO_FAULT = tl.constexpr(-(2**63) + 1)
 ABSENT = tl.constexpr(NO_SAMPLE)
 CHECK_TILE = tl.constexpr(512)
 _WINDOW = tl.constexpr(128)  # samples; one for each thread
@@ -63,21 +61,7 @@ def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.const
 
 
 @triton.jit
-def _report(index: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """Index and code share a word, so that the host never sees one without the other."""
-    return tl.minimum(tl.maximum(index, -(2**60)), 2**60) * 4 + CODE
-
-
-@triton.jit
-def fault(index: tl.tensor, bad: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """What to flag if any index is `bad`, or else NO_FAULT."""
-    return tl.max(tl.where(bad, _report(index, CODE), NO_FAULT), 0)
-
-
-@triton.jit
-def _check(
-    indices: tl.tensor, batch: tl.tuple, flag_ptr: tl.tensor, tile: tl.tensor, PLANNED: tl.constexpr
-) -> None:
+def _check(indices: tl.tensor, batch: tl.tuple, tile: tl.tensor, PLANNED: tl.constexpr) -> None:
     """Flag an index that differs from its plan or, with no plan, lies outside the table."""
     i, size = tile * CHECK_TILE + tl.arange(0, CHECK_TILE), batch[4]
     live = i < batch[5]
@@ -86,8 +70,15 @@ def _check(
         worst = fault(index, index != tl.load(batch[0] + i, live, 0), EDITED)
     else:
         worst = fault(index, live & ((index < -size) | (index >= size)), OUT_OF_RANGE)
-    if worst != NO_FAULT:
-        tl.atomic_xchg(flag_ptr, worst, sem="relaxed", scope="sys")
+    flag(batch[6], worst, worst != NO_FAULT)
+
+
+@triton.jit
+def _keep(plan: tl.tensor, kept: tl.tensor, words: tl.tensor, tile: tl.tensor) -> None:
+    """Copy one tile of the plan to `kept`, unless it was made there."""
+    i = tile * CHECK_TILE + tl.arange(0, CHECK_TILE)
+    live = i < tl.where(kept != plan, words, 0)
+    tl.store(pointer(kept, tl.int64) + i, tl.load(pointer(plan, tl.int64) + i, live), live)
 
 
 @triton.jit
@@ -132,8 +123,7 @@ def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr)
     sample = tl.where(index < 0, index + size, index)
     valid = (sample >= 0) & (sample < size)
     if G.checks:  # here, where the indices are read anyway
-        bad, flags_ptr = ~valid & (row < given) & (lane == 0), batch[6] + tl.zeros_like(index)
-        tl.atomic_xchg(flags_ptr, _report(index, OUT_OF_RANGE), bad, sem="relaxed", scope="sys")
+        flag(batch[6], report(index, OUT_OF_RANGE), ~valid & (row < given) & (lane == 0))
     if G.kind == _MASK:
         values = valid.to(G.word)[:, None]
     else:
@@ -178,24 +168,21 @@ def _tabulate(
 
 
 @triton.jit
-def _owners(starts_ptr: tl.tensor, count: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """Find the samples that hold rows `low` and `high`, by two binary searches in step."""
-    # In two threads: a tensor of two would have every warp repeat the loads.
-    thread = tl.arange(0, _WINDOW)
-    rows, found = tl.where(thread == 0, low, high), tl.zeros([_WINDOW], tl.int64)
-    while count > 1:
-        half = count >> 1
-        start = tl.load(starts_ptr + found + half, thread < 2, 2**62)
-        found = tl.where(start <= rows, found + half, found)
-        count -= half
-    return tl.max(tl.where(thread == 0, found, 0), 0), tl.max(found, 0)
+def _owners(owners_ptr: tl.tensor, bits: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """Return a sample at or before the one that holds row `low`, and one at or after `high`'s."""
+    return tl.load(owners_ptr + (low >> bits)), tl.load(owners_ptr + (high >> bits) + 1)
+
+
+@triton.jit
+def _within(item: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(item, 0), limit).to(tl.int32)
 
 
 @triton.jit
 def _slots(begins: tl.tensor, item: tl.tensor, last: tl.tensor) -> tl.tensor:
     """For each item, the last of the window's samples, up to `last`, that begins by then."""
     slot = tl.zeros_like(item)
-    span = tl.minimum(last + 1, _WINDOW).to(tl.int32)
+    span = tl.minimum(last + 1, _WINDOW)
     while span > 1:
         half = span >> 1
         slot = tl.where(tl.gather(begins, slot + half, 0) <= item, slot + half, slot)
@@ -219,7 +206,7 @@ def _shift(
     level = tl.cast(G.shifts[0], tl.int64)
     for k in tl.static_range(1, len(G.shifts)):
         level = tl.where(entry == k, G.shifts[k], level)
-    starts_ptr = plan_ptr + (2 + 2 * level) * (count + 1)
+    starts_ptr = plan_ptr + (2 + 3 * level) * (count + 1)
     shift = tl.load(starts_ptr + sample).to(G.word)[:, None]
     if G.word.is_floating():
         # PyG adds nothing where the `final` shift is 0, which keeps -0.0. A GPU would change NaNs.
@@ -241,30 +228,32 @@ def _concatenate(
     filled, final = items, count - 1
     if G.padded:
         filled, final = tl.load(starts_ptr + count) * width, tl.load(batch[0] + count) - 1
-        _pad(column, batch, ragged, first + item, filled, G)
+        _pad(column, batch, ragged, first, filled, G)
     end, done = tl.minimum(first + G.tile, filled), tl.cast(0, tl.int32)
-    window, last = _owners(starts_ptr, count, first // width, (end - 1) // width)
+    low, bits = tl.minimum(first, end) if G.padded else first, owner_bits(filled, count * width)
+    window, last = _owners(starts_ptr + 2 * (count + 1), bits, low // width, (end - 1) // width)
+    left, limit = (last - window).to(tl.int32), (end - first).to(tl.int32)
     if G.padded:
-        last = tl.where(first < end, last, -1)
-    while window <= last:
-        samples = window + tl.arange(0, _WINDOW)
-        starts = tl.load(starts_ptr + samples, samples <= last, 0)
-        begins = tl.maximum(starts * width - first, 0).to(tl.int32)
-        slot = _slots(begins, item, last - window)
-        stop = tl.load(starts_ptr + tl.minimum(window + _WINDOW, count)) * width
-        stop = (tl.minimum(stop, end) - first).to(tl.int32)
+        left = tl.where(first < end, left, -1)
+    while left >= 0:
+        samples, wanted = window + tl.arange(0, _WINDOW), tl.arange(0, _WINDOW) <= left
+        starts = tl.load(starts_ptr + samples, wanted, 0)
+        slot = _slots(_within(starts * width - first, limit), item, left)
+        stop = limit
+        if left >= _WINDOW:
+            stop = _within(tl.load(starts_ptr + window + _WINDOW) * width - first, limit)
         live = (item >= done) & (item < stop)
         if G.kind == _BATCH:
             values = (window + slot)[:, None]
         else:
-            sources = tl.load(starts_ptr + count + 1 + samples, samples <= last, 0)
+            sources = tl.load(starts_ptr + count + 1 + samples, wanted, 0)
             moves = part * stride + first + (sources - starts) * width
             values = _read(column, tl.gather(moves, slot, 0) + item, first + item, live, G)
         if G.lanes > 0:
-            lane = part * width + (first + item) % width if G.lanes_in_row else part
+            lane = part * width + _divide(first, width, G)[1] if G.lanes_in_row else part
             values = _shift(values, batch, window + slot, final, member, lane, G)
         tl.store(_words(out, part * items + first + item, G.out_word, G), values, live[:, None])
-        window, done = window + _WINDOW, stop
+        window, left, done = window + _WINDOW, left - _WINDOW, stop
 
 
 @triton.jit
@@ -272,17 +261,18 @@ def _pad(
     column: tl.tuple,
     batch: tl.tuple,
     ragged: tl.tuple,
-    at: tl.tensor,
+    first: tl.tensor,
     filled: tl.tensor,
     G: tl.constexpr,
 ) -> None:
-    """Give the last slot those of the items `at` that are past the samples' own."""
+    """Give the last slot the items of the tile from `first` on that are past the samples' own."""
+    at = first + tl.arange(0, G.tile)
     out, width, items, part, slot = column[2], column[3], ragged[1], ragged[2], batch[3] - 1
     values = tl.full([G.tile, G.words], 0, G.out_word)  # Triton 3.6 cannot pass these to tl.zeros
     if G.kind == _BATCH:
         values += slot
     if G.lanes > 0:
-        lane = part * width + at % width if G.lanes_in_row else part
+        lane = part * width + _divide(first, width, G)[1] if G.lanes_in_row else part
         values = _shift(values, batch, tl.zeros_like(at) + slot, slot, ragged[3], lane, G)
     tl.store(
         _words(out, part * items + at, G.out_word, G),
@@ -325,7 +315,7 @@ def _group(arguments: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexp
         tiles += other[7]
     if (tile >= 0) & (tile < tiles):
         column, count = (source, stride, out, width, arguments[0][max(G.moments, 0)]), batch[3]
-        starts_ptr = batch[0] + (2 + 2 * level) * (count + 1)
+        starts_ptr = batch[0] + (2 + 3 * level) * (count + 1)
         if G.dense:
             _gather(column, batch, at, G)
         elif G.kind == _STACK:
@@ -346,27 +336,33 @@ def collate_kernel(
     indices: tl.tensor,
     given: tl.tensor,
     plan: tl.tensor,
+    kept: tl.tensor,
     selection: tl.tensor,
     size: tl.tensor,
-    flag_ptr: tl.tensor,
+    flag_address: tl.tensor,
     GROUPS: tl.constexpr,
     PLANNED: tl.constexpr,
+    KEPT_LINES: tl.constexpr,
 ) -> None:
     """Do one tile of the batch. Each column has its run of tiles, after any that check the indices.
 
-    With a plan, every address comes from the plan, and `indices` are only compared with it.
+    With a plan, every address comes from the plan, and `indices` are only compared with it. The
+    tiles that do so also copy the plan's `KEPT_LINES`, for a padded batch to keep.
     """
     count, size = tl.cast(totals[len(totals) - 1], tl.int64), tl.cast(size, tl.int64)
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
-    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64), flag_ptr
+    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64), flag_address
     tile = tl.program_id(0).to(tl.int64)
     # Where a gather checks the indices, this is 0 tiles. Were that known when compiling, LLVM
     # would read the arguments through computed addresses, which ptxsim cannot follow.
     unchecked = count if PLANNED or len(GROUPS) == 0 else tl.maximum(batch[5] - count, 0)
-    tiles = tl.cdiv(unchecked, CHECK_TILE)
+    words = KEPT_LINES * (count + 1)
+    tiles = tl.cdiv(tl.maximum(unchecked, words), CHECK_TILE)
     if tile < tiles:
-        _check(indices, batch, flag_ptr, tile, PLANNED)
+        _check(indices, batch, tile, PLANNED)
+        if KEPT_LINES > 0:
+            _keep(plan, kept, words, tile)
     for g in tl.static_range(len(GROUPS)):
         tile -= tiles
         tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
 from .. import cpu, cuda
-from ..order import Order
-from ..table import DENSE, Kind, Plan, Table
-from .collate import CHECK_TILE, EDITED, OVERFLOW
+from ..order import Run
+from ..table import DENSE, Kind, Plan, Table, plan_words
+from . import flags
+from .collate import CHECK_TILE
 from .groups import Extents, item_bytes, moments_of, variant
-from .launch import launcher
+from .launch import load
 from .plan import plan_launcher
 from .sample import sample
 
 # A column takes 24 bytes of a launch's 4 KB of arguments; an extent, and moments, take 8.
 MAX_COLUMNS = 128
-_CHECK_TILE = CHECK_TILE.value
+# The host's plans are uploaded so many at a time, but in no more words than this.
+_UPLOAD_BATCHES = 1_024
+_UPLOAD_WORDS = 2**24
 
 
 class Collator:
-    """Collates all columns in one launch, and never waits for the device.
+    """Collates all columns in one launch, on any stream, and never waits for the device.
 
     A table that is `planned` needs each batch's indices on the host too, to size its outputs or to
     pick Python objects. Any other is served from device indices alone, by `gather`.
@@ -37,155 +42,196 @@ class Collator:
         parent: Collator | None = None,
         flag: Tensor | None = None,
     ) -> None:
-        """`parent` is the collator of the table that this one has its offsets from."""
-        self.planned = planned
-        self._table, self._device, self._size = table, table.device, table.size
-        self._plan = cpu.planner(table)
-        self._allocate = cpu.allocator(table).allocate
-        self._offsets: Tensor = (
-            table.offsets.to(table.device) if parent is None else parent._offsets
-        )
-        self._selection = None if table.selection is None else table.selection.to(table.device)
-        self._flag: Tensor = cuda.new_flag(table.device) if flag is None else flag
+        """`parent` is the collator of the table that this one has its data and offsets from."""
+        device, extents = table.device, Extents(table)
+        if parent is not None:
+            parent.prepare()
+        self.planned, self._table, self._index = planned, table, device.index
+        planner, self._keeps_plan = cpu.planner(table), table.keeps_plan
+        self._plan, self._plan_of_list = planner.at, planner.of_list
+        self._storages = cpu.storages(table)
+        self._flag: Tensor = cuda.new_flag(device) if flag is None else flag
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
-        self._extents = Extents(table)
-        self._launches = [
-            _Launch(table, places, self._extents, planned) for places in _parts(table)
-        ]
-        self._keeps_plan = table.keeps_plan
-        self._most = torch.tensor(table.most, dtype=torch.int64, device=table.device)
+        self._offsets: Tensor = (
+            cuda.uploaded(table.offsets, device) if parent is None else parent._offsets
+        )
+        if parent is not None and parent._table.selection is table.selection:
+            self._selection: Tensor | None = parent._selection
+        else:
+            self._selection = _sent(table.selection, device)
+        self._most = _sent(torch.tensor(table.most, dtype=torch.int64, device=cpu.HOST), device)
+        moments = [_sent(moments_of(column), device) for column in table.columns]
+        tables = self._offsets, self._selection, self._most, *moments
+        self._fence = cuda.Fence(device, [*(column.data for column in table.columns), *tables])
+        self._launches = native.Launches(
+            [_launch(table, places, moments, extents, planned) for places in _parts(table)],
+            cpu.allocator(table),
+            self._storages,
+            extents.fixed,
+            extents.stacks,
+            # A plan's samples are past the selection already.
+            None if planned else self._selection,
+            len(table.offsets) - 1 if planned else table.size,
+            self._flag.data_ptr(),
+        )
         if self._keeps_plan:
-            plan_launcher(table.device)  # compiles now, and not in the loop
+            plan_launcher(device)  # compiles now, and not in the loop
 
-    def padded(self, table: Table) -> Collator:
-        """Return the collator of a padded twin of this table. They share one flag."""
-        return Collator(table, table.keeps_plan, self, self._flag)
+    def derived(self, table: Table) -> Collator:
+        """See `Collator` in kernels/table.py. The two share one flag."""
+        return Collator(table, self.planned, self, self._flag)
 
-    def sample(
-        self, order: Order, start: int, count: int, batch_size: int
-    ) -> tuple[Tensor, Tensor]:
-        """Return device indices `[count]`, and the plan of each batch of them as a row."""
-        levels = self._table.levels
-        shape = -(-count // batch_size), (2 + 2 * levels) * (batch_size + 1)
-        plans = torch.empty(shape, dtype=torch.int64, device=self._device)
-        planning = plans.data_ptr(), _address(self._selection), self._offsets.data_ptr(), levels
-        return sample(order, start, count, self._device, batch_size, planning), plans
+    def prepare(self) -> None:
+        self._storages.check()
+        self._fence.join()
+
+    def sample(self, chunk: Run) -> tuple[Tensor, Tensor | None]:
+        """Return a chunk's indices on the device and, if they are needed, a row for each plan."""
+        (order, start, count, size, _), table = chunk, self._table
+        if not self.planned:
+            return sample(order, start, count, table.device), None
+        self._fence.join()
+        shape = -(-count // size), plan_words(table.levels, size)
+        plans = torch.empty(shape, dtype=torch.int64, device=table.device)
+        tables = _address(self._selection), self._offsets.data_ptr(), table.levels
+        return sample(order, start, count, table.device, size, (plans.data_ptr(), *tables)), plans
 
     def collate(
-        self,
-        indices: Tensor,
-        out: list[Tensor] | None = None,
-        on_device: Tensor | None = None,
-        device_plan: Tensor | None = None,
+        self, indices: Tensor, out: list[Tensor] | None = None
     ) -> tuple[list[Tensor], Plan]:
-        """Collate host indices, at the cost of one upload unless their plan is on the device.
+        """Collate host indices, at the cost of one upload."""
+        plan = self._plan(indices.data_ptr(), indices.numel())
+        return self._send(plan, out, 0, indices.numel()), plan
 
-        `on_device` are indices that should equal them; the kernel flags any that does not.
+    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
+        plan = self._plan_of_list(indices)
+        return None if plan is None else (self._send(plan, None, 0, len(indices)), plan)
+
+    def collate_at(
+        self, host: int, count: int, indices: int, device_plan: int
+    ) -> tuple[list[Tensor], Plan]:
+        """Collate the int64 indices at the address `host`. The other addresses are on the device.
+
+        `indices` should equal the host's, and the kernel flags any that does not. A plan starts
+        with its indices. If `device_plan` is 0, one is uploaded.
         """
-        plan = self._plan(indices)
-        self._table.require_room(plan)
-        self.poll()
-        extents = self._extents.of(plan)
-        outputs = self._allocate(extents) if out is None else out
-        if device_plan is None:
-            staged = cuda.staging(plan.words, self._device)
-            plan.write(staged.data_ptr())
-            if self._keeps_plan:
-                device_plan = outputs[-1].view(-1).copy_(staged, non_blocking=True)
-            else:
-                device_plan = staged.to(self._device, non_blocking=True)
-        # A plan starts with its indices.
-        given = device_plan if on_device is None else on_device
-        self._run(outputs, extents, given, indices.numel(), device_plan)
-        return outputs, plan
+        plan = self._plan(host, count)
+        if not device_plan:
+            return self._send(plan, None, indices, count), plan
+        if self._keeps_plan:
+            self._table.require_room(plan)
+        return self._run(plan, None, indices, count, device_plan), plan
 
     def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> list[Tensor]:
-        """Collate contiguous int64 device indices, of a table that is padded or not planned."""
-        self.poll()
-        count, table = indices.numel(), self._table
-        extents = self._extents.fixed or (count,)
-        outputs = self._allocate(extents) if out is None else out
+        """Collate contiguous int64 device indices. A planned table needs a padded `out`."""
+        address, count = indices.data_ptr(), indices.numel()
         if not self._keeps_plan:
-            self._run(outputs, extents, indices, count, None)
-            return outputs
-        plan, offsets = outputs[-1], self._offsets.data_ptr()
-        tables = self._size, _address(self._selection), offsets, table.levels, self._most.data_ptr()
-        plan_launcher(self._device)(
-            1, indices.data_ptr(), count, *tables, plan.data_ptr(), table.slots, self._flag
-        )
-        self._run(outputs, extents, plan, count, plan)
-        return outputs
+            return self._run(None, out, address, count, 0)
+        assert out is not None
+        self.poll()
+        self.prepare()
+        table, plan = self._table, out[-1].data_ptr()
+        tables = _address(self._selection), self._offsets.data_ptr(), table.levels
+        room = _address(self._most), plan, table.slots, self._flag.data_ptr()
+        plan_launcher(table.device)(1, address, count, table.size, *tables, *room)
+        return self._run(None, out, plan, count, plan, polls=False)
+
+    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+        # The sample kernel knows neither padding nor budgets.
+        return self._uploaded(run) if self._table.slots or run.spans else self._sampled(run)
 
     def poll(self) -> None:
         """Raise what a finished launch has flagged, once."""
-        if report := self._report.value:
+        if word := self._report.value:
             self._report.value = 0
-            index, code = divmod(report, 4)
-            if code == OVERFLOW.value:
-                raise IndexError(
-                    f"An earlier padded batch could not hold the {index:,} rows that its indices "
-                    "asked for, and is all padding. Pass fewer, or pad to a larger budget."
-                )
-            if code == EDITED.value:
-                raise IndexError(
-                    f"An earlier batch is wrong: one of its indices became {index} behind torch's "
-                    "back (through .data, DLPack or a collective), after the Sampler had planned "
-                    "it. Pass indices.clone() to collate after such an edit."
-                )
-            raise IndexError(
-                f"Index {index}{' or beyond' if abs(index) == 2**60 else ''} is out of range for "
-                f"{self._size} samples. It was in an earlier batch, whose row holds zeros instead."
-            )
+            raise flags.error(word, self._table.size)
+
+    def _sampled(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+        """One more launch for each chunk makes its indices and its plans."""
+        for chunk in run.chunks():
+            (indices, plans), (order, start, count, size, _) = self.sample(chunk), chunk
+            join, first = cuda.Fence(indices.device, [indices, plans]).join, indices.data_ptr()
+            if plans is None:
+                for at in range(0, count, size):
+                    join()
+                    yield self._run(None, None, first + 8 * at, min(size, count - at), 0), None
+                continue
+            on_host = cpu.sample(order, start, count)
+            host, each = on_host.data_ptr(), itertools.count(plans.data_ptr(), 8 * plans.stride(0))
+            for at, plan in zip(range(0, count, size), each, strict=False):
+                join()
+                yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan)
+
+    def _uploaded(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
+        """The host plans many batches ahead, for one upload."""
+        table, each = self._table, cpu.batches_of(run)
+        most = plan_words(table.levels, table.slots or run.batch_size)
+        ahead = max(min(_UPLOAD_WORDS // most, _UPLOAD_BATCHES), 1)
+        while chunk := list(itertools.islice(each, ahead)):
+            counts = [indices.numel() for indices in chunk]
+            sizes = (8 * plan_words(table.levels, table.slots or count) for count in counts)
+            *starts, end = itertools.accumulate(sizes, initial=0)
+            staged = cuda.staging(end // 8, table.device)
+            host = staged.data_ptr()
+            for indices, count, at in zip(chunk, counts, starts, strict=True):
+                self._plan(indices.data_ptr(), count).write(host + at)
+            plans = staged.to(table.device, non_blocking=True)
+            join, first = cuda.Fence(table.device, [plans]).join, plans.data_ptr()
+            for count, at in zip(counts, starts, strict=True):
+                join()
+                yield self.collate_at(host + at, count, first + at, first + at)
+
+    def _send(self, plan: Any, out: list[Tensor] | None, indices: int, count: int) -> list[Tensor]:
+        """Upload one plan, and run it."""
+        self._table.require_room(plan)
+        staged = cuda.staging(plan.words, self._table.device)
+        plan.write(staged.data_ptr())
+        sent = staged.to(self._table.device, non_blocking=True)
+        return self._run(plan, out, indices or sent.data_ptr(), count, sent.data_ptr())
 
     def _run(
         self,
-        outputs: list[Tensor],
-        extents: Sequence[int],
-        indices: Tensor,
+        plan: Plan | None,
+        out: list[Tensor] | None,
+        indices: int,
         count: int,
-        plan: Tensor | None,
-    ) -> None:
-        if self.planned:  # the plan's samples are past the selection already
-            where = _address(plan), 0, self._table.offsets.shape[0] - 1
-        else:
-            where = 0, _address(self._selection), self._size
-        for launch in self._launches:
-            launch(outputs, extents, indices.data_ptr(), count, *where, self._flag)
+        device_plan: int,
+        polls: bool = True,
+    ) -> list[Tensor]:
+        if self._report.value and polls:
+            self.poll()
+        self._fence.join()
+        if cuda.is_current(self._index):
+            return self._launches.collate(plan, out, indices, count, device_plan)
+        with cuda.guard(self._table.device):
+            return self._launches.collate(plan, out, indices, count, device_plan)
 
 
-class _Launch:
-    """The kernel for some columns of a table, compiled when this is made."""
-
-    def __init__(
-        self, table: Table, places: Sequence[int], extents: Extents, planned: bool
-    ) -> None:
-        self._places = [i for i in places if table.columns[i].outer * table.columns[i].width]
-        columns = [table.columns[i] for i in self._places]
-        moments = [m.to(table.device) for m in map(moments_of, columns) if m is not None]
-        self._sources = [column.data for column in columns] + moments
-        self._strides = tuple(c.stride * c.data.element_size() // item_bytes(c) for c in columns)
-        self.variant = variant(columns, extents, planned)
-        # Per column: what the kernel needs to count its tiles in the same way.
-        self._tiling = [
-            (DENSE, 1, g.tile, g.tile, 1, False)
-            if g.kind == Kind.PTR
-            else (extent, width, g.tile - 1, g.tile, outer, g.kind == Kind.STACK)
-            for g in self.variant.constants[0]
-            for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
-        ]
-        self._checks = planned or not columns
-        self._launch = launcher(self.variant, table.device)
-
-    def __call__(self, outputs: list[Tensor], extents: Sequence[int], *rest: Any) -> None:
-        count = extents[DENSE]
-        programs = -(-count // _CHECK_TILE) if self._checks else 0
-        for extent, width, rounding, tile, outer, stacked in self._tiling:
-            items = extents[extent] * width
-            programs += ((items * count if stacked else items) + rounding) // tile * outer
-        if programs:
-            sources = tuple(map(Tensor.data_ptr, self._sources))
-            places = tuple([outputs[i].data_ptr() for i in self._places])
-            self._launch(programs, sources, self._strides, places, tuple(extents), *rest)
+def _launch(
+    table: Table, part: range, moments: Sequence[Tensor | None], extents: Extents, planned: bool
+) -> Any:
+    """Compile the kernel for some columns of a table, and describe it to the C++ that starts it."""
+    places = [i for i in part if table.columns[i].outer * table.columns[i].width]
+    columns = [table.columns[i] for i in places]
+    kept = plan_words(table.levels, table.slots) if table.keeps_plan and not part.start else 0
+    compiled = variant(columns, extents, planned, table.plan_shape[0] if kept else 0)
+    # As the kernel counts its tiles.
+    tilings = [
+        (extents.count + DENSE, 1, 1, False, g.tile, 1)
+        if g.kind == Kind.PTR
+        else (extent, width, 0, g.kind == Kind.STACK, g.tile, outer)
+        for g in compiled.constants[0]
+        for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
+    ]
+    return native.Launch(
+        load(compiled, table.device),
+        [c.data for c in columns] + [moments[i] for i in places if moments[i] is not None],
+        [c.stride * c.data.element_size() // item_bytes(c) for c in columns],
+        places,
+        tilings,
+        CHECK_TILE.value if planned or not columns else 0,
+        kept,
+    )
 
 
 def _parts(table: Table) -> list[range]:
@@ -197,6 +243,10 @@ def _parts(table: Table) -> list[range]:
         else MAX_COLUMNS
     )
     return [columns[first : first + size] for first in range(0, max(len(columns), 1), size)]
+
+
+def _sent(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if tensor is None else cuda.uploaded(tensor, device)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -15,9 +17,20 @@ from ..table import DENSE, Column, Kind, Table, dtype_name
 from .collate import Group, collate_kernel
 from .launch import Variant
 
-_TILE_ITEMS = {1: 1024, 2: 1024, 4: 1024, 8: 512, 16: 512}
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
 _FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
+
+
+class Tuning(NamedTuple):
+    """The collate kernel's programs. `python -m benchmarks.sweep` finds the best for a GPU."""
+
+    warps: int
+    dense_tile: int  # items; each has its own index and address, which fill the registers
+    ragged_tile: int  # items; half as many if they are converted, shifted or wider than 4 bytes
+    measured_on: str | None = None
+
+
+TUNING = Tuning(**json.loads(Path(__file__).with_name("tuning.json").read_text()))
 
 
 class Extents:
@@ -28,16 +41,10 @@ class Extents:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._stacks = any(column.kind == Kind.STACK for column in table.columns)
+        self.stacks = any(column.kind == Kind.STACK for column in table.columns)
         capacities = {column.capacity for column in table.columns if column.capacity is not None}
         self.fixed = (*sorted(capacities), table.slots) if table.slots else ()
-        self.count = len(self.fixed) or table.levels * (1 + self._stacks) + 1
-
-    def of(self, plan: Any) -> Sequence[int]:
-        if self.fixed:
-            return self.fixed
-        totals = plan.totals
-        return [*totals[:-1], *plan.longest, totals[-1]] if self._stacks else totals
+        self.count = len(self.fixed) or table.levels * (1 + self.stacks) + 1
 
     def place(self, column: Column) -> int:
         if column.capacity is not None:
@@ -47,8 +54,11 @@ class Extents:
         return column.level + self._table.levels * (column.kind == Kind.STACK)
 
 
-def variant(columns: Sequence[Column], extents: Extents, planned: bool) -> Variant:
-    """Return the collate kernel for these columns. It depends on no count of samples or rows."""
+def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Variant:
+    """Return the collate kernel for these columns. It depends on no count of samples or rows.
+
+    `kept` is how many lines of the plan it copies to an output.
+    """
     members: dict[Group, list[int]] = {}
     sources = len(columns)
     for place, column in enumerate(columns):
@@ -69,8 +79,8 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool) -> Varia
         for code, places in members.items()
     )
     each = ("i64",) * len(columns)
-    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 5, "*i64")
-    return Variant(collate_kernel, types, (groups, planned))
+    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 7)
+    return Variant(collate_kernel, types, (groups, planned, kept), TUNING.warps)
 
 
 def moments_of(column: Column) -> Tensor | None:
@@ -81,16 +91,15 @@ def _code(column: Column, moments: int) -> Group:
     """The group of this column, with no members yet."""
     size, data = item_bytes(column), column.data
     word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
-    words, tile = max(size // 8, 1), _TILE_ITEMS[size]
+    words, wide = max(size // 8, 1), size > 4 or column.convert is not None or bool(column.shifts)
+    tile = TUNING.dense_tile if column.level == DENSE else TUNING.ragged_tile // (1 + wide)
     if column.convert is not None:
         word, out_word, words = (
             _exactly(data.dtype),
             _exactly(column.dtype),
             size // data.element_size(),
         )
-        tile = min(512, 2048 // words)
-    if column.level == DENSE:  # each item has its own index and address, which fill the registers
-        tile = min(tile, 512)
+        tile = min(tile, 4 * tile // words)
     # A stacked row is as long as a sample, which all the data bound.
     longest = max(len(data), column.capacity or 0) if column.kind == Kind.STACK else 1
     return Group(

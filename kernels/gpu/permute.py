@@ -72,12 +72,15 @@ def permute(
     """Return `count` positions, at most `n`, of an order. Tensors are int64 and on `device`."""
     out, order = torch.empty(count, dtype=torch.int64, device=device), shuffled(n, 0, 0)
     if count:
-        numbers = [
-            (0, v.data_ptr()) if isinstance(v, Tensor) else (_signed(v), 0) for v in (epoch, start)
-        ]
+        numbers = *_counter(epoch), *_counter(start)
         network = n, order.low_bits, order.radix, _signed(mix(seed))
         _launcher(device)(-(-count // BLOCK), out.data_ptr(), count, *network, *numbers)
     return out
+
+
+def _counter(value: int | Tensor) -> tuple[int, int]:
+    """As `_value` takes it."""
+    return (0, value.data_ptr()) if isinstance(value, Tensor) else (_signed(value), 0)
 
 
 def _signed(number: int) -> int:

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .collate import ABSENT, NO_FAULT, OUT_OF_RANGE, OVERFLOW, fault
+from .collate import ABSENT
+from .flags import NO_FAULT, OUT_OF_RANGE, OVERFLOW, fault, flag
 from .launch import Variant, launcher, pointer
 from .sample import BLOCK, plan_level
 
@@ -47,7 +48,7 @@ def plan_kernel(
     most: tl.tensor,
     plan: tl.tensor,
     slots: tl.tensor,
-    flag_ptr: tl.tensor,
+    flag_address: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write one `Plan` of kernels/cpu/kernels.h. After a fault, write it again with no samples."""
@@ -63,13 +64,12 @@ def plan_kernel(
             overflows = (worst == NO_FAULT) & (total > tl.load(pointer(most, tl.int64) + level))
             worst = tl.where(overflows, tl.minimum(total, 2**60) * 4 + OVERFLOW, worst)
             level += 1
-        if worst != NO_FAULT:
-            tl.atomic_xchg(flag_ptr, worst, sem="relaxed", scope="sys")
+        flag(flag_address, worst, worst != NO_FAULT)
         real = tl.where((worst != NO_FAULT) & (real > 0), 0, -1).to(tl.int64)
         tl.debug_barrier()
 
 
-VARIANT = Variant(plan_kernel, (*["i64"] * 9, "*i64"), (BLOCK,))
+VARIANT = Variant(plan_kernel, ("i64",) * 10, (BLOCK,))
 
 
 @functools.cache

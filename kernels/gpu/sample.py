@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import cpu
+from .. import cpu, cuda
 from ..order import ROUNDS, Order, shuffled
 from .launch import Variant, launcher, pointer
 
@@ -50,14 +50,23 @@ def shuffle(
 
 
 @triton.jit
-def _holders(values: tl.tensor, tickets_ptr: tl.tensor, holders: tl.tensor) -> tl.tensor:
-    """Tickets -> the samples that hold them, by binary search."""
-    found, span = tl.zeros_like(values), tl.cast(holders, tl.int64)
+def _holders(values: tl.tensor, starts_ptr: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Tickets or rows -> those of `count` samples that hold them, by binary search."""
+    found, span = tl.zeros_like(values), tl.cast(count, tl.int64)
     while span > 1:
         half = span >> 1
-        found = tl.where(tl.load(tickets_ptr + found + half) <= values, found + half, found)
+        found = tl.where(tl.load(starts_ptr + found + half) <= values, found + half, found)
         span -= half
     return found
+
+
+@triton.jit
+def owner_bits(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """A plan of `count` samples and `total` rows names the owner of every `2**bits`-th row."""
+    bits = tl.cast(0, tl.int32)
+    while total >> bits >= count:
+        bits += 1
+    return bits
 
 
 @triton.jit
@@ -69,11 +78,11 @@ def plan_level(
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Write where a batch's samples start on one level, in the batch and in the table.
+    """Write where a batch's samples start on one level, in the batch and in the table, and owners.
 
     Returns their rows. Padding has none.
     """
-    starts_ptr = plan_ptr + (2 + 2 * level) * (size + 1)
+    starts_ptr = plan_ptr + (2 + 3 * level) * (size + 1)
     total, done = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
     while done < size:
         i = done + tl.arange(0, BLOCK)
@@ -87,6 +96,13 @@ def plan_level(
         total += tl.sum(rows, 0)
         done += BLOCK
     tl.store(starts_ptr + size, total)
+    tl.debug_barrier()  # other threads read these starts back
+    bits, done = owner_bits(total, size), tl.cast(0, tl.int64)
+    while done <= size:
+        i = done + tl.arange(0, BLOCK)
+        owners = _holders(tl.minimum(i << bits, total - 1), starts_ptr, size)
+        tl.store(starts_ptr + 2 * (size + 1) + i, owners, i <= size)
+        done += BLOCK
     return total
 
 
@@ -114,7 +130,7 @@ def sample_kernel(
     batch = tl.program_id(0).to(tl.int64)
     first = batch * batch_size
     size = tl.minimum(count - first, batch_size)
-    plan_ptr = pointer(plans, tl.int64) + batch * (2 + 2 * levels) * (batch_size + 1)
+    plan_ptr = pointer(plans, tl.int64) + batch * (2 + 3 * levels) * (batch_size + 1)
     done = tl.cast(0, tl.int64)
     while done < size:
         i = done + tl.arange(0, BLOCK)
@@ -158,8 +174,10 @@ def sample(
     out = torch.empty(count, dtype=torch.int64, device=device)
     if count:
         place = out.data_ptr(), start, order.step, order.last(start, count), count, batch_size
-        network = order.n, order.low_bits, order.radix, order.keys or (0,) * ROUNDS
+        network = order.n, order.low_bits, order.radix, *(order.keys or (0,) * ROUNDS)
         programs = -(-count // batch_size)
+        if order.tickets is not None:
+            cuda.keep_for_stream(order.tickets[device])
         _launcher(device)(programs, *place, *network, *order.holders(device), *planning)
     return out
 
