@@ -1,15 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+CUDA_BIN := .venv-cuda/bin
+CUDA_READY := .venv-cuda/.ready
+TOOLS := $(or $(FASTBATCH_TOOLS),../shared/tools)
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 
-.PHONY: demo test lint bench gpu-check venv clean
+.PHONY: demo test test-cuda lint bench gpu-check venv clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The tests that touch a device: on a real GPU where there is one, and otherwise under cudasim.
+ON_DEVICE := -m pytest -n 2 -m "(cuda or device or triton) and not large" $(ARGS)
+test-cuda: $(CUDA_READY)
+	@if $(CUDA_BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
+	  $(CUDA_BIN)/python $(ON_DEVICE); \
+	elif [ -d "$(TOOLS)/cudasim" ]; then \
+	  PYTHONPATH="$(abspath $(TOOLS))" $(CUDA_BIN)/python $(ON_DEVICE) -p cudasim; \
+	else echo "There is no GPU, and no cudasim in $(TOOLS). Set FASTBATCH_TOOLS." >&2; exit 1; fi
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -32,5 +44,10 @@ $(READY): pyproject.toml constraints.txt $(NATIVE)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+$(CUDA_READY): pyproject.toml constraints-cuda.txt $(NATIVE)
+	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
+	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt torchvision --editable ".[dev]"
+	touch $@
+
 clean:
-	rm -rf .venv build dist results
+	rm -rf .venv .venv-cuda build dist results

@@ -28,7 +28,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
 
 
 def _check(dataset: Any, ours: fastbatch.Loader, by_hand: peers.ByHand) -> None:
-    indices = next(iter(ours.sampler)).to(by_hand.device)
+    indices = next(iter(ours.sampler)).to(by_hand.device if by_hand.rows else "cpu")
     stock = peers.stock_loader(dataset, 1).collate_fn([dataset[i] for i in indices.tolist()])
     expected, tensors = _moved(stock, by_hand.device), by_hand.collate(indices)
     for batch in (ours.store.collate(indices), tensors):

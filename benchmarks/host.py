@@ -3,7 +3,7 @@
     PYTHONPATH=../shared/tools python -m benchmarks.host    # with no GPU: kernels are not run
     python -m benchmarks.run --device cuda --only host
 
-On a GPU the clock stops before the kernels have finished, so this is the time that they hide in.
+On a GPU the clock does not wait for the kernels, and the driver's time for a launch is included.
 """
 
 from __future__ import annotations

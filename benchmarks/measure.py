@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_HOLD_CYCLES = 4e9  # for a second of the host's work: twice what a GPU counts in that time
+
 
 class Timing(NamedTuple):
     """Seconds, or a ratio of them, over the rounds."""
@@ -47,25 +49,48 @@ def _ms(seconds: float) -> str:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], Any]], device: torch.device, rounds: int
+    contenders: Mapping[str, Callable[[], Any]],
+    device: torch.device,
+    rounds: int,
+    kernels: bool = False,
 ) -> dict[str, Timing]:
     """Time each contender in turn, round after round, so that noise falls on all alike.
 
-    In each round a contender runs once untimed, since the one before has emptied the caches, and
-    then for at least 20 ms. Every other round goes in reverse.
+    In each round a contender runs once untimed, since the one before has emptied the caches. Every
+    other round goes in reverse. With `kernels`, only a GPU's own time counts, and not the host's.
     """
+    timed = _by_events if kernels and device.type == "cuda" else _by_clock
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name, run in list(contenders.items())[:: -1 if number % 2 else 1]:
-            run()
-            _wait(device)
-            start, runs = time.perf_counter(), 0
-            while not runs or time.perf_counter() - start < 0.02:
-                run()
-                _wait(device)
-                runs += 1
-            times[name].append((time.perf_counter() - start) / runs)
+            times[name].append(timed(run, device))
     return {name: Timing.of(each) for name, each in times.items()}
+
+
+def _by_clock(run: Callable[[], Any], device: torch.device) -> float:
+    """The mean over at least 20 ms."""
+    run()
+    _wait(device)
+    start, runs = time.perf_counter(), 0
+    while not runs or time.perf_counter() - start < 0.02:
+        run()
+        _wait(device)
+        runs += 1
+    return (time.perf_counter() - start) / runs
+
+
+def _by_events(run: Callable[[], Any], device: torch.device) -> float:
+    """The GPU is held up until the host has queued all the work, so that no gap is timed."""
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        began = time.perf_counter()
+        run()
+        torch.cuda._sleep(int((time.perf_counter() - began) * _HOLD_CYCLES))
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 def lockstep(

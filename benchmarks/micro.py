@@ -41,7 +41,10 @@ def _cell(
 
     contenders = {"ours": ours, "copy": lambda _: buffer.clone(), **present}
     timings = race(
-        {key: functools.partial(some, f) for key, f in contenders.items()}, device, rounds
+        {key: functools.partial(some, f) for key, f in contenders.items()},
+        device,
+        rounds,
+        kernels=True,
     )
     gains = {key: timing.over(timings["ours"]).median for key, timing in timings.items()}
     mine, best = timings["ours"].median / count, min(present, key=gains.__getitem__)
@@ -74,7 +77,7 @@ def _shuffles(device: torch.device, rounds: int) -> Iterator[list[object]]:
 
 def _dense(device: torch.device, rounds: int, quick: bool) -> Iterator[list[object]]:
     cases = [(row, 1) for row in (4, 64, 1_024, 65_536)] + [(4, 8), (64, 8), (64, 32), (1_024, 8)]
-    for total in (SMALL, LARGE // 8 if quick else LARGE):
+    for total in (SMALL, LARGE // 8 if quick and device.type == "cpu" else LARGE):
         pool = torch.arange(total // 4, dtype=torch.int32, device=device)
         for row, fields in cases[1::2] if quick else cases:
             if not REPORT.wants(name := f"{fields} x {row:,} B rows, {total >> 20:,} MB store"):
@@ -105,10 +108,10 @@ def _dense(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obje
             )
 
 
-def _graphs(sizes: list[int], copies: int) -> Any:
-    """`copies` times these graphs, with 16 features a node and twice as many edges."""
+def repeated_graphs(sizes: list[int], copies: int, features: int = 16) -> Any:
+    """`copies` times these graphs, each with twice as many edges as nodes."""
     dataset = InMemory(
-        [Data(x=torch.rand(n, 16), edge_index=torch.randint(n, (2, 2 * n))) for n in sizes]
+        [Data(x=torch.rand(n, features), edge_index=torch.randint(n, (2, 2 * n))) for n in sizes]
     )
     flat, dataset.slices = (
         dataset._data,
@@ -122,7 +125,7 @@ def _graphs(sizes: list[int], copies: int) -> Any:
 
 
 def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[object]]:
-    total = LARGE // 32 if quick else LARGE // 2
+    total = LARGE // 32 if quick and device.type == "cpu" else LARGE // 2  # past a GPU's cache
     kinds = {
         "4-node graphs": ([3, 5], (1, 128, 16_384)),
         "30-node graphs": ([20, 40], (1, 128, 16_384)),
@@ -131,12 +134,11 @@ def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obj
     }
     for kind, (sizes, batch_sizes) in kinds.items():
         names = {
-            size: f"{kind}, batch {size:,}"
-            for size in (batch_sizes[-2:][:1] if quick else batch_sizes)
+            size: f"{kind}, batch {size:,}" for size in (batch_sizes[-2:] if quick else batch_sizes)
         }
         if not any(map(REPORT.wants, names.values())):
             continue
-        dataset = _graphs(sizes, max(total // (96 * sum(sizes)), 1))
+        dataset = repeated_graphs(sizes, max(total // (96 * sum(sizes)), 1))
         store, by_hand = fastbatch.pack(dataset, device=device), peers.ByHand(dataset, device)
         for size, name in names.items():
             nbytes = (104 * sum(sizes) // len(sizes) + 8) * size

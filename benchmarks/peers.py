@@ -25,15 +25,22 @@ class ByHand:
         flat = {key: dataset._data[key] for key in dataset.slices}
         self.fields = {k: v.contiguous().to(device) for k, v in flat.items() if torch.is_tensor(v)}
         sizes = [] if "x" in flat else [0] + [graph.num_nodes for graph in dataset]
-        self.nodes = (torch.tensor(sizes).cumsum(0) if sizes else dataset.slices["x"]).to(device)
-        self.edges = dataset.slices["edge_index"].to(device)
+        nodes = torch.tensor(sizes).cumsum(0) if sizes else dataset.slices["x"]
+        self.nodes, self.edges = nodes.to(device), dataset.slices["edge_index"].to(device)
+        # Kept on the host, so that a batch's sizes are known without waiting for a GPU.
+        self.counts = torch.stack([nodes.diff(), dataset.slices["edge_index"].diff()], 1)
 
-    def collate(self, indices: Tensor) -> Any:
+    def collate(self, indices: Tensor, totals: Sequence[int | None] | None = None) -> Any:
+        """Graphs take host indices, or else their `totals` of nodes and edges."""
         if self.rows:
             return [tensor.index_select(0, indices) for tensor in self.rows]
-        indices = indices.to(self.device, non_blocking=True)
-        nodes, batch, ptr = self._spans(self.nodes, indices)
-        edges, owner, _ = self._spans(self.edges, indices)
+        if self.device.type == "cpu":
+            totals = None, None
+        elif totals is None:
+            totals = self.counts.index_select(0, indices).sum(0).tolist()
+            indices = indices.pin_memory().to(self.device, non_blocking=True)
+        nodes, batch, ptr = self._spans(self.nodes, indices, totals[0])
+        edges, owner, _ = self._spans(self.edges, indices, totals[1])
         out = {"batch": batch, "ptr": ptr}
         for key, value in self.fields.items():
             if key == "edge_index":
@@ -42,16 +49,24 @@ class ByHand:
                 out[key] = value.index_select(0, {"edge_attr": edges, "y": indices}.get(key, nodes))
         return out
 
-    def _spans(self, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _spans(
+        self, offsets: Tensor, indices: Tensor, total: int | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         starts = offsets.index_select(0, indices)
         counts = offsets.index_select(0, indices + 1) - starts
         ptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-        owner = torch.repeat_interleave(counts)
+        owner = torch.repeat_interleave(counts, output_size=total)
         moves = (starts - ptr[:-1]).index_select(0, owner)
         return moves.add_(torch.arange(len(owner), device=self.device)), owner, ptr
 
     def epoch(self, batch_size: int) -> Iterator[Any]:
-        return map(self.collate, torch.randperm(self.size, device=self.device).split(batch_size))
+        if self.rows or self.device.type == "cpu":
+            return map(
+                self.collate, torch.randperm(self.size, device=self.device).split(batch_size)
+            )
+        order = torch.randperm(self.size, pin_memory=True)
+        totals = (part.sum(0).tolist() for part in self.counts[order].split(batch_size))
+        return map(self.collate, order.to(self.device, non_blocking=True).split(batch_size), totals)
 
 
 def stock_loader(dataset: Any, batch_size: int, workers: int = 0, pin: bool = False) -> Any:

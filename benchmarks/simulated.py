@@ -28,7 +28,7 @@ def _launch(ptxsim: Any, store: fastbatch.Store, size: int) -> tuple[Any, Any]:
     return record.launches[0], batch
 
 
-def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int]]:
+def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int, int]]:
     """The least is the batch's bytes, and for reads those that are copied and the indices."""
     cases: list[tuple[str, Any, int]] = [
         ("Rows of 64 B", torch.zeros(20_000, 16), 4_096),
@@ -48,7 +48,7 @@ def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int]]:
             launch.sectors_read * SECTOR / (copied + 8 * size),
             launch.sectors_written / written,
         )
-        yield name, size, *ratios, launch.wide_share, launch.registers
+        yield name, size, *ratios, launch.wide_share, launch.registers, round(launch.mean_warp)
 
 
 def longest_warps(ptxsim: Any) -> list[int]:
@@ -74,9 +74,10 @@ def main() -> None:
         "Sectors written",
         "In 16-byte accesses",
         "Registers",
+        "Instructions a warp",
     ]
     rows = [
-        [*row[:2], f"{row[2]:.2f}x", f"{row[3]:.2f}x", f"{row[4]:.0%}", row[5]]
+        [*row[:2], f"{row[2]:.2f}x", f"{row[3]:.2f}x", f"{row[4]:.0%}", *row[5:]]
         for row in traffic(ptxsim)
     ]
     print_table("Memory traffic, against the least possible", header, rows)

@@ -71,7 +71,8 @@ def _cannot_run(error: Exception) -> bool:
         return True  # no Triton, no cache folder, no headers for the C compiler
     if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
         return False
-    return type(error).__name__ == "PTXASError" or bool(re.search(_LACKING, str(error)))
+    headline = str(error).partition("\n")[0]
+    return type(error).__name__ == "PTXASError" or bool(re.search(_LACKING, headline))
 
 
 def _checked(backend: str, device: torch.device) -> str:

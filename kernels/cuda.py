@@ -146,10 +146,11 @@ class Fence:
             own = _thread.background is not None and stream == _thread.background
             self._tensors = [] if own else [t for t in tensors if t is not None]
 
-    def join(self) -> None:
+    def join(self, brief: bool = False) -> None:
         """Order the current stream after the fence, and the tensors' reuse after that stream.
 
         The host does not wait. Nor does a capture, which cannot: `torch.cuda.graph` has waited.
+        `brief` says that the tensors would be gone before a replay.
         """
         index = self._index
         # The public current_stream() builds an object, at ten times the cost.
@@ -157,6 +158,11 @@ class Fence:
             return
         stream = torch.cuda.current_stream(index)
         if _is_capturing(stream):
+            if brief:
+                raise RuntimeError(
+                    "A CUDA graph would replay this same batch for ever. Take batches outside the "
+                    "capture, or capture store.collate(indices, out=batch)."
+                )
             return
         if self._event is not None:
             stream.wait_event(self._event)

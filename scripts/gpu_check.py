@@ -1,8 +1,8 @@
 """`make gpu-check`: everything that only a real GPU can show, offline, in under 8 minutes.
 
-Each step has a process and a time limit of its own, so one failure hides no later step. The report
-is rewritten after each, in `$OUT` or else in `results/`. With no CUDA, the same steps run on the
-CPU, which checks this script and nothing about GPUs.
+The steps that say the most come first. Each has processes and a time limit of its own, so one
+failure hides no later step. The report is rewritten after each, in `$OUT` or else in `results/`.
+With no CUDA, the steps that can run on the CPU, which checks this script and nothing about GPUs.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDED = ("torch", "triton", "torch_geometric", "nanobind", "scikit_build_core", "pytest", "pip")
@@ -29,59 +30,80 @@ print("Python", sys.version.split()[0], "torch", torch.__version__, "CUDA", torc
       "Triton", version("triton"), "PyG", version("torch_geometric"))
 """
 LOG_LINES = 600
-GRACE_SECONDS = 4
+GRACE_SECONDS = 3
 
 
 class Step(NamedTuple):
     name: str
-    seconds: int  # on a GPU machine; with the 25 s to describe it and the grace, under 480 in all
+    seconds: float  # on a GPU machine; with the 25 s to describe it and the grace, under 480 in all
     arguments: list[str]  # of Python
+    parts: int = 1  # processes, each of which is told its part of the tests
+    needs_gpu: bool = False
 
 
 def steps(site: str, device: str) -> list[Step]:
     offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    # Compiling kernels is most of the suite's time, and uses one core a process.
-    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
+    pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
+    bench = ["-m", "benchmarks.run", "--quick", "--device", device, "--only", "micro", "epochs"]
+    cores = min(os.cpu_count() or 1, 12)  # compiling is most of the tests' time, on one core each
     return [
-        Step("Build", 70, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
-        Step("Test suite", 200, [*pytest, *workers, "-m", "not large and not sync"]),
-        Step("Nothing waits for the GPU", 30, [*pytest, "-m", "sync"]),
-        Step("The whole step in a CUDA graph", 20, ["-m", "examples.cuda_graph"]),
-        Step("More than 2^31 elements", 40, [*pytest, "-m", "large"]),
-        Step(
-            "Benchmarks",
-            60,
-            ["-m", "benchmarks.run", "--quick", "--device", device, "--only", "micro", "epochs"],
-        ),
+        Step("build", 50, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
+        Step("job", 30, ["-m", "examples.demo"]),
+        Step("bench", 85, [*bench, *(["host"] if device == "cuda" else [])]),
+        Step("graph", 20, ["-m", "examples.cuda_graph"]),
+        Step("cuda", 60, [*pytest, "-m", "cuda or sync"], cores),
+        Step("sweep", 60, ["-m", "benchmarks.sweep"], needs_gpu=True),
+        Step("large", 30, [*pytest, "-m", "large"]),
+        Step("suite", 90, [*pytest, "-m", "not (large or cuda or sync)"], cores),
     ]
 
 
-def run(arguments: list[str], seconds: float, environment: dict[str, str]) -> tuple[str, str]:
-    """Return the outcome and the output of one Python process."""
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=ROOT,
-            env=environment,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            code = process.wait(seconds)
-            outcome = "passed" if code == 0 else f"FAILED with status {code}"
-        except subprocess.TimeoutExpired:
-            outcome = f"FAILED: stopped after {seconds:.0f} s"
-            os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures so far
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE_SECONDS)
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # its workers too
-                process.wait()
-        log.seek(0)
-        return outcome, log.read()
+def run(step: Step, environment: dict[str, str]) -> tuple[str, str]:
+    """Return the outcome and the output of a step's processes."""
+    with contextlib.ExitStack() as stack:
+        processes, logs = [], []
+        for part in range(step.parts):
+            logs.append(stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")))
+            told = [f"--part={part}/{step.parts}"] if step.parts > 1 else []
+            process = subprocess.Popen(
+                [sys.executable, *step.arguments, *told],
+                cwd=ROOT,
+                env=environment,
+                stdout=logs[-1],
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            stack.callback(_signal, process, signal.SIGKILL)
+            processes.append(process)
+        if _finish(processes, step.seconds):
+            code = next((each.returncode for each in processes if each.returncode), 0)
+            outcome = f"FAILED with status {code}" if code else "passed"
+        else:
+            outcome = f"FAILED: stopped after {step.seconds:.0f} s"
+            for process in processes:
+                _signal(process, signal.SIGINT)  # pytest then prints the failures so far
+            _finish(processes, GRACE_SECONDS)
+        return outcome, "\n".join(_tail(log, LOG_LINES // step.parts) for log in logs)
+
+
+def _finish(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    try:
+        for process in processes:
+            process.wait(max(end - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _signal(process: subprocess.Popen[bytes], number: int) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, number)  # its children too
+
+
+def _tail(log: IO[str], lines: int) -> str:
+    log.seek(0)
+    return "\n".join(log.read().splitlines()[-lines:])
 
 
 def run_all(plan: list[Step], report: Path, head: str, environment: dict[str, str]) -> bool:
@@ -89,19 +111,28 @@ def run_all(plan: list[Step], report: Path, head: str, environment: dict[str, st
     summary, details = [], []
     for step in plan:
         start = time.monotonic()
-        outcome, output = run(step.arguments, step.seconds, environment)
+        outcome, output = run(step, environment)
         summary.append(f"- {step.name}: {outcome} ({time.monotonic() - start:.0f} s)")
-        tail = "\n".join(output.splitlines()[-LOG_LINES:])
-        details.append(f"## {step.name}\n\n```\n{tail}\n```")
+        details.append(f"## {step.name}\n\n```\n{output}\n```")
         report.write_text("\n\n".join([head, "\n".join(summary), *details]) + "\n")
-        print(tail, summary[-1], sep="\n", flush=True)
+        print(output, summary[-1], sep="\n", flush=True)
     print("", head, "", *summary, f"\nThe report is {report}", sep="\n")
     return not any("FAILED" in line for line in summary)
 
 
+def chosen(plan: list[Step], only: Sequence[str], skip: Sequence[str], scale: float) -> list[Step]:
+    """The build, which all need, and then those asked for."""
+    wanted = [step for step in plan[1:] if step.name in only and step.name not in skip]
+    return [step._replace(seconds=scale * step.seconds) for step in (plan[0], *wanted)]
+
+
 def main() -> int:
+    names = [step.name for step in steps("", "")[1:]]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--can-run", action="store_true", help="only look for the packages")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="steps to run")
+    parser.add_argument("--skip", nargs="+", choices=names, default=(), help="steps to leave out")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
     options = parser.parse_args()
     if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
         print(f"{sys.executable} lacks {', '.join(missing)}.")
@@ -111,9 +142,11 @@ def main() -> int:
     # cmake and ninja may be packages of this Python.
     folders = [environment.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     environment.update(PATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
-    outcome, machine = run(["-c", DESCRIBE], 25, environment)
+    outcome, machine = run(Step("describe", 25, ["-c", DESCRIBE]), environment)
     on_gpu = "GPU: none" not in machine  # if in doubt, the steps will tell
     title = "on a GPU" if on_gpu else "on the CPU: this shows nothing about GPUs"
+    if "CUDASIM" in environment:
+        title = "under cudasim: this shows nothing about real GPUs"
     if outcome != "passed":
         title = f"on an unknown device: asking torch {outcome}"
     report = Path(os.environ.get("OUT") or ROOT / "results").resolve() / "gpu-check.md"
@@ -121,9 +154,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as site:
         paths = [site, *filter(None, [environment.get("PYTHONPATH")])]
         environment["PYTHONPATH"] = os.pathsep.join(paths)
-        plan = steps(site, "cuda" if on_gpu else "cpu")
-        if not on_gpu:  # Triton's interpreter is slow
-            plan = [step._replace(seconds=10 * step.seconds) for step in plan]
+        plan = [s for s in steps(site, "cuda" if on_gpu else "cpu") if on_gpu or not s.needs_gpu]
+        scale = options.patience * (1 if on_gpu else 10)  # Triton's interpreter is slow
+        plan = chosen(plan, options.only, options.skip, scale)
         head = f"# gpu-check {title}\n\n{machine.strip()}"
         return 0 if run_all(plan, report, head, environment) else 1
 

@@ -19,14 +19,26 @@ torch.set_num_threads(1)
 
 TARGETS = [
     pytest.param({"backend": "cpu", "device": "cpu"}, id="cpu"),
-    pytest.param({"backend": "torch", "device": DEVICE}, id="torch"),
+    pytest.param({"backend": "torch", "device": DEVICE}, id="torch", marks=pytest.mark.device),
     pytest.param({"backend": "triton", "device": DEVICE}, id="triton", marks=pytest.mark.triton),
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.getoption("part").split("/"))
+    items[:] = items[part::parts]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("triton") and not HAS_TRITON:
         pytest.skip("Triton is not installed")
+    if item.get_closest_marker("cuda") and DEVICE != "cuda":
+        pytest.skip("needs a GPU, or cudasim: make test-cuda")
 
 
 @pytest.fixture(params=TARGETS)
@@ -67,3 +79,10 @@ def ptxsim():
     if os.environ.get("PTXSIM") != "1":
         pytest.skip("needs pytest -p ptxsim, from ../shared/tools")
     return importlib.import_module("ptxsim")
+
+
+@pytest.fixture
+def cudasim():
+    if os.environ.get("CUDASIM") != "1":
+        pytest.skip("needs pytest -p cudasim, from ../shared/tools")
+    return importlib.import_module("cudasim")

@@ -10,6 +10,7 @@ import fastbatch
 from fastbatch import backends
 
 
+@pytest.mark.device
 def test_import_loads_nothing_heavy():
     code = """
 import sys, torch
@@ -55,3 +56,62 @@ def test_where_triton_cannot_run_torch_serves_with_one_warning(broken, monkeypat
     assert "C compiler" in str(warning.message)
     with pytest.raises(RuntimeError, match=r"C compiler.*backend=None"):
         fastbatch.pack(torch.arange(3), device=DEVICE, backend="triton")
+
+
+def raising(error):
+    def fail(*arguments):
+        raise error
+
+    return fail
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    "error",
+    [
+        ModuleNotFoundError("No module named 'triton'"),
+        subprocess.CalledProcessError(1, "gcc"),
+        PermissionError(13, "Permission denied", ".triton"),
+        AssertionError("libcuda.so cannot found!"),
+        RuntimeError("Triton Error [CUDA]: device kernel image is invalid"),
+        type("PTXASError", (Exception,), {})("Value 'sm_37' is not defined"),
+    ],
+    ids=repr,
+)
+def test_each_thing_that_triton_may_lack_falls_back(error, monkeypatch):
+    monkeypatch.setattr("fastbatch.kernels.gpu.probe", raising(error))
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setitem(backends._DEFAULTS, DEVICE, "triton")
+    with pytest.warns(UserWarning, match=f"Triton cannot run.*{type(error).__name__}"):
+        assert fastbatch.pack(torch.arange(3), device=DEVICE).backend == "torch"
+
+
+@pytest.mark.triton
+def test_an_old_triton_falls_back(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.1.0")
+    monkeypatch.setattr(backends, "_triton_kernels", backends._triton_kernels.__wrapped__)
+    monkeypatch.setitem(backends._DEFAULTS, DEVICE, "triton")
+    with pytest.warns(UserWarning, match=r"it is 3\.1\.0, and 3\.6 or newer"):
+        assert fastbatch.pack(torch.arange(3), device=DEVICE).backend == "torch"
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("broken", ["probe", "Collator"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: device-side assert triggered"),
+        RuntimeError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("Triton Error [CUDA]: unspecified launch failure"),
+        RuntimeError("CUDA error: misaligned address\nframe #4: 0x7f (in /usr/lib/libcuda.so.1)"),
+        torch.OutOfMemoryError("CUDA out of memory"),
+        KeyError("a bug"),
+    ],
+    ids=repr,
+)
+def test_any_other_error_is_raised_as_it_is(broken, error, monkeypatch):
+    monkeypatch.setattr(f"fastbatch.kernels.gpu.{broken}", raising(error))
+    monkeypatch.setitem(backends._DEFAULTS, DEVICE, "triton")
+    with pytest.raises(type(error)) as caught:
+        fastbatch.pack(torch.arange(3), device=DEVICE)
+    assert caught.value is error

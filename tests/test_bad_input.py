@@ -1,5 +1,7 @@
 """Each error names the field and the sample, and leaves everything as it was."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -172,12 +174,46 @@ def test_bad_options(options, error, message):
         fastbatch.pack(ONES, **options)
 
 
-def test_a_freed_storage_is_an_error_and_no_crash():
-    x = torch.ones(10, 3)
-    store = fastbatch.pack(x)
+USES = {
+    "host indices": lambda store, path: store.collate([5]),
+    "device indices": lambda store, path: store.collate(torch.tensor([5], device=store.device)),
+    "loader": lambda store, path: list(fastbatch.Loader(store, 4)),
+    "padded": lambda store, path: list(fastbatch.Loader(store, 4, pad=True)),
+    "subset": lambda store, path: store.subset([5]).collate([0]),
+    "copy": lambda store, path: fastbatch.pack(store, copy=True),
+    "pickle": lambda store, path: pickle.dumps(store),
+    "save": lambda store, path: store.save(path),
+    "save_shards": lambda store, path: store.save_shards(path),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(("first", "left"), [(0, 0), (2, 0), (2, 119)])
+def test_a_freed_or_shrunk_storage_is_an_error_and_no_crash(target, use, first, left, tmp_path):
+    x = torch.ones(10, 3, device=target["device"])
+    store = fastbatch.pack({"x": x[first:]}, **target)
+    x.untyped_storage().resize_(left)
+    with pytest.raises(RuntimeError, match=r"storage was freed or shrunk.*\['x'\].*copy=True"):
+        USES[use](store, tmp_path / "saved")
+
+
+def test_with_copy_true_the_storage_may_be_freed_and_without_it_may_grow(target):
+    x = torch.arange(10, device=target["device"])
+    shared, copied = (fastbatch.pack(x[2:], copy=copy, **target) for copy in (False, True))
+    x.untyped_storage().resize_(2**20)
+    assert shared.collate([7, 0]).tolist() == [9, 2]
     x.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage was freed"):
-        store.collate([5])
+    assert copied.collate([7, 0]).tolist() == [9, 2]
+
+
+def test_so_is_one_that_is_packed_or_given_as_out(pack):
+    store = pack(torch.ones(10, 3))
+    freed = store.collate([1, 2])
+    freed.untyped_storage().resize_(16)
+    with pytest.raises(ValueError, match="data of out was freed or shrunk"):
+        store.collate([3, 4], out=freed)
+    with pytest.raises(ValueError, match="data was freed or shrunk"):
+        pack(freed, copy=True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

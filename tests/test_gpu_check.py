@@ -1,6 +1,7 @@
 import os
+import re
 
-from scripts.gpu_check import GRACE_SECONDS, Step, run_all, steps
+from scripts.gpu_check import GRACE_SECONDS, Step, chosen, run, run_all, steps
 
 # A shell's background job starts with Ctrl-C ignored.
 HANG = """
@@ -35,3 +36,21 @@ def test_the_time_limits_add_up_to_under_8_minutes():
         sum(step.seconds + GRACE_SECONDS for step in steps("site", "cuda")) + 25 + GRACE_SECONDS
         < 480
     )
+
+
+def test_the_main_job_and_the_benchmarks_come_first_and_steps_can_be_chosen():
+    plan = steps("site", "cuda")
+    assert [step.name for step in plan[:3]] == ["build", "job", "bench"]
+    some = chosen(plan, ["suite", "sweep", "job"], ["sweep"], 2)
+    assert [(step.name, step.seconds) for step in some] == [
+        ("build", 100),
+        ("job", 60),
+        ("suite", 180),
+    ]
+
+
+def test_the_parts_of_a_step_run_each_test_once():
+    listing = ["-m", "pytest", "-q", "--collect-only", "-p", "no:cacheprovider", __file__]
+    outcome, output = run(Step("list", 300, listing, parts=2), dict(os.environ))
+    tests = sorted(name for name in globals() if name.startswith("test_"))
+    assert (outcome, sorted(re.findall(r"::(test_\w+)", output))) == ("passed", tests)

@@ -39,6 +39,7 @@ def test_with_replacement_draws_are_uniform_and_repeat():
     assert len(set(RandomSampler(range(10_000), True))) == pytest.approx(6_321, abs=150)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("private", [False, True])
 def test_seeding_acts_as_on_torchs_sampler(private):
     generator = torch.Generator(DEVICE) if private else None

@@ -36,6 +36,7 @@ def test_graphs_past_2_to_the_31(pack):
     assert_same(sampled, pyg_batch(graphs, [-2, -1]))
 
 
+@pytest.mark.device
 def test_a_batch_of_more_than_2_to_the_31_elements():
     rows = torch.randint(256, (3, 2**20 + 1), dtype=torch.uint8, device=DEVICE)
     indices = torch.arange(2**11 + 2, device=DEVICE) % 3

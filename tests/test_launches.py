@@ -101,7 +101,7 @@ def test_sequences_and_conversions_share_the_launch(ptxsim):
 
 
 def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
-    for name, _, read, written, wide, registers in simulated.traffic(ptxsim):
+    for name, _, read, written, wide, registers, _ in simulated.traffic(ptxsim):
         assert read <= (1.15 if name.startswith("Rows") else 1.6), name
         assert written <= 1.05 and registers <= 96, name
         assert wide >= 0.9 or not name.startswith("Rows")
@@ -139,3 +139,22 @@ def test_a_profilers_hook_sees_our_launches(ptxsim):
     finally:
         triton.knobs.runtime.launch_enter_hook.remove(seen.append)
     assert [metadata.get()["name"] for metadata in seen] == ["collate_kernel"]
+
+
+def test_no_kernel_reports_a_fault_by_an_atomic(ptxsim):
+    dense, graphs = (
+        fastbatch.pack(d, backend="triton") for d in (random_rows(9), random_graphs(9))
+    )
+    batch = next(iter(fastbatch.Loader(graphs, 2, pad=True)))
+    edited = next(iter(fastbatch.Sampler(graphs, 2)))
+    edited.data[0] = 5
+    for store, indices, out in [
+        (dense, torch.full((2_000,), 9), None),
+        (graphs, torch.tensor([9]), batch),
+        (graphs, edited, None),
+    ]:
+        with ptxsim.record() as record:
+            store.collate(indices, out=out)
+        assert not any(launch.atomics for launch in record.launches)
+        with pytest.raises(IndexError):
+            store.check()

@@ -215,6 +215,7 @@ def test_it_serves_pytorch_lightning_too(tmp_path):
     assert_resumes(lambda: DataModule(ROWS, VAL, batch_size=6), tmp_path, HOOKS[3:], **options)
 
 
+@pytest.mark.device
 def test_each_split_is_made_once_when_it_is_needed_on_the_trainers_device():
     calls = []
 

@@ -70,6 +70,7 @@ def test_batch_transform_runs_on_each_batch_on_the_device(target):
         fastbatch.Loader(torch.arange(3), batch_transform=[transform])
 
 
+@pytest.mark.device
 def test_pin_memory_pins_where_there_is_cuda():
     graphs = random_graphs(3)
     batch = next(iter(fastbatch.Loader(graphs, 3, pin_memory=True)))

@@ -202,6 +202,7 @@ def test_each_listed_transform_draws_nothing_edits_nothing_and_is_applied(name):
     assert_same(dataset._data, before)
 
 
+@pytest.mark.device
 def test_the_collater_takes_indices():
     graphs = random_graphs(5)
     collater = fastbatch.pyg.Collater(graphs, follow_batch=["x"], device="auto")

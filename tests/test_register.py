@@ -321,6 +321,7 @@ def test_device_moves_the_batches_of_the_stock_path_too(kind):
     assert all(tensor.is_meta for tensor in tensors_of([list(loader), list(loader)]))
 
 
+@pytest.mark.device
 def test_device_keeps_the_store_there():
     register(device="auto")
     loader = DataLoader(graphs(), 12, pin_memory=DEVICE == "cuda")

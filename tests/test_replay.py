@@ -114,6 +114,7 @@ def test_a_padded_refill_compiles_whole_and_once(pack, make):
     assert counter.frame_count == 1
 
 
+@pytest.mark.device
 def test_shuffle_collate_and_model_compile_to_one_graph_under_inductor():
     graphs, model = random_graphs(20, nodes=4), GIN(16, 2).to(DEVICE).eval()
     loader = fastbatch.Loader(graphs, 5, pad=True, device=DEVICE)
@@ -142,6 +143,7 @@ def test_a_gin_compiles_once_in_three_epochs(real):
     assert counter.frame_count == 1
 
 
+@pytest.mark.device
 def test_the_example_trains_as_a_loader_would():
     """On a GPU this captures and replays the step."""
     graphs = random_graphs(64, nodes=5)

@@ -62,6 +62,7 @@ def test_iterators_are_independent():
     assert (order(first), order(second)) == (expected(1000, 0), expected(1000, 1))
 
 
+@pytest.mark.device
 def test_the_seed_comes_from_torch():
     def draw(global_seed, **options):
         torch.manual_seed(global_seed)
@@ -75,6 +76,7 @@ def test_the_seed_comes_from_torch():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.device
 def test_billions_of_samples_take_no_memory():
     sampler = fastbatch.Sampler(3_500_000_000, 1280, shuffle=True, seed=1, device="auto")
     first = next(iter(sampler))

@@ -99,6 +99,7 @@ def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
         pickle.loads(pickled)
 
 
+@pytest.mark.device
 def test_a_store_moves_between_devices():
     graphs = random_graphs(4)
     store = fastbatch.pack(graphs).subset([3, 0])
@@ -126,6 +127,7 @@ def test_the_recipe_is_plain_data():
         assert json.loads(json.dumps(tree)) == tree
 
 
+@pytest.mark.device
 def test_threads_share_a_store():
     graphs = random_graphs(50, nodes=400)
     store = fastbatch.pack(graphs, device="auto")

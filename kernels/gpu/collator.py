@@ -10,6 +10,7 @@ from typing import Any
 import _fastbatch_cpu as native
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import cpu, cuda
 from ..order import Run
@@ -153,13 +154,13 @@ class Collator:
             join, first = cuda.Fence(indices.device, [indices, plans]).join, indices.data_ptr()
             if plans is None:
                 for at in range(0, count, size):
-                    join()
+                    join(brief=True)
                     yield self._run(None, None, first + 8 * at, min(size, count - at), 0), None
                 continue
             on_host = cpu.sample(order, start, count)
             host, each = on_host.data_ptr(), itertools.count(plans.data_ptr(), 8 * plans.stride(0))
             for at, plan in zip(range(0, count, size), each, strict=False):
-                join()
+                join(brief=True)
                 yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan)
 
     def _uploaded(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
@@ -178,7 +179,7 @@ class Collator:
             plans = staged.to(table.device, non_blocking=True)
             join, first = cuda.Fence(table.device, [plans]).join, plans.data_ptr()
             for count, at in zip(counts, starts, strict=True):
-                join()
+                join(brief=True)
                 yield self.collate_at(host + at, count, first + at, first + at)
 
     def _send(self, plan: Any, out: list[Tensor] | None, indices: int, count: int) -> list[Tensor]:
@@ -198,6 +199,8 @@ class Collator:
         device_plan: int,
         polls: bool = True,
     ) -> list[Tensor]:
+        if is_dynamo_compiling():  # compiled code has called next() on a pass
+            return torch.compiler.disable(self._run)(plan, out, indices, count, device_plan, polls)
         if self._report.value and polls:
             self.poll()
         self._fence.join()

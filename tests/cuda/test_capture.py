@@ -1,0 +1,158 @@
+"""CUDA graphs, captured by hand and by `torch.compile`."""
+
+import threading
+
+import pytest
+import torch
+from gpus import graphs, in_order
+from oracle import assert_same, pyg_batch, torch_batch
+
+import fastbatch
+from examples import cuda_graph
+from examples.data import random_graphs, random_rows
+
+pytestmark = pytest.mark.cuda
+
+
+def test_a_replay_collates_whatever_the_indices_have_become():
+    rows = random_rows(24)
+    dense = fastbatch.pack(rows, device="cuda")
+    loader = fastbatch.Loader(graphs(), 8, pad=True, device="cuda")
+    batch, indices = next(iter(loader)), torch.arange(8, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        fresh, fixed = dense.collate(indices), dense.collate([1, 2])
+        loader.store.collate(indices, out=batch)
+    indices.add_(8)
+    for _ in range(3):  # would take the pinned memory of [1, 2], if that were free
+        torch.full((64,), 9, pin_memory=True)
+        dense.collate([5, 6])
+    graph.replay()
+    assert_same([fresh, fixed], [torch_batch(rows, range(8, 16)), torch_batch(rows, [1, 2])])
+    assert_same(fastbatch.unpad(batch), pyg_batch(graphs(), range(8, 16)))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_nodes": 1_000}])
+def test_a_whole_pass_can_be_captured(options):
+    loader = fastbatch.Loader(graphs(), 8, device="cuda", **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        batches = list(loader)
+    graph.replay()
+    assert_same(batches, in_order(graphs(), 8))
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": True}])
+def test_a_pass_that_began_outside_a_capture_cannot_go_on_inside(options):
+    batches = iter(fastbatch.Loader(graphs(), 8, device="cuda", **options))
+    next(batches)
+    with (
+        pytest.raises(RuntimeError, match=r"same batch.*out="),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        next(batches)
+
+
+def test_setting_up_inside_a_capture_asks_for_a_warm_up():
+    first, second = (fastbatch.pack(graphs(), device="cuda") for _ in range(2))
+    batch, indices = (
+        next(iter(fastbatch.Loader(first, 8, pad=True))),
+        torch.arange(2, device="cuda"),
+    )
+    with pytest.raises(RuntimeError, match="warm-up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        second.collate(indices, out=batch)
+    second.collate(indices, out=batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        second.collate(indices.add_(1), out=batch)
+    graph.replay()
+    assert_same(fastbatch.unpad(batch), pyg_batch(graphs(), [1, 2]))
+
+
+def test_the_example_replays_the_steps_that_it_would_run(monkeypatch):
+    data = random_graphs(24, nodes=4)
+    replayed = cuda_graph.train(data, 8, 2)
+    monkeypatch.setattr(cuda_graph, "captured", lambda step: [step() for _ in range(3)] and step)
+    torch.testing.assert_close(replayed, cuda_graph.train(data, 8, 2), rtol=1e-3, atol=1e-4)
+
+
+def join_loads():
+    for thread in threading.enumerate():
+        if thread.name == "fastbatch-prefetch":
+            thread.join()
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_a_capture_and_the_next_shards_upload_leave_each_other_alone(mode, where):
+    capturing = threading.Event()
+
+    def load(key):
+        assert not key or capturing.wait(60)
+        return torch.full((8, 2**17), float(key), device=where)
+
+    torch.cuda.empty_cache()
+    batches = iter(fastbatch.ShardLoader([0, 1], 4, load=load, device="cuda"))
+    first, graph = next(batches), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode=mode):
+        capturing.set()
+        join_loads()
+        total = first.sum()
+    first.fill_(2)
+    graph.replay()
+    assert total == 2 * first.numel()
+    assert [batch.unique().tolist() for batch in batches] == [[0], [1], [1]]
+
+
+def test_shards_never_load_on_a_stream_that_the_caller_is_given():
+    seen = []
+
+    def load(key):
+        seen.append(torch.cuda.current_stream())
+        return torch.ones(1)
+
+    list(fastbatch.ShardLoader([0], 1, load=load, device="cuda"))
+    assert seen[0] not in [torch.cuda.Stream() for _ in range(64)]
+
+
+def test_a_pass_over_shards_may_end_during_a_capture():
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        batches = iter(fastbatch.ShardLoader([1, 2], 1, load=torch.ones(4).mul, device="cuda"))
+        first = next(batches)
+    with torch.cuda.graph(graph, stream=stream):
+        batches.close()  # as the garbage collector may
+        total = first + 1
+    graph.replay()
+    assert total.tolist() == [2]
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_reduce_overhead_reads_a_refilled_batch_where_it_is(cudasim, inside):
+    rows = random_rows(24)
+    store = fastbatch.pack(rows, device="cuda")
+    indices, result = torch.arange(8, device="cuda"), torch.zeros(8, 16, device="cuda")
+    batch = store.collate(indices)
+
+    def step(batch):  # it returns nothing, since cudasim takes a replay's outputs for freed
+        x, y = store.collate(indices, out=batch) if inside else batch
+        result.copy_(x + y[:, None])
+
+    torch.compiler.reset()
+    step = torch.compile(step, mode="reduce-overhead")
+    for tensor in (indices, result):
+        torch._dynamo.mark_static_address(tensor)
+    store.collate(indices, out=batch)
+    for start in range(5):
+        indices.copy_(torch.arange(start, start + 8))
+        if not inside:
+            store.collate(indices, out=batch)
+        with cudasim.record() as record:
+            step(batch)
+        x, y = torch_batch(rows, range(start, start + 8))
+        assert_same(result, x + y[:, None])
+    assert (record.graph_launches, record.operators, record.launches) == (1, [], [])
+
+
+def test_a_compiled_function_may_take_batches_from_a_pass():
+    batches = iter(fastbatch.Loader(graphs(), 8, device="cuda"))
+    torch.compiler.reset()
+    step = torch.compile(lambda: next(batches).x + 1, backend="eager")
+    assert_same([step() for _ in range(3)], [batch.x + 1 for batch in in_order(graphs(), 8)])
