@@ -40,6 +40,15 @@ def test_a_whole_pass_can_be_captured(options):
     assert_same(batches, in_order(graphs(), 8))
 
 
+def test_indices_that_a_graph_has_made_serve_outside_it():
+    store = fastbatch.pack(graphs(), device="cuda")
+    sampler = fastbatch.Sampler(store, 8)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chosen = list(sampler)
+    graph.replay()
+    assert_same(list(map(store.collate, chosen)), in_order(graphs(), 8))
+
+
 @pytest.mark.parametrize("options", [{}, {"pad": True}])
 def test_a_pass_that_began_outside_a_capture_cannot_go_on_inside(options):
     batches = iter(fastbatch.Loader(graphs(), 8, device="cuda", **options))
@@ -113,12 +122,19 @@ def test_shards_never_load_on_a_stream_that_the_caller_is_given():
 
 
 def test_a_pass_over_shards_may_end_during_a_capture():
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph, sides = torch.cuda.Stream(), torch.cuda.CUDAGraph(), []
+
+    def load(key):
+        sides.append(torch.cuda.current_stream())
+        return torch.ones(4)
+
     with torch.cuda.stream(stream):
-        batches = iter(fastbatch.ShardLoader([1, 2], 1, load=torch.ones(4).mul, device="cuda"))
+        batches = iter(fastbatch.ShardLoader([1, 2], 1, load=load, device="cuda"))
         first = next(batches)
     with torch.cuda.graph(graph, stream=stream):
         batches.close()  # as the garbage collector may
+        with torch.cuda.stream(sides[0]):
+            assert not torch.cuda.is_current_stream_capturing()
         total = first + 1
     graph.replay()
     assert total.tolist() == [2]

@@ -106,11 +106,38 @@ def test_weights_outlive_their_last_draw_on_another_stream():
     sampler = fastbatch.Sampler(64, 64, device="cuda", **options)
     with torch.cuda.stream(side):
         delay()
-        (indices,) = sampler
+        indices = torch.cat(list(sampler))
     del sampler
     overwrite_free_memory()
     side.synchronize()
     assert_same([indices], list(fastbatch.Sampler(64, 64, **options)))
+
+
+def test_sampled_indices_may_be_collated_on_another_stream():
+    store = fastbatch.pack(graphs(), device="cuda")
+    delay()
+    indices = next(iter(fastbatch.Sampler(store, 4)))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same(store.collate(indices), pyg_batch(graphs(), range(4)))
+
+
+def test_a_new_store_may_refill_a_batch_on_another_stream():
+    batch = next(iter(fastbatch.Loader(graphs(), 4, pad=True, device="cuda")))
+    indices = torch.tensor([5, 2], device="cuda")
+    delay()
+    loader = fastbatch.Loader(graphs(), 4, pad=True, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loader.store.collate(indices, out=batch)
+        assert_same(fastbatch.unpad(batch), pyg_batch(graphs(), [5, 2]))
+
+
+def test_a_stream_is_ordered_after_a_store_only_once(monkeypatch):
+    store, waits, wait = fastbatch.pack(graphs(), device="cuda"), [], torch.cuda.Stream.wait_event
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda *a: waits.append(wait(*a)))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            store.collate([0])
+    assert len(waits) == 1
 
 
 def test_check_waits_for_every_stream():
