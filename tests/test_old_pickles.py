@@ -1,0 +1,56 @@
+"""Loaders, samplers and batches that the first release pickled, one batch into an epoch.
+
+The file also has each one's state at that point, and the two passes that the release then gave.
+"""
+
+import gzip
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_same, pyg_batch
+from torch_geometric.data import Data
+
+OLD = pickle.loads(
+    gzip.decompress((Path(__file__).parent / "pickles/loaders.pickle.gz").read_bytes())
+)
+GRAPHS = [
+    Data(
+        x=torch.full((n, 1), float(n)),
+        edge_index=torch.stack([torch.arange(n), torch.arange(n).roll(1)]),
+        y=torch.tensor([n]),
+    )
+    for n in (1, 2)
+]
+
+
+@pytest.mark.parametrize("name", OLD["loaders"])
+def test_a_loader_goes_on_where_it_was(name):
+    pickled, state, passes = OLD["loaders"][name]
+    loader = pickle.loads(pickled)
+    assert loader.state_dict() == state
+    loader.load_state_dict(state)
+    assert_same([list(loader), list(loader)], passes)
+
+
+def test_a_datamodule_does_too():
+    pytest.importorskip("lightning")
+    pickled, passes = OLD["datamodule"]
+    module = pickle.loads(pickled)
+    module.load_state_dict(module.state_dict())
+    assert_same([list(module.train_dataloader()), list(module.val_dataloader())], passes)
+
+
+def test_a_collater_and_a_stores_dataloader_serve():
+    assert_same(pickle.loads(OLD["collater"])([1, 0]), pyg_batch(GRAPHS, [1, 0]))
+    assert_same(list(pickle.loads(OLD["dataloader"])), list(torch.arange(7).split(4)))
+
+
+def test_batches_keep_their_fields():
+    graphs, padded_graphs, rows, padded, flat = pickle.loads(OLD["batches"])
+    assert_same(graphs, pyg_batch(GRAPHS, [0, 1]))
+    assert_same(padded_graphs.x[padded_graphs.node_mask], graphs.x)
+    assert (rows.data.tolist(), rows.mask.tolist()) == ([0, 0], [True, False])
+    assert (padded.padded.tolist(), padded.lengths.tolist()) == ([[1, 0], [2, 3]], [1, 2])
+    assert (flat.values.tolist(), flat.cu_seqlens.tolist()) == ([1, 2, 3], [0, 1, 3])
