@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+import collections
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,17 @@ def locate(tensor: Tensor) -> tuple[Hashable, int]:
 def is_backed(tensor: Tensor) -> bool:
     """Whether the tensor's storage holds all of it, and has not been freed or shrunk."""
     return tensor.untyped_storage().nbytes() >= reach(tensor)
+
+
+def held_elsewhere(tensors: Sequence[Tensor]) -> list[int]:
+    """The places of those whose memory may also be reached by other ways than these tensors."""
+    own = collections.Counter(t.untyped_storage() for t in {id(t): t for t in tensors}.values())
+    return [
+        i
+        for i, storage in enumerate(tensor.untyped_storage() for tensor in tensors)
+        if not storage.resizable()  # then the memory is NumPy's, or a file's
+        or torch._C._storage_Use_Count(storage._cdata) > own[storage] + 1  # its Python object
+    ]
 
 
 class Span(NamedTuple):

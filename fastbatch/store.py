@@ -17,7 +17,7 @@ from . import addresses, backends, memory, ops, twins
 from .arguments import Device, Indices, as_device, as_indices, integer, lie_on_device
 from .kernels import cuda, reference
 from .kernels.order import Run
-from .kernels.table import Collator, Column, Conversion, Kind, Plan, Table, dtype_name
+from .kernels.table import DENSE, Collator, Column, Conversion, Kind, Plan, Table, dtype_name
 from .packing import cutting, overflow
 from .packing.recipe import Assemble, Context, Recipe, assembler
 from .padding.batches import padded_objects
@@ -147,8 +147,8 @@ class Store:
     ) -> list[Path]:
         """Save runs of consecutive samples as files of at most `max_bytes`, for `ShardLoader`.
 
-        Returns their paths, in order. If one cannot be written, none appears. Shards that are in
-        `folder` already are an error, unless `overwrite` says to replace them all.
+        Returns their paths, in order. Shards that are in `folder` already are an error, unless
+        `overwrite` says to replace them all. After an error or a kill, one of the sets is whole.
         """
         from .files.splitting import save_shards
 
@@ -233,6 +233,15 @@ class Store:
         columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
         backend = backend or _carried(self._asked, self.device, device)
         return Store(self._table._replace(columns=columns, device=device), self._recipe, backend)
+
+    def _unshared(self) -> Store:
+        """This store, or one with copies of the tensors that somebody else could still write."""
+        columns = self._table.columns
+        held = addresses.held_elsewhere([column.data for column in columns])
+        if not (shared := [i for i in held if columns[i].level == DENSE]):  # as no others are
+            return self
+        columns = memory.place(self._readable().table.columns, self.device, copied=shared)
+        return Store(self._table._replace(columns=columns), self._recipe, self._asked)
 
     def _batches(self, run: Run) -> Iterator[Any]:
         """Yield the batches of a run over this store's samples, with no tensor of indices."""

@@ -1,12 +1,15 @@
 """`ShardLoader`'s thread, and how long its shards live."""
 
 import gc
+import os
 import signal
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
+from oracle import tensors_of
 from recording import QUIET, model_class
 
 import fastbatch
@@ -195,3 +198,74 @@ def test_random_numbers_in_the_loop_are_not_blamed_on_a_shard():
         )
         == 1_500
     )
+
+
+BUFFERS = {
+    "tensor": lambda buffer, key: buffer.fill_(key),
+    "view": lambda buffer, key: (buffer.fill_(key)[:],),
+    "array": lambda buffer, key: {"x": buffer.fill_(key).numpy()},
+    "store": lambda buffer, key: fastbatch.pack(buffer.fill_(key)),
+    "subset": lambda buffer, key: torch.utils.data.Subset(buffer.fill_(key), range(10)),
+}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_load_may_fill_one_buffer_again_and_again(target, kind, prefetch):
+    buffer = torch.empty(
+        10, dtype=torch.int64, device="cpu" if kind == "array" else target["device"]
+    )
+    loader = ShardLoader(
+        range(3), 5, load=partial(BUFFERS[kind], buffer), prefetch=prefetch, **target
+    )
+    seen = []
+    for batch in loader:
+        seen += tensors_of(batch)[0].tolist()
+        for thread in threads():
+            thread.join()
+        if not prefetch:  # as a validation in mid-epoch would, with the same load
+            buffer.fill_(-1)
+    assert seen == [0] * 10 + [1] * 10 + [2] * 10
+
+
+def test_a_shard_that_nobody_else_holds_is_not_copied():
+    addresses = []
+
+    def load(key):
+        columns = torch.zeros(9, 4), torch.zeros(20)[:9]
+        addresses.extend(weakref.ref(column.untyped_storage()) for column in columns)
+        return columns
+
+    batches = iter(ShardLoader([0], 2, load=load))
+    next(batches)
+    assert [reference() is not None for reference in addresses] == [True, True]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_a_forked_child_waits_for_no_load_of_its_parent(monkeypatch, abandoned):
+    monkeypatch.setattr("fastbatch.loaders.prefetch._PATIENCE_SECONDS", 0.01)
+    parent, started, go_on = os.getpid(), threading.Event(), threading.Event()
+
+    def load(key):
+        if key == 1 and os.getpid() == parent:
+            started.set()
+            go_on.wait(60)
+        return torch.full((4,), key)
+
+    loader = ShardLoader(range(3), 2, load=load)
+    batches = iter(loader)
+    next(batches)
+    assert started.wait(60)
+    if abandoned:
+        batches.close()
+    if not (child := os.fork()):
+        try:
+            signal.alarm(20)
+            keys = [int(batch[0]) for batch in (loader if abandoned else batches)]
+            os._exit(keys != [0, 0, 1, 1, 2, 2][not abandoned :])
+        finally:
+            os._exit(2)
+    go_on.set()
+    assert os.waitpid(child, 0)[1] == 0

@@ -279,3 +279,14 @@ def test_a_shard_that_differs_is_named(second, lengths, message):
 def test_bad_arguments(shards, options, error, message):
     with pytest.raises(error, match=message):
         ShardLoader(shards, 2, **options)
+
+
+@pytest.mark.parametrize("lengths", [[9], [4, 0, 3], [1, 1, 1, 1, 1]])
+@pytest.mark.parametrize(("world", "size"), [(2, 4), (2, 1), (3, 1), (4, 2)])
+def test_a_resumed_rank_pads_with_the_same_sample(lengths, world, size):
+    for rank in range(world):
+        loader, resumed = (Numbers(lengths).loader(size, rank=rank, world_size=world) for _ in "ab")
+        stops = [(batch, loader.state_dict()) for batch in loader]
+        for done, (_, state) in enumerate(stops[:-1], 1):
+            resumed.load_state_dict(state)
+            assert flat(resumed) == flat(batch for batch, _ in stops[done:])

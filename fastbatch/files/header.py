@@ -12,7 +12,10 @@ from typing import Any, TypeAlias
 
 import torch
 
+from .folders import resolved
+
 FORMAT = 1
+_TORCH_SAVE = b"PK\x03\x04"
 KEY = "fastbatch"  # in safetensors' metadata
 Path: TypeAlias = "str | os.PathLike[str]"
 Header: TypeAlias = dict[str, Any]
@@ -46,10 +49,11 @@ def _checksum(header: Header) -> int:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[tuple[Any, Header]]:
     """Yield the open file and its header. Whatever is wrong with them becomes a `ValueError`."""
-    library, name = safetensors(), os.fspath(path)
+    library, name = safetensors(), os.fspath(resolved(path))
     if os.path.isdir(name):
         raise IsADirectoryError(f"{name} is a folder, not a saved store.")
-    open(name, "rb").close()  # for Python's own errors, which name the file
+    with open(name, "rb") as raw:  # also for Python's own errors, which name the file
+        start = raw.read(len(_TORCH_SAVE))
     try:
         with library.safe_open(name, "pt") as file:
             yield file, _parsed(file.metadata() or {})
@@ -57,6 +61,8 @@ def opened(path: Path) -> Iterator[tuple[Any, Header]]:
         raise
     except Exception as error:  # a damaged header can make any step fail, in any way
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        if start == _TORCH_SAVE:
+            cause = "it is a zip archive, as torch.save writes. Open that with torch.load"
         raise ValueError(f"Cannot load {name}: {cause.rstrip('.')}.") from error
 
 

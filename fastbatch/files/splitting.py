@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,36 +12,25 @@ import torch
 from .. import addresses
 from ..kernels.table import DENSE, Table
 from ..packing.cutting import Packed, smallest
-from . import header
+from . import folders, header
 from .writing import Layout
-
-_PATTERN = "shard-[0-9]*-of-[0-9]*.safetensors"
 
 
 def save_shards(packed: Packed, folder: header.Path, max_bytes: int, overwrite: bool) -> list[Path]:
     """See `Store.save_shards`."""
-    home = Path(folder)
+    home = folders.resolved(folder)
     home.mkdir(parents=True, exist_ok=True)
-    old = sorted(home.glob(_PATTERN))
-    if old and not overwrite:
+    if not overwrite and (old := folders.shards_in(home)):
         raise FileExistsError(
-            f"{home} has shards already, such as {old[0].name}. Choose another folder, or pass "
+            f"{home} has shards already, such as {min(old).name}. Choose another folder, or pass "
             "overwrite=True to replace them all."
         )
-    with tempfile.TemporaryDirectory(".partial", ".fastbatch-", home) as stage:
+    with tempfile.TemporaryDirectory(*folders.PARTIAL, home) as stage:
         drafts: list[Path] = []
         for layout in _layouts(packed, max_bytes):
-            drafts.append(Path(stage, f"shard-{len(drafts)}"))
+            drafts.append(home / Path(stage).name / f"shard-{len(drafts)}")
             layout.write(drafts[-1])
-        count, digits = len(drafts), max(5, len(str(len(drafts))))
-        paths = [
-            home / f"shard-{i:0{digits}}-of-{count:0{digits}}.safetensors" for i in range(count)
-        ]
-        for path in old:  # first: a kill now leaves a gap in the names, and never a mixture
-            path.unlink()
-        for draft, path in zip(drafts, paths, strict=True):
-            os.replace(draft, path)
-    return paths
+        return folders.replace_set(home, drafts)
 
 
 def _layouts(packed: Packed, max_bytes: int) -> Iterator[Layout]:

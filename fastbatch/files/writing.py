@@ -20,7 +20,7 @@ from ..kernels.table import DENSE, Column, Kind, dtype_name
 from ..packing.cutting import Packed
 from ..packing.nodes import Role, referred
 from ..packing.recipe import Recipe
-from . import lists, values
+from . import folders, lists, values
 from .header import FORMAT, KEY, Header, Path, safetensors, signed
 
 # Other dtypes are saved as integers: safetensors lacks them, or not all its versions read them.
@@ -73,7 +73,12 @@ class Layout:
 
     def write(self, path: Path) -> None:
         """Replace `path` in one step, once the new file is whole and on the disk."""
-        library, target = safetensors(), os.path.realpath(path)
+        library, target = safetensors(), os.path.realpath(folders.resolved(path))
+        if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
+            raise FileExistsError(
+                f"{os.fspath(path)} is not a regular file, so save will not replace it. Choose "
+                "another path."
+            )
         checksums = {
             n: zlib.crc32(values.raw(b.address, b.nbytes)) for n, b in self._buffers.items()
         }
@@ -88,9 +93,7 @@ class Layout:
         }
         metadata = {KEY: signed({**self._header, "checksums": checksums})}
         try:
-            with tempfile.TemporaryDirectory(
-                ".partial", ".fastbatch-", os.path.dirname(target)
-            ) as stage:
+            with tempfile.TemporaryDirectory(*folders.PARTIAL, os.path.dirname(target)) as stage:
                 draft, model = os.path.join(stage, "draft"), os.path.join(stage, "model")
                 library.serialize_file(specs, draft, metadata)
                 open(model, "x").close()  # has a new file's usual permissions, unlike the draft
@@ -98,6 +101,7 @@ class Layout:
                     os.fsync(file.fileno())
                 shutil.copymode(target if os.path.isfile(target) else model, draft)
                 os.replace(draft, target)
+                folders.sync(os.path.dirname(target))
         except library.SafetensorError as error:
             raise OSError(f"Cannot save {os.fspath(path)}: {error}") from error
         except OSError as error:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
@@ -17,6 +19,19 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 2.0
 
 
+_unfinished: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+
+
+def _end_all() -> None:
+    """A forked child has none of the threads. It loads for itself what they had not."""
+    for done in _unfinished:
+        done.set()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_all)
+
+
 class _Job(Generic[T]):
     """One load, after the one before it. With a thread for each, none is ever left idle."""
 
@@ -28,6 +43,7 @@ class _Job(Generic[T]):
         self.errors: list[BaseException] = []
         # Not Thread.join: after Ctrl-C in that, Python may take the thread for finished.
         self.done = threading.Event()
+        _unfinished.add(self.done)
         self.thread = threading.Thread(
             target=self._run, args=(after, background), name="fastbatch-prefetch", daemon=False
         )
@@ -79,7 +95,7 @@ class Prefetcher(Generic[T]):
         job.done.wait()
         if job.errors:
             raise job.errors.pop()
-        if not job.results:  # the main thread has ended, and this one goes on
+        if not job.results:  # the main thread has ended, or this is a forked child
             job.results.append(job.work())
         return job.results[0]
 

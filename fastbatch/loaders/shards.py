@@ -41,6 +41,7 @@ class ShardLoader:
             thread is used.
         device: Where shards go; `None` is where they are. It is resolved as each pass starts.
         verify: Check each saved store's data, as `fastbatch.load` can.
+        partial: The paths are meant to be only a part of what `save_shards` wrote.
         batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven,
             batch_transform, **pack_options: As for `Loader`. Each rank takes one contiguous span
             of the epoch's run of shards.
@@ -62,6 +63,7 @@ class ShardLoader:
         prefetch: int = 1,
         device: Device | None = None,
         verify: bool = False,
+        partial: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
         generator: torch.Generator | None = None,
@@ -78,7 +80,7 @@ class ShardLoader:
         home = cpu.HOST if device in (None, "auto") else torch.device(*named)
         self.prefetch = integer("prefetch", prefetch, 0, 1024)
         self.batch_transform, self._device = batch_transform, device
-        self._shelf = Shelf(shards, load, lengths, verify, pack_options)
+        self._shelf = Shelf(shards, load, lengths, verify, bool(partial), pack_options)
         self._straggler: threading.Event | None = None
         self.shards, lengths = self._shelf.keys, self._shelf.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()

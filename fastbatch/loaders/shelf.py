@@ -12,7 +12,7 @@ import torch
 
 from .. import memory
 from ..arguments import integer
-from ..files import reading
+from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing import cutting
@@ -38,6 +38,7 @@ class Shelf:
         load: Callable[[Any], Any] | None,
         lengths: int | Iterable[int] | None,
         verify: bool,
+        partial: bool,
         pack_options: dict[str, Any],
     ) -> None:
         if isinstance(
@@ -58,6 +59,7 @@ class Shelf:
             )
         if load is None and (odd := [k for k in self.keys if not isinstance(k, str | os.PathLike)]):
             raise TypeError(f"The shard {odd[0]!r} is no path. Pass load= to turn it into data.")
+        self.keys = folders.checked(self.keys, partial, local=load is None)
         self._backend = pack_options.pop("backend", None)
         # A shard is read anew in each epoch, so nothing random in it stays frozen.
         self._pack_options = {**pack_options, "freeze": True}
@@ -115,6 +117,8 @@ class Shelf:
             store = Store(*cutting.smallest(store._readable(), indices), store._asked)
             order, rows = Order(len(store)), [range(len(store))]
         store = pack(store, device=device, backend=self._backend)
+        if self._load is not None:  # which may fill the same buffer again while this one is in use
+            store = store._unshared()
         memory.touch(column.data for column in store._table.columns)
         return Opened(store, order, rows)
 

@@ -152,7 +152,11 @@ class ShardSampler:
             left = run.left(start)
             share = self._share(spans.size(left))
             assert share is not None
-            visits = [Visit(turns[t], t, rows) for t, rows in run.by_shard(_mine(left, share))]
+            # Ranks that go on with their own spans pad as they would have.
+            same_ranks = start.cuts and start.cuts[-1][0] == share.ranks
+            whole = run.left(start._replace(cuts=start.cuts[:-1])) if same_ranks else left
+            mine = _mine(left, whole, share)
+            visits = [Visit(turns[t], t, rows) for t, rows in run.by_shard(mine)]
         tour = Tour(visits, share, start, self._end, self.batch_size)
         tour.seed, tour.epoch = self.seed if self.shuffle else None, self._epochs.begin(tour)
         return tour
@@ -241,11 +245,14 @@ class ShardSampler:
         self._epochs.seed = self._ranks.agreed(self.seed, self._settings, device)
 
 
-def _mine(left: Spans, share: Share) -> Spans:
-    """A rank's span. If it can, it pads with its own last sample, which needs no other shard."""
-    total = spans.size(left)
-    mine = spans.part(left, spans.own(total, share.rank, share.ranks)[: share.count])
+def _mine(left: Spans, whole: Spans, share: Share) -> Spans:
+    """A rank's span of what is `left` of `whole`.
+
+    If it can, it pads with its own last sample, which needs no other shard.
+    """
+    mine = spans.part(left, spans.own(spans.size(left), share.rank, share.ranks)[: share.count])
     if spans.size(mine) == share.count:
         return mine
-    spare = share.rank % total
-    return mine + ([mine[-1][-1:]] if mine else spans.part(left, range(spare, spare + 1)))
+    total = spans.size(whole)
+    spare = (spans.own(total, share.rank, share.ranks) or [share.rank % total])[-1]
+    return mine + spans.part(whole, range(spare, spare + 1))

@@ -1,0 +1,189 @@
+"""A folder's set of shards: their names, whether all are there, and replacing them safely.
+
+A set is replaced in three rounds: the new shards come in under *pending* names, the old ones go,
+and the new ones take their final names. So one set is whole at every moment, and `whole_set` tells
+which by the names alone. Where Linux can swap two folders in one step, a copy that has the new set
+stands in meanwhile, and nothing else is ever seen.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..arguments import warn
+
+_NAME = re.compile(r"shard-(\d+)-of-(\d+)(\.pending)?\.safetensors")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+PARTIAL = ".partial", ".fastbatch-"  # the suffix and the prefix of a folder that a kill may leave
+
+
+class Shard(NamedTuple):
+    number: int
+    total: int
+    pending: bool = False
+
+    @classmethod
+    def of(cls, name: str) -> Shard | None:
+        found = _NAME.fullmatch(name)
+        return cls(int(found[1]), int(found[2]), bool(found[3])) if found else None
+
+    @property
+    def name(self) -> str:
+        digits, pending = max(5, len(str(self.total))), ".pending" * self.pending
+        return f"shard-{self.number:0{digits}}-of-{self.total:0{digits}}{pending}.safetensors"
+
+
+def shards_in(folder: Path) -> dict[Shard, Path]:
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    return {shard: folder / name for name in names if (shard := Shard.of(name))}
+
+
+def whole_set(shards: Iterable[Shard]) -> list[Shard]:
+    """The set that is whole among a folder's shards, or none."""
+    shards = list(shards)
+    final, pending = ([s for s in shards if s.pending == kind] for kind in (False, True))
+    for some in (final, pending, shards):
+        if some and sorted(s[:2] for s in some) == [(i, len(some)) for i in range(len(some))]:
+            return some
+    return []
+
+
+def checked(keys: list[Any], partial: bool, local: bool) -> list[Any]:
+    """Return a `ShardLoader`'s keys, less what a kill has left over. Object to a part of a set.
+
+    `local` says that they are files on this machine.
+    """
+    folders: dict[Path, dict[Shard, Path]] = {}
+    for path in (Path(key) for key in keys if isinstance(key, str | os.PathLike)):
+        if shard := Shard.of(path.name):
+            folders.setdefault(path.parent, {})[shard] = path
+    left_over: set[Path] = set()
+    for folder, given in folders.items():
+        present = shards_in(resolved(folder))
+        if any(shard.pending for shard in present) and (whole := set(whole_set(present))):
+            warn(
+                f"A save_shards in {folder} was cut short. The {len(whole)} shards of the set that "
+                "is whole are used. Save the shards again to remove the others."
+            )
+            left_over |= {path for shard, path in given.items() if shard not in whole}
+            given = {shard: path for shard, path in given.items() if shard in whole}
+        for total in () if partial else {shard.total for shard in given}:
+            count, there = (
+                len({s.number for s in c if s.total == total}) for c in (given, present)
+            )
+            if count < total:
+                message = (
+                    f"Expected {total} shards in {folder}, but got {count}"
+                    f"{f', and only {there} are there' if local and there < total else ''}. If you "
+                    "mean to use a part of the set, pass partial=True."
+                )
+                if local and there < total:
+                    raise ValueError(message)
+                warn(message)
+    return [k for k in keys if not isinstance(k, str | os.PathLike) or Path(k) not in left_over]
+
+
+def resolved(path: str | os.PathLike[str]) -> Path:
+    """`~` is the home folder, unless a folder here has that very name."""
+    path = Path(path)
+    literal = not path.parts or os.path.lexists(path.parts[0])
+    return path if literal else Path(os.path.expanduser(path))
+
+
+def sync(folder: str | os.PathLike[str]) -> None:
+    """Put a folder's renames on the disk. Windows, and some network file systems, cannot."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_set(home: Path, drafts: Sequence[Path]) -> list[Path]:
+    """Make the drafts, which lie in a folder inside `home`, its only shards."""
+    new = [Shard(i, len(drafts)) for i in range(len(drafts))]
+    real = Path(os.path.realpath(home))
+    drafts = [draft.relative_to(home) for draft in drafts]
+    with _uninterrupted(), _stood_in_for(real, dict(zip(new, drafts, strict=True))) as folder:
+        _settle(folder, whole_set(shards_in(folder)))  # what an earlier kill has left
+        pending = [shard._replace(pending=True) for shard in new]
+        for shard, draft in zip(pending, drafts, strict=True):
+            os.replace(folder / draft, folder / shard.name)
+        sync(folder)
+        _settle(folder, pending)
+    return [home / shard.name for shard in new]
+
+
+def _settle(folder: Path, kept: Sequence[Shard]) -> None:
+    """Remove all shards but these, and then give them their final names."""
+    found = shards_in(folder)
+    for shard in found.keys() - set(kept):
+        found[shard].unlink()
+    sync(folder)
+    for shard in kept:
+        if shard.pending:
+            os.replace(found[shard], folder / shard._replace(pending=False).name)
+    sync(folder)
+
+
+@contextlib.contextmanager
+def _stood_in_for(home: Path, drafts: dict[Shard, Path]) -> Iterator[Path]:
+    """Yield where `home` is for now. If it can, a folder of links takes its place meanwhile."""
+    with contextlib.ExitStack() as stack:
+        try:
+            other = Path(tempfile.mkdtemp(*PARTIAL, home.parent))
+            stack.callback(_remove_links, other, other.stat())
+            for entry in os.scandir(home):  # a folder cannot be linked, and must not be hidden
+                if not Shard.of(entry.name) and not entry.name.startswith(PARTIAL[1]):
+                    os.link(entry.path, other / entry.name, follow_symlinks=False)
+            for shard, draft in drafts.items():
+                os.link(home / draft, other / shard.name)
+            shutil.copystat(home, other)
+            sync(other)
+            _swap(home, other)
+        except (OSError, AttributeError, TypeError):  # not on this system, or not for this folder
+            other = home
+        else:
+            stack.callback(
+                _swap, home, other
+            )  # the same folder, for whoever has it open or mounted
+        yield other
+
+
+def _remove_links(folder: Path, made: os.stat_result) -> None:
+    if os.path.samestat(folder.stat(), made):  # never the user's own, should a swap have failed
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _swap(first: Path, second: Path) -> None:
+    rename = ctypes.CDLL(None, use_errno=True).renameat2
+    if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(first))
+    sync(first.parent)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block has ended."""
+    usual, caught = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if caught:
+            usual(*caught[0])
