@@ -34,7 +34,11 @@ def _cell(
     """Each run takes the next few `inputs`. The copy clones one buffer, which may stay cached."""
     buffer = torch.ones(nbytes, dtype=torch.uint8, device=device)
     present = {key: peer for key, peer in others.items() if peer is not None}
-    stream, count = itertools.cycle(inputs), max(min(2**24 // nbytes, 128), 2)
+    # A GPU's queue must hold all of a run, and a peer takes up to 32 launches a batch.
+    stream, count = (
+        itertools.cycle(inputs),
+        max(min(2**24 // nbytes, 16 if buffer.is_cuda else 128), 2),
+    )
 
     def some(function: Callable[[Any], Any]) -> None:
         drain(map(function, itertools.islice(stream, count)))
@@ -142,23 +146,21 @@ def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obj
         store, by_hand = fastbatch.pack(dataset, device=device), peers.ByHand(dataset, device)
         for size, name in names.items():
             nbytes = (104 * sum(sizes) // len(sizes) + 8) * size
-            # Graphs take indices from the host, so that planning is timed too.
+            # On the CPU, planning is timed too.
             inputs = [indices.cpu() for indices in _batches(store, size)]
             if len(sizes) == size:  # in order, so that each batch has its one huge graph
                 inputs = list(torch.arange(len(store)).split(size))
             torch.testing.assert_close(
                 store.collate(inputs[0]).to_dict(), by_hand.collate(inputs[0])
             )
-            if REPORT.wants(name):
-                yield _cell(
-                    name,
-                    store.collate,
-                    {"by hand": by_hand.collate},
-                    inputs,
-                    nbytes,
-                    device,
-                    rounds,
-                )
+            if not REPORT.wants(name):
+                continue
+            peer: Callable[[Tensor], Any] = by_hand.collate
+            if device.type == "cuda":  # where no upload is to pass for a kernel's time
+                sampler = fastbatch.Sampler(store, size, len(sizes) != size, drop_last=True)
+                inputs = list(itertools.islice(sampler, 128))
+                peer = by_hand.knowing(inputs)
+            yield _cell(name, store.collate, {"by hand": peer}, inputs, nbytes, device, rounds)
 
 
 def _threads(rounds: int) -> Iterator[list[object]]:

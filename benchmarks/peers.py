@@ -49,6 +49,11 @@ class ByHand:
                 out[key] = value.index_select(0, {"edge_attr": edges, "y": indices}.get(key, nodes))
         return out
 
+    def knowing(self, batches: Sequence[Tensor]) -> Callable[[Tensor], Any]:
+        """`collate` for these very device indices, whose totals are worked out now."""
+        totals = {id(each): self.counts[each.cpu()].sum(0).tolist() for each in batches}
+        return lambda indices: self.collate(indices, totals[id(indices)])
+
     def _spans(
         self, offsets: Tensor, indices: Tensor, total: int | None
     ) -> tuple[Tensor, Tensor, Tensor]:

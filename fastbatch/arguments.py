@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import dis
 import operator
 import os
 import sys
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .addresses import is_backed
 from .kernels import cuda
 from .kernels.cpu import HOST
 
@@ -25,6 +27,7 @@ Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | np.ndar
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+_FRAMEWORKS = ("fastbatch", "torch", "torchdata", "lightning", "pytorch_lightning", "tqdm")
 _LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (__file__, torch.__file__))
 
 
@@ -34,6 +37,35 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def warn_of_len() -> None:
+    """Call this in `__len__` of a loader's sampler. It warns only a caller who wrote `len`."""
+    frame = sys._getframe(2)
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+    if "len" not in code.co_names or module.partition(".")[0] in _FRAMEWORKS:
+        return
+    line, lines = None, dict(dis.findlinestarts(code))
+    for each in dis.get_instructions(code):
+        line = lines.get(each.offset, line)
+        if line == frame.f_lineno and each.argval == "len":
+            return warn(
+                "len(loader.sampler) counts batches here, where torch's counts samples. For "
+                "samples use len(loader.dataset), and for batches len(loader)."
+            )
+
+
+class Requested:
+    """What `__getitems__` gives where there are no samples to read: which ones were asked for."""
+
+    def __init__(self, data: object, indices: list[int]) -> None:
+        self.data, self.indices = data, indices
+
+    def __getitem__(self, index: int) -> Any:
+        raise TypeError(
+            f"A DataLoader cannot read samples from a {type(self.data).__name__}. Use "
+            "fastbatch.Loader, or fastbatch.pack(data).dataloader(...)."
+        )
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -74,14 +106,27 @@ def is_array(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
+def is_pandas(value: Any) -> bool:
+    """Whether `value` is a `Series` or a `DataFrame`, whose `[i]` is no position."""
+    return hasattr(type(value), "iloc") and hasattr(type(value), "to_numpy")
+
+
+def unlabelled(value: Any) -> Any:
+    """Return what NumPy can read, such as a pandas `Series`, as an array in its own order."""
+    convertible = hasattr(type(value), "__array__") and not isinstance(value, Tensor)
+    return value.__array__() if convertible and not is_array(value) else value
+
+
 def as_indices(indices: Indices) -> Tensor:
     """Return contiguous int64 indices of the same shape: on the host, unless they are a tensor."""
     if isinstance(indices, Tensor):
+        if indices.layout == torch.strided and not is_backed(indices):
+            raise ValueError("The storage of the indices was freed or shrunk.")
         tensor = indices
     elif isinstance(indices, range):
         tensor = _from_list(list(indices))
-    elif is_array(indices):
-        tensor = _from_array(indices)
+    elif hasattr(type(indices), "__array__") and hasattr(type(indices), "__len__"):
+        tensor = _from_array(unlabelled(indices))
     elif isinstance(indices, Sequence) and not isinstance(indices, str | bytes):
         tensor = _from_list(indices)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,11 +12,12 @@ import torch
 from .arguments import Device, as_device, integer, warn
 from .kernels.order import MAX_SAMPLES
 from .loaders import checkpoints
-from .loaders.loader import Loader, check_options
+from .loaders.changes import Changes
+from .loaders.loader import Loader, check_options, pack_split
 from .loaders.shards import ShardLoader
-from .packing.pack import pack
 from .packing.reading import is_map_style
 from .padding.budget import Most
+from .padding.layout import Pad
 from .sampling.epochs import State
 from .sampling.permutation import MAX_SEED, draw_seed
 from .sampling.ranks import agree
@@ -24,6 +26,10 @@ from .store import Store
 
 __all__ = ["DataModule"]
 
+_CHANGED = (
+    "The DataModule's {} data have changed since they were packed, and are served as they were. To "
+    "refresh them, pass reload_dataloaders_every_n_epochs=1 to the Trainer."
+)
 _SPLITS = {
     "fit": ("train", "val"),
     "validate": ("val",),
@@ -61,7 +67,8 @@ class DataModule(_Base):
 
     Args:
         train, val, test, predict: Whatever `pack` takes, or a function that returns it. A function
-            is called on each rank, when its split is first needed. A `ShardLoader` is used as it
+            is called on each rank, when its split is first needed, and again whenever the trainer
+            reloads it. A `ShardLoader` is used as it
             is, with its own batch size, order, ranks and device.
         batch_size: Of one rank. `eval_batch_size` is for the other splits, and by default the same.
         shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`, which
@@ -94,7 +101,7 @@ class DataModule(_Base):
         num_samples: int | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
-        pad: bool = False,
+        pad: Pad = False,
         train_transform: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         device: Device | None = None,
@@ -199,8 +206,10 @@ class DataModule(_Base):
         device: torch.device | None = None if self._device is None else as_device(self._device)
         if device is None and self.trainer is not None:
             device = self.trainer.strategy.root_device
-        data, options = self._made.get(split), {}
-        if data is None:
+        data, options, epoch = self._made.get(split), {}, self._reloading_epoch()
+        fresh = data is None or (epoch is not None and self._records.get(split, (0,))[0] != epoch)
+        changes = None
+        if fresh:
             data, options = self._data[split], self._pack_options
             data = data() if callable(data) and not is_map_style(data) else data
         if self._data[split] is None:
@@ -210,9 +219,35 @@ class DataModule(_Base):
         elif self.batch_size is None and (split == "train" or self.eval_batch_size is None):
             raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
         else:
-            data = pack(data, device=device, **options)
+            given, data = data, pack_split(data, device=device, **options)
+            if fresh and given is self._data[split]:  # what a function has made is not kept
+                changes = Changes(given, data, bool(options.get("freeze") or options.get("copy")))
+        if fresh:
+            self._records[split] = (
+                0 if self.trainer is None else self.trainer.current_epoch,
+                changes,
+            )
         self._made[split] = data
         return data
+
+    @functools.cached_property
+    def _records(self) -> dict[str, tuple[int, Changes | None]]:
+        """For each split, the epoch in which it was made, and what it was like then."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_records"}
+
+    def _reloading_epoch(self) -> int | None:
+        """The trainer's epoch, if it asks for its loaders anew as it fits."""
+        trainer = self.trainer
+        reloads = trainer is not None and trainer.reload_dataloaders_every_n_epochs
+        return trainer.current_epoch if reloads and trainer.state.fn == "fit" else None
+
+    def _watching(self, split: str, loader: Loader) -> Loader:
+        if (changes := self._records.get(split, (0, None))[1]) is not None:
+            loader._changes, loader._changed = changes, _CHANGED.format(split)
+        return loader
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
         if split == "train" and shards.dataset is None:
@@ -242,13 +277,19 @@ class DataModule(_Base):
         if isinstance(made, ShardLoader):
             self._loader = made
             return made
-        if old is not None and old.batch_size == self.batch_size and not anew:
+        if (
+            isinstance(old, Loader)
+            and (old.batch_size, old.store) == (self.batch_size, made)
+            and not anew
+        ):
             return old
         options = {**self._training, **self._place(), "seed": self._seed}
         if self.trainer is not None and self.trainer.overfit_batches:
             options.update(shuffle=False, weights=None, num_samples=None)
-        self._loader = loader = Loader(made, batch_size=self.batch_size, **options)
-        if old is not None:
+        self._loader = loader = self._watching("train", Loader(made, self.batch_size, **options))
+        if isinstance(old, Loader):
+            if len(old.store) != len(made):
+                old.sampler._epochs.forget_position()
             loader.sampler._epochs = old.sampler._epochs
             loader.sampler.seed = old.sampler.seed if self._seed is None else self._seed
         return loader
@@ -260,7 +301,7 @@ class DataModule(_Base):
         size, ranks = self.eval_batch_size or self.batch_size, place.get("world_size", 1)
         uneven: Uneven = "keep"
         # Prediction has no collectives in its steps, and a repeated sample there is a wrong result.
-        if len(made) < ranks or (size == 1 and len(made) % ranks and split != "predict"):
+        if 0 < len(made) < ranks or (size == 1 and len(made) % ranks and split != "predict"):
             uneven = "pad"
             warn(
                 f"{ranks} ranks cannot take equal numbers of steps over the {len(made)} samples of "
@@ -269,7 +310,7 @@ class DataModule(_Base):
             )
         # With a seed, so that the run's random numbers do not depend on when this is called.
         options = {"seed": 0, "uneven": uneven, **self._every, **place}
-        return Loader(made, size, **options)
+        return self._watching(split, Loader(made, size, **options))
 
 
 def _size(name: str, size: int | None) -> int | None:

@@ -42,6 +42,10 @@ def free_bytes(device: torch.device) -> int | None:
     return None
 
 
+def could_hold(device: torch.device, needed: int) -> bool:
+    return needed <= _ALWAYS_FITS or needed <= (free_bytes(device) or 2**48)
+
+
 @contextlib.contextmanager
 def room(device: torch.device, needed: int) -> Iterator[None]:
     """Guard a block that allocates `needed` bytes: refuse before it, or explain its failure."""

@@ -14,15 +14,15 @@ from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from . import addresses, backends, memory, ops, twins
-from .arguments import Device, Indices, as_device, as_indices, integer, lie_on_device
-from .kernels import cuda, reference
+from .arguments import Device, Indices, Requested, as_device, as_indices, integer, lie_on_device
+from .kernels import cpu, cuda, reference
 from .kernels.order import Run
 from .kernels.table import DENSE, Collator, Column, Conversion, Kind, Plan, Table, dtype_name
 from .packing import cutting, overflow
 from .packing.recipe import Assemble, Context, Recipe, assembler
 from .padding.batches import padded_objects
 from .padding.padder import Origin, Padders
-from .padding.refill import Contents, mark_static
+from .padding.refill import Contents
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from .kernels import gpu
 
 _PICKLE_FORMAT = 2  # 1 has no conversions or sequences
+_PICKLABLE = {
+    *(*cpu.NUMBERS, torch.bool, torch.float16, torch.bfloat16),
+    *(torch.complex64, torch.complex128),
+}
 
 
 class Store:
@@ -81,6 +85,9 @@ class Store:
     def __len__(self) -> int:
         return self._table.size
 
+    def __getitems__(self, indices: list[int]) -> Requested:
+        return Requested(self, indices)
+
     def collate(self, indices: Indices, *, out: Any = None) -> Any:
         """Return the batch that torch's or PyG's loader would make of these samples.
 
@@ -103,13 +110,14 @@ class Store:
             and indices.dtype is torch.int64
             and indices.dim() == 1
             and indices.is_contiguous()
+            and (address := indices.data_ptr())  # or else they are empty, or freed
         ):
             if self._gpu is None:
                 if indices.is_cpu:
                     return self._finish(*self._collator.collate(indices))
             elif self._planned:
                 return self._finish(*self._sampled(self._gpu, indices))
-            elif indices.device == self._table.device and not indices.data_ptr() % 8:
+            elif indices.device == self._table.device and not address % 8:
                 return self._assemble(self._gpu.gather(indices), None)
         return self._collate(indices)
 
@@ -191,7 +199,7 @@ class Store:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
             "format": _PICKLE_FORMAT,
-            "columns": [_column_state(column) for column in self._readable().table.columns],
+            "columns": list(map(_column_state, _picklable(self._readable().table))),
             "offsets": self._table.offsets,
             "selection": self._table.selection,
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
@@ -278,10 +286,7 @@ class Store:
     def _refill(self, indices: Indices, out: Any) -> Any:
         objects = self._recipe.objects
         contents = Contents(objects).read(self._recipe.tree, out)
-        tensors = contents.tensors(len(self._table.columns))
-        plan = self._padders.fill(indices, tensors)
-        if self.device.type == "cuda":
-            mark_static(tensors)
+        plan = self._padders.fill(indices, contents.tensors(len(self._table.columns)))
         contents.belong_to(self._origin)
         for node, parent, key in contents.lists:
             items = padded_objects(node, Context(objects, self.device))([], plan)
@@ -335,10 +340,18 @@ def _checked(assemble: Assemble, recipe: Recipe) -> Assemble:
     return finish
 
 
+def _picklable(table: Table) -> list[Column]:
+    """torch.save refuses two dtypes over one storage, and the user's tensor may be saved too."""
+    viewed = [i for i, c in enumerate(table.columns) if c.data.dtype not in _PICKLABLE]
+    return list(memory.place(table.columns, table.device, copied=viewed))
+
+
 def _column_state(column: Column) -> dict[str, Any]:
-    """The data as integers: torch cannot unpickle uint16, float8 and their like."""
-    words, dtype = reference.as_words(column.data), column.data.dtype
-    state = {**column._asdict(), "data": words, "dtype": dtype, "kind": int(column.kind)}
+    """torch cannot unpickle uint16, float8 and their like, so those go as integers."""
+    dtype = column.data.dtype
+    data = column.data if dtype in _PICKLABLE else reference.as_words(column.data)
+    state = {**column._asdict(), "data": data, "dtype": dtype, "kind": int(column.kind)}
+    del state["filler"]  # only padding has one
     return {**state, "convert": column.convert and tuple(column.convert)}
 
 

@@ -10,24 +10,32 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+IN_CAPTURE = (
+    "A CUDA graph would replay this same batch for ever. Take batches outside the capture, or "
+    "capture store.collate(indices, out=batch)."
+)
 _NO_GUARD = contextlib.nullcontext()
 _FLAGS_A_PAGE = 512
+_SMALL_BYTES = 2**16  # an upload that is not worth an event
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 _flag_lock = threading.Lock()
 _flag_pages: list[Tensor] = []
 _unused_flags: dict[bool, list[Tensor]] = {False: [], True: []}
+_upload_lock = threading.Lock()
+_uploads: collections.deque[tuple[torch.cuda.Event, int]] = collections.deque()  # with their bytes
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.background: torch.cuda.Stream | None = None  # inside `Background.working`
-        self.uploads: collections.deque[torch.cuda.Event] = collections.deque()
+    background: Background | None = None  # on a thread that it runs
 
 
 _thread = _Thread()
@@ -56,6 +64,10 @@ def is_current(index: int | None) -> bool:
     return index is None or index == torch._C._cuda_getDevice()
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -79,8 +91,8 @@ def staging(count: int, device: torch.device) -> Tensor:
 def upload(out: Tensor, data: Tensor, piece_bytes: int = 2**25) -> None:
     """Copy a host tensor into a contiguous one on the current stream, through pinned memory.
 
-    The host waits only where more than two large pieces would be under way, since torch never
-    gives pinned memory back. `data` may be changed as soon as this returns.
+    The host waits only where more than two pieces' worth would be under way in the whole process,
+    since torch never gives pinned memory back. `data` may be changed as soon as this returns.
     """
     if not data.numel():
         return
@@ -91,14 +103,25 @@ def upload(out: Tensor, data: Tensor, piece_bytes: int = 2**25) -> None:
         )
     if data.is_contiguous():
         out, data = out.view(-1), data.view(-1)
-    rows, sent = max(piece_bytes // data[:1].nbytes, 1), _thread.uploads
+    rows = max(piece_bytes // data[:1].nbytes, 1)
     for target, source in zip(out.split(rows), data.split(rows), strict=True):
-        large = out.is_cuda and source.nbytes > piece_bytes // 32
-        if large and len(sent) > 1:
-            sent.popleft().synchronize()
+        counts = out.is_cuda and source.nbytes > _SMALL_BYTES
+        while counts and (oldest := _in_the_way(2 * piece_bytes - source.nbytes)) is not None:
+            oldest.synchronize()
         target.copy_(_pinned(source, out.is_cuda), non_blocking=True)
-        if large:
-            sent.append(torch.cuda.current_stream(out.device).record_event())
+        if counts:
+            sent = torch.cuda.current_stream(out.device).record_event()
+            with _upload_lock:
+                _uploads.append((sent, source.nbytes))
+
+
+def _in_the_way(most: int) -> torch.cuda.Event | None:
+    """The oldest upload, if more than `most` bytes are under way."""
+    with _upload_lock:
+        while _uploads and _uploads[0][0].query():
+            _uploads.popleft()
+        over = _uploads and sum(size for _, size in _uploads) > most
+        return _uploads.popleft()[0] if over else None
 
 
 def _pinned(data: Tensor, pins: bool) -> Tensor:
@@ -133,24 +156,44 @@ def keep_for_stream(tensor: Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
+def unbroken(batches: Iterator[T], device: torch.device) -> Iterator[T]:
+    """Refuse to go on with a pass across the start or the end of a CUDA graph's capture.
+
+    What it has prepared would be gone at a replay, or not be there until one.
+    """
+
+    def checked() -> Iterator[T]:
+        began = torch.cuda.is_current_stream_capturing()
+        for batch in batches:
+            yield batch
+            if torch._C._cuda_isCurrentStreamCapturing() != began:
+                raise RuntimeError(IN_CAPTURE)
+
+    return checked() if device.type == "cuda" else batches
+
+
 class Fence:
     """Lets any stream use tensors that the current one has been told to fill."""
 
-    def __init__(self, device: torch.device, tensors: Iterable[Tensor | None]) -> None:
+    def __init__(
+        self, device: torch.device, own: Iterable[Tensor | None], shared: Sequence[Tensor] = ()
+    ) -> None:
+        """`own` were allocated on the current stream, and `shared` on any."""
         self._index = device.index if device.type == "cuda" else None
-        if self._index is not None:
-            stream = torch.cuda.current_stream(device)
-            self._event = None if _is_capturing(stream) else stream.record_event()
-            self._joined = {stream.cuda_stream}
-            # A `Background` orders the reuse of its memory itself, and sooner than torch would.
-            own = _thread.background is not None and stream == _thread.background
-            self._tensors = [] if own else [t for t in tensors if t is not None]
+        if self._index is None:
+            return
+        stream, background = torch.cuda.current_stream(device), _thread.background
+        self._tensors = [*shared, *(tensor for tensor in own if tensor is not None)]
+        self._event = None if _is_capturing(stream) else stream.record_event()
+        self._joined = {stream.cuda_stream}
+        for tensor in shared:
+            keep_for_stream(tensor)
+        self._kept = background is not None and background.adopts(self, stream)
 
-    def join(self, brief: bool = False) -> None:
+    def join(self) -> None:
         """Order the current stream after the fence, and the tensors' reuse after that stream.
 
         The host does not wait. Nor does a capture, which cannot: `torch.cuda.graph` has waited.
-        `brief` says that the tensors would be gone before a replay.
         """
         index = self._index
         # The public current_stream() builds an object, at ten times the cost.
@@ -158,23 +201,22 @@ class Fence:
             return
         stream = torch.cuda.current_stream(index)
         if _is_capturing(stream):
-            if brief:
-                raise RuntimeError(
-                    "A CUDA graph would replay this same batch for ever. Take batches outside the "
-                    "capture, or capture store.collate(indices, out=batch)."
-                )
             return
         if self._event is not None:
             stream.wait_event(self._event)
-        for tensor in self._tensors:
+        for tensor in () if self._kept else self._tensors:
             keep_for_stream(tensor)
         self._joined.add(stream.cuda_stream)
+
+    def disown(self) -> None:
+        """From now on, no `Background` orders the reuse of the tensors."""
+        self._kept, self._joined = False, set()
 
 
 class Background:
     """Lets another thread fill tensors on the caller's GPU, beside the caller's own kernels.
 
-    A `Fence` says when they are ready.
+    It orders the reuse of their memory itself, which `record_stream` would put off for a shard.
     """
 
     def __init__(self, device: torch.device | None) -> None:
@@ -183,22 +225,29 @@ class Background:
             device = current_device() if torch.cuda.is_initialized() else None
         self._stream = None if device is None else _side_stream(device)
         self._readers: dict[int, torch.cuda.Stream] = {}
+        self._fences: weakref.WeakSet[Fence] | None = weakref.WeakSet()
         self.catch_up()  # a load may read what the caller has just written
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """On the other thread, which it leaves set up for this GPU."""
+    def run(self, work: Callable[[], T]) -> tuple[T, Fence]:
+        """On the other thread, which it leaves set up for this GPU. The fence is for all of it."""
         if self._stream is None:
-            yield
-            return
+            return work(), Fence(torch.device("cpu"), ())
         torch.cuda.set_device(self._stream.device)  # not restored: that would start up GPU 0
         _ignore_captures()
-        _thread.background = self._stream
+        _thread.background = self
         with torch.cuda.stream(self._stream):
-            yield
+            return work(), Fence(self._stream.device, ())
+
+    def adopts(self, fence: Fence, stream: torch.cuda.Stream) -> bool:
+        """Take charge of a new fence's tensors until `close`, if it is on our stream."""
+        fences = self._fences
+        if fences is None or stream != self._stream:
+            return False
+        fences.add(fence)
+        return True
 
     def note_reader(self) -> None:
-        """On the caller's thread, whose current stream reads what we made."""
+        """On the caller's thread, whose current stream is about to read what we made."""
         if self._stream is not None:
             index = self._stream.device_index
             if (handle := torch._C._cuda_getCurrentRawStream(index)) not in self._readers:
@@ -211,6 +260,12 @@ class Background:
             for reader in self._readers.values():
                 if not _is_capturing(reader):
                     self._stream.wait_stream(reader)
+
+    def close(self) -> None:
+        """What is still alive has been kept by `work`, and may be used in any way."""
+        fences, self._fences = self._fences, None
+        for fence in fences or ():
+            fence.disown()
 
 
 @functools.cache  # one for each GPU, since freed memory is reused only on its own stream

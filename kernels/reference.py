@@ -124,7 +124,7 @@ class Collator:
         if parent is not None:
             parent.prepare()
         self._table, self._storages = table, cpu.storages(table)
-        self._fence = cuda.Fence(table.device, [column.data for column in table.columns])
+        self._fence = cuda.Fence(table.device, (), [column.data for column in table.columns])
 
     def derived(self, table: Table) -> Collator:
         return Collator(table, parent=self)
@@ -218,7 +218,9 @@ def _by_lane(column: Column, shifts: Tensor) -> Tensor:
 def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
     out = real.new_empty([size for size, _ in table.shape(column)])
     as_words(out).zero_()
-    if column.kind == Kind.BATCH:
+    if column.filler is not None:
+        out.copy_(column.filler)
+    elif column.kind == Kind.BATCH:
         out.fill_(table.slots - 1)
     elif column.kind == Kind.PTR:
         out.fill_(plan.totals[column.level])

@@ -70,8 +70,8 @@ class Column(NamedTuple):
     values, or one for each of the `outer * width` values of a row.
 
     In a padded table, a column on a level has `capacity` rows, or for `STACK` so many a sample.
-    Those past the samples' are the last slot's, and hold zeros before they are shifted. `PTR` ends
-    with its capacity, if it has one.
+    Those past the samples' are the last slot's, and hold zeros before they are shifted; or for
+    `COPY` those rows of `filler`, as they are. `PTR` ends with its capacity, if it has one.
     """
 
     name: str
@@ -82,6 +82,7 @@ class Column(NamedTuple):
     kind: Kind = Kind.COPY
     convert: Conversion | None = None  # never with shifts
     capacity: int | None = None
+    filler: Tensor | None = None  # on the host, and contiguous in the output's shape and dtype
 
     @property
     def has_data(self) -> bool:

@@ -58,7 +58,7 @@ CASES = {
     "graph grad": (changed(x=ONES.clone().requires_grad_()), ValueError, "x of sample 2 requires"),
     "sparse": (ONES.to_sparse(), TypeError, "sparse"),
     "dates": (np.zeros(2, "datetime64[s]"), TypeError, "datetime64"),
-    "masked": (np.ma.zeros(2), TypeError, "masked"),
+    "masked": (np.ma.masked_equal([1, 2], 2), TypeError, "masked"),
     "missing key": (changed(y=None), ValueError, "'y' in sample 0, but not in sample 2"),
     "extra key": (changed(z=1), ValueError, "'z' in sample 2, but not in sample 0"),
     "inner key": ([{"a": 1}, {"b": 1}], ValueError, "'a' in sample 0, but not in sample 1"),
@@ -212,6 +212,10 @@ def test_so_is_one_that_is_packed_or_given_as_out(pack):
     freed.untyped_storage().resize_(16)
     with pytest.raises(ValueError, match="data of out was freed or shrunk"):
         store.collate([3, 4], out=freed)
+    indices = torch.tensor([3, 4], device=store.device)
+    indices.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="indices was freed or shrunk"):
+        store.collate(indices)
     with pytest.raises(ValueError, match="data was freed or shrunk"):
         pack(freed, copy=True)
 

@@ -1,4 +1,4 @@
-"""Classes by name. A file can name only graphs, namedtuples and mappings, and imports nothing."""
+"""Classes by name. A file can name only graphs and containers, and imports nothing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ def name_of(cls: type) -> list[str]:
             return ["batch", base.__module__, base.__qualname__]
         family = "graph"
     else:
-        family = "namedtuple" if issubclass(cls, tuple) else "mapping"
+        family = "list" if issubclass(cls, list) else "mapping"
+        family = "namedtuple" if issubclass(cls, tuple) else family
     if not _belongs(cls, family):
         raise TypeError(f"the class {cls.__qualname__}")
     return [family, cls.__module__, cls.__qualname__]
@@ -55,7 +56,8 @@ def _roots(family: str) -> tuple[type, ...]:
         from torch_geometric.data import Data, HeteroData, TemporalData
 
         return Data, HeteroData, TemporalData
-    return {"namedtuple": (tuple,), "mapping": (Mapping, dict, types.MappingProxyType)}[family]
+    mappings = Mapping, dict, types.MappingProxyType
+    return {"namedtuple": (tuple,), "list": (list,), "mapping": mappings}[family]
 
 
 def _belongs(cls: type, family: str) -> bool:

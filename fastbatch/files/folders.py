@@ -155,9 +155,7 @@ def _stood_in_for(home: Path, drafts: dict[Shard, Path]) -> Iterator[Path]:
         except (OSError, AttributeError, TypeError):  # not on this system, or not for this folder
             other = home
         else:
-            stack.callback(
-                _swap, home, other
-            )  # the same folder, for whoever has it open or mounted
+            stack.callback(_swap, home, other)  # for whoever has the folder open or mounted
         yield other
 
 

@@ -165,15 +165,16 @@ class _Reader:
             self._list(entry, i in notes) if i in each else values.decode(entry.get("value"))
             for i, entry in enumerate(header["objects"])
         ]
+        widest = max([1, *(column.outer * column.width for column in table.columns)])
         for node in walk(tree):
-            self._check(node, table, objects)
+            self._check(node, table, objects, widest)
         limits = list(map(self._limit, header["limits"]))
         per_sample = bool(each) or any(node.get("kind") == "graph" for node in walk(tree))
         return Recipe(
             tree, objects, list(map(str, header["object_names"])), per_sample, False, limits
         )
 
-    def _check(self, node: Node, table: Table, objects: list[Any]) -> None:
+    def _check(self, node: Node, table: Table, objects: list[Any], widest: int) -> None:
         for name, role in roles_of(node).items():
             if role is Role.COLUMN:
                 _count("a column", node[name], 0, len(table.columns) - 1)
@@ -188,9 +189,8 @@ class _Reader:
             _require(len(objects[node["keys"]]) == len(node["items"]), "a dict lacks keys")
         if node.get("kind") == "shifts":
             lanes = math.prod(_count("a size", size) for size in node["shape"])
-            most = max([1, *(column.outer * column.width for column in table.columns)])
             _require(
-                len(node["levels"]) in (0, lanes) and lanes <= most, "a shift's shape is wrong"
+                len(node["levels"]) in (0, lanes) and lanes <= widest, "a shift's shape is wrong"
             )
             _require(node["dtype"] in values.DTYPES, "a shift's dtype is unknown")
 

@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
-from ..arguments import warn
+from ..arguments import Requested, warn
 from ..kernels import cuda
+from ..packing.datasets import is_empty
 from ..packing.pack import pack
 from ..padding.budget import Limit, Most, limits_of
-from ..padding.layout import Room
+from ..padding.layout import Pad, Room
 from ..padding.padder import Padder
 from ..sampling.budgets import BudgetSampler
 from ..sampling.chunks import Chunker
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
+from ..store import Store
+from . import batch_transforms, face, under_lightning
+from .changes import Changes
 from .dataloader import drop_worker_options
 from .orders import ForeignOrder
+
+_CHANGED = (
+    "The dataset has changed since it was packed, and this loader serves it as it was. Call "
+    "loader.refresh() after each change, to pack it again."
+)
 
 
 class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
@@ -34,13 +43,24 @@ class _InOrderUnderBudget(BudgetSampler, SequentialSampler):  # type: ignore[mis
     pass
 
 
-class Loader:
+class _Options(NamedTuple):
+    """What `refresh` needs."""
+
+    packing: dict[str, Any]
+    ordering: dict[str, Any]
+    max_nodes: Most
+    max_edges: Most
+    pad: Pad
+
+
+class Loader(face.Fixed):
     """Packs the data once, then yields the batches of torch's or PyG's `DataLoader`.
 
     It is not a `DataLoader` subclass, since frameworks rebuild or replace those.
 
     Args:
-        data_or_store: Whatever `pack` takes. It stays in `.dataset`, and its store in `.store`.
+        data_or_store: Whatever `pack` takes, or an empty split. It stays in `.dataset`, whose
+            `len()` is the number of samples even for columns. Its store is `.store`.
         batch_size, shuffle, seed, drop_last, generator: As for `Sampler`, which is `.sampler`.
         distributed, rank, world_size, uneven, weights, num_samples: As for `Sampler` too.
         sampler, batch_sampler: Any of torch's, or your own, in place of that `Sampler`. They cost
@@ -48,16 +68,16 @@ class Loader:
         max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs. For
             `HeteroData`, an integer is the total, and a dict has a budget for each type.
         pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
-            `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`.
+            `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`. A
+            dict also says whether a field has rows for "nodes", "edges" or "graphs".
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
-        batch_transform: Runs on each batch, on the device; what it returns is yielded.
+        batch_transform: Runs on each whole batch, on the device; what it returns is yielded.
         **pack_options: Those of `pack`. `num_workers` and its like are accepted and ignored.
 
     >>> list(fastbatch.Loader({"x": torch.arange(3)}, batch_size=2))
     [{'x': tensor([0, 1])}, {'x': tensor([2])}]
     """
 
-    collate_fn = None
     num_workers = 0
     prefetch_factor = None
     persistent_workers = False
@@ -66,6 +86,13 @@ class Loader:
     timeout = 0
     in_order = True
     pin_memory_device = ""
+
+    _FIXED = "dataset", "sampler", "batch_sampler"
+    # A pickle may lack these.
+    _options: _Options | None = None
+    _changes: Changes | None = None
+    _changed: str | None = _CHANGED  # the warning to give, until it has been given
+    _recorder: Any = None  # of the indices, for Lightning's prediction
 
     def __init__(
         self,
@@ -86,7 +113,7 @@ class Loader:
         batch_sampler: Iterable[Any] | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
-        pad: bool = False,
+        pad: Pad = False,
         pin_memory: bool = False,
         batch_transform: Callable[[Any], Any] | None = None,
         **pack_options: Any,
@@ -95,14 +122,8 @@ class Loader:
             data_or_store = pack_options.pop("dataset", None)  # DataLoader's name for it
         check_options("Loader", batch_transform, pack_options)
         self.batch_transform = batch_transform
-        self.dataset, self.generator, self.pin_memory = data_or_store, generator, bool(pin_memory)
-        self.store = pack(data_or_store, **pack_options)
-        budgeted = max_nodes is not None or max_edges is not None
-        limits = limits_of(self.store._packed, max_nodes, max_edges, bool(pad)) if budgeted else []
-        if limits and batch_size == 1:
-            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
-        # Only Triton reads indices on the device, and only where the host does not plan ahead.
-        self._on_device = self.store.backend == "triton" and not pad and not limits
+        self.generator, self.pin_memory = generator, bool(pin_memory)
+        vars(self)["dataset"] = face.unwrapped(data_or_store)
         ordering: dict[str, Any] = {
             "seed": seed,
             "rank": rank,
@@ -110,31 +131,37 @@ class Loader:
             "weights": weights,
             "num_samples": num_samples,
         }
-        self.sampler: Any
-        self.batch_sampler: Any = None
-        self._foreign: ForeignOrder | None = None
-        if sampler is None and batch_sampler is None:
-            self.sampler = _sampler_maker(bool(shuffle) or weights is not None, limits)(
-                self.store,
-                batch_size,
-                bool(shuffle),
-                drop_last=drop_last,
-                device=None if self._on_device else "cpu",
-                generator=generator,
-                distributed=distributed,
-                uneven=uneven,
-                **ordering,
-            )
-        else:
+        foreign = None
+        if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
             _refuse_beside_a_sampler(**ordering, max_nodes=max_nodes, max_edges=max_edges)
-            self._foreign = ForeignOrder.of(
-                len(self.store), sampler, batch_sampler, batch_size, drop_last, distributed
-            )
-            self.sampler, self.batch_sampler = self._foreign.source, self._foreign.batches
-        self._shapes: tuple[int, dict[Room, int]] | None = None
-        if pad:
-            self._start_padding(limits, repeats=weights is not None or self._foreign is not None)
+            foreign = ForeignOrder.of(sampler, batch_sampler, batch_size, drop_last, distributed)
+        ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
+        ordering.update(generator=generator, distributed=distributed, uneven=uneven)
+        self._foreign: ForeignOrder | None = foreign
+        self.store: Store
+        self.sampler: Any
+        self._shapes: tuple[int, dict[Room, int]] | None
+        self._on_device: bool
+        self._pack(_Options(pack_options, ordering, max_nodes, max_edges, pad))
+
+    @property
+    def dataset(self) -> Any:
+        return face.as_dataset(vars(self)["dataset"], len(self.store))
+
+    @dataset.setter
+    def dataset(self, data: Any) -> None:  # only before `__init__`, by a subclass
+        vars(self)["dataset"] = data
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._recorder is not None:
+            return self._recorder
+        return face.Batches(self.sampler) if self._foreign is None else self._foreign.batches
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return face.CollateFn(self)
 
     @property
     def batch_size(self) -> int | None:
@@ -143,6 +170,29 @@ class Loader:
     @property
     def drop_last(self) -> bool:
         return getattr(self._batcher, "drop_last", False)
+
+    def refresh(self, *, weights: Any = None) -> None:
+        """Pack `dataset` again, as it is now. The seed and the epoch go on; all ranks must call it.
+
+        `weights` replace the old ones, as a dataset of another length needs. If it raises, the
+        loader is as it was.
+
+        >>> loader = fastbatch.Loader(pool := [1, 2], 4)
+        >>> pool.append(3)
+        >>> loader.refresh()
+        >>> list(loader)
+        [tensor([1, 2, 3])]
+        """
+        if (options := self._options) is None:
+            raise RuntimeError("An older fastbatch pickled this loader without its options.")
+        packing, ordering = {**options.packing, "device": self.store.device}, {**options.ordering}
+        if self._foreign is None:
+            own = ("seed", "batch_size", "shuffle", "drop_last")
+            ordering |= {name: getattr(self.sampler, name) for name in own}
+            ordering |= {} if weights is None else {"weights": weights}
+        else:
+            _refuse_beside_a_sampler(weights=weights)
+        self._pack(options._replace(packing=packing, ordering=ordering))
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
@@ -157,29 +207,79 @@ class Loader:
         self._order.load_state_dict(state)
 
     def __len__(self) -> int:
-        return len(self._order)
+        return self.sampler._count() if self._foreign is None else len(self._foreign)
 
     def __iter__(self) -> Iterator[Any]:
-        sampler, store = self.sampler, self.store
+        if is_dynamo_compiling():
+            return self._general(self.batch_transform)
+        sampler, store, own = self.sampler, self.store, self._foreign is None
+        if own and under_lightning.cycles():
+            sampler._epochs.repeat()
+        if (recorder := under_lightning.index_recorder()) or self._recorder is not None:
+            self._recorder = recorder and recorder(self._batcher)
+        transform = self._watch.around(self.batch_transform)
         direct = (
-            self._foreign is None
+            own
             and sampler._store is store
             and (sampler.device == store.device or not self._on_device)
-            and not (self._pins or is_dynamo_compiling())
+            and not (self._pins or recorder)
         )
-        return self._direct() if direct else self._general()
+        batches = self._direct(transform) if direct else self._general(transform)
+        return face.Pass.of(cuda.unbroken(batches, store.device), self.__len__)
 
-    def _start_padding(self, limits: Sequence[Limit], repeats: bool) -> None:
-        """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
-        size, layout = self.batch_size, self.store._padders.layout
-        if size is None:
-            raise ValueError("pad=True needs a batch sampler that has a batch_size.")
-        self._shapes = size + layout.dummy, layout.capacities(size, limits, repeats)
-        self._maker()  # compiles now, and raises now
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = (
+            name == "sampler" and isinstance(value, Sampler) and vars(self).get("_foreign") is None
+        )
+        if ours:
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
-    def _direct(self) -> Iterator[Any]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_changes": None, "_recorder": None}
+
+    def _pack(self, options: _Options) -> None:
+        """Make all that depends on the data, and only then take it on."""
+        data, foreign, ordering = vars(self)["dataset"], self._foreign, options.ordering
+        store = pack_split(data, **options.packing)
+        pad, budget = options.pad and len(store) > 0, (options.max_nodes, options.max_edges)
+        budgeted = budget != (None, None) and len(store) > 0
+        limits = limits_of(store._packed, *budget, bool(pad)) if budgeted else []
+        if limits and ordering["batch_size"] == 1:
+            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
+        # Only Triton reads indices on the device, and only where the host does not plan ahead.
+        on_device, shapes = store.backend == "triton" and not pad and not limits, None
+        weighted = ordering["weights"] is not None
+        if foreign is None:
+            make = _sampler_maker(ordering["shuffle"] or weighted, limits)
+            sampler = make(store, device=None if on_device else "cpu", **ordering)
+            sampler._of_loader = True
+        if pad:
+            size = getattr(sampler if foreign is None else foreign.batches, "batch_size", None)
+            shapes = _shapes(store, size, limits, weighted or foreign is not None, options.pad)
+        if foreign is not None:
+            foreign.resize(len(store))
+        elif "sampler" in vars(self):
+            self.sampler._become(sampler)
+        vars(self).setdefault("sampler", sampler if foreign is None else foreign.source)
+        self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
+        self._changed, self._changes = _CHANGED, None
+        self._look_for_changes()
+
+    def _look_for_changes(self) -> None:
+        if self._changes is None:
+            packing = {"freeze": True} if self._options is None else self._options.packing
+            frozen = bool(packing.get("freeze") or packing.get("copy"))
+            self._changes = Changes(vars(self)["dataset"], self.store, frozen)
+        elif self._changed and self._changes.found():
+            message, self._changed = self._changed, None
+            warn(message)
+
+    def _direct(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
         """The kernels read each batch's indices where they were made: they need no tensor."""
-        store, padder, transform = self.store, self._padder, self.batch_transform
+        self._look_for_changes()
+        store, padder = self.store, self._padder
         for share, run in self.sampler._runs():
             for batch in store._batches(run) if padder is None else padder.batches(run):
                 if is_tracing():
@@ -189,21 +289,44 @@ class Loader:
                 share.done += 1
                 yield batch
 
-    def _general(self) -> Iterator[Any]:
-        # In each loop a batch is counted once it exists, so one that raises is not lost.
-        make = self._maker()
-        if self._foreign is not None:
-            for progress, indices in self._foreign.one_pass():
-                batch = make(indices)
-                progress.done += 1
-                yield batch
+    def _general(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
+        if not is_dynamo_compiling():
+            self._look_for_changes()
+        collate, foreign, recorder = self._collater(), self._foreign, self._recorder
+        if recorder is not None:
+            recorder.seen_batch_indices = []
+        if foreign is not None:
+            collate = foreign.guarded(collate, vars(self)["dataset"])
+        # A batch is counted once it exists, so one that raises is not lost.
+        for progress, indices in self._own_pass() if foreign is None else foreign.one_pass():
+            batch = collate(indices)
+            if transform is not None:
+                batch = transform(batch)
+            if recorder is not None:
+                recorder.seen_batch_indices.append(list(map(int, indices)))
+            progress.done += 1
+            yield batch
+
+    def _own_pass(self) -> Iterator[tuple[Any, Any]]:
+        chunker = Chunker(self.sampler._store, self.sampler.device)
+        for share, run in self.sampler._runs():
+            for indices in chunker.batches(run):
+                yield share, indices
+
+    def _collate_samples(self, samples: Any) -> Any:
+        """See `face.CollateFn`."""
+        if isinstance(samples, Requested) and samples.data is vars(self)["dataset"]:
+            batch = self._collater()(samples.indices)
+        elif self._shapes is not None:
+            raise TypeError(
+                "A padded Loader cannot collate samples that were read one by one. Make it from a "
+                "store, or resume it by load_state_dict."
+            )
         else:
-            chunker = Chunker(self.sampler._store, self.sampler.device)
-            for share, run in self.sampler._runs():
-                for indices in chunker.batches(run):
-                    batch = make(indices)
-                    share.done += 1
-                    yield batch
+            packing = {} if self._options is None else self._options.packing
+            placing: dict[str, Any] = {"device": self.store.device, "backend": self.store._asked}
+            batch = pack(list(samples), **packing | placing).collate(range(len(samples)))
+        return batch if self.batch_transform is None else self.batch_transform(batch)
 
     @property
     def _order(self) -> Sampler | ForeignOrder:
@@ -211,25 +334,48 @@ class Loader:
 
     @property
     def _batcher(self) -> object:
-        return self.sampler if self._foreign is None else self.batch_sampler
+        return self.sampler if self._foreign is None else self._foreign.batches
 
     @property
     def _padder(self) -> Padder | None:
-        return None if self._shapes is None else self.store._padders.of(*self._shapes)
+        if self._shapes is None:
+            return None
+        (slots, capacities), padders = self._shapes, self.store._padders
+        return padders.of(
+            slots, capacities if self._options else padders.layout.adopted(capacities)
+        )
 
     @property
     def _pins(self) -> bool:
         return self.pin_memory and self.store.device.type == "cpu" and cuda.available()
 
-    def _maker(self) -> Callable[[Any], Any]:
-        """Return the function from indices to what is yielded."""
-        store, padder, transform = self.store, self._padder, self.batch_transform
-        collate: Callable[[Any], Any] = store.collate if padder is None else padder.collate
+    def _collater(self) -> Callable[[Any], Any]:
+        """Return the function from indices to a batch."""
+        store, padder = self.store, self._padder
         if self._pins:
-            collate = functools.partial(
-                store._collate if padder is None else padder.collate, finish=cuda.pin
-            )
-        return collate if transform is None else lambda indices: transform(collate(indices))
+            collate = store._collate if padder is None else padder.collate
+            return functools.partial(collate, finish=cuda.pin)
+        return store.collate if padder is None else padder.collate
+
+
+def pack_split(data: Any, **options: Any) -> Store:
+    """`pack`, except that a dataset with no samples gives a store with none."""
+    no_columns = type(data) in (tuple, dict) and not data
+    if isinstance(data, Store) or no_columns or not is_empty(data):
+        return pack(data, **options)
+    return pack([0], **options).subset([])
+
+
+def _shapes(
+    store: Store, size: int | None, limits: Sequence[Limit], repeats: bool, pad: Pad
+) -> tuple[int, dict[Room, int]]:
+    """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
+    if size is None:
+        raise ValueError("pad=True needs a batch sampler that has a batch_size.")
+    layout = store._padders.layout
+    shapes = size + layout.dummy, layout.capacities(size, limits, repeats, pad)
+    store._padders.of(*shapes)  # compiles now, and raises now
+    return shapes
 
 
 def _sampler_maker(random: bool, limits: Sequence[Limit]) -> Callable[..., Sampler]:
@@ -245,13 +391,11 @@ def _refuse_beside_a_sampler(**options: object) -> None:
 
 def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:
     """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
-    if options.pop("collate_fn", None) is not None:
-        raise TypeError(
-            f"{name} does not take collate_fn=. Batches are those of the stock collation: pass "
-            "batch_transform= to change them."
-        )
-    if batch_transform is not None and not callable(batch_transform):
-        raise TypeError(f"batch_transform must be callable, not {batch_transform!r}.")
+    face.refuse_collate_fn(name, options.pop("collate_fn", None))
+    batch_transforms.check(batch_transform)
     drop_worker_options(options)
     if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
         raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")
+    for key in {"follow_batch", "exclude_keys"} & options.keys():  # they are read again later
+        if isinstance(options[key], Iterator):
+            options[key] = list(options[key])

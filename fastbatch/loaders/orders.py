@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler, TensorDataset
 
-from ..arguments import integer, warn
+from ..arguments import integer, is_array, warn
 from ..kernels.order import MAX_SAMPLES
+from ..packing.reading import is_map_style
 from ..sampling.epochs import STATE_FORMAT, Epochs, State, check_state
 from ..sampling.permutation import MAX_SEED
 from ..sampling.ranks import group_size
@@ -35,8 +37,8 @@ class ForeignOrder:
     A sampler with a state of its own resumes by it. Any other is read again up to where it was.
     """
 
-    def __init__(self, n: int, batches: Iterable[Any], distributed: bool | None) -> None:
-        self.batches, self._n, self._distributed = batches, n, distributed
+    def __init__(self, batches: Iterable[Any], distributed: bool | None) -> None:
+        self.batches, self._n, self._distributed = batches, 0, distributed
         # What the indices come from. It is the one that has an epoch.
         self.source: Any = getattr(batches, "sampler", batches)
         # Another batch sampler may read ahead, so its sampler's state would skip samples.
@@ -48,7 +50,6 @@ class ForeignOrder:
     @classmethod
     def of(
         cls,
-        n: int,
         sampler: Iterable[Any] | None,
         batch_sampler: Iterable[Any] | None,
         batch_size: int,
@@ -65,10 +66,10 @@ class ForeignOrder:
             raise TypeError("This sampler yields whole batches. Pass it as batch_sampler=.")
         if batch_sampler is None:
             size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
-            return cls(n, BatchSampler(given, size, bool(drop_last)), distributed)
+            return cls(BatchSampler(given, size, bool(drop_last)), distributed)
         if sampler is not None or batch_size != 1 or drop_last:
             raise ValueError("batch_sampler= excludes sampler=, batch_size= and drop_last=.")
-        return cls(n, given, distributed)
+        return cls(given, distributed)
 
     def set_epoch(self, epoch: int) -> None:
         self._epochs.set_epoch(epoch)
@@ -92,6 +93,35 @@ class ForeignOrder:
             for indices in itertools.islice(self.batches, start, None):
                 yield progress, indices
         progress.total = progress.done
+
+    def resize(self, n: int) -> None:
+        """Serve a dataset of `n` samples from now on."""
+        if n != self._n:
+            self._n = n
+            self._epochs.forget_position()
+
+    def guarded(self, collate: Callable[[Any], Any], data: Any) -> Callable[[Any], Any]:
+        """Return `collate`, refusing what the stock loader would not take for positions."""
+        # A dataset may take a tuple for a key. A list in the place of an index means more rows.
+        keyed = is_map_style(data) and not isinstance(data, tuple | Mapping)
+        nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
+
+        def checked(indices: Any) -> Any:
+            first = indices[0] if isinstance(indices, list | tuple) and indices else 0
+            rows = isinstance(first, list | range) or getattr(first, "ndim", 0) > 0
+            try:
+                if (rows and not nests) or (isinstance(first, tuple) and keyed):
+                    raise TypeError(f"It gave {first!r}.")
+                return collate(indices)
+            except (IndexError, TypeError) as error:
+                if "earlier" in str(error):  # a kernel's flag
+                    raise
+                raise type(error)(
+                    f"The sampler must yield positions, from 0 to {self._n - 1}. {error} If the "
+                    "dataset goes by other keys, pass Subset(dataset, keys), and sample from that."
+                ) from None
+
+        return checked
 
     def state_dict(self) -> State:
         epoch, done = self._epochs.latest()

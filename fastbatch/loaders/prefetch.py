@@ -39,7 +39,7 @@ class _Job(Generic[T]):
         self, work: Callable[[], T], after: threading.Event | None, background: cuda.Background
     ) -> None:
         self.work = work
-        self.results: list[T] = []
+        self.results: list[tuple[T, cuda.Fence | None]] = []
         self.errors: list[BaseException] = []
         # Not Thread.join: after Ctrl-C in that, Python may take the thread for finished.
         self.done = threading.Event()
@@ -60,8 +60,7 @@ class _Job(Generic[T]):
                 after.wait()
             torch.init_num_threads()  # or MKL would ignore set_num_threads here
             if not self._dropped and threading.main_thread().is_alive():
-                with background.working():
-                    self.results.append(self.work())
+                self.results.append(background.run(self.work))
         except BaseException as error:
             self.errors.append(error)
         finally:
@@ -96,8 +95,16 @@ class Prefetcher(Generic[T]):
         if job.errors:
             raise job.errors.pop()
         if not job.results:  # the main thread has ended, or this is a forked child
-            job.results.append(job.work())
-        return job.results[0]
+            job.results.append((job.work(), None))
+        self.use()
+        return job.results[0][0]
+
+    def use(self) -> None:
+        """Let the current stream read the result in use, if there is one."""
+        if self._jobs and self._jobs[0].results:
+            self._background.note_reader()
+            if (fence := self._jobs[0].results[0][1]) is not None:
+                fence.join()
 
     def release(self) -> None:
         """Free the result in use, of which the caller holds nothing now, and start another."""
@@ -112,6 +119,7 @@ class Prefetcher(Generic[T]):
             self._background.catch_up()
         while self._jobs:
             self._jobs.pop().drop()
+        self._background.close()
         # The garbage collector may close a pass on one of its own threads.
         waits = threading.current_thread() not in self._threads
         if self._last is not None and not self._last.wait(_PATIENCE_SECONDS * waits):

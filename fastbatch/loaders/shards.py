@@ -22,12 +22,13 @@ from ..sampling.shards import ShardSampler, Tour, Visit
 from ..sampling.share import Uneven
 from ..store import Store
 from . import under_lightning
+from .face import Fixed, Pass
 from .loader import check_options
 from .prefetch import Prefetcher
 from .shelf import Opened, Shelf
 
 
-class ShardLoader:
+class ShardLoader(Fixed):
     """Loads each shard in turn, trains on it, and frees it. Batches are full across shards.
 
     Args:
@@ -50,6 +51,7 @@ class ShardLoader:
     [tensor([0, 1]), tensor([ 2, 10]), tensor([11, 12])]
     """
 
+    _FIXED = "dataset", "sampler", "batch_sampler", "shards"
     batch_sampler = None
 
     def __init__(
@@ -125,9 +127,12 @@ class ShardLoader:
         return {**vars(self), "_straggler": None}
 
     def __iter__(self) -> Iterator[Any]:
-        return under_lightning.watched(self._pass())
+        if under_lightning.cycles():
+            self.sampler._epochs.repeat()
+        return Pass.of(under_lightning.watched(self._pass()), self.__len__)
 
     def _pass(self) -> Generator[Any, None, None]:
+        _refuse_capture()
         device = None if self._device is None else as_device(self._device)
         shelf, tour = self._shelf, self.sampler.begin(device or cpu.HOST)
         tour.read_ahead = under_lightning.reads_ahead()
@@ -138,14 +143,13 @@ class ShardLoader:
         )
         visits = [*(Visit(shard, 0, []) for shard in unchecked), *tour.visits]
         works = (functools.partial(shelf.open, visit, tour, device) for visit in visits)
-        background, carry = cuda.Background(device), _Carry()
-        loads = Prefetcher(works, self.prefetch, background, self._straggler)
-        batches, transform = None, self.batch_transform or (lambda batch: batch)
+        loads = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
+        carry = _Carry()
+        batches, transform = None, self._watch.around(self.batch_transform) or (lambda batch: batch)
         try:
             for visit in visits:
                 batches, freed = _batches(loads.take(), tour, carry), False
                 for batch, position in batches:
-                    background.note_reader()
                     if position is None:  # now, since the loop may never ask for another batch
                         batches.close()
                         loads.release()
@@ -153,6 +157,8 @@ class ShardLoader:
                     batch = transform(batch)
                     tour.delivered(visit.turn + (position is None), position or 0)
                     yield batch
+                    _refuse_capture()
+                    loads.use()
                 if not freed:
                     loads.release()
                 if visit.rows == []:
@@ -166,6 +172,11 @@ class ShardLoader:
             if batches is not None:
                 batches.close()
             self._straggler = loads.close()
+
+
+def _refuse_capture() -> None:
+    if cuda.is_capturing():  # a replay would read a shard that is gone
+        raise RuntimeError(cuda.IN_CAPTURE)
 
 
 class _Carry:

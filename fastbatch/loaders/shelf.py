@@ -16,6 +16,7 @@ from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing import cutting
+from ..packing.datasets import is_empty
 from ..packing.joining import require_one_schema
 from ..packing.pack import pack
 from ..sampling import spans
@@ -116,15 +117,16 @@ class Shelf:
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
             store = Store(*cutting.smallest(store._readable(), indices), store._asked)
             order, rows = Order(len(store)), [range(len(store))]
+        stays = device in (None, store.device)
         store = pack(store, device=device, backend=self._backend)
-        if self._load is not None:  # which may fill the same buffer again while this one is in use
+        if stays and self._load is not None:  # which may fill the same buffer again meanwhile
             store = store._unshared()
         memory.touch(column.data for column in store._table.columns)
         return Opened(store, order, rows)
 
     def _read(self, key: Any) -> Store | None:
         data = reading.load(key, None, self._verify) if self._load is None else self._load(key)
-        return None if _is_empty(data) else pack(data, **self._pack_options)
+        return None if is_empty(data) else pack(data, **self._pack_options)
 
     def _check(self, key: Any, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
@@ -147,18 +149,6 @@ class Shelf:
         counts = [integer("Each of lengths", length, 0, MAX_SAMPLES) for length in given]
         integer("The sum of lengths", sum(counts), 0, MAX_SAMPLES)
         return counts
-
-
-def _is_empty(data: Any) -> bool:
-    """Whether there are no samples, which `pack` refuses."""
-    if isinstance(data, tuple | Mapping):
-        return all(map(_is_empty, data.values() if isinstance(data, Mapping) else data))
-    return (
-        hasattr(data, "__len__")
-        and getattr(data, "ndim", 1) != 0
-        and not isinstance(data, str | bytes)
-        and len(data) == 0
-    )
 
 
 def _like(error: Exception, message: str) -> Exception:

@@ -1,4 +1,4 @@
-"""Two things that Lightning does with a loader and tells it nothing of. The stack shows them."""
+"""What Lightning does with a loader and tells it nothing of. The stack shows them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,23 @@ def reads_ahead() -> bool:
     return any(
         module.endswith(".loops.fetchers") and name == "__iter__" for module, name in _callers()
     )
+
+
+def cycles() -> bool:
+    """Call this in `__iter__`. Whether a short loader begins again, in an epoch of a long one."""
+    frame = sys._getframe(2)  # the caller of `__iter__`
+    cycler = frame.f_locals.get("self") if frame.f_code.co_name == "__next__" else None
+    return type(cycler).__name__ == "_MaxSizeCycle"
+
+
+def index_recorder() -> Any:
+    """Call this in `__iter__`. In a prediction, the class by which Lightning finds the indices."""
+    if not str(sys._getframe(2).f_globals.get("__name__")).endswith(".utilities.combined_loader"):
+        return None
+    for module, _ in _callers():
+        if module.endswith(".loops.prediction_loop"):
+            return sys.modules[module]._IndexBatchSamplerWrapper
+    return None
 
 
 def watched(batches: Generator[Any, None, None]) -> Iterator[Any]:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .. import addresses, memory
 from ..kernels.cpu import HOST
+from ..kernels.cpu.watch import digest
 from ..kernels.table import Column, Kind, Table
 from . import overflow
 from .objects import ATOMS, copy_mapping, snapshot
-from .recipe import Node, Recipe
+from .recipe import Node, Recipe, list_like
 
 
 class Options(NamedTuple):
@@ -39,6 +40,7 @@ class Builder:
         self._columns: list[Column] = []
         self._borrowed: dict[int, Tensor | None] = {}  # the user's columns, and the rows wanted
         self._levels: list[Tensor] = []
+        self._levels_by_digest: dict[int, list[int]] = {}
         self._objects: list[Any] = []
         self._object_names: list[str] = []
         self._shares_objects = False
@@ -71,11 +73,13 @@ class Builder:
 
     def level(self, offsets: Tensor) -> int:
         """Return the level with these int64 offsets `[count + 1]`. Equal levels are shared."""
-        for level, known in enumerate(self._levels):
-            if known is offsets or torch.equal(known, offsets):
+        alike = self._levels_by_digest.setdefault(digest(offsets), [])
+        for level in alike:
+            if torch.equal(self._levels[level], offsets):
                 return level
+        alike.append(len(self._levels))
         self._levels.append(offsets)
-        return len(self._levels) - 1
+        return alike[-1]
 
     def column(self, column: Column) -> Node:
         """Add a column whose data nobody else holds."""
@@ -120,10 +124,14 @@ class Builder:
         self._object_names.append(name)
         return {"kind": "objects", "values": self.keep(kept), "mutable": mutable, "tuple": as_tuple}
 
-    def sequence(self, items: list[Node], like: Any = None) -> Node:
-        """Gather nodes in a list, or in a namedtuple if `like` is one."""
-        named = isinstance(like, tuple) and hasattr(like, "_fields")
-        return {"kind": "list", "items": items, "type": self.keep(type(like)) if named else None}
+    def sequence(self, items: list[Node], like: Any = None, subclass: bool = False) -> Node:
+        """Gather nodes in a list; or like `like`, if that is a namedtuple or a list `subclass`."""
+        kept: Any = None
+        if isinstance(like, tuple) and hasattr(like, "_fields"):
+            kept = type(like)
+        elif subclass and isinstance(like, list) and type(like) is not list:
+            kept = list_like(like, []) if getattr(like, "__dict__", None) else type(like)
+        return {"kind": "list", "items": items, "type": None if kept is None else self.keep(kept)}
 
     def mapping(
         self,

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import numbers
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..arguments import as_indices, is_array
+from ..arguments import as_indices, is_array, warn
 from .builder import Builder
 from .objects import deeper
-from .reading import is_in_memory, is_map_style, is_stock, read, subset_rows
+from .reading import by_position, is_in_memory, is_map_style, is_stock, read, subset_rows
 from .recipe import Node
 from .samples import add_samples, is_graph
 from .tensors import from_array, plain
@@ -27,8 +29,9 @@ def add_dataset(
     in_tuple: bool = False,
 ) -> Node:
     """Add these `rows` of `data`, or all. `in_tuple` says that its samples are items of tuples."""
-    if is_stock(data, Subset):
-        chosen = subset_rows(name, data)
+    if type(data) is not data.__class__:  # a loader's `dataset`, which stands for its columns
+        data = getattr(data, "__wrapped__", data)
+    if is_stock(data, Subset) and (chosen := subset_rows(name, data)) is not None:
         rows = chosen if rows is None else chosen[rows]
         return add_dataset(builder, data.dataset, name, rows, deeper(depth, name), in_tuple)
     if isinstance(data, Ragged):
@@ -40,11 +43,17 @@ def add_dataset(
             raise TypeError(f"Convert takes one column of numbers, which {name} is not.")
         builder.edit(values, lambda column: converted(name, column, data))
         return node
+    data = by_position(name, data)
+    if isinstance(data, Mapping) and name == "data" and _holds_samples(data):
+        data = [data[i] for i in range(len(data))]
     if isinstance(data, range):
         data = as_indices(data)
     elif is_array(data):
         is_text = data.dtype.kind in "USO" and data.ndim == 1
+        # A row of np.matrix has two dimensions, and so has the stock loader's sample.
+        keeps_rank = name == "data" and data.ndim == 2 and len(data) and data[0].ndim == 2
         data = list(data) if is_text else from_array(name, data)
+        data = data[:, None] if keeps_rank else data
     if isinstance(data, Tensor):
         if data.dim() == 0:
             raise ValueError(f"{name} has no dimension to count samples along. Pass [N, ...].")
@@ -65,8 +74,9 @@ def add_dataset(
         return builder.sequence(items, data)
     if isinstance(data, Mapping):
         depth = deeper(depth, name)
-        fields = {k: add_dataset(builder, data[k], f"{name}[{k!r}]", rows, depth) for k in data}
-        return builder.mapping(fields, data)
+        keys = list(data.keys())  # a table may count and iterate over its rows instead
+        fields = {k: add_dataset(builder, data[k], f"{name}[{k!r}]", rows, depth) for k in keys}
+        return builder.mapping(fields, data if _iterates_over_keys(data) else None)
     if not is_map_style(data):
         raise _unknown(name, data)
     builder.expect(name, len(data if rows is None else rows))
@@ -75,9 +85,43 @@ def add_dataset(
 
         if (flat := add_flat(builder, name, data, rows)) is not None:
             return flat
-    return add_samples(
-        builder, name, read(name, data, rows, builder.options.freeze), depth, in_tuple
+    return add_samples(builder, name, read(name, data, rows, builder.options), depth, in_tuple)
+
+
+def is_empty(data: Any) -> bool:
+    """Whether there are no samples, which `pack` refuses."""
+    if isinstance(data, tuple | Mapping):
+        columns = [data[key] for key in data.keys()] if isinstance(data, Mapping) else data  # noqa: SIM118
+        return all(map(is_empty, columns))
+    return (
+        hasattr(data, "__len__")
+        and getattr(data, "ndim", 1) != 0
+        and not isinstance(data, str | bytes)
+        and not is_graph(data)
+        and len(data) == 0
     )
+
+
+def _iterates_over_keys(data: Mapping[Any, Any]) -> bool:
+    return next(iter(data), None) is next(iter(data.keys()), None)
+
+
+def _holds_samples(data: Mapping[Any, Any]) -> bool:
+    """Whether a mapping has samples by their positions, as a `DataLoader` would take it."""
+    keys = list(data.keys())
+    if not keys or not all(isinstance(key, numbers.Integral) for key in keys):
+        return False
+    values = [data[key] for key in keys]
+    arrays = all(isinstance(v, Tensor) or is_array(v) for v in values) and values[0].ndim > 0
+    alike = not arrays or len({(value.shape, value.dtype) for value in values}) == 1
+    samples = alike and sorted(keys) == list(range(len(keys)))
+    if arrays and alike:
+        warn(
+            f"A dict with integer keys may hold samples or columns, and this one is read as "
+            f"{'samples' if samples else 'columns'}. To say which, pass list(data.values()) for "
+            "samples, or tuple(data.values()) for columns."
+        )
+    return samples
 
 
 def _require_one_length(name: str, tensors: tuple[Tensor, ...]) -> None:
@@ -92,6 +136,11 @@ def _require_one_length(name: str, tensors: tuple[Tensor, ...]) -> None:
 
 def _unknown(name: str, data: Any) -> TypeError:
     kind = type(data).__name__
+    if isinstance(data, str | os.PathLike):
+        return TypeError(
+            f"{name} is a {kind}, which cannot be packed. For a saved store, pass "
+            "fastbatch.load(path); for shards, use fastbatch.ShardLoader(paths, ...)."
+        )
     if is_graph(data):
         return TypeError(f"{name} is a single {kind}. Pass a list of graphs.")
     return TypeError(

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import as_indices, is_array
-from ..kernels.cpu.watch import digests
+from ..kernels.cpu.watch import digest
 from .objects import ATOMS
 from .samples import is_graph
 
@@ -23,8 +22,8 @@ def fingerprint(sample: Any) -> Any:
     def visit(value: Any) -> Any:
         if type(value) in ATOMS:
             return repr(value)  # NaN would differ from itself
-        if is_array(value):
-            return hash(value.tobytes())
+        if hasattr(value, "tobytes") and hasattr(value, "dtype"):  # NumPy's arrays and numbers
+            return value.shape, hash(value.tobytes())
         if type(value) is Tensor:
             return _digest(value)
         is_container = is_graph(value) or isinstance(value, Mapping | list | tuple)
@@ -37,8 +36,7 @@ def fingerprint(sample: Any) -> Any:
     return visit(sample)
 
 
-def _digest(tensor: Tensor) -> int | None:
+def _digest(tensor: Tensor) -> object:
     if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested:
         return None
-    data = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return int(digests(as_indices([data.data_ptr()]), as_indices([data.nbytes])))
+    return tensor.dtype, tensor.shape, digest(tensor.detach().resolve_conj().resolve_neg())

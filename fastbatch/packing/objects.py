@@ -50,3 +50,8 @@ def copy_mapping(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
         if isinstance(value, dict | list):
             vars(twin)[name] = copy.copy(value)
     return twin
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` positions out of `count`, evenly from the first to the last."""
+    return sorted({i * (count - 1) // (most - 1) for i in range(most)}) if count else []

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ..arguments import as_indices
+from ..arguments import as_indices, is_array, is_pandas, warn
 from ..kernels import reference
 from . import transforms
+from .builder import Options
 from .fingerprint import fingerprint
-from .objects import deeper
+from .objects import deeper, spread
 from .progress import Progress
 from .randomness import RandomnessWatch
 from .samples import is_graph
 
 _BLOCK = 64  # samples; between two, progress is shown
+_READ_AGAIN = 8  # samples of a `__getitems__`
 
 
 class Leaf(NamedTuple):
@@ -50,15 +52,33 @@ def is_in_memory(data: Any) -> bool:
     return module is not None and isinstance(data, module.InMemoryDataset)
 
 
-def subset_rows(name: str, subset: Subset[Any]) -> Tensor:
-    """Return a `Subset`'s indices, checked."""
+def is_positional(data: Any) -> bool:
+    """Whether an index into `data` can only be a position, counted from the end if negative."""
+    stock = (list, TensorDataset, Subset, ConcatDataset)
+    return (
+        isinstance(data, Tensor | tuple | range)
+        or any(is_stock(data, base) for base in stock)
+        or any(test(data) for test in (is_array, is_pandas, is_in_memory))
+        or not is_map_style(data)
+    )
+
+
+def subset_rows(name: str, subset: Subset[Any]) -> Tensor | None:
+    """Return a `Subset`'s indices, checked; or None if they are its dataset's own keys."""
     parent: Any = subset.dataset
-    if isinstance(parent, Mapping) or (isinstance(parent, tuple) and not is_graph(parent[0])):
+    if isinstance(parent, tuple) and not is_graph(parent[0]):
         raise TypeError(f"{name} is a Subset of columns, not of samples. Use a TensorDataset.")
+    if isinstance(parent, Mapping):
+        return None
     try:
-        rows = reference.resolve(as_indices(subset.indices).cpu(), len(parent))
+        given = as_indices(subset.indices).cpu()
+        rows = reference.resolve(given, len(parent))
     except (IndexError, TypeError) as error:
+        if not is_positional(parent):
+            return None
         raise type(error)(f"{name} is a Subset with bad indices. {error}") from None
+    if not is_positional(parent) and (rows.dim() != 1 or not torch.equal(rows, given)):
+        return None
     if rows.dim() != 1:
         raise ValueError(f"{name} is a Subset with indices of shape {list(rows.shape)}, not [N].")
     return rows
@@ -67,15 +87,17 @@ def subset_rows(name: str, subset: Subset[Any]) -> Tensor:
 def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
     """Unwrap every `Subset` and `ConcatDataset` around the datasets that hold the samples."""
     data, rows, places = leaf
-    if is_stock(data, Subset):
-        chosen = subset_rows(name, data)
+    if is_stock(data, Subset) and (chosen := subset_rows(name, data)) is not None:
         inner = Leaf(data.dataset, chosen if rows is None else chosen[rows], places)
         yield from leaves(name, inner, deeper(depth, name))
     elif is_stock(data, ConcatDataset):
         rows = torch.arange(len(data), device="cpu") if rows is None else rows
         ends = data.cumulative_sizes  # as it was made, whatever its datasets' lengths are now
-        for part, start, end in zip(data.datasets, [0, *ends], ends, strict=False):
-            inside = ((rows >= start) & (rows < end)).nonzero().flatten()
+        parts, order = torch.searchsorted(as_indices(ends), rows, right=True).sort(stable=True)
+        counts = parts.bincount(minlength=len(ends)).tolist()
+        for part, start, inside in zip(
+            data.datasets, [0, *ends], order.split(counts), strict=False
+        ):
             if len(inside):
                 own = reference.resolve(rows[inside] - start, len(part))
                 inner = Leaf(part, own, inside if places is None else places[inside])
@@ -84,35 +106,66 @@ def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
         yield leaf
 
 
-def read(name: str, dataset: Any, rows: Tensor | None, freeze: bool) -> list[Any]:
-    """Return these samples, or all. Unless `freeze`, refuse what may differ at the next read."""
+def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list[Any]:
+    """Return these samples, or all. Unless frozen, refuse what may differ at the next read."""
     found = list(leaves(name, Leaf(dataset, rows, None)))
-    for leaf in () if freeze else found:
-        transforms.require_deterministic(name, leaf.dataset)
+    sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
+    for source in () if options.freeze else sources:
+        transforms.require_deterministic(name, source)
+    # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
+    watched = sources and (options.stand_in or not options.freeze)
     samples: list[Any] = [None] * len(dataset if rows is None else rows)
-    with Progress(len(samples)) as progress:
-        for data, own, places in found:
+    with Progress(len(samples)) as progress, contextlib.ExitStack() as stack:
+        watch = stack.enter_context(RandomnessWatch(sources)) if watched else None
+        for number, (data, own, places) in enumerate(found):
             wanted = list(range(len(data))) if own is None else own.tolist()
-            values = _read_leaf(name, data, wanted, freeze, progress)
+            # Looking at the generators takes long, so of many parts only some end a hopeless read.
+            stops = not options.freeze and not number & (number + 1)
+            values = _read_leaf(name, data, wanted, progress, watch, stops)
             where = range(len(values)) if places is None else places.tolist()
             for place, value in zip(where, values, strict=True):
                 samples[place] = value
+        if watch and watch.drew():
+            _object_to_draws(name, sources, watch, options.freeze)
     return samples
 
 
+def _object_to_draws(name: str, sources: list[Any], watch: RandomnessWatch, frozen: bool) -> None:
+    if frozen:
+        odd = next(filter(None, map(transforms.unknown_of, sources)), sources[0])
+        warn(
+            f"{transforms.describe(odd)} draws random numbers, and under register(freeze=True) "
+            "fastbatch keeps one draw for all epochs, which ends that augmentation. Drop "
+            "freeze=True, and give the loaders that need it fastbatch.Loader(..., freeze=True)."
+        )
+        return
+    watch.undo()
+    raise ValueError(
+        f"Reading a sample of {name} draws random numbers, and packing would keep one draw for all "
+        f"epochs. Pass freeze=True if you mean that. {transforms.ADVICE}"
+    )
+
+
 def _read_leaf(
-    name: str, data: Any, rows: list[int], freeze: bool, progress: Progress
+    name: str,
+    data: Any,
+    rows: list[int],
+    progress: Progress,
+    watch: RandomnessWatch | None,
+    stops: bool,
 ) -> list[Any]:
     if is_in_memory(data):
         from ..pyg import datasets
 
-        data = datasets.detached(data) if datasets.reads_as_stock(data) else data
-    watch = None if freeze or type(data) in (list, tuple) else RandomnessWatch(name, data)
-    # The first sample may set things up. The next are looked at closely, and end a hopeless read.
-    samples = _fetch(name, data, rows[:1])
+        data = datasets.detached(name, data) if datasets.reads_as_stock(data) else data
+    data = by_position(name, data)
+    # The first sample may set things up. The next are looked at closely.
+    samples = fetch(name, data, rows[:1])
     first = fingerprint(samples)
     with watch.closely() if watch else contextlib.nullcontext():
-        samples += _fetch(name, data, rows[1:_BLOCK])
+        samples += fetch(name, data, rows[1:_BLOCK])
+    if watch and stops and watch.drew():
+        _object_to_draws(name, [data], watch, frozen=False)
     if fingerprint(samples[:1]) != first:
         raise ValueError(
             f"Reading more of {name} changed sample {rows[0]}: it reuses a buffer, so all samples "
@@ -121,26 +174,60 @@ def _read_leaf(
     progress.advance(len(samples))
     for start in range(_BLOCK, len(rows), _BLOCK):
         block = rows[start : start + _BLOCK]
-        samples += _fetch(name, data, block)
+        samples += fetch(name, data, block)
         progress.advance(len(block))
-    if watch:
-        watch.check()
+    if hasattr(type(data), "__getitems__"):
+        _require_no_batch_effect(name, data, rows, samples)
     return samples
 
 
-def _fetch(name: str, data: Any, rows: list[int]) -> list[Any]:
+def by_position(name: str, data: Any) -> Any:
+    """`series[i]` looks a label up, which after a sort or a split is some other row."""
+    if not is_pandas(data):
+        return data
+    if data.ndim != 1:
+        raise TypeError(
+            f"{name} is a DataFrame, which is indexed by column. Pass frame.to_numpy(), or a dict "
+            "of its columns: dict(frame)."
+        )
+    return data.to_numpy()
+
+
+def _require_no_batch_effect(name: str, data: Any, rows: list[int], samples: list[Any]) -> None:
+    for at in spread(len(rows), _READ_AGAIN):
+        together = fingerprint([samples[at]])
+        alone = fingerprint(fetch(name, data, [rows[at]]))
+        # If it is random instead, that is for `freeze` to allow.
+        if alone != together and alone == fingerprint(fetch(name, data, [rows[at]])):
+            raise ValueError(
+                f"__getitems__ of {name} gives another sample {rows[at]} alone than among others, "
+                "as it would if it padded or normalized each batch. Packing would keep the effect "
+                "of other batches than yours. Do that part in Loader(batch_transform=...)."
+            )
+
+
+def fetch(name: str, data: Any, rows: list[int]) -> list[Any]:
     """Read as a `DataLoader` does."""
     if rows and (several := getattr(type(data), "__getitems__", None)):
         samples = several(data, rows)
-        if not isinstance(samples, list) or len(samples) != len(rows):
+        if not isinstance(samples, list | tuple) or len(samples) != len(rows):
             raise TypeError(f"__getitems__ of {name} must return a list with a sample an index.")
-        return samples
+        return list(samples)
     samples = []
     try:
         for row in rows:
             samples.append(data[row])
     except Exception as error:
+        kind = type(data).__name__
+        if isinstance(error, KeyError) and error.args == (row,):
+            raise KeyError(
+                f"{kind} has no sample at position {row}. fastbatch reads positions 0 to len - 1. "
+                "If it goes by other keys, as from a sampler, pass Subset(dataset, keys)."
+            ) from error
         if hasattr(error, "add_note"):  # Python 3.11
-            error.add_note(f"fastbatch was reading sample {row} of {type(data).__name__}.")
+            error.add_note(
+                f"fastbatch was reading sample {row} of {kind}, by its position. If that goes by "
+                "other keys, as from a sampler, pass Subset(dataset, keys)."
+            )
         raise
     return samples

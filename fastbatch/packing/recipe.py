@@ -4,7 +4,7 @@ Its tree is plain, JSON-able data. A node is a dict with a `kind`:
 
 - `column`: the kernel's output number `column`.
 - `objects`: the samples' items of the list `values`; copied if `mutable`, and a tuple if `tuple`.
-- `list`: a list of `items`, or the namedtuple `type` of them.
+- `list`: a list of `items`, or the namedtuple or the subclass of list `type` of them.
 - `dict`: `items` under `keys`, in a mapping like `like`; `orders` has each sample's key order.
 - `counts`, `starts`: the samples' rows on `level`, as a list; their running sum, as a tensor.
 - `shifts`: the samples' starts on `levels`, as a tensor `[B, *shape]` of `dtype`.
@@ -19,6 +19,7 @@ Its tree is plain, JSON-able data. A node is a dict with a `kind`:
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -100,7 +101,16 @@ def _list(node: Node, context: Context) -> Assemble:
     if node.get("type") is None:
         return items
     make = context.objects[node["type"]]
+    if isinstance(make, list) or issubclass(make, list):
+        return lambda outputs, plan: list_like(make, items(outputs, plan))
     return lambda outputs, plan: make(*items(outputs, plan))
+
+
+def list_like(like: Any, items: list[Any]) -> list[Any]:
+    """Put `items` in a copy of `like`, which is of a subclass of list, or in one of that class."""
+    made = list.__new__(like) if isinstance(like, type) else copy.copy(like)
+    list.__setitem__(made, slice(None), items)
+    return made
 
 
 def _sequences(node: Node, context: Context) -> Assemble:

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import is_array
+from ..arguments import as_indices, is_array
+from ..kernels import cpu
+from ..kernels.cpu import HOST
 from ..kernels.table import Column
-from .builder import Builder
-from .objects import MAX_DEPTH, deeper
-from .recipe import Node
+from . import stock
+from .builder import Builder, Options
+from .objects import MAX_DEPTH, deeper, spread
+from .recipe import Node, assembler
 from .tensors import from_array, from_numbers, key_orders, require_same, stack
+
+_COMPARED = 4  # samples
 
 
 def is_graph(value: Any) -> bool:
@@ -28,7 +33,26 @@ def add_samples(
 ) -> Node:
     """Add one or more samples of one structure."""
     pyg = builder.options.stand_in or _holds_graph(samples[0], set())
-    return _Walk(builder, pyg).add(name, samples, depth, in_tuple)
+    try:
+        node = _Walk(builder, pyg).add(name, samples, depth, in_tuple)
+    except (TypeError, ValueError) as error:
+        if rules := stock.own_rules():
+            error.args = (f"{error}{rules}",)
+        raise
+    if not is_graph(samples[0]):
+        _compare_with_stock(name, samples, builder.options, pyg)
+    return node
+
+
+def _compare_with_stock(name: str, samples: Sequence[Any], options: Options, pyg: bool) -> None:
+    """Pack a few samples once more, on the host, so that this needs no device and no kernel."""
+    few = [samples[at] for at in spread(len(samples), _COMPARED)]
+    builder = Builder(options)
+    builder.expect(name, len(few))
+    table, recipe = builder.finish(_Walk(builder, pyg).add(name, few, 0, False), HOST, copy=False)
+    assemble, collator = assembler(recipe, HOST), cpu.Collator(table)
+    with HOST:  # whatever the default device is
+        stock.compare(name, few, lambda rows: assemble(*collator.collate(as_indices(rows))), pyg)
 
 
 def _holds_graph(value: Any, seen: set[int], depth: int = 0) -> bool:
@@ -63,7 +87,7 @@ class _Walk:
         self._builder, self._pyg = builder, pyg
 
     def add(self, name: str, values: Sequence[Any], depth: int, in_tuple: bool) -> Node:
-        builder, first, kind = self._builder, values[0], _kind(values[0])
+        builder, kind = self._builder, _kind(values[0])
         if len(set(map(type, values))) > 1:
             require_same(name, values, _kind)
         if kind == "a graph":
@@ -74,9 +98,7 @@ class _Walk:
             tensors = [v if isinstance(v, Tensor) else from_array(name, v) for v in values]
             return builder.column(Column(name, stack(builder, name, tensors)))
         if kind == "a number":
-            wide = torch.float32 if self._pyg else torch.float64
-            dtype = wide if isinstance(first, float) else None
-            return builder.column(Column(name, from_numbers(name, values, dtype)))
+            return builder.column(Column(name, from_numbers(name, values, self._dtype(values))))
         if kind == "a string":
             return builder.objects(name, values, as_tuple=in_tuple)
         if kind == "a mapping":
@@ -87,6 +109,19 @@ class _Walk:
             f"{name} is {kind} in sample 0, which cannot be collated. Samples may hold tensors, "
             "arrays, numbers, strings and graphs, in tuples, lists and dicts."
         )
+
+    def _dtype(self, values: Sequence[Any]) -> torch.dtype | None:
+        """That of the stock batches, if it is the same whichever number comes first."""
+
+        def of(value: Any) -> torch.dtype | None:
+            if isinstance(value, float):
+                return torch.float32 if self._pyg else torch.float64
+            if isinstance(value, int):
+                return torch.bool if isinstance(value, bool) else torch.int64
+            return getattr(torch, value.dtype.name, None)
+
+        dtypes = set(map(of, dict(zip(map(type, values), values, strict=True)).values()))
+        return dtypes.pop() if len(dtypes) == 1 else None
 
     def _mappings(self, name: str, values: Sequence[Any], depth: int) -> Node:
         orders = key_orders(name, values)
@@ -102,4 +137,4 @@ class _Walk:
             self.add(f"{name}[{i}]", [value[i] for value in values], depth, True)
             for i in range(len(values[0]))
         ]
-        return self._builder.sequence(items, values[0])
+        return self._builder.sequence(items, values[0], subclass=not self._pyg)

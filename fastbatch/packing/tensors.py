@@ -40,7 +40,9 @@ def plain(name: str, tensor: Tensor) -> Tensor:
 def from_array(name: str, array: Any) -> Tensor:
     """Return a NumPy array as a tensor, on the same memory where torch can address it."""
     if hasattr(array, "mask"):
-        raise TypeError(f"{name} is a masked array. Pass array.filled(value).")
+        if array.mask.any():
+            raise TypeError(f"{name} has masked values. Pass array.filled(value).")
+        array = array.data
     odd_strides = any(step < 0 or step % max(array.itemsize, 1) for step in array.strides)
     if odd_strides or not array.dtype.isnative or not array.flags.aligned:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -55,8 +57,9 @@ def from_array(name: str, array: Any) -> Tensor:
 
 
 def from_numbers(name: str, values: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
-    """Return Python or NumPy numbers of one type as a tensor `[N]`."""
-    require_same(name, values, type, lambda kind: kind.__name__, "Convert them to one type.")
+    """Return Python or NumPy numbers as a tensor `[N]`. They must have one type, or one `dtype`."""
+    if dtype is None:
+        require_same(name, values, type, lambda kind: kind.__name__, "Convert them to one type.")
     try:
         return torch.tensor(values, dtype=dtype, device=HOST)
     except (ValueError, RuntimeError, OverflowError, TypeError) as error:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.utils.data import Subset
+
 _DETERMINISTIC = {
     "torch_geometric.transforms.": """
         AddRandomWalkPE AddRemainingSelfLoops AddSelfLoops Cartesian Center Constant Delaunay
@@ -22,6 +24,11 @@ _DETERMINISTIC = {
         ToTensor Compose
     """,
 }
+ADVICE = (
+    "Otherwise keep the stock DataLoader, or take the random part out of the dataset and apply it "
+    "to each sample of a batch: Loader(batch_transform=lambda x: torch.stack([t(s) for s in x])), "
+    "or for graphs lambda b: Batch.from_data_list([t(g) for g in b.to_data_list()])."
+)
 _ATTRIBUTES = "transform", "target_transform", "transforms"
 
 
@@ -42,6 +49,8 @@ def unknown(transform: Any) -> Any | None:
 
 def unknown_of(dataset: Any) -> Any | None:
     """Return the first of the dataset's transforms that is not known to be deterministic."""
+    while isinstance(dataset, Subset):  # one that goes by keys
+        dataset = dataset.dataset
     for name in _ATTRIBUTES:
         # Not getattr: InMemoryDataset would answer with a field of that name.
         transform = getattr(dataset, "__dict__", {}).get(name)
@@ -58,6 +67,5 @@ def require_deterministic(name: str, dataset: Any) -> None:
     if (odd := unknown_of(dataset)) is not None:
         raise ValueError(
             f"{name} has the transform {describe(odd)}, which may give another result each time, "
-            "but packing would run it only once. Pass freeze=True if you mean that. Otherwise "
-            "remove it, and pass Loader(batch_transform=...) to run it on each batch."
+            f"but packing would run it only once. Pass freeze=True if you mean that. {ADVICE}"
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import is_array
+from ..arguments import Requested, is_array, is_pandas, unlabelled
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Kind
 from .builder import Builder
@@ -47,6 +47,9 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __getitems__(self, indices: list[int]) -> Requested:
+        return Requested(self, indices)
+
 
 class Convert:
     """A column that is stored small, and gathered as `(row.to(dtype) - mean) / std`.
@@ -73,6 +76,9 @@ class Convert:
     def __len__(self) -> int:
         return len(self.column)
 
+    def __getitems__(self, indices: list[int]) -> Requested:
+        return Requested(self, indices)
+
 
 def add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None) -> Node:
     chosen = ragged.rows if rows is None else [ragged.rows[i] for i in rows.tolist()]
@@ -95,6 +101,7 @@ def add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None)
 
 
 def _as_sequence(name: str, row: Any) -> Tensor:
+    row = unlabelled(row)
     if isinstance(row, Tensor) or is_array(row):
         return row if isinstance(row, Tensor) else from_array(name, row)
     try:
@@ -133,7 +140,9 @@ def check_conversion(name: str, source: torch.dtype, target: torch.dtype) -> Non
 def _moment(name: str, value: Any, dtype: torch.dtype, row: torch.Size) -> Tensor:
     """One number for each value of a row."""
     try:
-        given = torch.as_tensor(value, dtype=dtype, device=HOST).detach()
+        given = torch.as_tensor(
+            value.tolist() if is_pandas(value) else value, dtype=dtype, device=HOST
+        ).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be numbers: {error}") from None
     if not given.isfinite().all():

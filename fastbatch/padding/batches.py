@@ -16,10 +16,11 @@ from ..packing.recipe import (
     Node,
     Sequences,
     compile_node,
+    list_like,
     mapping_like,
 )
 from ..packing.samples import is_graph
-from .layout import Layout
+from .layout import Layout, Room
 
 
 class Padded(NamedTuple):
@@ -29,33 +30,39 @@ class Padded(NamedTuple):
     mask: Tensor  # bool [slots]: which rows are samples
 
 
-def assembler(
-    tree: Node, layout: Layout, context: Context, origin: Any, capacities: Any, shapes: Any
-) -> Assemble:
-    """Return the function from a padded table's outputs to its batch."""
+class Padding(NamedTuple):
+    """All that a padded batch is assembled by."""
 
-    def padded(node: Node) -> Node:
+    layout: Layout
+    context: Context
+    origin: Any
+    capacities: dict[Room, int]
+    shapes: list[tuple[int, ...]]
+
+    def assembler(self, tree: Node) -> Assemble:
+        """Return the function from a padded table's outputs to its batch."""
+        data, mask = compile_node(self.node(tree), self.context), self.layout.mask
+        if mask is None:
+            return data
+        return lambda outputs, plan: Padded(data(outputs, plan), outputs[mask])
+
+    def node(self, node: Node) -> Node:
+        """The node of a value with its padding."""
         kind = node.get("kind")
         if kind == "index":  # its sizes and order would be those of the first batch for ever
-            return padded(node["value"])
+            return self.node(node["value"])
         if kind == "objects":
-            return {"kind": "call", "function": padded_objects(node, context)}
+            return {"kind": "call", "function": padded_objects(node, self.context)}
         if kind == "graph":
             from ..pyg.padded import assembler
 
-            function = assembler(node, layout, capacities, shapes, context, origin, padded)
-            return {"kind": "call", "function": function}
+            return {"kind": "call", "function": assembler(node, self)}
         lists = {
-            name: list(map(padded, node[name]))
+            name: list(map(self.node, node[name]))
             for name, role in roles_of(node).items()
             if role is Role.NODES
         }
         return {**node, **lists, "orders": None}
-
-    data, mask = compile_node(padded(tree), context), layout.mask
-    return (
-        data if mask is None else lambda outputs, plan: Padded(data(outputs, plan), outputs[mask])
-    )
 
 
 def padded_objects(node: Node, context: Context) -> Assemble:
@@ -113,4 +120,6 @@ def _cut(value: Any, count: int) -> Any:
     if value and isinstance(value[0], str | bytes):
         return value[:count]
     parts = [_cut(item, count) for item in value]
+    if isinstance(value, list):
+        return list_like(value, parts)
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

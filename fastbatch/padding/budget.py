@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..arguments import integer
+from ..arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
 from ..packing.cutting import Packed
 from ..packing.nodes import fields_of, graphs_in
 from ..packing.recipe import Node
+from . import geometry
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"
 
@@ -25,7 +26,7 @@ class Measure(NamedTuple):
     graph: int  # a sample may hold several
     type: Any  # None unless it is `HeteroData`
     level: int
-    reserve: int  # rows that padding must keep: a dummy node, for dummy edges to point to
+    reserve: int  # rows that padding must keep: dummy nodes, for dummy edges to point to
 
 
 class Limit(NamedTuple):
@@ -35,6 +36,7 @@ class Limit(NamedTuple):
     given: int
     most: int  # what is left for real samples
     name: str  # of the argument, as in "max_nodes['atom']"
+    rows: int  # of a padded batch: as given, as a rule
 
 
 def graph_parts(packed: Packed) -> Iterator[tuple[int, Any, dict[str, Node], Node]]:
@@ -45,15 +47,33 @@ def graph_parts(packed: Packed) -> Iterator[tuple[int, Any, dict[str, Node], Nod
             yield number, objects[part["key"]], fields_of(part, objects), part
 
 
+def edge_ends(packed: Packed) -> dict[tuple[int, Any], tuple[Any, Any]]:
+    """For each graph's type of edges between nodes that have coordinates: those nodes' types."""
+    columns, placed, edges = packed.table.columns, set(), []
+    for number, key, fields, _ in graph_parts(packed):
+        found = (fields.get(name, {}).get("column") for name in geometry.POSITIONS)
+        if "ptr" in fields and any(
+            i is not None and geometry.are_positions(columns[i]) for i in found
+        ):
+            placed.add((number, key))
+        if "edge_index" in fields:
+            edges.append((number, key, (key[0], key[-1]) if isinstance(key, tuple) else (key, key)))
+    return {(n, key): ends for n, key, ends in edges if all((n, end) in placed for end in ends)}
+
+
 def measures_of(packed: Packed) -> list[Measure]:
     columns, found = packed.table.columns, []
+    # An edge between coordinates needs two dummy nodes, or it would have no length.
+    sources = {(number, ends[0]) for (number, _), ends in edge_ends(packed).items()}
     for number, key, fields, _ in graph_parts(packed):
         for unit, name, kind in (("nodes", "ptr", Kind.PTR), ("edges", "edge_index", Kind.COPY)):
             node = fields.get(name, {})
             node = node.get("value", node)  # inside an EdgeIndex
             column = columns[node["column"]] if "column" in node else None
             if column is not None and column.kind == kind and column.level != DENSE:
-                found.append(Measure(unit, number, key, column.level, 1))
+                found.append(
+                    Measure(unit, number, key, column.level, 1 + ((number, key) in sources))
+                )
     # Edges need a dummy only if a field points to them, and not to nodes that are as many.
     pointed_to = {level for column in columns for level in column.shifts}
     pointed_to -= {m.level for m in found if m.unit == "nodes"}
@@ -83,11 +103,8 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
             groups = [([m for m in own if m.graph == graph], most, name) for graph in graphs]
         for group, value, label in groups:
             given = integer(label, value, 0, MAX_SAMPLES)
-            limits.append(
-                Limit(tuple(group), given, given - pad * sum(m.reserve for m in group), label)
-            )
-    for limit in limits:
-        _require_fit(limit, cost_of(packed.table, limit.measures))
+            left = given - pad * sum(m.reserve for m in group)
+            limits.append(_fitting(Limit(tuple(group), given, left, label, given), packed.table))
     return limits
 
 
@@ -101,11 +118,17 @@ def cost_of(table: Table, measures: tuple[Measure, ...]) -> Tensor:
     return torch.stack([counts_of(table, m.level) for m in measures]).sum(0)
 
 
-def _require_fit(limit: Limit, cost: Tensor) -> None:
-    largest, reserve = int(cost.max()) if len(cost) else 0, limit.given - limit.most
-    if len(cost) and largest > limit.most:
-        padding = f", and padding takes {reserve}" if reserve else ""
-        raise ValueError(
-            f"Graph {int(cost.argmax())} has {largest} {limit.measures[0].unit}{padding}, but "
-            f"{limit.name}={limit.given}. Raise it to {largest + reserve} or more."
-        )
+def _fitting(limit: Limit, table: Table) -> Limit:
+    """Raise unless each sample fits. If only a second dummy node does not, make room for it."""
+    cost, reserve = cost_of(table, limit.measures), limit.given - limit.most
+    if not len(cost) or (lacking := (largest := int(cost.max())) - limit.most) <= 0:
+        return limit
+    padding = f", and padding takes {reserve}" if reserve else ""
+    fault = (
+        f"Graph {int(cost.argmax())} has {largest} {limit.measures[0].unit}{padding}, but "
+        f"{limit.name}={limit.given}. Raise it to {largest + reserve} or more."
+    )
+    if not reserve or lacking > sum(m.reserve > 1 for m in limit.measures):
+        raise ValueError(fault)
+    warn(f"{fault} Until then, batches are padded to that many.")
+    return limit._replace(most=largest, rows=largest + reserve)

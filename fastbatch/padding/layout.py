@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .. import memory
+from ..arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Table
 from ..packing.cutting import Packed
 from ..packing.nodes import Role, referred, walk
 from ..packing.recipe import Node
-from .budget import Limit, Measure, cost_of, counts_of, graph_parts, measures_of
+from . import geometry
+from .budget import Limit, Measure, cost_of, counts_of, edge_ends, graph_parts, measures_of
 
+Pad: TypeAlias = "bool | Mapping[str, str]"
 MASKS = ("node_mask", "edge_mask", "graph_mask")  # in the order in which a part has them
-_NODE_KEYS = {"x", "feat", "pos", "batch", "n_id"}  # PyG's, besides those with "node" in them
+# A key says what its field has a row for, if it is one of these or has one of the parts.
+_NODE_KEYS = {"x", "feat", "batch", "ptr", "n_id", "z", "norm", "normal", *geometry.POSITIONS}
+_KEY_PARTS = {"edge": "edges", "bond": "edges", "node": "nodes", "atom": "nodes", "force": "nodes"}
 
 
 class Room(NamedTuple):
@@ -26,6 +32,15 @@ class Room(NamedTuple):
     level: int
     measure: Measure | None = None
     stacked: bool = False  # then it is the rows of one sample
+    field: tuple[int, Any, str] | None = None  # a graph, a type and a key whose rows are in doubt
+
+
+class _Doubt(NamedTuple):
+    """What a field may have a row for: the rooms, or None for "graphs". The first is the guess."""
+
+    name: str
+    key: str
+    rooms: dict[str, Room | None]
 
 
 class Layout:
@@ -36,37 +51,59 @@ class Layout:
         self._planned = packed.planned
         if any(node.get("kind") == "sparse" for node in walk(tree)):
             raise TypeError("A sparse tensor cannot be padded. Name it in exclude_keys.")
-        self._limits, self._measures = packed.recipe.limits, measures_of(packed)
+        self._limits, self._ends = packed.recipe.limits, edge_ends(packed)
+        self._measures: dict[tuple[int, Any], list[Measure]] = {}
+        for measure in measures_of(packed):
+            self._measures.setdefault((measure.graph, measure.type), []).append(measure)
+        self._shifting = {level for column in table.columns for level in column.shifts}
         self.columns = list(table.columns)
         self.rooms: list[Room | None] = [self._own_room(column) for column in table.columns]
         self.masks: dict[int, dict[str, int]] = {}  # by the id of a part: each one's column
+        self._doubts: dict[Room, _Doubt] = {}
+        self._units: dict[str, set[str]] = {}  # what each key may have a row for
+        # For a column: from its rows and all capacities to what its padding holds, if not zeros.
+        self._fillers: dict[int, Callable[[int, Mapping[Room, int]], Tensor]] = {}
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
         self.dummy = int(bool(self.masks))  # the slots that no sample may take
         self.mask = None if tree["kind"] == "graph" else self._add_mask("mask", None)
 
     def capacities(
-        self, batch_size: int, limits: Sequence[Limit], repeats: bool
+        self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad = True
     ) -> dict[Room, int]:
         """Return rooms that hold any batch within the limits. `repeats`: even of one sample."""
-        given = {limit.measures[0]: limit.given for limit in limits if len(limit.measures) == 1}
+        given = {limit.measures[0]: limit.rows for limit in limits if len(limit.measures) == 1}
         costs = [(cost_of(self._table, limit.measures), limit.most) for limit in limits]
-        found = {}
-        for room in dict.fromkeys(room for room in self.rooms if room is not None):
+        found, slots = {}, batch_size + self.dummy
+        for room in dict.fromkeys(room for room in self.rooms if room and not room.field):
             counts = counts_of(self._table, room.level)
-            largest = int(counts.max()) if len(counts) else 0
+            largest, reserve = int(counts.max()) if len(counts) else 0, self._reserve(room)
             if room.measure in given:
                 found[room] = given[room.measure]
             elif room.stacked:
                 found[room] = largest
-            elif largest and bool((counts == largest).all()) and not (room.measure and limits):
-                found[room] = largest * (batch_size + self.dummy)  # so that it views as [slots, -1]
+            elif largest >= max(reserve, 1) and _is_even(counts) and not (room.measure and limits):
+                found[room] = largest * slots  # so that it views as [slots, -1]
             else:
                 bounds = [(torch.ones_like(counts), batch_size), *costs]
-                found[room] = self._reserve(room) + min(
-                    _most(counts, *each, repeats) for each in bounds
-                )
-        return found
+                found[room] = reserve + min(_most(counts, *each, repeats) for each in bounds)
+        return found | self._settled(found, slots, pad if isinstance(pad, Mapping) else {})
+
+    def adopted(self, capacities: dict[Room, int]) -> dict[Room, int]:
+        """Return the same for our rooms, if an older release has chosen them for its own."""
+        rooms = dict.fromkeys(room for room in self.rooms if room is not None)
+        if rooms.keys() == capacities.keys():
+            return capacities
+        old = {(r.level, r.measure and r.measure[:3], r.stacked): r for r in capacities}
+
+        def capacity(room: Room) -> int:
+            if room.field:  # it went with the nodes, or else with the edges
+                choices = self._doubts[room].rooms
+                return capacity(choices.get("nodes") or choices["edges"] or room)
+            then = old[room.level, room.measure and room.measure[:3], room.stacked]
+            return capacities[then] + self._reserve(room) - self._reserve(then)
+
+        return {room: capacity(room) for room in rooms}
 
     def measured(self, tensors: Sequence[Tensor]) -> tuple[int, dict[Room, int]]:
         """Return the slots and the capacities that a padded batch's tensors seem to have."""
@@ -93,11 +130,35 @@ class Layout:
         for limit in self._limits:
             self._require_no_wrap(limit, slots, most[limit["level"]])
         pairs = zip(self.columns, self.rooms, strict=True)
-        columns = [
-            c if room is None else c._replace(capacity=capacities[room]) for c, room in pairs
-        ]
+        columns = [c if r is None else c._replace(capacity=capacities[r]) for c, r in pairs]
         fitting = (*most, slots - self.dummy) if self._planned else ()
-        return self._table._replace(columns=tuple(columns), slots=slots, most=fitting)
+        table = self._table._replace(columns=tuple(columns), slots=slots, most=fitting)
+        _require_allocatable(table, slots - self.dummy)
+        for i, filler in self._fillers.items():
+            columns[i] = columns[i]._replace(filler=filler(columns[i].capacity or 0, capacities))
+        return table._replace(columns=tuple(columns))
+
+    def _settled(
+        self, found: dict[Room, int], slots: int, told: Mapping[str, str]
+    ) -> dict[Room, int]:
+        """The capacities of the fields in doubt: as `told`, or else guessed, with a warning."""
+        for key, unit in told.items():
+            if unit not in self._units.get(key, ()):
+                units = " or ".join(map(repr, sorted(self._units.get(key, ()))))
+                fact = f"its counts fit only {units}" if units else "no field has that key"
+                raise ValueError(f"pad says that {key!r} has rows for {unit!r}, but {fact}.")
+        settled = {}
+        for room, (name, field, rooms) in self._doubts.items():
+            each = int(self._table.offsets[1, room.level])
+            sizes = {unit: each * slots if r is None else found[r] for unit, r in rooms.items()}
+            guess = next(iter(sizes))
+            settled[room] = sizes.get(told.get(field, guess), sizes[guess])
+            if field not in told and len(set(sizes.values())) > 1:
+                warn(
+                    f"By its counts, {name} may have rows for {' or '.join(sizes)}, and is padded "
+                    f"as for {guess}. Say which by pad={{{field!r}: {guess!r}}}."
+                )
+        return settled
 
     def _own_room(self, column: Column) -> Room | None:
         """Outside a graph: `cu_seqlens` ends with the real total."""
@@ -107,40 +168,72 @@ class Layout:
     def _reserve(self, room: Room) -> int:
         if room.measure is not None:
             return room.measure.reserve
-        return int(any(room.level in column.shifts for column in self.columns))
+        return int(room.level in self._shifting and not room.field)
 
     def _add_part(self, number: int, key: Any, fields: dict[str, Node], part: Node) -> None:
         if taken := [name for name in MASKS if name in fields]:
             raise ValueError(f"Padding adds {taken[0]}, which these graphs have. Rename theirs.")
-        own = [m for m in self._measures if (m.graph, m.type) == (number, key)]
+        own = {m.unit: Room(m.level, m) for m in self._measures.get((number, key), ())}
         for name, node in fields.items():
             for i in referred(node, Role.COLUMN):
                 column = self.columns[i]
                 follows = not column.has_data and name not in ("batch", "ptr")
-                measure = self._measure(column, name.rpartition("_")[0] if follows else name, own)
-                if measure is not None or column.level != DENSE:
-                    level = column.level if measure is None else measure.level
-                    self.columns[i], self.rooms[i] = (
-                        column._replace(level=level),
-                        Room(level, measure),
-                    )
-        rooms: dict[str, Room | None] = {f"{m.unit[:-1]}_mask": Room(m.level, m) for m in own}
+                field = number, key, name.rpartition("_")[0] if follows else name
+                if (room := self._room(column, field, own)) is not None:
+                    self.columns[i], self.rooms[i] = column._replace(level=room.level), room
+                    self._add_filler(i, field, room)
+        rooms: dict[str, Room | None] = {f"{unit[:-1]}_mask": room for unit, room in own.items()}
         rooms |= {"graph_mask": None} if key is None else {}
         self.masks[id(part)] = {name: self._add_mask(name, room) for name, room in rooms.items()}
 
-    def _measure(self, column: Column, key: str, own: list[Measure]) -> Measure | None:
+    def _room(
+        self, column: Column, field: tuple[int, Any, str], own: dict[str, Room]
+    ) -> Room | None:
         """What a column has a row for. Where the counts fit several things, its key tells."""
-        named = (
-            "edges" if "edge" in key else "nodes" if key in _NODE_KEYS or "node" in key else None
-        )
+        key, offsets, units = field[2], self._table.offsets, self._units.setdefault(field[2], set())
+        named = next((unit for part, unit in _KEY_PARTS.items() if part in key), None)
+        named = named or ("nodes" if key in _NODE_KEYS else None)
         if column.level == DENSE:
-            offsets = self._table.offsets
-            fitting = [
-                m for m in own if m.unit == named and bool((offsets[:, m.level].diff() == 1).all())
-            ]
-        else:
-            fitting = [m for m in own if m.level == column.level]
-        return next((m for m in fitting if m.unit == named), fitting[0] if fitting else None)
+            fits = named in own and bool((offsets[:, own[named].level].diff() == 1).all())
+            units.add(named if named and fits else "graphs")
+            return own[named] if named and fits else None
+        rooms: dict[str, Room | None] = {u: r for u, r in own.items() if r.level == column.level}
+        if named in rooms:
+            rooms = {named: rooms[named]}
+        elif _is_even(offsets[:, column.level].diff()):
+            rooms["graphs"] = None
+        units.update(rooms)
+        if len(rooms) < 2:
+            return next(iter(rooms.values()), None) or Room(column.level)
+        room = Room(column.level, field=field)
+        if column.has_data or room not in self._doubts:  # `follow_batch` goes with its field
+            targets = key == "y" and column.data.dim() == 1 and column.data.is_floating_point()
+            guess = "graphs" if targets else "edges" if "weight" in key else "nodes"
+            ordered = sorted(rooms.items(), key=lambda item: item[0] != guess)
+            self._doubts[room] = _Doubt(column.name, key, dict(ordered))
+        return room
+
+    def _add_filler(self, i: int, field: tuple[int, Any, str], room: Room) -> None:
+        column, key, measure = self.columns[i], field[2], room.measure
+        ends = [
+            Room(m.level, m)
+            for kind in self._ends.get(field[:2], ())
+            for m in self._measures[field[0], kind]
+            if m.unit == "nodes"
+        ]
+        levels = [end.level for end in ends]
+        if measure is not None and measure.unit == "nodes":
+            if key in geometry.POSITIONS and geometry.are_positions(column):
+                self._fillers[i] = lambda rows, _: geometry.positions(column, rows)
+        elif "edge" in key and column.data.shape[:-1] == (2,) and column.dim and column.shifts:
+            if list(column.shifts * 2)[:2] == levels and not column.data.is_floating_point():
+                sources, targets = ends
+                self._fillers[i] = lambda rows, sizes: geometry.edges(
+                    column, rows, sizes[sources], sizes[targets]
+                )
+        elif measure is not None and column.data.is_floating_point() and not column.shifts:
+            lengths = ends or any(part in key for part in geometry.LENGTHS)
+            self._fillers |= {i: lambda rows, _: geometry.ones(column, rows)} if lengths else {}
 
     def _add_mask(self, name: str, room: Room | None) -> int:
         nothing = torch.empty(0, dtype=torch.bool, device=self._table.device)
@@ -163,6 +256,22 @@ class Layout:
                 f"{high if high > info.max else low}, but {limit['dtype']} holds {info.min} to "
                 f"{info.max}. Store it as int64, or use a smaller budget."
             )
+
+
+def _is_even(counts: Tensor) -> bool:
+    return bool((counts == counts[:1]).all())
+
+
+def _require_allocatable(table: Table, batch_size: int) -> None:
+    shapes = (([size for size, _ in table.shape(c)], c.dtype.itemsize) for c in table.columns)
+    needed = sum(math.prod(shape) * size for shape, size in shapes) + 8 * math.prod(
+        table.plan_shape
+    )
+    if not memory.could_hold(table.device, needed):
+        raise ValueError(
+            f"With batch_size={batch_size:,}, a padded batch would take {needed:,} bytes. Pass a "
+            "smaller batch_size or budget: padding fills all of it."
+        )
 
 
 def _most(counts: Tensor, costs: Tensor, budget: int, repeats: bool) -> int:

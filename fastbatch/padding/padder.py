@@ -62,9 +62,8 @@ class Padder:
             (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
         ]
         shapes = [shape for _, _, shape in self.outputs]
-        self._assemble = batches.assembler(
-            recipe.tree, layout, context, owner.origin, capacities, shapes
-        )
+        padding = batches.Padding(layout, context, owner.origin, capacities, shapes)
+        self._assemble = padding.assembler(recipe.tree)
         self.plan = "The plan", torch.int64, table.plan_shape
 
     def collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
@@ -113,7 +112,7 @@ class Padders:
         return Layout(self.packed)
 
     def of(self, slots: int, capacities: dict[Room, int]) -> Padder:
-        key = slots, *capacities.items()
+        key = slots, frozenset(capacities.items())
         if key not in self._known:
             with torch.inference_mode(False):
                 self._known[key] = Padder(self, slots, capacities)
@@ -150,8 +149,9 @@ class Padders:
 
     def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
         layout = self.layout
-        count, plans = len(layout.columns), len(self.origin.graphs)
-        if len(tensors) != count + plans:
+        count, graphs = len(layout.columns), len(self.origin.graphs)
+        plans = len(tensors) - count
+        if not bool(graphs) <= plans <= graphs:
             raise TypeError(
                 "out lacks a mask, or has one too many, for a padded batch of this store."
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -28,12 +27,12 @@ class Contents:
         self.graphs: list[Any] = []  # their top storages
         self.lists: list[tuple[Node, Any, Any]] = []  # of Python objects: in a container, at a key
 
-    def read(self, tree: Node, batch: Any) -> Contents:
+    def read(self, tree: Node, batch: Any, name: str = "out") -> Contents:
         if isinstance(batch, Padded):
             self._find(tree, [batch.data], 0, "out.data")
             self.masks.append(batch.mask)
         else:
-            self._find(tree, [batch], 0, "out")
+            self._find(tree, [batch], 0, name)
         return self
 
     def tensors(self, count: int) -> list[Any]:
@@ -83,7 +82,9 @@ class Contents:
             self._find(part["values"], [mapping], 0, name if key is None else f"{name}[{key!r}]")
             self.masks += [mapping[mask] for mask in MASKS if mask in mapping]
         self.graphs.append(stores[None])
-        self.plans.append(stores[None].__dict__["_plan"])
+        plan = stores[None].__dict__["_plan"]
+        if not any(plan is other for other in self.plans):  # a new batch's graphs share one
+            self.plans.append(plan)
 
 
 def _unlike(name: str, wanted: str) -> Exception:
@@ -127,10 +128,3 @@ def check(
         raise ValueError(
             "out overlaps itself, the indices or the store's data. Pass a batch of its own."
         )
-
-
-def mark_static(tensors: Sequence[Tensor]) -> None:
-    """Tell `torch.compile` that these keep their addresses, or its CUDA graphs would copy them."""
-    if (dynamo := sys.modules.get("torch._dynamo")) is not None:  # else nothing is compiled
-        for tensor in tensors:
-            dynamo.mark_static_address(tensor, guard=False)

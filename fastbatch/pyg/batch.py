@@ -8,6 +8,7 @@ the parts, if these differ. `slices` and `increments` take the batch apart again
 
 from __future__ import annotations
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -70,7 +71,7 @@ class _LazyGlobal(LazyStorage, GlobalStorage):
 
 
 def assembler(node: Node, context: Context) -> Assemble:
-    slices, increments = (compile_node(node[name], context) for name in ("slices", "increments"))
+    slices, increments = slicer(node, context), compile_node(node["increments"], context)
     cls, keys = context.objects[node["type"]], [context.objects[p["key"]] for p in node["parts"]]
     top, *typed = (_state(part, context) for part in node["parts"])
     orders = None if node["orders"] is None else context.objects[node["orders"]]
@@ -87,6 +88,14 @@ def assembler(node: Node, context: Context) -> Assemble:
         return make(state, others)
 
     return assemble
+
+
+def slicer(node: Node, context: Context) -> Assemble:
+    """Makes `_slice_dict`. PyG's has no entry for a type with no tensor, but then asks for one."""
+    slices, objects = compile_node(node["slices"], context), context.objects
+    if {objects[part["key"]] for part in node["parts"][1:]} <= set(objects[node["slices"]["keys"]]):
+        return slices
+    return lambda outputs, plan: collections.defaultdict(dict, slices(outputs, plan))
 
 
 def _state(part: Node, context: Context) -> Assemble:
@@ -160,7 +169,8 @@ def verify(
     if signature in _verified:
         return
     with torch.device("cpu"):  # whatever the default device is
-        real = Batch.from_data_list([first()], options.follow_batch, options.exclude_keys)
+        # Twice, since PyG fails on one sorted edge alone.
+        real = Batch.from_data_list([first()] * 2, options.follow_batch, options.exclude_keys)
     states: dict[Any, State] = {
         key: {"_mapping": dict.fromkeys(keys), **({"_num_nodes": []} if counted else {})}
         for key, keys, counted in parts

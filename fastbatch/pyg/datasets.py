@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,8 +45,25 @@ def rows_of(dataset: Any, rows: Tensor | None) -> Tensor | None:
     return chosen if rows is None else chosen[rows]
 
 
-def detached(dataset: Any) -> Any:
+def _require_whole(name: str, slices: Any) -> set[int]:
+    """PyG skips a graph that lacks a type, so that the later ones get each other's rows."""
+    if not isinstance(slices, Mapping | list):
+        return {len(slices)} if isinstance(slices, Tensor) else set()
+    items = slices.items() if isinstance(slices, Mapping) else enumerate(slices)
+    counts = {key: _require_whole(name, item) for key, item in items}
+    every = set().union(*counts.values())
+    if len(every) > 1:
+        key = next(key for key, own in counts.items() if min(every) in own)
+        raise ValueError(
+            f"{name} has {key!r} for only {min(every) - 1} of its {max(every) - 1} graphs, and "
+            "does not record which. Pack the list of graphs instead, or give each graph that type."
+        )
+    return every
+
+
+def detached(name: str, dataset: Any) -> Any:
     """A twin to read from: `dataset[i]` fills a cache, which would hide the user's later edits."""
+    _require_whole(name, dataset.slices)
     twin = copy.copy(dataset)
     twin._data_list = copy.copy(cache.graphs_of(dataset))
     return twin

@@ -17,7 +17,8 @@ from ..kernels import reference
 from ..kernels.table import Kind
 from ..packing.nodes import fields_of
 from ..packing.recipe import Assemble, Context, Node, compile_node
-from ..padding.layout import MASKS, Layout, Room
+from ..padding.batches import Padding
+from ..padding.layout import MASKS
 from ..padding.refill import Contents
 from . import batch
 
@@ -48,15 +49,22 @@ class _Padded(batch.LazyStorage):
     def _private(self, name: str) -> Any:
         origin = self._origin
         context = Context(origin.recipe.objects, origin.device)
-        return compile_node(origin.graphs[self._number][name], context)(
-            [], origin.plan(self._plan, padded=True)
+        node = origin.graphs[self._number]
+        make = (
+            batch.slicer(node, context) if name == "slices" else compile_node(node[name], context)
         )
+        return make([], origin.plan(self._plan, padded=True))
 
     def apply(self, func: Callable[[Any], Any], *args: str) -> Any:
         plan = None if args else func(self._plan)  # `clone` and `to` come through here
         if isinstance(plan, Tensor) and (plan.dtype, plan.shape) == (torch.int64, self._plan.shape):
             self._plan = plan
         return super().apply(func, *args)
+
+    def apply_(self, func: Callable[[Any], Any], *args: str) -> Any:
+        if not args:  # `record_stream` and `share_memory_` come through here
+            func(self._plan)
+        return super().apply_(func, *args)
 
     def __deepcopy__(self, memo: Any) -> Any:
         twin = super().__deepcopy__(memo)
@@ -84,21 +92,13 @@ def _stretch(node: Node, slices: Any, value: Any, origin: Any) -> None:
                 _stretch(item, slices[key], value[key], origin)
 
 
-def assembler(
-    node: Node,
-    layout: Layout,
-    capacities: dict[Room, int],
-    shapes: list[tuple[int, ...]],
-    context: Context,
-    origin: Any,
-    padded: Callable[[Node], Node],
-) -> Assemble:
-    """`padded` gives the node of a field's padded value."""
+def assembler(node: Node, padding: Padding) -> Assemble:
+    layout, context, origin, capacities, shapes = padding
     objects, number = context.objects, [id(graph) for graph in origin.graphs].index(id(node))
     parts = []
     for part in node["parts"]:
         masks = layout.masks[id(part)]
-        items = {key: padded(item) for key, item in fields_of(part, objects).items()}
+        items = {key: padding.node(item) for key, item in fields_of(part, objects).items()}
         items |= {name: {"kind": "column", "column": column} for name, column in masks.items()}
         if part["counted"]:
             room = layout.rooms[masks["node_mask"]] if "node_mask" in masks else None
@@ -154,7 +154,7 @@ def unpad(graph: Any) -> Any:
     plan = origin.plan(top._plan, padded=False)
     outputs: list[Any] = [None] * len(origin.columns)
     totals = plan.totals
-    for i, tensor in Contents(objects).read(node, graph).columns.items():
+    for i, tensor in Contents(objects).read(node, graph, "The batch for unpad").columns.items():
         kind, level, dim = origin.columns[i]
         if tensor.shape[dim : dim + 1] != top._shapes[i][dim : dim + 1]:
             raise ValueError(

@@ -183,7 +183,7 @@ def _require_room(device: torch.device, needed: int) -> None:
 def _require_same_batch(store: Store, data: Any, collater: Any) -> None:
     rows = torch.tensor([len(store) - 1, 0], device=HOST)
     with torch.inference_mode(False), HOST:
-        real = collater(read("The dataset", data, rows, freeze=True))
+        real = collater(read("The dataset", data, rows, Options(freeze=True)))
         if not compare.same(store.collate(rows), real, compare.same_bits):
             raise RuntimeError(
                 "This version of PyG makes another batch than fastbatch does. Upgrade fastbatch."

@@ -132,6 +132,14 @@ def sparse_field(builder: Builder, name: str, values: list[Any], dim: Any) -> Fi
         if value.requires_grad if native else value.requires_grad():
             raise ValueError(f"{name} of sample {i} requires grad. Pass it detached.")
         builder.found_on(name, value.device if native else value.device())
+    if isinstance(values[0], Tensor):
+        try:
+            sparse.cat([values[0].cpu()] * 2, dim)
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"{name} is a sparse tensor of shape {list(values[0].shape)}, which PyG cannot "
+                f"join along {dim}. Store it dense, or name it in exclude_keys."
+            ) from error
     dims = [dim] if isinstance(dim, int) else list(dim)
     counts = [[value.size(d) for value in values] for d in dims]
     levels = [builder.level(tensors.running_sum(each)) for each in counts]

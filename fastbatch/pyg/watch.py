@@ -178,5 +178,4 @@ def _in_pieces(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def _read_back(piece: list[Tensor]) -> int:
-    data = torch.cat(piece).cpu()
-    return int(native.digests(as_indices([data.data_ptr()]), as_indices([len(data)])))
+    return native.digest(torch.cat(piece).cpu())

@@ -68,9 +68,6 @@ class BudgetSampler(Sampler):
         self._budgets, self._draw = [limit.most for limit in limits], 0
         super().__init__(store, *arguments, **options)
 
-    def __len__(self) -> int:
-        return len(self._share_of(self._batches(self._most, self._length), 0))
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         check_state(state, self._course._asdict(), ("draw",))
         draw = integer("The state's draw", state["draw"], 0, _REDRAWS)
@@ -81,6 +78,9 @@ class BudgetSampler(Sampler):
     def _course(self) -> Course:
         course = super()._course
         return course._replace(order=f"{course.order}, under a budget")
+
+    def _count(self) -> int:
+        return len(self._share_of(self._batches(self._most, self._length), 0))
 
     def _state(self, back: int) -> State:
         return {**super()._state(back), "draw": self._draw}

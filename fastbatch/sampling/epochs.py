@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ..arguments import integer
-from .permutation import MAX_SEED
+from .permutation import MAX_SEED, branch
 
 STATE_FORMAT = 1
 State: TypeAlias = dict[str, Any]
@@ -20,6 +20,8 @@ class Pass(Protocol[P_co]):
 
 
 class Epochs(Generic[P]):
+    lap = 0  # how often the epoch has begun again. Each lap has a seed of its own.
+
     def __init__(self, seed: int, origin: P) -> None:
         self.seed, self._origin = seed, origin
         self.next = 0  # the epoch of the next pass
@@ -30,6 +32,24 @@ class Epochs(Generic[P]):
         self.next = integer("epoch", epoch, 0, MAX_SEED)
         if self._loaded is not None and self._loaded[0] != self.next:
             self._loaded = None
+        if self._loaded is None and self.lap:
+            self._set_lap(0)
+
+    def repeat(self) -> None:
+        """Make the next pass another lap of the latest one's epoch, in another order."""
+        self.next, self._loaded = self.latest()[0], None
+        self._set_lap(self.lap + 1)
+
+    def forget_position(self) -> None:
+        """For a dataset of another length, in which it would mean nothing."""
+        self._loaded = self._latest = None
+
+    def _set_lap(self, lap: int) -> None:
+        self.seed, self.lap = branch(self.seed, (lap - self.lap) << 32), lap
+
+    def seeds(self) -> State:
+        """The seed, as a state has it."""
+        return {"seed": self.seed, "lap": self.lap} if self.lap else {"seed": self.seed}
 
     @property
     def start(self) -> P:
@@ -53,6 +73,7 @@ class Epochs(Generic[P]):
         """Take on the state's seed and epoch, or raise and change nothing."""
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
+        self.lap = integer("The state's lap", state.get("lap", 0), 0, 2**31)
         self.seed, self._loaded, self._latest = seed, (epoch, position), None
         self.next = (epoch + finished) & MAX_SEED
 
@@ -66,7 +87,7 @@ class Course(NamedTuple):
 
     def save(self, epochs: Epochs[int], back: int = 0) -> State:
         epoch, position = epochs.latest(back)
-        place = {"seed": epochs.seed, "epoch": epoch, "position": position}
+        place = {**epochs.seeds(), "epoch": epoch, "position": position}
         return {"format": STATE_FORMAT, **self._asdict(), **place}
 
     def load(self, epochs: Epochs[int], state: Mapping[str, Any]) -> None:

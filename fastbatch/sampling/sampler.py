@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import Device, as_device, integer
+from ..arguments import Device, as_device, integer, warn_of_len
+from ..kernels import cuda
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
 from ..store import Store
@@ -45,6 +46,8 @@ class Sampler:
     >>> [indices.tolist() for indices in fastbatch.Sampler(5, 2, rank=1, world_size=2)]
     [[1, 3], [0]]
     """
+
+    _of_loader = False
 
     def __init__(
         self,
@@ -139,9 +142,24 @@ class Sampler:
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
-        return len(self._share(0))
+        if self._of_loader:
+            warn_of_len()
+        return self._count()
 
     def __iter__(self) -> Iterator[Tensor]:
+        return cuda.unbroken(self._pass(), self.device)
+
+    def _become(self, other: Sampler) -> None:
+        """Go on from the same epoch over another sampler's store, as the same object."""
+        if other._course != self._course:
+            self._epochs.forget_position()
+        kept = {name: value for name, value in vars(self).items() if name in ("_epochs", "_draw")}
+        self.__class__, self.__dict__ = type(other), vars(other) | kept
+
+    def _count(self) -> int:
+        return len(self._share(0))
+
+    def _pass(self) -> Iterator[Tensor]:
         chunker = Chunker(self._store, self.device)
         for share, run in self._runs():
             for indices in chunker.batches(run):

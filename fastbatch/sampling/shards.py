@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import integer
+from ..arguments import integer, warn_of_len
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
 from . import spans
@@ -124,6 +124,10 @@ class ShardSampler:
         self._epochs.set_epoch(epoch)
 
     def __len__(self) -> int:
+        warn_of_len()
+        return self._count()
+
+    def _count(self) -> int:
         if (share := self._share()) is None:
             raise TypeError("These shards' lengths are unknown. Pass lengths= to get a len().")
         return len(share)
@@ -196,7 +200,7 @@ class ShardSampler:
         return {
             "format": STATE_FORMAT,
             **self._identity(),
-            "seed": self.seed,
+            **self._epochs.seeds(),
             "epoch": epoch,
             **where,
         }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import is_array
+from ..arguments import is_array, unlabelled
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
 from ..packing.tensors import from_array
@@ -34,7 +34,7 @@ def first_tickets(weights: Any, n: int) -> Tensor:
 def _checked(weights: Any, n: int) -> Tensor:
     """Return a float64 copy on the host."""
     try:
-        if is_array(weights):
+        if is_array(weights := unlabelled(weights)):
             weights = from_array("weights", weights)
         elif not isinstance(weights, Tensor):
             weights = torch.tensor(weights, dtype=torch.float64, device=HOST)

@@ -192,4 +192,5 @@ def _describe(column: Column) -> tuple[Any, ...]:
         column.shifts,
         capacity,
         conversion,
+        (0, 0) if column.filler is None else (column.filler.data_ptr(), column.filler.nbytes),
     )

@@ -16,8 +16,8 @@ namespace {
 
 using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, i64>;
 using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
-using ColumnFields =
-    std::tuple<int, i64, i64, i64, i64, i64, int, std::vector<i64>, i64, ConversionFields>;
+using ColumnFields = std::tuple<int, i64, i64, i64, i64, i64, int, std::vector<i64>, i64,
+                                ConversionFields, std::pair<Address, i64>>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -75,8 +75,8 @@ Order order_of(const OrderFields& fields) {
 }
 
 Column column_of(const ColumnFields& fields) {
-  const auto& [kind, level, outer, row, stride, out_row, number, shifts, capacity, conversion] =
-      fields;
+  const auto& [kind, level, outer, row, stride, out_row, number, shifts, capacity, conversion,
+               filler] = fields;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
                 level,
@@ -88,7 +88,8 @@ Column column_of(const ColumnFields& fields) {
                 shifts,
                 capacity,
                 nullptr,
-                std::vector<double>((bytes + 7) / 8)};
+                std::vector<double>((bytes + 7) / 8),
+                std::vector<char>(at<char>(filler.first), at<char>(filler.first) + filler.second)};
   if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
     throw std::invalid_argument("No such conversion.");
   }

@@ -212,11 +212,16 @@ void collate(const Plan& plan, Part part, const Column& column, const char* sour
       char* to = out + piece * rows * row;
       if (column.shifts.empty()) {
         concatenate(plan, part, column, from, to);
-        continue;
+      } else {
+        dispatch(column.number, [&](auto zero) {
+          concatenate_shifted<decltype(zero)>(plan, part, column, piece, from, to);
+        });
       }
-      dispatch(column.number, [&](auto zero) {
-        concatenate_shifted<decltype(zero)>(plan, part, column, piece, from, to);
-      });
+      if (part.last && !column.filler.empty()) {
+        const char* filler = column.filler.data() + piece * rows * row;
+        const i64 real = plan.total(column.level) * row;
+        std::copy(filler + real, filler + rows * row, to + real);
+      }
     }
   }
 }

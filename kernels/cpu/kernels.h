@@ -158,6 +158,7 @@ struct Column {
   i64 capacity;                 // or -1
   Move convert;                 // or null
   std::vector<double> moments;  // the bytes of the means and then the deviations, or none
+  std::vector<char> filler;     // as large as the output, or none
 };
 
 // Null where `to` is no type to convert `from` to.

@@ -18,6 +18,14 @@ def digests(addresses: Tensor, sizes: Tensor) -> Tensor:
     return out
 
 
+def digest(tensor: Tensor) -> int:
+    """Return a checksum of a plain host tensor's values."""
+    data, words = tensor.contiguous(), array.array("q", [0, 0, 0])
+    words[0], words[1], at = data.data_ptr(), data.nbytes, words.buffer_info()[0]
+    native.digests(at, at + 8, 1, at + 16)
+    return words[2]
+
+
 def contents(containers: list[Any]) -> list[Any]:
     """Return what some dicts and lists hold now, for `same_contents`."""
     return native.contents(containers)

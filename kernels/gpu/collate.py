@@ -34,7 +34,9 @@ class Group:
     padded: bool  # whether it has a capacity
     word: tl.dtype
     out_word: tl.dtype  # another only if it is converted
-    moments: int  # the place of their address among the sources, or -1
+    normalized: bool
+    filled: bool  # whether its padding comes from a filler
+    extra: int  # the place among the sources of its moments or its filler, or else 0
     words: int  # in an item
     tile: int  # items for a program
     lanes: int  # shifts in a column
@@ -88,10 +90,10 @@ def _read(
     """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
     source, width, moments = column[0], column[3], column[4]
     values = tl.load(_words(source, items, G.word, G), valid[:, None], 0)
-    if G.out_word != G.word or G.moments >= 0:
+    if G.out_word != G.word or G.normalized:
         if G.out_word.is_floating():
             values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
-        if G.moments >= 0:
+        if G.normalized:
             lane = lane if G.dense else lane.to(tl.int64) % width
             mean = tl.load(_words(moments, lane, values.dtype, G))
             std = tl.load(_words(moments, width + lane, values.dtype, G))
@@ -268,17 +270,16 @@ def _pad(
     """Give the last slot the items of the tile from `first` on that are past the samples' own."""
     at = first + tl.arange(0, G.tile)
     out, width, items, part, slot = column[2], column[3], ragged[1], ragged[2], batch[3] - 1
+    live = (at >= filled) & (at < items)
     values = tl.full([G.tile, G.words], 0, G.out_word)  # Triton 3.6 cannot pass these to tl.zeros
     if G.kind == _BATCH:
         values += slot
-    if G.lanes > 0:
+    if G.filled:
+        values = tl.load(_words(column[4], part * items + at, G.out_word, G), live[:, None])
+    elif G.lanes > 0:
         lane = part * width + _divide(first, width, G)[1] if G.lanes_in_row else part
         values = _shift(values, batch, tl.zeros_like(at) + slot, slot, ragged[3], lane, G)
-    tl.store(
-        _words(out, part * items + at, G.out_word, G),
-        values,
-        ((at >= filled) & (at < items))[:, None],
-    )
+    tl.store(_words(out, part * items + at, G.out_word, G), values, live[:, None])
 
 
 @triton.jit
@@ -314,7 +315,7 @@ def _group(arguments: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexp
         at = tl.where(later, tile - tiles, at)
         tiles += other[7]
     if (tile >= 0) & (tile < tiles):
-        column, count = (source, stride, out, width, arguments[0][max(G.moments, 0)]), batch[3]
+        column, count = (source, stride, out, width, arguments[0][G.extra]), batch[3]
         starts_ptr = batch[0] + (2 + 3 * level) * (count + 1)
         if G.dense:
             _gather(column, batch, at, G)

@@ -17,12 +17,12 @@ from ..order import Run
 from ..table import DENSE, Kind, Plan, Table, plan_words
 from . import flags
 from .collate import CHECK_TILE
-from .groups import Extents, item_bytes, moments_of, variant
+from .groups import Extents, extra_of, item_bytes, variant
 from .launch import load
 from .plan import plan_launcher
 from .sample import sample
 
-# A column takes 24 bytes of a launch's 4 KB of arguments; an extent, and moments, take 8.
+# A column takes 24 bytes of a launch's 4 KB of arguments; an extent, moments and a filler take 8.
 MAX_COLUMNS = 128
 # The host's plans are uploaded so many at a time, but in no more words than this.
 _UPLOAD_BATCHES = 1_024
@@ -61,11 +61,11 @@ class Collator:
         else:
             self._selection = _sent(table.selection, device)
         self._most = _sent(torch.tensor(table.most, dtype=torch.int64, device=cpu.HOST), device)
-        moments = [_sent(moments_of(column), device) for column in table.columns]
-        tables = self._offsets, self._selection, self._most, *moments
-        self._fence = cuda.Fence(device, [*(column.data for column in table.columns), *tables])
+        extras = [_sent(extra_of(column), device) for column in table.columns]
+        tables = self._offsets, self._selection, self._most, *extras
+        self._fence = cuda.Fence(device, tables, [column.data for column in table.columns])
         self._launches = native.Launches(
-            [_launch(table, places, moments, extents, planned) for places in _parts(table)],
+            [_launch(table, places, extras, extents, planned) for places in _parts(table)],
             cpu.allocator(table),
             self._storages,
             extents.fixed,
@@ -154,13 +154,13 @@ class Collator:
             join, first = cuda.Fence(indices.device, [indices, plans]).join, indices.data_ptr()
             if plans is None:
                 for at in range(0, count, size):
-                    join(brief=True)
+                    join()
                     yield self._run(None, None, first + 8 * at, min(size, count - at), 0), None
                 continue
             on_host = cpu.sample(order, start, count)
             host, each = on_host.data_ptr(), itertools.count(plans.data_ptr(), 8 * plans.stride(0))
             for at, plan in zip(range(0, count, size), each, strict=False):
-                join(brief=True)
+                join()
                 yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan)
 
     def _uploaded(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
@@ -179,7 +179,7 @@ class Collator:
             plans = staged.to(table.device, non_blocking=True)
             join, first = cuda.Fence(table.device, [plans]).join, plans.data_ptr()
             for count, at in zip(counts, starts, strict=True):
-                join(brief=True)
+                join()
                 yield self.collate_at(host + at, count, first + at, first + at)
 
     def _send(self, plan: Any, out: list[Tensor] | None, indices: int, count: int) -> list[Tensor]:
@@ -211,7 +211,7 @@ class Collator:
 
 
 def _launch(
-    table: Table, part: range, moments: Sequence[Tensor | None], extents: Extents, planned: bool
+    table: Table, part: range, extras: Sequence[Tensor | None], extents: Extents, planned: bool
 ) -> Any:
     """Compile the kernel for some columns of a table, and describe it to the C++ that starts it."""
     places = [i for i in part if table.columns[i].outer * table.columns[i].width]
@@ -228,7 +228,7 @@ def _launch(
     ]
     return native.Launch(
         load(compiled, table.device),
-        [c.data for c in columns] + [moments[i] for i in places if moments[i] is not None],
+        [c.data for c in columns] + [extras[i] for i in places if extras[i] is not None],
         [c.stride * c.data.element_size() // item_bytes(c) for c in columns],
         places,
         tilings,
@@ -241,9 +241,7 @@ def _parts(table: Table) -> list[range]:
     """The columns of each launch."""
     columns = range(len(table.columns))
     size = (
-        MAX_COLUMNS * 3 // 4
-        if any(moments_of(c) is not None for c in table.columns)
-        else MAX_COLUMNS
+        MAX_COLUMNS * 3 // 4 if any(extra_of(c) is not None for c in table.columns) else MAX_COLUMNS
     )
     return [columns[first : first + size] for first in range(0, max(len(columns), 1), size)]
 

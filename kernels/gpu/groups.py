@@ -62,9 +62,9 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
     members: dict[Group, list[int]] = {}
     sources = len(columns)
     for place, column in enumerate(columns):
-        normalized = moments_of(column) is not None
-        members.setdefault(_code(column, sources if normalized else -1), []).append(place)
-        sources += normalized
+        has_extra = extra_of(column) is not None
+        members.setdefault(_code(column, sources if has_extra else 0), []).append(place)
+        sources += has_extra
     groups = tuple(
         dataclasses.replace(
             code,
@@ -83,11 +83,12 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
     return Variant(collate_kernel, types, (groups, planned, kept), TUNING.warps)
 
 
-def moments_of(column: Column) -> Tensor | None:
-    return None if column.convert is None else column.convert.moments
+def extra_of(column: Column) -> Tensor | None:
+    """What the kernel reads for a column besides its data: its moments, or its filler."""
+    return column.filler if column.convert is None else column.convert.moments
 
 
-def _code(column: Column, moments: int) -> Group:
+def _code(column: Column, extra: int) -> Group:
     """The group of this column, with no members yet."""
     size, data = item_bytes(column), column.data
     word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
@@ -108,7 +109,9 @@ def _code(column: Column, moments: int) -> Group:
         padded=column.capacity is not None,
         word=word,
         out_word=out_word,
-        moments=moments,
+        normalized=bool(extra) and column.filler is None,
+        filled=column.filler is not None,
+        extra=extra,
         words=words,
         tile=tile,
         lanes=len(column.shifts),

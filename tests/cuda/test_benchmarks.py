@@ -22,9 +22,10 @@ def test_the_baseline_by_hand_waits_for_nothing(cudasim):
 
 def test_kernels_are_timed_by_events(monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 2.0)
-    monkeypatch.setattr(measure.REPORT, "pattern", "of 1,000")
-    ((name, _, microseconds, *_),) = micro._shuffles(GPU, 2)
-    assert (name, float(microseconds)) == ("Shuffle of 1,000", round(2_000 / 128, 1))
+    monkeypatch.setattr(measure.REPORT, "pattern", "^4-node graphs, batch 128")
+    monkeypatch.setattr(micro, "LARGE", 2**19)
+    ((_, _, microseconds, *_),) = micro._ragged(GPU, 2, quick=True)
+    assert float(microseconds) == 2_000 / 16
 
 
 def test_the_hosts_time_is_measured_for_every_loop(capsys):

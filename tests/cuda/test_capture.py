@@ -49,14 +49,33 @@ def test_indices_that_a_graph_has_made_serve_outside_it():
     assert_same(list(map(store.collate, chosen)), in_order(graphs(), 8))
 
 
-@pytest.mark.parametrize("options", [{}, {"pad": True}])
-def test_a_pass_that_began_outside_a_capture_cannot_go_on_inside(options):
-    batches = iter(fastbatch.Loader(graphs(), 8, device="cuda", **options))
-    next(batches)
-    with (
-        pytest.raises(RuntimeError, match=r"same batch.*out="),
-        torch.cuda.graph(torch.cuda.CUDAGraph()),
-    ):
+PASSES = {
+    "rows": lambda: fastbatch.Loader(torch.arange(300), 2, device="cuda"),
+    "graphs": lambda: fastbatch.Loader(graphs(300), 2, device="cuda"),
+    "padded": lambda: fastbatch.Loader(graphs(300), 2, pad=True, device="cuda"),
+    "indices": lambda: fastbatch.Sampler(300, 2, device="cuda"),
+    "shards": lambda: fastbatch.ShardLoader([256, 44], 2, load=torch.arange, device="cuda"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("taken", [1, 128], ids=["within a chunk", "between chunks"])
+def test_a_pass_that_began_outside_a_capture_cannot_go_on_inside(kind, taken):
+    stream, batches = torch.cuda.Stream(), iter(PASSES[kind]())
+    with torch.cuda.stream(stream):
+        for _ in range(taken):
+            next(batches)
+    capture = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream)
+    with pytest.raises(RuntimeError, match=r"same batch.*out="), capture:
+        next(batches)
+
+
+def test_nor_one_that_began_inside_go_on_outside():
+    batches = iter(PASSES["graphs"]())
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        next(batches)
+    with pytest.raises(RuntimeError, match="same batch"):
         next(batches)
 
 
@@ -142,28 +161,29 @@ def test_a_pass_over_shards_may_end_during_a_capture():
 
 @pytest.mark.parametrize("inside", [False, True])
 def test_reduce_overhead_reads_a_refilled_batch_where_it_is(cudasim, inside):
-    rows = random_rows(24)
-    store = fastbatch.pack(rows, device="cuda")
-    indices, result = torch.arange(8, device="cuda"), torch.zeros(8, 16, device="cuda")
-    batch = store.collate(indices)
+    """By the advice in docs/static-shapes.md."""
+    loader = fastbatch.Loader(graphs(), 8, pad=True, device="cuda")
+    store, batch = loader.store, next(iter(loader))
+    indices, total = torch.arange(8, device="cuda"), torch.zeros((), dtype=torch.int64).cuda()
 
     def step(batch):  # it returns nothing, since cudasim takes a replay's outputs for freed
-        x, y = store.collate(indices, out=batch) if inside else batch
-        result.copy_(x + y[:, None])
+        if inside:
+            store.collate(indices, out=batch)
+        total.copy_(batch.y.sum() + 100 * batch.node_mask.sum())
 
     torch.compiler.reset()
     step = torch.compile(step, mode="reduce-overhead")
-    for tensor in (indices, result):
+    batch.apply_(torch._dynamo.mark_static_address)
+    for tensor in (indices, total):
         torch._dynamo.mark_static_address(tensor)
-    store.collate(indices, out=batch)
     for start in range(5):
         indices.copy_(torch.arange(start, start + 8))
         if not inside:
             store.collate(indices, out=batch)
         with cudasim.record() as record:
             step(batch)
-        x, y = torch_batch(rows, range(start, start + 8))
-        assert_same(result, x + y[:, None])
+        stock = pyg_batch(graphs(), range(start, start + 8))
+        assert total == stock.y.sum() + 100 * stock.num_nodes
     assert (record.graph_launches, record.operators, record.launches) == (1, [], [])
 
 

@@ -265,11 +265,9 @@ for _ in range(2):  # before CUDA has started, and after
     except ValueError as error:
         print("draws random numbers" in str(error))
     torch.zeros(1, device="cuda")
-    torch.manual_seed(4)
+    torch.manual_seed(4)  # the last sample's
 """
-SEEDED = (
-    "with torch.random.fork_rng(devices=[]): torch.manual_seed(9 + i); return torch.rand(2, {})"
-)
+SEEDED = "with torch.random.fork_rng(devices=[]): torch.manual_seed(i); return torch.rand(2, {})"
 
 
 @pytest.mark.parametrize(

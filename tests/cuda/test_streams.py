@@ -140,6 +140,19 @@ def test_a_stream_is_ordered_after_a_store_only_once(monkeypatch):
     assert len(waits) == 1
 
 
+def test_shared_data_outlive_a_store_that_was_packed_on_another_stream():
+    x, side = torch.arange(64, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        store = fastbatch.pack(x)
+        delay()
+        batch = store.collate([5, 2])
+    del x, store
+    overwrite_free_memory()
+    side.synchronize()
+    assert batch.tolist() == [5, 2]
+
+
 def test_check_waits_for_every_stream():
     store = fastbatch.pack(torch.ones(4), device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -252,6 +265,60 @@ def test_load_sees_what_the_caller_has_just_written():
     delay()
     source.add_(1)
     assert_same(list(shard_loader(2, load=lambda key: source * key)), numbered_batches(2))
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_a_shard_that_load_hands_over_outlives_its_batches(prefetch):
+    shards, side, made = {key: numbered(key).cuda() for key in range(6)}, torch.cuda.Stream(), []
+    torch.cuda.synchronize()
+    batches = iter(shard_loader(load=shards.pop, prefetch=prefetch))
+    for _ in range(12):
+        with torch.cuda.stream(side):
+            delay()
+            made.append(next(batches))
+        overwrite_free_memory()
+    side.synchronize()
+    assert_same(made, numbered_batches())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_every_stream_of_the_loop_comes_after_all_that_load_did(device):
+    seen = torch.zeros(3, device="cuda")
+    stores = [fastbatch.pack(numbered(key), device=device) for key in range(3)]
+    torch.cuda.synchronize()
+
+    def load(key):
+        delay()
+        seen[key].add_(1)
+        return stores[key]
+
+    loader = fastbatch.ShardLoader(range(3), 4, load=load, device=device)
+    marks = alternately((seen[i // 2] + 0 for i, _ in enumerate(loader)), streams())
+    assert torch.stack(marks).tolist() == [1] * 6
+
+
+def test_a_store_that_load_has_kept_is_like_any_other_afterwards():
+    kept, side = [], torch.cuda.Stream()
+
+    def load(key):
+        kept.append(fastbatch.pack(numbered(key), device="cuda"))
+        return kept[-1]
+
+    with torch.cuda.stream(side):
+        list(fastbatch.ShardLoader([1], 4, load=load))
+        delay()
+        batch = kept.pop().collate([0])
+    assert_same(list(shard_loader()), numbered_batches())
+    side.synchronize()
+    assert_same(batch, numbered(1)[:1])
+
+
+def test_pinned_memory_is_bounded_over_all_shards():
+    shard = torch.zeros(2, 2**22)  # one piece
+    before = torch.cuda.host_memory_stats()["allocated_bytes.allocated"]
+    for _ in shard_loader(8, 2, load=lambda key: shard):
+        delay()
+    assert torch.cuda.host_memory_stats()["allocated_bytes.allocated"] - before < 4 * shard.nbytes
 
 
 def test_shards_load_beside_the_callers_stream_and_on_its_gpu():

@@ -1,0 +1,155 @@
+"""Notices that a dataset has changed since it was packed, at a cost that does not grow with it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from ..addresses import locate
+from ..arguments import is_array, is_pandas
+from ..kernels import cuda
+from ..kernels.cpu.watch import contents, same_contents
+from ..packing import reading
+from ..packing.fingerprint import fingerprint
+from ..packing.objects import ATOMS, MAX_DEPTH, spread
+from ..packing.samples import is_graph
+from ..packing.wrappers import Convert, Ragged
+from ..store import Store
+
+_PROBES = 4  # samples
+_SMALL = 32  # items; of a longer container, only the probes are looked at
+_VERSION = operator.attrgetter("_version")
+_IN_MEMORY = operator.attrgetter("_data", "slices", "transform", "_indices")
+
+
+class Changes:
+    """A record of a dataset. What it can see through takes microseconds to compare.
+
+    That is containers, by what they hold, and tensors, by their versions. Of a dataset that reads
+    its samples in a way of its own, a few are read again. Memory that the store shares is left out,
+    since its edits show. With `frozen`, only lengths are compared.
+    """
+
+    def __init__(self, data: Any, store: Store, frozen: bool) -> None:
+        self._frozen, self._seen = frozen, set[int]()
+        self._shared = {locate(c.data) for c in store._table.columns if c.data.numel()}
+        self._containers: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._held: list[Any] = []  # so that their ids stay their own
+        self._looks: list[tuple[Callable[[], Any], Any]] = []
+        self._dataset(data, 0)
+        self._contents = contents(self._containers)
+        self._versions = list(map(_VERSION, self._tensors))
+
+    def found(self) -> bool:
+        if list(map(_VERSION, self._tensors)) != self._versions:
+            return True
+        if not same_contents(self._containers, self._contents):
+            return True
+        try:
+            for look, then in self._looks:
+                if look() != then:
+                    return True
+        except Exception:  # a closed file, say. The store is what is left of it.
+            self._looks.clear()
+        return False
+
+    def _look(self, function: Callable[..., Any], *arguments: Any) -> None:
+        look = functools.partial(function, *arguments)
+        try:
+            self._looks.append((look, look()))
+        except Exception:
+            return
+
+    def _dataset(self, data: Any, depth: int) -> None:
+        if isinstance(data, Store | range):
+            return
+        if isinstance(data, tuple | Mapping) and not (len(data) > _SMALL and not _is_table(data)):
+            columns = [data[k] for k in data.keys()] if isinstance(data, Mapping) else data  # noqa: SIM118
+            self._containers += [data] if isinstance(data, dict) and not self._frozen else []
+            for column in columns:
+                self._dataset(column, depth + 1)
+            return
+        if reading.is_map_style(data) or isinstance(data, Ragged | Convert):
+            self._look(len, data)
+        if self._frozen:
+            return
+        if _is_plain(data):
+            self._value(data, depth)
+        else:
+            self._look(_read, data)
+
+    def _value(self, value: Any, depth: int) -> None:
+        if type(value) in ATOMS or id(value) in self._seen or depth > 4 * MAX_DEPTH:
+            return
+        self._seen.add(id(value))
+        self._held.append(value)
+        inner: Any = ()
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and not value.is_inference():
+                self._tensors += [] if locate(value) in self._shared else [value]
+        elif is_array(value) or is_pandas(value):
+            array = value.to_numpy() if is_pandas(value) else value
+            if array.ndim and (torch.device("cpu"), array.ctypes.data) not in self._shared:
+                self._look(_read, value)
+        elif isinstance(value, list | tuple) and len(value) > _SMALL:
+            picked = operator.itemgetter(*spread(len(value), _PROBES))
+            self._look(_ids, value, picked)
+            self._held.append(inner := picked(value))
+        elif isinstance(value, list | tuple | dict) and len(value) <= _SMALL:
+            self._containers.append(value)
+            inner = value.values() if isinstance(value, dict) else value
+        elif is_graph(value):
+            inner = [store._mapping for store in value.stores]
+        elif reading.is_in_memory(value):
+            self._look(_ids, value, _IN_MEMORY)
+            self._held.append(_IN_MEMORY(value))
+            inner = value._data, value._indices
+        elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert):
+            inner = [vars(value)]
+        for item in inner:
+            self._value(item, depth + 1)
+
+
+def _is_table(data: Any) -> bool:
+    """Whether it is columns, though it has more than a few items."""
+    return isinstance(data, Mapping) and isinstance(next(iter(data.keys())), str)
+
+
+def _is_plain(data: Any) -> bool:
+    """Whether its samples are nothing but what it holds."""
+    if reading.is_stock(data, Subset):
+        return _is_plain(data.dataset)
+    if reading.is_stock(data, ConcatDataset):
+        return len(data.datasets) <= _SMALL and all(map(_is_plain, data.datasets))
+    if isinstance(data, Convert):
+        return _is_plain(data.column)
+    if reading.is_in_memory(data):
+        from ..pyg.datasets import reads_as_stock
+
+        return reads_as_stock(data)
+    stock = reading.is_stock(data, list) or reading.is_stock(data, TensorDataset)
+    return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
+
+
+def _ids(value: Any, picked: Callable[[Any], Any]) -> Any:
+    size = len(value) if isinstance(value, list) else None
+    try:
+        return size, *map(id, picked(value))
+    except IndexError:
+        return size
+
+
+def _read(data: Any) -> Any:
+    data = reading.by_position("The dataset", data.column if isinstance(data, Convert) else data)
+    states = [(generator, generator.get_state()) for generator in cuda.generators()]
+    samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))
+    for generator, state in states:  # which a dataset that seeds torch for itself leaves seeded
+        generator.set_state(state)
+    return [fingerprint(sample) for sample in samples]

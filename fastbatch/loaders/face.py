@@ -1,0 +1,158 @@
+"""What scripts and frameworks expect of a `DataLoader`, for loaders that are none."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from ..arguments import Requested
+from ..kernels import cpu
+from ..sampling.sampler import Sampler
+from . import batch_transforms
+
+
+class Fixed:
+    """Once it has its sampler, refuses to set what would then be ignored, as torch does."""
+
+    _FIXED: ClassVar[tuple[str, ...]] = ()
+
+    @functools.cached_property
+    def _watch(self) -> batch_transforms.Watch:
+        return batch_transforms.Watch()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "collate_fn":
+            refuse_collate_fn(type(self).__name__, value)
+        elif name == "batch_transform" and "sampler" in vars(self):
+            batch_transforms.check(value)
+            super().__setattr__(name, value)
+        elif name not in self._FIXED or "sampler" not in vars(self):
+            super().__setattr__(name, value)
+        elif value is not (now := getattr(self, name)) and value is not unwrapped(now):
+            raise ValueError(
+                f"{name} cannot be set after a {type(self).__name__} is made. Make a new one"
+                f"{', or edit the dataset and call refresh()' * hasattr(self, 'refresh')}."
+            )
+
+
+def refuse_collate_fn(name: str, collate_fn: Any) -> None:
+    if collate_fn is not None and not isinstance(collate_fn, CollateFn):
+        raise TypeError(
+            f"{name} does not take collate_fn=. Batches are those of the stock collation: pass "
+            "batch_transform= to change them."
+        )
+
+
+class Pass(itertools.chain[Any]):
+    """A generator of batches, with its loader's length. `next` costs no Python."""
+
+    _batches: Any
+    _length: Callable[[], int]
+
+    @classmethod
+    def of(cls, batches: Iterator[Any], length: Callable[[], int]) -> Iterator[Any]:
+        made = cls(batches)
+        made._batches, made._length = batches, length
+        return made
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class Columns:
+    """A tuple or a mapping of columns, but as long as the number of samples."""
+
+    def __init__(self, columns: Any, length: int) -> None:
+        self.__wrapped__, self._length = columns, length
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # so that it passes for a tuple, or a dict
+        return type(self.__wrapped__)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.__wrapped__)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.__wrapped__
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]
+
+    def __setitem__(self, key: Any, column: Any) -> None:
+        self.__wrapped__[key] = column
+
+    def __getitems__(self, indices: list[int]) -> Requested:
+        return Requested(self.__wrapped__, indices)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ is unwrapped(other) or bool(self.__wrapped__ == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Columns, (self.__wrapped__, self._length)
+
+
+def as_dataset(data: Any, length: int) -> Any:
+    """`data`, unless it is columns."""
+    if isinstance(data, tuple | Mapping) and len(data) != length:
+        return Columns(data, length)
+    return data
+
+
+def unwrapped(data: Any) -> Any:
+    return data.__wrapped__ if type(data) is Columns else data
+
+
+class Batches:
+    """A `Sampler`'s batches as lists, like those of torch's `BatchSampler`."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self.batch_size, self.drop_last = (
+            sampler,
+            sampler.batch_size,
+            sampler.drop_last,
+        )
+
+    def __len__(self) -> int:
+        return self.sampler._count()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for share, run in self.sampler._runs():
+            for indices in cpu.batches_of(run):
+                share.done += 1
+                yield indices.tolist()
+
+
+class CollateFn:
+    """Makes a loader's batch of samples that were read from its `dataset`.
+
+    Accelerate's `skip_first_batches` rebuilds a loader as a `DataLoader` with this.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __call__(self, samples: Any) -> Any:
+        return self._loader._collate_samples(samples)

@@ -1,0 +1,96 @@
+"""The one general check of packing: a few batches of ours against the stock collation's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from ..arguments import is_array, warn
+from ..kernels.reference import as_words
+from .objects import ATOMS
+
+
+def own_rules() -> str:
+    """A sentence on the rules that the user has given torch's collation, if there are any."""
+    kinds = [
+        getattr(kind, "__name__", str(kind))
+        for kind, rule in default_collate_fn_map.items()
+        if getattr(rule, "__module__", None) != default_collate.__module__
+    ]
+    return (
+        f" default_collate_fn_map has a rule for {', '.join(kinds)}, which fastbatch cannot "
+        "follow. Return plain tensors of the dtype that you want from the dataset instead."
+        if kinds
+        else ""
+    )
+
+
+def compare(name: str, samples: Sequence[Any], ours: Callable[[list[int]], Any], pyg: bool) -> None:
+    """Raise where `ours`, from positions in `samples` to a batch, differs from the stock loader."""
+    collate: Callable[[list[Any]], Any] = default_collate
+    if pyg:
+        from torch_geometric.loader.dataloader import Collater
+
+        collate = Collater([])
+    # Each has another first sample, which is the one that the stock collation goes by.
+    for rows in (list(range(len(samples))), list(range(len(samples)))[::-1]):
+        try:
+            stock = collate([samples[i] for i in rows])
+        except Exception:  # we take more than it does
+            return
+        for fault, only_noted in _differences(name, ours(rows), stock):
+            if only_noted:
+                return warn(fault)
+            raise ValueError(f"{fault}{own_rules()}")
+
+
+def _differences(name: str, ours: Any, stock: Any) -> Iterator[tuple[str, bool]]:
+    if hasattr(ours, "stores"):  # a graph, which pyg/batch.py verifies
+        return
+    if _outline(ours) != _outline(stock):
+        yield f"The stock collation makes {name} {_outline(stock)}, not {_outline(ours)}.", False
+    elif isinstance(ours, Mapping | list | tuple):
+        for key in ours if isinstance(ours, Mapping) else range(len(ours)):
+            yield from _differences(f"{name}[{key!r}]", ours[key], stock[key])
+        for key, value in getattr(stock, "__dict__", {}).items():
+            mine = vars(ours).get(key)
+            if not key.startswith("_") and _is_value(value) and not _equal(mine, value):
+                message = (
+                    f"The samples of {name} are {type(stock).__name__} objects that differ in the "
+                    f"attribute {key!r}. A stock batch has its first sample's, but ours have that "
+                    "of the dataset's first. If you read it, make it an item of the sample."
+                )
+                yield message, True
+    elif not _equal(ours, stock):
+        yield f"The stock collation gives other values for {name} than fastbatch would.", False
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {type(value).__name__} of {value.dtype}{list(value.shape)}"
+    kind = type(value).__name__
+    if isinstance(value, Mapping):
+        return f"a {kind} of {list(value)}"
+    return f"a {kind} of {len(value)}" if isinstance(value, list | tuple) else f"a {kind}"
+
+
+def _is_value(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(type(item) in ATOMS for item in value)
+    return type(value) in ATOMS or isinstance(value, Tensor) or is_array(value)
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or _outline(a) != _outline(b):
+        return a is b
+    if isinstance(a, Tensor):
+        a, b = (t.detach().resolve_conj().resolve_neg().cpu() for t in (a, b))
+        return torch.equal(
+            *(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b))
+        )
+    return a.tobytes() == b.tobytes() if is_array(a) else bool(a == b)
