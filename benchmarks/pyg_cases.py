@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from benchmarks.measure import Timing, drain, print_table, race
 from examples import neighbours
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
+
+STEPS = 100
 
 
 def _loader_seconds(dataset: Any, device: torch.device, registered: bool) -> float:
@@ -49,10 +52,10 @@ def _register_rows(dataset: Any, device: torch.device, rounds: int) -> Iterator[
         return twin
 
     graphs = [graph.clone() for graph in dataset]  # which fills the cache of `dataset`
-    for name, make, target in [
-        ("`InMemoryDataset`", fresh, 20),
-        ("The same, with PyG's cache full", lambda: dataset, 20),
-        ("List of graphs", lambda: graphs, 10),
+    for name, make in [
+        ("`InMemoryDataset`", fresh),
+        ("The same, with PyG's cache full", lambda: dataset),
+        ("List of graphs", lambda: graphs),
     ]:
         times = [
             [_loader_seconds(make(), device, on) for on in (False, True)] for _ in range(rounds)
@@ -62,13 +65,47 @@ def _register_rows(dataset: Any, device: torch.device, rounds: int) -> Iterator[
             name,
             f"{stock.median * 1e3:.0f}",
             f"{ours.median * 1e3:.1f}",
-            *_verdict(stock.over(ours).median, target, device),
+            f"{stock.over(ours).median:.0f}x",
         ]
 
 
-def _verdict(gain: float, target: int, device: torch.device) -> list[str]:
-    met = f"{target}x {'met' if gain >= target else 'MISSED'}"
-    return [f"{gain:.0f}x", met if device.type == "cpu" else ""]
+def _short_passes(count: int) -> dict[str, Callable[[int], object]]:
+    """Steps that take few graphs from many, or from graphs that keep changing."""
+    graphs = random_graphs(count, nodes=5, features=3)
+    dataset, loader = InMemory(graphs), DataLoader(graphs, 32, shuffle=True)
+    drain(dataset)  # fills PyG's cache
+    few = graphs[:320]
+
+    def rows(step: int) -> slice:
+        return slice(start := 32 * step % (count - 32), start + 32)
+
+    return {
+        "Replay buffer: append a graph, take a batch": lambda step: (
+            graphs.append(graphs[step].clone()),
+            next(iter(loader)),
+        ),
+        "`next(iter(loader))`": lambda _: next(iter(loader)),
+        "The same, with a new loader": lambda _: next(iter(DataLoader(graphs, 32, shuffle=True))),
+        "A slice of 32 of an `InMemoryDataset`": lambda i: drain(DataLoader(dataset[rows(i)], 32)),
+        "A slice of 32 of a list": lambda i: drain(DataLoader(graphs[rows(i)], 32)),
+        "An epoch of 320 after `random.shuffle`": lambda _: (
+            random.shuffle(few),
+            drain(DataLoader(few, 32)),
+        ),
+    }
+
+
+def _short_pass_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[object]]:
+    """Each run starts from a new `register()`, so it pays for all that it packs."""
+    for name, step in _short_passes(count).items():
+
+        def steps(registered: bool, step: Callable[[int], object] = step) -> None:
+            with fastbatch.pyg.register() if registered else contextlib.nullcontext():
+                drain(map(step, range(STEPS)))
+
+        contenders = {"stock": lambda: steps(False), "ours": lambda: steps(True)}
+        times = race(contenders, device, rounds)
+        yield [name, *times.values(), f"{times['ours'].over(times['stock']).median:.2f}"]
 
 
 class _WithNeighbours(Dataset[Any]):
@@ -98,7 +135,7 @@ def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[o
     def row(name: str, batch_size: int, stock: Any, ours: Any) -> list[object]:
         times = race({"stock": lambda: drain(stock), "ours": lambda: drain(ours())}, device, rounds)
         gain = times["stock"].over(times["ours"]).median
-        return [name, batch_size, *times.values(), *_verdict(gain, 50, device)]
+        return [name, batch_size, *times.values(), f"{gain:.0f}x"]
 
     tiny = [Data(x=torch.randn(4, 8), y=torch.zeros(1)) for _ in range(4 * count)]
     for name, graphs, batch_size in [
@@ -133,12 +170,17 @@ def _large_row(device: torch.device, rounds: int, batch_size: int) -> list[objec
 def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
     print_table(
         f"`register()`: the loader and `to` in a GIN epoch on {dataset!r}, in ms",
-        ["Dataset", "Stock", "Registered", "Gain", "Target"],
+        ["Dataset", "Stock", "Registered", "Gain"],
         _register_rows(dataset, device, max(rounds // 2, 2)),
     )
     print_table(
+        f"`register()` where it cannot win: {STEPS} steps over {5 * count:,} small graphs, in ms",
+        ["Step", "Stock", "Registered", "Registered / stock"],
+        _short_pass_rows(torch.device("cpu"), rounds, 5 * count),
+    )
+    print_table(
         "A shuffled epoch of other graphs, generated and in a list, in ms",
-        ["Graphs", "Batch", "Stock", "fastbatch", "Gain", "Target"],
+        ["Graphs", "Batch", "Stock", "fastbatch", "Gain"],
         _kind_rows(device, rounds, count),
     )
     print_table(

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import epochs, host, micro, packing, pyg_cases, sampling, shards, static
+from benchmarks import epochs, growth, host, micro, packing, pyg_cases, sampling, shards, static
 from benchmarks.measure import REPORT, machine
 from examples import data
 
-GROUPS = ("epochs", "micro", "host", "pyg", "packing", "sampling", "shards", "static")
+GROUPS = ("epochs", "micro", "host", "pyg", "packing", "growth", "sampling", "shards", "static")
 
 
 def main() -> None:
@@ -46,6 +46,7 @@ def main() -> None:
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
+        "growth": lambda: growth.run(quick),
         "sampling": lambda: sampling.run(device, quick),
         "shards": lambda: shards.run(device, quick),
         "static": lambda: static.run(datasets, device, rounds, quick),

@@ -7,9 +7,12 @@ The graphs may outlive their list, so only the last few lists keep their stores 
 from __future__ import annotations
 
 import collections
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch_geometric.data import Data
 
 from .watch import KEPT_STORES, Watch
 
@@ -36,17 +39,26 @@ _watches: weakref.WeakValueDictionary[int, _ListWatch] = weakref.WeakValueDictio
 _keepers: dict[int, collections.deque[Any]] = {}
 
 
-def current(graphs: Sequence[Any]) -> tuple[Watch, collections.deque[Any]]:
+def current(
+    graphs: Sequence[Any], before_packing: Callable[[], None]
+) -> tuple[Watch, collections.deque[Any]]:
     """Return a watch that is the same for as long as the graphs are, and where to keep stores."""
     key = id(graphs)
     watch, keeper = _watches.get(key), _keepers.pop(key, None)
     if watch is None or watch.ids != list(map(id, graphs)) or not watch.unchanged():
+        _watches.pop(key, None)
+        before_packing()
         watch, keeper = _ListWatch(graphs), None
         _watches[key] = watch
     _keepers[key] = keeper = collections.deque(maxlen=KEPT_STORES) if keeper is None else keeper
     for old in list(_keepers)[:-_KEPT_LISTS]:
         _keepers.pop(old, None)
     return watch, keeper
+
+
+def readable(graphs: Sequence[Any]) -> list[Any]:
+    """A graph that took a freed one's `__dict__` cannot count its nodes, but its copy can."""
+    return [copy.copy(g) if type(g) is Data and g._store._parent() is None else g for g in graphs]
 
 
 def forget() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,16 @@ from torch_geometric.loader import DataLoader
 from ..arguments import Device, as_device
 from ..store import Store
 from . import sources
-from .iterators import MovingIterator, StoreIterator
+from .costs import TooCostlyError
+from .iterators import LEFT_ALONE, StockIterator, StoreIterator
 from .serving import Server
 from .sources import NotServedError
 
 _server: Server | None = None
+_TOO_SHORT = (
+    "Looking for edits in its dataset would take longer than PyG takes for the few batches of a "
+    "pass. A pass that turns out long is served from then on. fastbatch.Loader needs no such look."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ def register(device: Device | None = None, freeze: bool = False) -> Registration
     """Serve PyG's `DataLoader`s from stores, from their next `iter()` on, wherever that is safe.
 
     Batches and random numbers stay the same. Any other loader takes the stock path, with a warning.
-    A second call replaces the options. As a context manager, it lasts for the block.
+    So does, without one, a pass that a store would not speed up. A second call replaces the
+    options. As a context manager, it lasts for the block.
 
     Args:
         device: Keep the stores, and deliver all batches, on this device. "auto" is the current
@@ -97,12 +104,14 @@ def status(loader: Any) -> Status:
     """
     if not isinstance(loader, DataLoader):
         return Status(False, f"{type(loader).__name__} is not PyG's DataLoader.")
-    if isinstance(running := loader._iterator, StoreIterator):
+    if isinstance(running := loader._iterator, StoreIterator) and running._store is not None:
         return _served(running._store)
     if _server is None:
         return Status(False, "fastbatch.pyg.register() has not been called.")
     if type(loader)._get_iterator is not _get_iterator:
         return Status(False, f"{type(loader).__name__} makes its own iterators.")
+    if not loader.persistent_workers and not _server.pays(loader):
+        return Status(False, _TOO_SHORT)
     try:
         store, _ = _server.serve(loader)
     except NotServedError as refusal:
@@ -121,11 +130,18 @@ def _get_iterator(loader: Any) -> Any:
     server = _server
     if server is None:  # another library has wrapped this function
         return super(DataLoader, loader)._get_iterator()
+    stock = super(DataLoader, loader)._get_iterator
     try:
-        served = server.serve(loader)
+        usage, looks = server.begin(loader)
+        if loader.persistent_workers:  # one iterator is for all passes
+            return StoreIterator(loader, server, usage, server.serve(loader))
+        with contextlib.suppress(TooCostlyError):
+            if looks:
+                served = server.serve(loader, usage.before_packing)
+                return StoreIterator(loader, server, usage, served)
     except NotServedError as refusal:
-        server.warn(f"fastbatch leaves a DataLoader on PyG's own path. {refusal}")
-    else:
-        return StoreIterator(loader, server, *served)
-    stock = super(DataLoader, loader)._get_iterator()
-    return stock if server.device is None else MovingIterator(stock, server.device)
+        server.warn(LEFT_ALONE.format(refusal))
+        return stock() if server.device is None else StockIterator(stock(), server.device)
+    if loader.num_workers:
+        return StockIterator(stock(), server.device, usage)
+    return StoreIterator(loader, server, usage, None)

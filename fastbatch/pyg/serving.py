@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,8 @@ from ..packing.pack import build
 from ..packing.reading import Leaf, leaves, read
 from ..store import Store
 from . import compare
-from .sources import NotServedError, Source, attached, source_of
+from .costs import Account, TooCostlyError, Usage
+from .sources import Look, NotServedError, Source, attached, source_of
 
 # All that a worker_init_fn may name if it only seeds generators, which served samples do not use.
 _SEEDING = {"torch", "np", "numpy", "random", "cuda", "int", "get_state"}
@@ -45,6 +47,8 @@ class _LoaderState:
     """Keeps a loader's store for as long as the loader lives."""
 
     view: _View | None = None
+    latest: Usage | None = None
+    before: Usage | None = None  # the latest pass that took a batch, until `latest` does
 
 
 class Request(NamedTuple):
@@ -66,6 +70,7 @@ class Server:
     def __init__(self, device: torch.device | None, freeze: bool) -> None:
         self.device, self.freeze = device, freeze
         self._warned: set[str] = set()
+        self._account = Account()
         self._packed: weakref.WeakValueDictionary[Any, _Packed] = weakref.WeakValueDictionary()
 
     def warn(self, message: str) -> None:
@@ -73,11 +78,30 @@ class Server:
             self._warned.add(message)
             warn(message)
 
-    def serve(self, loader: Any) -> tuple[Store, Request]:
+    def pays(self, loader: Any) -> bool:
+        """Whether the loader's next pass is expected to be long enough for a look."""
+        return self._usage(loader).pays(_history(loader))
+
+    def begin(self, loader: Any) -> tuple[Usage, bool]:
+        """Return the record of a new pass, and whether it should start with a look."""
+        _require_stock(loader)
+        held, usage, before = attached(loader, _LoaderState), self._usage(loader), _history(loader)
+        held.latest, held.before = usage, before
+        unknown = before is None and held.view is None
+        return usage, usage.pays(before) and not (unknown and usage.waits())
+
+    def serve(
+        self, loader: Any, before_packing: Callable[[], None] = lambda: None
+    ) -> tuple[Store, Request]:
         """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
-        request = self.request(loader)
-        packed, held = self._packed.get(request.key), attached(loader, _LoaderState)
+        held = attached(loader, _LoaderState)
         view, held.view = held.view, None
+        request = self.request(loader, before_packing)
+        if request.key not in self._packed:
+            before_packing()
+            if request.rows is not None:  # the store gets all samples, so the key must be for all
+                request = self.request(loader, before_packing, thorough=True)
+        packed = self._packed.get(request.key)
         if packed is None:
             view = None  # frees the outdated store first
             packed = self._packed[request.key] = self._pack(request, loader.collate_fn)
@@ -92,22 +116,28 @@ class Server:
             raise NotServedError(packed.reason)
         return view.store, request
 
-    def request(self, loader: Any) -> Request:
+    def request(
+        self, loader: Any, before_packing: Callable[[], None], thorough: bool = False
+    ) -> Request:
         _require_stock(loader)
+        look = Look(self.freeze, self.warn, before_packing, thorough)
         try:
             follow = frozenset(loader.collate_fn.follow_batch or ())
             exclude = frozenset(loader.collate_fn.exclude_keys or ())
             with torch.inference_mode(False):
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
-                each = [source_of(f.dataset, f.rows, self.freeze, self.warn) for f in found]
+                each = [source_of(f.dataset, f.rows, look) for f in found]
                 distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
-        except NotServedError:
+        except (NotServedError, TooCostlyError):
             raise
         except Exception as error:  # whatever it is, PyG may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
         options = Options(follow, exclude, self.freeze, stand_in=True)
         key = *(source.tokens for source in distinct), options, torch.get_default_dtype()
         return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)))
+
+    def _usage(self, loader: Any) -> Usage:
+        return Usage(self._account, loader, self.freeze, self.device)
 
     def _pack(self, request: Request, collater: Any) -> _Packed:
         try:
@@ -123,6 +153,11 @@ class Server:
                 None, f"Packing the dataset failed: {error if explained else repr(error)}"
             )
         return _Packed(store)
+
+
+def _history(loader: Any) -> Usage | None:
+    held = attached(loader, _LoaderState)
+    return held.latest if held.latest is not None and held.latest.taken else held.before
 
 
 def _same_rows(a: Tensor | None, b: Tensor | None) -> bool:

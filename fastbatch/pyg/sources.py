@@ -26,7 +26,9 @@ from .watch import KEPT_STORES, Watch
 
 T = TypeVar("T")
 _PARTS = operator.attrgetter("_data", "slices", "transform", "_indices")
-_FREEZE = "If its samples never change, pass freeze=True to register()."
+_FREEZE = (
+    "If its samples never change, use fastbatch.Loader; register(freeze=True) is for all loaders."
+)
 HIDDEN_EDIT = (
     "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
     "values, where PyG alone would go on serving the old ones from its cache."
@@ -49,23 +51,31 @@ class Source(NamedTuple):
     note_served: Callable[[Tensor], None] | None = None  # takes rows of `whole`, if it wants them
 
 
-def source_of(
-    dataset: Any, rows: Tensor | None, freeze: bool, warn: Callable[[str], None]
-) -> Source:
+class Look(NamedTuple):
+    """How to look at a dataset."""
+
+    freeze: bool
+    warn: Callable[[str], None]
+    before_packing: Callable[[], None]  # or anything else that reads it all; it may raise
+    thorough: bool = False  # whether edits count in samples that the loader does not have
+
+
+def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
     """Describe these rows, or all, of a dataset that has no wrapper, or raise `NotServedError`."""
-    kind = type(dataset).__name__
+    kind, freeze = type(dataset).__name__, look.freeze
     if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
-        watch, kept = lists.current(dataset)
-        return Source((watch,), lambda: dataset, len(dataset), rows, False, watch.nbytes, kept)
+        watch, kept = lists.current(dataset, look.before_packing)
+        whole = functools.partial(lists.readable, dataset)
+        return Source((watch,), whole, len(dataset), rows, False, watch.nbytes, kept)
     if datasets.reads_as_stock(dataset):
         odd = transforms.unknown_of(dataset)
         if odd is not None and not freeze:
             raise NotServedError(
                 f"{kind} has the transform {transforms.describe(odd)}, which may give another "
-                "result each time. If it does not, pass freeze=True to register(). Otherwise "
-                "fastbatch.Loader(batch_transform=...) can run it on each batch."
+                "result each time. If it is random, this is the right path. If it is not, use "
+                "fastbatch.Loader(..., freeze=True); register(freeze=True) is for all loaders."
             )
-        return _in_memory(dataset, rows, odd is not None, warn)
+        return _in_memory(dataset, rows, odd is not None, look)
     if not is_map_style(dataset):
         raise NotServedError(f"{kind} is not a map-style dataset. Pass a list of its graphs.")
     if not freeze:
@@ -141,12 +151,15 @@ class _Flat:
     def __init__(self) -> None:
         self.keeper: collections.deque[Any] = collections.deque(maxlen=KEPT_STORES)
         self.watch: Watch | None = None
+        self.cache: _Cache | None = None  # the latest, which thus outlives a short-lived slice
         self._slices: Any = None
 
-    def current(self, dataset: Any, rows: Tensor | None) -> Watch:
-        data, slices = dataset._data, dataset.slices
+    def current(self, dataset: Any, rows: Tensor | None, look: Look) -> Watch:
+        data, slices, rows = dataset._data, dataset.slices, None if look.thorough else rows
         if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
             self.keeper.clear()
+            self.watch = None
+            look.before_packing()
             self.watch, self._slices = Watch([data, slices], _cuts(dataset)), slices
         return self.watch
 
@@ -184,7 +197,7 @@ class _Cache:
         attached(dataset, _Reader).cache = _caches[id(graphs)] = record
         return record
 
-    def token(self, dataset: Any, flat: Watch, warn: Callable[[str], None]) -> Watch | None:
+    def token(self, dataset: Any, flat: Watch, look: Look) -> Watch | None:
         """None, unless some cached graph differs from the flat tensors."""
         deferred, graphs = self.deferred, self.deferred.graphs
         everywhere = range(len(graphs))
@@ -192,11 +205,14 @@ class _Cache:
             self._flat, self._watch = flat, None
             if not deferred.is_current(dataset):
                 if deferred.served.any():
-                    warn(HIDDEN_EDIT)
+                    look.warn(HIDDEN_EDIT)
                     edited = set(cache.differing(graphs, *deferred.source, everywhere))
                     graphs[:] = [graphs[i] if i in edited else None for i in everywhere]
                 deferred.restart(dataset)
         if self._watch is None or not self._watch.unchanged():
+            self._watch = None
+            if any(graph is not None for graph in graphs):
+                look.before_packing()
             self._odd = list(cache.differing(graphs, dataset._data, dataset.slices, everywhere))
             self._watch = Watch([graphs[i] for i in self._odd], views=[graphs])
         return self._watch if self._odd else None
@@ -208,13 +224,11 @@ class _Reader:
     cache: _Cache | None = None
 
 
-def _in_memory(
-    dataset: Any, rows: Tensor | None, frozen: bool, warn: Callable[[str], None]
-) -> Source:
+def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> Source:
     rows, transform = datasets.rows_of(dataset, rows), dataset.transform
     state, record = attached(dataset._data, _Flat), _Cache.of(dataset)
-    flat = state.current(dataset, rows)
-    cached = None if record is None else record.token(dataset, flat, warn)
+    flat, state.cache = state.current(dataset, rows, look), record or state.cache
+    cached = None if record is None else record.token(dataset, flat, look)
     applied = None
     if transform is not None:
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import operator
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from . import compare
 
 KEPT_STORES = 4  # for one watched dataset: under different transforms or follow_batch
 _PIECE_BYTES = 2**26
+_FIELDS = operator.attrgetter("_store._mapping")
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 
 
@@ -47,6 +50,11 @@ class Watch:
         self._views: list[Tensor] = []
         self._versioned: list[Tensor] = []
         self._copies: list[tuple[Any, Any]] = []
+        # For each way to reach a graph's state: the graphs, and what it gave.
+        self._states_of: dict[Any, tuple[list[Any], list[Any]]] = {
+            _FIELDS: ([], []),
+            vars: ([], []),
+        }
         seen: set[int] = set()
         self._walk(roots, seen, deep=True)
         self._walk(views, seen, deep=False)
@@ -75,6 +83,7 @@ class Watch:
         """Whether all is as it was; of the `cuts`, the bytes of these samples, or of all."""
         return (
             native.same_contents(self._containers, self._contents)
+            and self._same_graphs()
             and self.unwritten()
             and all(compare.same(now, then, compare.same_bits) for now, then in self._copies)
             and _intact(self._whole)
@@ -88,6 +97,22 @@ class Watch:
         """Whether no in-place operation has touched a tensor, and none has moved."""
         return native.same_states(self._versioned, self._states)
 
+    def _same_graphs(self) -> bool:
+        """Whether no graph has been given another's state, as by `__dict__.update`."""
+        try:
+            return all(
+                all(map(operator.is_, map(state_of, map(weakref.ref.__call__, graphs)), states))
+                for state_of, (graphs, states) in self._states_of.items()
+            )
+        except (AttributeError, TypeError):  # one has been freed
+            return False
+
+    def _state(self, graph: Any, state_of: Any) -> Any:
+        graphs, states = self._states_of[state_of]
+        graphs.append(weakref.ref(graph))
+        states.append(state_of(graph))
+        return states[-1]
+
     def _walk(self, roots: Iterable[Any], seen: set[int], *, deep: bool) -> None:
         pending = list(roots)[::-1]
         while pending:
@@ -99,12 +124,14 @@ class Watch:
             if kind is Tensor and item.layout is torch.strided and not item.is_nested:
                 (self._tensors if deep else self._views).append(item)
             elif kind is Data:  # its other state is not collated
-                pending.append(item._store._mapping)
+                pending.append(self._state(item, _FIELDS))
                 pending += [vars(item._store)] if "_num_nodes" in vars(item._store) else []
             elif isinstance(item, dict | list | tuple):
                 self._containers.append(item)
                 pending += reversed(item.values() if isinstance(item, dict) else item)
-            elif isinstance(item, BaseData | BaseStorage) or kind.__module__.startswith(_OPENED):
+            elif isinstance(item, BaseData):
+                pending.append(self._state(item, vars))
+            elif isinstance(item, BaseStorage) or kind.__module__.startswith(_OPENED):
                 pending.append(getattr(item, "__dict__", None))
             elif isinstance(item, Mapping):
                 pending += [getattr(item, "__dict__", None), *item.values()]
