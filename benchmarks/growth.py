@@ -20,7 +20,7 @@ from examples.data import InMemory, random_graphs
 Work = dict[str, Callable[[], Any]]
 
 
-def _of_types(count: int, folder: Path) -> Work:
+def of_types(count: int, folder: Path) -> Work:
     graph = HeteroData()
     for kind in map(str, range(count)):
         graph[kind].x = torch.zeros(2 + int(kind), 4)
@@ -36,7 +36,7 @@ def _of_types(count: int, folder: Path) -> Work:
     }
 
 
-def _of_parts(count: int) -> Work:
+def of_parts(count: int) -> Work:
     graphs = random_graphs(4 * count, nodes=3, features=2)
     rows = ConcatDataset[Any](TensorDataset(x) for x in torch.rand(count, 4, 8))
     lists = ConcatDataset[Any](graphs[i::count] for i in range(count))  # type: ignore[misc]
@@ -69,12 +69,12 @@ def _rows(
 def run(quick: bool) -> None:
     rounds, scale = (2, 1) if quick else (5, 10)
     with tempfile.TemporaryDirectory() as folder:
-        of_types = functools.partial(_of_types, folder=Path(folder))
+        typed = functools.partial(of_types, folder=Path(folder))
         print_table(
             "Ten times the node and edge types, or the parts of a `ConcatDataset`, in ms",
             ["Work", "Count", "That many", "Ten times as many", "Ratio"],
             [
-                *_rows("types", 4 * scale, of_types, rounds),
-                *_rows("parts", 50 * scale, _of_parts, rounds),
+                *_rows("types", 4 * scale, typed, rounds),
+                *_rows("parts", 50 * scale, of_parts, rounds),
             ],
         )

@@ -250,3 +250,13 @@ def test_shards_are_written_all_or_not_at_all(tmp_path):
         store.save_shards(tmp_path)
     assert sorted(tmp_path.iterdir()) == first
     assert store.save_shards(tmp_path, overwrite=True) == list(tmp_path.iterdir())
+
+
+def test_a_file_in_the_wrong_place_is_pointed_to_the_right_one(tmp_path):
+    store = fastbatch.pack(torch.arange(4))
+    torch.save(store, tmp_path / "pickled")
+    with pytest.raises(ValueError, match=r"torch\.save.*torch\.load"):
+        fastbatch.load(tmp_path / "pickled")
+    for path in tmp_path / "saved", "saved":
+        with pytest.raises(TypeError, match=r"fastbatch\.load\(path\)"):
+            fastbatch.Loader(path, 2)

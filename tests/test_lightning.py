@@ -281,3 +281,63 @@ def test_bad_input(tmp_path):
     fit(DataModule(ROWS, batch_size=2), max_steps=1, callbacks=[callback])
     with pytest.raises(ValueError, match="length of the dataset is 11"):
         fit(DataModule(VAL, batch_size=2), callback.saved[0][0], max_epochs=1)
+
+
+def test_the_datamodule_makes_its_data_anew_when_the_trainer_reloads():
+    chunks = iter([ROWS[:4], ROWS[4:6], ROWS[6:]])
+    module = DataModule(lambda: next(chunks), batch_size=5, shuffle=False)
+    seen = fit(module, max_epochs=5, reload_dataloaders_every_n_epochs=2).seen
+    assert [batch for _, batch in seen] == [[0, 1, 2, 3]] * 2 + [[4, 5]] * 2 + [[6, 7, 8, 9, 10]]
+
+
+@pytest.mark.parametrize("reloads", [0, 1])
+def test_a_dataset_that_grows_is_reloaded_or_else_warns(reloads, recwarn):
+    class Grow(L.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            pool.append(len(pool))
+
+    module = DataModule(pool := [0], batch_size=5, shuffle=False)
+    model = fit(module, max_epochs=3, callbacks=[Grow()], reload_dataloaders_every_n_epochs=reloads)
+    assert model.seen[-1][1] == ([0, 1, 2] if reloads else [0])
+    assert any("reload_dataloaders" in str(w.message) for w in recwarn) != reloads
+
+
+def test_an_empty_validation_split_is_skipped():
+    model = fit(DataModule(ROWS, ROWS[:0], batch_size=3), max_epochs=1)
+    assert (len(model.seen), model.evaluated) == (4, [])
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"sampler": [4, 1, 2]}, None], ids=str)
+def test_a_prediction_writer_gets_the_indices_of_its_batches(options):
+    class Writer(L.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, indices, *rest):
+            each.append(indices)
+
+        def write_on_epoch_end(self, trainer, model, predictions, indices):
+            whole.extend(indices)
+
+    each, whole = [], []
+    data = DataModule(ROWS, predict=VAL, batch_size=2)
+    data = data if options is None else fastbatch.Loader(VAL, 2, **options)
+    trainer = L.Trainer(**QUIET, callbacks=[Writer("batch_and_epoch")])
+    batches = [batch.tolist() for batch in trainer.predict(model_class(L)(), data)]
+    assert each == batches and whole == [batches] and len(batches) > 1
+
+
+def test_a_short_loader_that_is_cycled_has_a_new_order_each_time_and_resumes(tmp_path):
+    class Model(model_class(L)):
+        def training_step(self, batch):
+            return super().training_step(torch.cat(batch))
+
+    def run(path=None, **options):
+        loaders = [fastbatch.Loader(torch.arange(n), 8, True, seed=n) for n in (48, 16)]
+        combined, model = L.utilities.CombinedLoader(loaders, "max_size_cycle"), Model()
+        L.Trainer(**QUIET, max_epochs=2, **options).fit(model, combined, ckpt_path=path)
+        return [batch for _, batch in model.seen]
+
+    callback = saver(L, tmp_path, ["on_train_batch_end"])
+    whole = run(callbacks=[callback])
+    passes = [(*a[8:], *b[8:]) for a, b in zip(whole[::2], whole[1::2], strict=True)]
+    assert len(set(passes)) == 6 and all(sorted(each) == list(range(16)) for each in passes)
+    for path, done in callback.saved:
+        assert run(path) == whole[done:], path

@@ -285,3 +285,18 @@ def test_what_cannot_be_padded_says_why():
         first([Data(num_nodes=2, adj=torch.eye(2).to_sparse())], 2)
     with pytest.raises(TypeError, match="pad=True"):
         unpad([torch.ones(2)])
+
+
+def test_messages_name_the_argument_and_the_function_that_the_user_wrote():
+    with pytest.raises(ValueError, match="batch_size=4,611,686"):
+        first(torch.arange(10.0), 2**62)
+    batch = first([Data(x=torch.ones(2, 1), name="a")], 2)
+    del batch.name
+    with pytest.raises(TypeError, match=r"for unpad.*'name'"):
+        unpad(batch)
+
+
+def test_a_pair_of_graphs_is_refilled(pack):
+    graphs = random_graphs(4, nodes=3)
+    store = pack(pairs := list(zip(graphs, graphs[::-1], strict=True)))
+    assert_same(unpad(store.collate([3], out=first(store, 2))), pyg_batch(pairs, [3]))

@@ -17,6 +17,7 @@ from torch_geometric.loader import DataLoader
 
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
+from fastbatch import Loader
 from fastbatch.pyg import register, status, unregister
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -310,7 +311,24 @@ def test_freeze_serves_any_dataset(kind):
 def test_freeze_keeps_one_draw_for_all_loaders():
     register(freeze=True)
     dataset = InMemory(graphs(), _jitter)
-    assert_same(list(DataLoader(dataset, 4)), list(DataLoader(dataset[:12], 4)))
+    with pytest.warns(UserWarning, match="_jitter draws random numbers.*ends that augmentation"):
+        first = list(DataLoader(dataset, 4))
+    assert_same(first, list(DataLoader(dataset[:12], 4)))
+
+
+def test_freezing_one_loader_as_advised_leaves_the_others_their_augmentation():
+    def script(freeze):
+        dataset = InMemory(graphs(), lambda graph: graph.update({"x": graph.x * 2}))
+        fixed = Loader(dataset, 4, freeze=True) if freeze else DataLoader(dataset, 4)
+        fixed = list(fixed)
+        torch.manual_seed(1)
+        return fixed, epochs(DataLoader(InMemory(graphs(), _jitter), 4))
+
+    stock, _ = run(lambda: script(False))
+    register()
+    _, advice = run(lambda: script(False))
+    assert "fastbatch.Loader(..., freeze=True)" in advice[0]
+    assert_same(run(lambda: script(True))[0], stock)
 
 
 @pytest.mark.filterwarnings("ignore:fastbatch")

@@ -57,6 +57,9 @@ LIST_EDITS = {
     "reshape": lambda d: [graph.y.unsqueeze_(0) for graph in d],
     "share memory": lambda d: d[2].y.share_memory_().numpy().fill(5),
     "append": lambda d: d.append(graphs()[0]),
+    "another's storage": lambda d: vars(d[2]).update(vars(d[3])),
+    "another's __dict__": lambda d: object.__setattr__(d[2], "__dict__", vars(d[3])),
+    "another's mapping": lambda d: vars(d[2]._store).update(_mapping=d[3]._store._mapping),
     "remove": lambda d: d.pop(),
     "reorder": lambda d: d.reverse(),
     "new key": lambda d: [graph.update({"z": 1}) for graph in d],
@@ -254,3 +257,27 @@ def test_the_checksum_sees_every_bit_and_every_swap():
     for dtype in (torch.int64, torch.float32):
         labels = torch.zeros(300, dtype=dtype)
         assert len({digest(labels.index_fill(0, pair, 1)) for pair in pairs}) == len(pairs)
+
+
+def test_a_graph_that_takes_the_state_of_its_transformed_copy_is_served_anew():
+    register()
+    loader = DataLoader(dataset := graphs(), 8)
+    expected = pyg_batch(list(map(T.Constant(), dataset)), range(8))
+    list(loader)
+    for graph in dataset:
+        vars(graph).update(vars(T.Constant()(graph)))
+    assert_same(list(loader), [expected])
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_write_outside_a_slice_that_is_later_undone_is_not_kept(cached):
+    def script():
+        dataset = InMemory(graphs())
+        first = list(dataset) if cached else list(DataLoader(dataset, 8))
+        label = dataset._data.y.data[7].clone()
+        dataset._data.y.data[7] = -1
+        part = list(DataLoader(dataset[:3], 8, follow_batch=["x"]))
+        dataset._data.y.data[7] = label
+        return len(first), part, list(DataLoader(dataset, 8, follow_batch=["x"]))
+
+    assert compare(script) == []

@@ -67,6 +67,12 @@ class Changes:
         except Exception:
             return
 
+    def _is_shared(self, tensor: Tensor) -> bool:
+        try:
+            return locate(tensor) in self._shared
+        except RuntimeError:  # it has no memory of its own, like a sparse tensor or an EdgeIndex
+            return False
+
     def _dataset(self, data: Any, depth: int) -> None:
         if isinstance(data, Store | range):
             return
@@ -92,8 +98,8 @@ class Changes:
         self._held.append(value)
         inner: Any = ()
         if isinstance(value, Tensor):
-            if value.layout == torch.strided and not value.is_inference():
-                self._tensors += [] if locate(value) in self._shared else [value]
+            if not value.is_inference() and not self._is_shared(value):
+                self._tensors.append(value)
         elif is_array(value) or is_pandas(value):
             array = value.to_numpy() if is_pandas(value) else value
             if array.ndim and (torch.device("cpu"), array.ctypes.data) not in self._shared:

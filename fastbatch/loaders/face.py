@@ -24,7 +24,7 @@ class Fixed:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":
-            refuse_collate_fn(type(self).__name__, value)
+            refuse_collate_fn(type(self).__name__, value, ValueError)
         elif name == "batch_transform" and "sampler" in vars(self):
             batch_transforms.check(value)
             super().__setattr__(name, value)
@@ -37,9 +37,9 @@ class Fixed:
             )
 
 
-def refuse_collate_fn(name: str, collate_fn: Any) -> None:
+def refuse_collate_fn(name: str, collate_fn: Any, error: type[Exception] = TypeError) -> None:
     if collate_fn is not None and not isinstance(collate_fn, CollateFn):
-        raise TypeError(
+        raise error(
             f"{name} does not take collate_fn=. Batches are those of the stock collation: pass "
             "batch_transform= to change them."
         )

@@ -97,8 +97,8 @@ class Usage:
     def waits(self) -> bool:
         """Whether a loader's first pass should show that it is long before it gets its look."""
         other, self._account.latest = self._account.latest, self
-        if other is not None and 0 < other.taken < other._length and not self.pays(other):
-            return True
+        if other is not None and other.taken:  # new loaders tend to be used alike
+            return other.taken < other._length and not self.pays(other)
         if self._costs.look and self._costs.pack > _ALLOWANCE and not self._workers:
             self.next_look = 1  # `next(iter(loader))` then costs nothing
             return True

@@ -128,7 +128,7 @@ class Server:
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
                 each = [source_of(f.dataset, f.rows, look) for f in found]
                 distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
-        except (NotServedError, TooCostlyError):
+        except (NotServedError, TooCostlyError, Warning):
             raise
         except Exception as error:  # whatever it is, PyG may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
@@ -147,6 +147,8 @@ class Server:
             store = build(data, request.options, self.device)
             if not any(source.frozen for source in request.sources):
                 _require_same_batch(store, data, collater)
+        except Warning:  # the user has made those errors
+            raise
         except Exception as error:  # a script that ran before must go on running
             explained = type(error) in (ValueError, TypeError, MemoryError, torch.OutOfMemoryError)
             return _Packed(

@@ -1,0 +1,138 @@
+"""What scripts ask of a `DataLoader` beside its batches."""
+
+import gc
+import io
+import pickle
+import warnings
+import weakref
+
+import pytest
+import torch
+from oracle import assert_same
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+import fastbatch
+from examples.data import InMemory, random_graphs
+from fastbatch import Loader, ShardLoader
+
+X, Y = torch.rand(10, 2), torch.arange(10)
+
+
+class ByKey(Dataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, key):
+        return self.samples[key]
+
+
+def test_the_dataset_of_columns_counts_samples_and_still_gives_its_columns():
+    pair, named = Loader((X, Y), 4).dataset, Loader({"x": X, "y": Y}, 4).dataset
+    x, y = pair
+    assert (len(pair), len(named), list(named)) == (10, 10, ["x", "y"])
+    assert x is pair[0] is named["x"] is dict(named)["x"] is X and y is Y
+    assert isinstance(pair, tuple) and isinstance(named, dict) and "y" in named
+    assert len(pickle.loads(pickle.dumps(pair))) == len(fastbatch.pack(named)) == 10
+    assert_same(list(Loader(pair, 4)), list(Loader((X, Y), 4)))
+
+
+def test_the_length_of_the_sampler_warns_only_the_users_code():
+    loader = Loader((X, Y), 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(loader) == len(iter(loader)) == len(list(loader)) == 3
+        assert len(fastbatch.Sampler(10, 4)) == len(loader.batch_sampler) == 3
+    with pytest.warns(UserWarning, match=r"len\(loader.dataset\)") as caught:
+        assert len(loader.sampler) == 3
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("options", [{}, {"sampler": [0, 1]}], ids=str)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("collate_fn", len), ("dataset", Y + 1), ("batch_sampler", [[3]]), ("sampler", [3, 2])],
+)
+def test_what_would_be_ignored_cannot_be_set(options, name, value):
+    for loader in Loader(Y, 2, **options), ShardLoader([0], 2, load=lambda key: Y):
+        before = list(loader)
+        with pytest.raises(ValueError, match=name):
+            setattr(loader, name, value)
+        assert_same(list(loader), before)
+
+
+def test_another_sampler_of_ours_can_be_set():
+    loader = Loader(Y, 2)
+    loader.sampler = fastbatch.Sampler(10, 5)
+    assert_same(list(loader), list(Y.split(5)))
+
+
+@pytest.mark.parametrize("keys", [["b", "a"], [(0, 1), (1, 0)], [70, 3]], ids=str)
+def test_a_dataset_that_goes_by_keys_is_refused_with_a_way_out_that_works(keys):
+    dataset = ByKey(dict(zip(keys, X, strict=False)))
+    with pytest.raises(KeyError, match=r"Subset\(dataset, keys\)"):
+        Loader(dataset, 2, sampler=keys)
+    assert_same(list(Loader(Subset(dataset, keys), 2)), list(DataLoader(dataset, 2, sampler=keys)))
+
+
+@pytest.mark.parametrize("keys", [["b", "a"], [(0, 1), (1, 0)], [70, 3]], ids=str)
+def test_a_sampler_must_yield_positions(keys):
+    with pytest.raises((TypeError, IndexError), match="sampler must yield positions"):
+        list(Loader(ByKey(X), 2, sampler=keys))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": True}, {"pad": True}, {"sampler": []}], ids=str
+)
+@pytest.mark.parametrize(
+    "empty",
+    [[], X[:0], (X[:0], Y[:0]), {"x": X[:0].numpy()}, Subset(TensorDataset(X), []), ByKey([])],
+    ids=lambda empty: type(empty).__name__,
+)
+def test_an_empty_split_has_no_batches(empty, options):
+    loader = Loader(empty, 2, **options)
+    loader.load_state_dict(loader.state_dict())
+    assert (list(loader), len(loader), len(loader.dataset)) == ([], 0, 0)
+
+
+def test_an_empty_slice_of_graphs_has_none_either():
+    assert list(Loader(InMemory(random_graphs(3))[:0], 2, max_nodes=99, follow_batch=["x"])) == []
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "data",
+    [Y, (X, Y), {"x": X}, TensorDataset(X, Y), fastbatch.pack(Y), random_graphs(10, nodes=3)],
+    ids=lambda data: type(data).__name__,
+)
+def test_accelerate_skips_first_batches(data, shuffle):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    whole, loader = (Loader(data, 3, shuffle, seed=1, batch_transform=lambda b: [b]) for _ in "ab")
+    assert_same(list(accelerate.skip_first_batches(loader, 2)), list(whole)[2:])
+
+
+@pytest.mark.parametrize("data", [TensorDataset(X, Y), {"x": X.bfloat16()}, random_graphs(10)])
+def test_torch_saves_a_loader_and_a_store_beside_its_data(data):
+    loader, file = Loader(data, 4, True), io.BytesIO()
+    torch.save({"data": data, "loader": loader, "store": loader.store}, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert_same(list(loaded["loader"]), list(loader))
+    assert_same(loaded["store"].collate([1]), loader.store.collate([1]))
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": True}, {"sampler": [0]}], ids=str)
+@pytest.mark.parametrize("data", [(X, [*"abcdefghij"]), random_graphs(4)], ids=["rows", "graphs"])
+def test_del_frees_the_data_without_the_collector(data, options):
+    list(Loader(data, 2, **options))  # what is imported on first use may hold its caller's frame
+    gc.disable()
+    try:
+        loader = Loader(data, 2, copy=True, **options)
+        list(loader)
+        column = weakref.ref(loader.store._table.columns[0].data)
+        del loader
+        assert column() is None
+    finally:
+        gc.enable()
