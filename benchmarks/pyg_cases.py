@@ -79,19 +79,21 @@ def _short_passes(count: int) -> dict[str, Callable[[int], object]]:
     def rows(step: int) -> slice:
         return slice(start := 32 * step % (count - 32), start + 32)
 
+    def replay(step: int) -> None:
+        graphs.append(graphs[step].clone())
+        next(iter(loader))
+
+    def reshuffled(step: int) -> None:
+        random.shuffle(few)
+        drain(DataLoader(few, 32))
+
     return {
-        "Replay buffer: append a graph, take a batch": lambda step: (
-            graphs.append(graphs[step].clone()),
-            next(iter(loader)),
-        ),
+        "Replay buffer: append a graph, take a batch": replay,
         "`next(iter(loader))`": lambda _: next(iter(loader)),
         "The same, with a new loader": lambda _: next(iter(DataLoader(graphs, 32, shuffle=True))),
         "A slice of 32 of an `InMemoryDataset`": lambda i: drain(DataLoader(dataset[rows(i)], 32)),
         "A slice of 32 of a list": lambda i: drain(DataLoader(graphs[rows(i)], 32)),
-        "An epoch of 320 after `random.shuffle`": lambda _: (
-            random.shuffle(few),
-            drain(DataLoader(few, 32)),
-        ),
+        "An epoch of 320 after `random.shuffle`": reshuffled,
     }
 
 

@@ -3,6 +3,7 @@
 import random
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,3 +127,17 @@ def test_the_advice_for_images_trains_the_same_model():
         Loader(Flipped(), 4)
     ours = Loader(IMAGES, 4, batch_transform=advised(str(refusal.value), flip)[0])
     assert_same(trained(ours), trained(TorchLoader(Flipped(), 4, generator=torch.Generator())))
+
+
+def test_the_guides_functions_give_the_stock_batches():
+    guide = (Path(__file__).parents[1] / "docs/guide.md").read_text()
+    pairs = list(zip(IMAGES, range(12), strict=True))
+    cases = [
+        (list(IMAGES), torch.Tensor.std, [image.std() for image in IMAGES]),
+        (pairs, torch.Tensor.std, [(image.std(), label) for image, label in pairs]),
+        (GRAPHS, T.Center(), list(map(T.Center(), GRAPHS))),
+    ]
+    for code, (data, t, expected) in zip(re.findall("`(lambda .*?)`", guide), cases, strict=True):
+        batches = silent(data, eval(code, {"t": t, "torch": torch, "Batch": Batch}))
+        for ours, stock in zip(batches, DataLoader(expected, 4), strict=True):
+            assert_same(list(ours) if isinstance(ours, tuple) else ours, stock)

@@ -212,6 +212,7 @@ def test_the_collater_takes_indices():
         list(DataLoader(graphs, collate_fn=collater))
 
 
+@pytest.mark.device
 def test_torchvisions_deterministic_transforms_need_no_freeze():
     torchvision = pytest.importorskip("torchvision")
     for kit in (torchvision.transforms, pytest.importorskip("torchvision.transforms.v2")):
