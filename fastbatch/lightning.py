@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -26,16 +26,20 @@ from .store import Store
 
 __all__ = ["DataModule"]
 
-_CHANGED = (
-    "The DataModule's {} data have changed since they were packed, and are served as they were. To "
-    "refresh them, pass reload_dataloaders_every_n_epochs=1 to the Trainer."
-)
+_RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
 _SPLITS = {
     "fit": ("train", "val"),
     "validate": ("val",),
     "test": ("test",),
     "predict": ("predict",),
 }
+
+
+class _Record(NamedTuple):
+    """In which of a trainer's epochs a split was made, and what it was like then."""
+
+    epoch: int | None = None
+    changes: Changes | None = None
 
 
 def _bases() -> tuple[type, ...]:
@@ -140,6 +144,8 @@ class DataModule(_Base):
         """Pack the splits that `stage` needs. All ranks call it together."""
         name = getattr(stage, "value", stage)
         splits = [s for s in _SPLITS.get(name or "", self._data) if self._data[s] is not None]
+        for split in splits:
+            self._forget_if_outdated(split)
         stores = {s: made for s in splits if isinstance(made := self._split(s), Store)}
         settings: dict[str, object] = {f"the length of {s}": len(stores[s]) for s in stores}
         if "train" in stores:
@@ -207,7 +213,7 @@ class DataModule(_Base):
         if device is None and self.trainer is not None:
             device = self.trainer.strategy.root_device
         data, options, epoch = self._made.get(split), {}, self._reloading_epoch()
-        fresh = data is None or (epoch is not None and self._records.get(split, (0,))[0] != epoch)
+        fresh = data is None or (epoch is not None and (self._record(split).epoch or 0) != epoch)
         changes = None
         if fresh:
             data, options = self._data[split], self._pack_options
@@ -223,17 +229,24 @@ class DataModule(_Base):
             if fresh and given is self._data[split]:  # what a function has made is not kept
                 changes = Changes(given, data, bool(options.get("freeze") or options.get("copy")))
         if fresh:
-            self._records[split] = (
-                0 if self.trainer is None else self.trainer.current_epoch,
-                changes,
-            )
+            epoch = None if self.trainer is None else self.trainer.current_epoch
+            self._records[split] = _Record(epoch, changes)
         self._made[split] = data
         return data
 
     @functools.cached_property
-    def _records(self) -> dict[str, tuple[int, Changes | None]]:
-        """For each split, the epoch in which it was made, and what it was like then."""
+    def _records(self) -> dict[str, _Record]:
         return {}
+
+    def _record(self, split: str) -> _Record:
+        return self._records.get(split, _Record())
+
+    def _forget_if_outdated(self, split: str) -> None:
+        """At the start of another `fit`, `test` or the like."""
+        epoch, changes = self._record(split)
+        reloads = self.trainer is not None and self.trainer.reload_dataloaders_every_n_epochs
+        if (reloads and epoch is not None) or (changes is not None and changes.found()):
+            self._made.pop(split, None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_records"}
@@ -245,8 +258,7 @@ class DataModule(_Base):
         return trainer.current_epoch if reloads and trainer.state.fn == "fit" else None
 
     def _watching(self, split: str, loader: Loader) -> Loader:
-        if (changes := self._records.get(split, (0, None))[1]) is not None:
-            loader._changes, loader._changed = changes, _CHANGED.format(split)
+        loader._changes, loader._remedy = self._record(split).changes, _RELOAD
         return loader
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:

@@ -30,7 +30,7 @@ def v2():
 def advised(message, transform):
     """The functions that a message spells out, as a user would paste them."""
     names = {"t": transform, "torch": torch, "Batch": Batch}
-    return [eval(code, names) for code in re.findall(r"lambda .*?\]\)", message)]
+    return [eval(code, names) for code in re.findall(r"lambda .*?\]\)(?:, b\[1\]\))?", message)]
 
 
 def silent(data, transform):
@@ -58,6 +58,12 @@ def test_a_transform_for_one_graph_is_named(transform, name):
         list(Loader(GRAPHS, 4, batch_transform=lambda batch: transform(batch)))
 
 
+def test_so_is_one_that_the_function_makes_for_each_batch():
+    with pytest.warns(UserWarning, match="Center"):
+        list(Loader(GRAPHS, 4, batch_transform=lambda batch: T.Center()(batch)))
+    silent(GRAPHS, lambda batch: [T.Center()(graph) for graph in batch.to_data_list()])
+
+
 @pytest.mark.device
 def test_a_random_transform_for_one_image_is_named(v2):
     crop = v2.RandomCrop(8, padding=2)
@@ -66,7 +72,10 @@ def test_a_random_transform_for_one_image_is_named(v2):
             Loader(IMAGES, 4, batch_transform=transform)
     with pytest.warns(UserWarning, match="RandomCrop"):
         list(Loader((IMAGES, IMAGES[:, 0, 0, 0]), 4, batch_transform=lambda b: (crop(b[0]), b[1])))
-    silent(IMAGES, v2.Compose([v2.Resize(4), v2.Normalize([0.5] * 3, [2] * 3)]))
+    silent(
+        IMAGES,
+        v2.Compose([v2.Resize(4), v2.GaussianBlur(3, 1.0), v2.Normalize([0.5] * 3, [2] * 3)]),
+    )
     silent((IMAGES, torch.arange(12)), v2.RandomChoice([v2.MixUp(num_classes=12)]))
     silent(IMAGES, lambda x: torch.stack([crop(image) for image in x]))
 
@@ -120,13 +129,16 @@ def test_the_advice_for_images_trains_the_same_model():
         model = nn.Conv2d(3, 1, 3)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for batch in [*loader, *loader]:
+            batch = batch if torch.is_tensor(batch) else batch[0]
             optimizer.zero_grad(), model(batch).square().mean().backward(), optimizer.step()
         return model.weight.detach()
 
     with pytest.raises(ValueError, match="draws random numbers") as refusal:
         Loader(Flipped(), 4)
-    ours = Loader(IMAGES, 4, batch_transform=advised(str(refusal.value), flip)[0])
-    assert_same(trained(ours), trained(TorchLoader(Flipped(), 4, generator=torch.Generator())))
+    stock = trained(TorchLoader(Flipped(), 4, generator=torch.Generator()))
+    alone, labelled, _ = advised(str(refusal.value), flip)
+    assert_same(trained(Loader(IMAGES, 4, batch_transform=alone)), stock)
+    assert_same(trained(Loader((IMAGES, range(12)), 4, batch_transform=labelled)), stock)
 
 
 def test_the_guides_functions_give_the_stock_batches():

@@ -341,3 +341,18 @@ def test_a_short_loader_that_is_cycled_has_a_new_order_each_time_and_resumes(tmp
     assert len(set(passes)) == 6 and all(sorted(each) == list(range(16)) for each in passes)
     for path, done in callback.saved:
         assert run(path) == whole[done:], path
+
+
+@pytest.mark.parametrize("made", [False, True])
+def test_each_fit_takes_the_data_as_they_are_then(made):
+    pool = [0]
+    module = DataModule(
+        (lambda: [*pool]) if made else pool, predict=pool, batch_size=5, shuffle=False
+    )
+    for size in 2, 3:
+        pool.append(size - 1)
+        model = fit(module, max_epochs=1, reload_dataloaders_every_n_epochs=int(made))
+        assert model.seen == [[0, list(range(size))]]
+        assert len(L.Trainer(**QUIET).predict(model, module)[0]) == size
+    with pytest.raises(RuntimeError, match="reload_dataloaders_every_n_epochs"):
+        module.train_dataloader().refresh()

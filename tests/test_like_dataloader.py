@@ -6,6 +6,7 @@ import pickle
 import warnings
 import weakref
 
+import pandas as pd
 import pytest
 import torch
 from oracle import assert_same
@@ -39,6 +40,13 @@ def test_the_dataset_of_columns_counts_samples_and_still_gives_its_columns():
     assert_same(list(Loader(pair, 4)), list(Loader((X, Y), 4)))
 
 
+def test_columns_still_work_as_the_tuple_or_dict_that_they_are():
+    pair, named = Loader((Y, Y + 1), 4).dataset, Loader({"x": X}, 4).dataset
+    assert_same(torch.stack(pair), torch.stack([Y, Y + 1]))
+    assert_same([pair + (X,), pair[::-1], (*reversed(pair),)], [(Y, Y + 1, X), *[(Y + 1, Y)] * 2])  # noqa: RUF005
+    assert_same([named | {"y": Y}, {"y": Y} | named], [{"x": X, "y": Y}, {"y": Y, "x": X}])
+
+
 def test_the_length_of_the_sampler_warns_only_the_users_code():
     loader = Loader((X, Y), 4)
     with warnings.catch_warnings():
@@ -61,6 +69,14 @@ def test_what_would_be_ignored_cannot_be_set(options, name, value):
         with pytest.raises(ValueError, match=name):
             setattr(loader, name, value)
         assert_same(list(loader), before)
+
+
+def test_nor_can_the_parts_of_what_it_hands_out():
+    loader = Loader(Y, 2)
+    with pytest.raises(AttributeError, match="batch_size cannot be set"):
+        loader.batch_sampler.batch_size = 4
+    with pytest.raises(ValueError, match="collate_fn"):
+        loader.collate_fn = Loader(Y + 1, 2).collate_fn
 
 
 def test_another_sampler_of_ours_can_be_set():
@@ -101,17 +117,33 @@ def test_an_empty_slice_of_graphs_has_none_either():
     assert list(Loader(InMemory(random_graphs(3))[:0], 2, max_nodes=99, follow_batch=["x"])) == []
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "seed": 1}, {"pad": True}], ids=str)
 @pytest.mark.parametrize(
     "data",
-    [Y, (X, Y), {"x": X}, TensorDataset(X, Y), fastbatch.pack(Y), random_graphs(10, nodes=3)],
+    [
+        (X, Y),
+        (Y[:2], Y[2:4]),
+        TensorDataset(X, Y),
+        fastbatch.pack(Y),
+        pd.Series(range(10))[::-1],
+        random_graphs(10, nodes=3),
+    ],
     ids=lambda data: type(data).__name__,
 )
-def test_accelerate_skips_first_batches(data, shuffle):
+def test_accelerate_skips_first_batches(data, options):
     accelerate = pytest.importorskip("accelerate")
     accelerate.Accelerator(cpu=True)
-    whole, loader = (Loader(data, 3, shuffle, seed=1, batch_transform=lambda b: [b]) for _ in "ab")
-    assert_same(list(accelerate.skip_first_batches(loader, 2)), list(whole)[2:])
+    whole, loader = (Loader(data, 1, batch_transform=lambda b: [b], **options) for _ in "ab")
+    assert_same(list(accelerate.skip_first_batches(loader, 1)), list(whole)[1:])
+    with pytest.raises(TypeError, match="load_state_dict"):
+        accelerate.skip_first_batches(ShardLoader([0], 2, load=lambda key: Y), 1)
+
+
+@pytest.mark.parametrize("data", [(X, Y), TensorDataset(X, Y), random_graphs(10, nodes=3)])
+def test_a_dataloader_can_be_made_of_a_loaders_parts(data):
+    loader = Loader(data, 3)
+    parts = {"batch_sampler": loader.batch_sampler, "collate_fn": loader.collate_fn}
+    assert_same(list(DataLoader(loader.dataset, **parts)), list(loader))
 
 
 @pytest.mark.parametrize("data", [TensorDataset(X, Y), {"x": X.bfloat16()}, random_graphs(10)])

@@ -139,6 +139,35 @@ def test_a_rule_of_the_users_for_the_stock_collation_is_named(monkeypatch, kind,
     assert_same(list(Loader(["a", "b"], 2)), [["a", "b"]])
 
 
+@pytest.mark.parametrize(
+    "data", [ROWS, ROWS.numpy(), TensorDataset(ROWS), Subset(TensorDataset(ROWS), [2, 1])]
+)
+def test_so_is_a_rule_for_rows_that_are_packed_unread(monkeypatch, data):
+    monkeypatch.setitem(default_collate_fn_map, range, lambda batch, collate_fn_map: batch)
+    assert_same(list(Loader(data, 2)), list(DataLoader(data, 2)))
+    monkeypatch.setitem(
+        default_collate_fn_map, torch.Tensor, lambda batch, **_: torch.stack(batch).half()
+    )
+    with pytest.raises(ValueError, match=r"float16.*default_collate_fn_map"):
+        Loader(data, 2)
+
+
+def test_samples_that_differ_only_by_rounding_with_their_batch_are_taken():
+    def read(ids):
+        return [{"x": ROWS[i] * (1 + 2e-7 * (len(ids) > 1)), "name": f"{i}"} for i in ids]
+
+    torch.testing.assert_close(next(iter(Loader(Together(read), 6)))["x"], ROWS)
+
+
+def test_columns_under_integer_keys_stay_columns_where_they_can_be_no_samples():
+    (batch,) = Loader(dict(pd.DataFrame(ROWS.numpy())), 6)
+    assert_same(batch, {0: ROWS[:, 0], 1: ROWS[:, 1]})
+    (batch,) = Loader({0: TensorDataset(ROWS), 1: TensorDataset(-ROWS)}, 6)
+    assert_same(batch, {0: [ROWS], 1: [-ROWS]})
+    with pytest.warns(UserWarning, match=r"tuple\(data.values\(\)\) for columns"):
+        Loader({0: [1, 2, 3], 1: [4, 5, 6]})
+
+
 def test_an_attribute_that_differs_between_samples_is_named():
     records = [Record(x=i) for i in range(4)]
     for record in records:

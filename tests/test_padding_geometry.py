@@ -1,5 +1,7 @@
 """What the padding holds for geometric models, and what a field is padded as."""
 
+import math
+
 import pytest
 import torch
 from oracle import assert_same, pyg_batch
@@ -101,6 +103,29 @@ def test_no_padded_edge_has_length_zero_and_no_dummy_nodes_coincide(target):
         assert not batch.node_mask[batch.edge_index[:, edges]].any()
         if rows:
             assert_same(unpad(batch), pyg_batch(graphs, rows))
+
+
+@pytest.mark.parametrize("edges", ["edge_index", "bond_index"])
+@pytest.mark.parametrize(
+    ("key", "shape", "dtype"),
+    [
+        *((key, [3], torch.float32) for key in ("xyz", "R", "cart_coords", "pos_relaxed", "loc")),
+        ("pos", [4, 3], torch.float64),
+        ("position", [2], torch.int64),
+    ],
+)
+def test_coordinates_and_edges_go_by_other_keys_too(edges, key, shape, dtype):
+    graphs = [
+        Data(
+            x=torch.ones(n, 1), **{edges: ring(n), key: torch.randperm(999)[: n * 12].view(n, 4, 3)}
+        )
+        for n in (3, 4, 7)
+    ]
+    for graph in graphs:
+        graph[key] = graph[key].flatten(1)[:, : math.prod(shape)].reshape(-1, *shape).to(dtype)
+    for batch in Loader(graphs, 2, pad=True):
+        start, end = batch[key].double()[batch[edges]]
+        assert (start - end).norm(dim=-1).min() > 0
 
 
 def test_edges_between_two_types_have_a_length_too():

@@ -9,7 +9,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.loader import DataLoader as GraphLoader
 
 from examples.data import InMemory, random_graphs, random_hetero_graphs
-from fastbatch import Loader
+from fastbatch import Loader, Sampler
 
 pytestmark = pytest.mark.filterwarnings("error:The dataset has changed")
 
@@ -144,3 +144,17 @@ def test_a_refresh_that_fails_leaves_the_loader_as_it_was():
         assert next(iter(loader)).tolist() == [2, 2]
     loader.refresh(weights=[0, 0, 1])
     assert next(iter(loader)).tolist() == [3, 3, 3]
+
+
+def test_a_sampler_that_was_set_later_stays():
+    loader = Loader(pool := [0, 1, 2, 3], 4)
+    loader.sampler = Sampler(loader.store, 4, rank=1, world_size=2)
+    pool.reverse()
+    loader.refresh()
+    assert next(iter(loader)).tolist() == [2, 0]
+    pool += [4, 5]
+    with pytest.raises(ValueError, match="Set one for 6 first"):
+        loader.refresh()
+    loader.sampler = Sampler(6, 4, rank=1, world_size=2)
+    loader.refresh()
+    assert next(iter(loader)).tolist() == [2, 0, 5]

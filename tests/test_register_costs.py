@@ -98,6 +98,15 @@ def test_new_loaders_for_training_and_validation_both_end_up_served(work):
     assert (work["packs"], work["stock"]) == (0, 0)
 
 
+def test_one_pass_over_other_graphs_holds_training_back_for_one_epoch_at_most(work):
+    register()
+    list(DataLoader(GRAPHS, 50))
+    list(loader := DataLoader(GRAPHS[:1_600], 50))
+    work.clear()
+    list(loader)
+    assert (work["packs"], work["stock"]) == (1, 1)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_list_that_changes_every_epoch_is_seldom_packed(work, workers):
     def script():

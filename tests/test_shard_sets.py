@@ -171,3 +171,24 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert len(fastbatch.load("~/whole")) == len(
         fastbatch.ShardLoader([f"~/shards/{path.name}"], 1)
     )
+
+
+def test_what_others_write_in_the_folder_meanwhile_is_kept(tmp_path, monkeypatch):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "latest").write_text("none")
+    replace, notes = os.replace, []
+
+    def then_write(*paths):
+        replace(*paths)
+        if str(paths[1]).endswith(".safetensors"):
+            notes.append(folder / f"note {len(notes)}")
+            for path in notes[-1], folder / "draft":
+                path.write_text(notes[-1].name)
+            replace(folder / "draft", folder / "latest")
+
+    monkeypatch.setattr(os, "replace", then_write)
+    for _ in range(2):
+        fastbatch.pack(torch.arange(1000)).save_shards(folder, 4000, overwrite=True)
+    assert len(notes) > 4 and all(path.read_text() == path.name for path in notes)
+    assert (folder / "latest").read_text() == notes[-1].name
+    assert os.listdir(tmp_path) == ["set"]

@@ -141,14 +141,16 @@ def _settle(folder: Path, kept: Sequence[Shard]) -> None:
 def _stood_in_for(home: Path, drafts: dict[Shard, Path]) -> Iterator[Path]:
     """Yield where `home` is for now. If it can, a folder of links takes its place meanwhile."""
     with contextlib.ExitStack() as stack:
+        links: dict[str, int] = {}  # each one's inode
         try:
             other = Path(tempfile.mkdtemp(*PARTIAL, home.parent))
-            stack.callback(_remove_links, other, other.stat())
-            for entry in os.scandir(home):  # a folder cannot be linked, and must not be hidden
-                if not Shard.of(entry.name) and not entry.name.startswith(PARTIAL[1]):
-                    os.link(entry.path, other / entry.name, follow_symlinks=False)
-            for shard, draft in drafts.items():
-                os.link(home / draft, other / shard.name)
+            stack.callback(_dissolve, other, other.stat(), links, home)
+            # A folder cannot be linked, and must not be hidden.
+            own = (n for n in os.listdir(home) if not Shard.of(n) and not n.startswith(PARTIAL[1]))
+            sources = {n: Path(n) for n in own} | {s.name: draft for s, draft in drafts.items()}
+            for name, source in sources.items():
+                os.link(home / source, other / name, follow_symlinks=False)
+                links[name] = (other / name).lstat().st_ino
             shutil.copystat(home, other)
             sync(other)
             _swap(home, other)
@@ -159,9 +161,21 @@ def _stood_in_for(home: Path, drafts: dict[Shard, Path]) -> Iterator[Path]:
         yield other
 
 
-def _remove_links(folder: Path, made: os.stat_result) -> None:
-    if os.path.samestat(folder.stat(), made):  # never the user's own, should a swap have failed
-        shutil.rmtree(folder, ignore_errors=True)
+def _dissolve(folder: Path, made: os.stat_result, links: dict[str, int], home: Path) -> None:
+    """Remove the links. What others have written among them moves `home`, or else stays."""
+    if not os.path.samestat(folder.stat(), made):  # the user's own, since a swap has failed
+        return
+    for _ in range(3):  # a file may be created as we look
+        for name in os.listdir(folder):
+            with contextlib.suppress(OSError):
+                if (folder / name).lstat().st_ino == links.get(name):
+                    (folder / name).unlink()
+                elif not os.path.lexists(home / name) or (home / name).lstat().st_ino == links.get(
+                    name
+                ):
+                    os.replace(folder / name, home / name)
+        with contextlib.suppress(OSError):
+            return folder.rmdir()
 
 
 def _swap(first: Path, second: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..arguments import warn
 from ..packing.reachable import profiled, reachable
 from ..packing.samples import is_graph
+from ..packing.transforms import EACH_GRAPH, EACH_IMAGE
 
 Transform = Callable[[Any], Any]
 
@@ -52,15 +54,22 @@ class Watch:
             compiled = hasattr(transform, "_torchdynamo_orig_callable") or is_dynamo_compiling()
             if compiled or any(map(_fault, _parts(transform))):  # `check` has spoken of those
                 return transform(batch)
-            suspects = {id(each) for each in reachable([transform], (object,)) if _fault(each)}
-            with _noticing(suspects, batch) if suspects else contextlib.nullcontext():
+            suspect = any(map(_is_suspect, reachable([transform], (object,))))
+            with _noticing(batch) if suspect else contextlib.nullcontext():
                 return transform(batch)
 
         return call
 
 
+def _is_suspect(item: Any) -> bool:
+    """Whether it is such a transform, or the module or the class to make one from."""
+    if type(item) is types.ModuleType:
+        return item.__name__.startswith(("torchvision", "torch_geometric"))
+    return ".transforms" in item.__module__ if issubclass(type(item), type) else bool(_fault(item))
+
+
 @contextlib.contextmanager
-def _noticing(suspects: set[int], batch: Any) -> Iterator[None]:
+def _noticing(batch: Any) -> Iterator[None]:
     images, found = max(_tensors(batch), key=Tensor.dim, default=None), []
 
     def is_batch(value: Any) -> bool:
@@ -74,7 +83,7 @@ def _noticing(suspects: set[int], batch: Any) -> Iterator[None]:
     def notice(frame: Any, event: str, _: Any) -> None:
         if event == "call" and frame.f_code.co_name in ("forward", "__call__"):
             caller, *arguments = frame.f_locals.values() or [None]
-            if id(caller) in suspects and any(map(is_batch, arguments)):
+            if _fault(caller) and any(map(is_batch, arguments)):
                 found.append(caller)
 
     with profiled(notice):
@@ -112,17 +121,14 @@ def _fault(transform: Any) -> str:
         return "takes a batch for one graph"
     if any(name.startswith("Rand") or name in _DRAWING for name in images):
         parts = getattr(transform, "transforms", None) or [None]
-        if not all(type(part).__name__ in _MIXING for part in parts):
+        fixed = "GaussianBlur" in images and len(set(transform.sigma)) == 1
+        if not fixed and not all(type(part).__name__ in _MIXING for part in parts):
             return "draws once for a whole batch"
     return ""
 
 
 def _warn(transform: Any) -> None:
-    each = (
-        "lambda b: Batch.from_data_list([t(g) for g in b.to_data_list()])"
-        if _names(transform, "torch_geometric.")
-        else "lambda x: torch.stack([t(s) for s in x])"
-    )
+    each = EACH_GRAPH if _names(transform, "torch_geometric.") else EACH_IMAGE
     warn(
         f"{type(transform).__name__} is written for one sample, and as batch_transform it "
         f"{_fault(transform)}. To apply a transform t to each sample, pass batch_transform={each}."

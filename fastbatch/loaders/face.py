@@ -12,6 +12,11 @@ from ..kernels import cpu
 from ..sampling.sampler import Sampler
 from . import batch_transforms
 
+NO_COLLATE_FN = (
+    "{} does not take collate_fn=. Batches are those of the stock collation: pass batch_transform= "
+    "to change them."
+)
+
 
 class Fixed:
     """Once it has its sampler, refuses to set what would then be ignored, as torch does."""
@@ -24,7 +29,8 @@ class Fixed:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":
-            refuse_collate_fn(type(self).__name__, value, ValueError)
+            if value is not None and getattr(value, "_loader", None) is not self:
+                raise ValueError(NO_COLLATE_FN.format(type(self).__name__))
         elif name == "batch_transform" and "sampler" in vars(self):
             batch_transforms.check(value)
             super().__setattr__(name, value)
@@ -35,14 +41,6 @@ class Fixed:
                 f"{name} cannot be set after a {type(self).__name__} is made. Make a new one"
                 f"{', or edit the dataset and call refresh()' * hasattr(self, 'refresh')}."
             )
-
-
-def refuse_collate_fn(name: str, collate_fn: Any, error: type[Exception] = TypeError) -> None:
-    if collate_fn is not None and not isinstance(collate_fn, CollateFn):
-        raise error(
-            f"{name} does not take collate_fn=. Batches are those of the stock collation: pass "
-            "batch_transform= to change them."
-        )
 
 
 class Pass(itertools.chain[Any]):
@@ -95,6 +93,15 @@ class Columns:
     def __setitem__(self, key: Any, column: Any) -> None:
         self.__wrapped__[key] = column
 
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[key]
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | unwrapped(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
+
     def __getitems__(self, indices: list[int]) -> Requested:
         return Requested(self.__wrapped__, indices)
 
@@ -111,29 +118,39 @@ class Columns:
         return repr(self.__wrapped__)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Columns, (self.__wrapped__, self._length)
+        return as_dataset, (self.__wrapped__, self._length)
+
+
+class _ColumnTuple(Columns, tuple[Any, ...]):
+    """A true tuple as well, for `+` and for functions such as `torch.stack`."""
+
+    def __new__(cls, columns: Any, length: int) -> _ColumnTuple:
+        return tuple.__new__(cls, columns)
 
 
 def as_dataset(data: Any, length: int) -> Any:
     """`data`, unless it is columns."""
     if isinstance(data, tuple | Mapping) and len(data) != length:
-        return Columns(data, length)
+        return (_ColumnTuple if isinstance(data, tuple) else Columns)(data, length)
     return data
 
 
 def unwrapped(data: Any) -> Any:
-    return data.__wrapped__ if type(data) is Columns else data
+    return data.__wrapped__ if issubclass(type(data), Columns) else data
 
 
 class Batches:
     """A `Sampler`'s batches as lists, like those of torch's `BatchSampler`."""
 
+    sampler: Sampler
+
     def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self.batch_size, self.drop_last = (
-            sampler,
-            sampler.batch_size,
-            sampler.drop_last,
+        vars(self).update(
+            sampler=sampler, batch_size=sampler.batch_size, drop_last=sampler.drop_last
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"batch_sampler.{name} cannot be set. Make a new Loader.")
 
     def __len__(self) -> int:
         return self.sampler._count()
@@ -148,7 +165,7 @@ class Batches:
 class CollateFn:
     """Makes a loader's batch of samples that were read from its `dataset`.
 
-    Accelerate's `skip_first_batches` rebuilds a loader as a `DataLoader` with this.
+    Accelerate's `skip_first_batches`, for one, rebuilds a loader as a `DataLoader` with this.
     """
 
     def __init__(self, loader: Any) -> None:

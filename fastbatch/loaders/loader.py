@@ -24,15 +24,13 @@ from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.share import Uneven
 from ..store import Store
-from . import batch_transforms, face, under_lightning
+from . import batch_transforms, callers, face
 from .changes import Changes
 from .dataloader import drop_worker_options
 from .orders import ForeignOrder
 
-_CHANGED = (
-    "The dataset has changed since it was packed, and this loader serves it as it was. Call "
-    "loader.refresh() after each change, to pack it again."
-)
+_CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
+_REFRESH = "Call loader.refresh() after each change, to pack it again."
 
 
 class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
@@ -91,7 +89,8 @@ class Loader(face.Fixed):
     # A pickle may lack these.
     _options: _Options | None = None
     _changes: Changes | None = None
-    _changed: str | None = _CHANGED  # the warning to give, until it has been given
+    _remedy: str | None = None  # what to do after a change, if not `refresh`
+    _warned = False
     _recorder: Any = None  # of the indices, for Lightning's prediction
 
     def __init__(
@@ -147,6 +146,8 @@ class Loader(face.Fixed):
 
     @property
     def dataset(self) -> Any:
+        if callers.skips_batches():
+            return self.store  # which, unlike the dataset, hands `collate_fn` the indices
         return face.as_dataset(vars(self)["dataset"], len(self.store))
 
     @dataset.setter
@@ -183,10 +184,12 @@ class Loader(face.Fixed):
         >>> list(loader)
         [tensor([1, 2, 3])]
         """
+        if self._remedy is not None:
+            raise RuntimeError(f"This loader is a DataModule's. {self._remedy}")
         if (options := self._options) is None:
             raise RuntimeError("An older fastbatch pickled this loader without its options.")
         packing, ordering = {**options.packing, "device": self.store.device}, {**options.ordering}
-        if self._foreign is None:
+        if self._foreign is None and self.sampler._of_loader:
             own = ("seed", "batch_size", "shuffle", "drop_last")
             ordering |= {name: getattr(self.sampler, name) for name in own}
             ordering |= {} if weights is None else {"weights": weights}
@@ -213,9 +216,9 @@ class Loader(face.Fixed):
         if is_dynamo_compiling():
             return self._general(self.batch_transform)
         sampler, store, own = self.sampler, self.store, self._foreign is None
-        if own and under_lightning.cycles():
+        if own and callers.cycles():
             sampler._epochs.repeat()
-        if (recorder := under_lightning.index_recorder()) or self._recorder is not None:
+        if (recorder := callers.index_recorder()) or self._recorder is not None:
             self._recorder = recorder and recorder(self._batcher)
         transform = self._watch.around(self.batch_transform)
         direct = (
@@ -260,11 +263,16 @@ class Loader(face.Fixed):
             shapes = _shapes(store, size, limits, weighted or foreign is not None, options.pad)
         if foreign is not None:
             foreign.resize(len(store))
-        elif "sampler" in vars(self):
+        elif "sampler" in vars(self) and self.sampler._of_loader:
             self.sampler._become(sampler)
+        elif "sampler" in vars(self) and self.sampler._course.n != len(store):
+            raise ValueError(
+                f"The dataset has {len(store)} samples now, but the Sampler that you have set is "
+                f"for {self.sampler._course.n}. Set one for {len(store)} first."
+            )
         vars(self).setdefault("sampler", sampler if foreign is None else foreign.source)
         self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
-        self._changed, self._changes = _CHANGED, None
+        self._warned, self._changes = False, None
         self._look_for_changes()
 
     def _look_for_changes(self) -> None:
@@ -272,9 +280,9 @@ class Loader(face.Fixed):
             packing = {"freeze": True} if self._options is None else self._options.packing
             frozen = bool(packing.get("freeze") or packing.get("copy"))
             self._changes = Changes(vars(self)["dataset"], self.store, frozen)
-        elif self._changed and self._changes.found():
-            message, self._changed = self._changed, None
-            warn(message)
+        elif not self._warned and self._changes.found():
+            self._warned = True
+            warn(f"{_CHANGED} {self._remedy or _REFRESH}")
 
     def _direct(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
         """The kernels read each batch's indices where they were made: they need no tensor."""
@@ -315,13 +323,11 @@ class Loader(face.Fixed):
 
     def _collate_samples(self, samples: Any) -> Any:
         """See `face.CollateFn`."""
-        if isinstance(samples, Requested) and samples.data is vars(self)["dataset"]:
+        own = self.store, vars(self)["dataset"]
+        if isinstance(samples, Requested) and any(samples.data is each for each in own):
             batch = self._collater()(samples.indices)
         elif self._shapes is not None:
-            raise TypeError(
-                "A padded Loader cannot collate samples that were read one by one. Make it from a "
-                "store, or resume it by load_state_dict."
-            )
+            raise TypeError("A padded Loader cannot collate samples that were read one by one.")
         else:
             packing = {} if self._options is None else self._options.packing
             placing: dict[str, Any] = {"device": self.store.device, "backend": self.store._asked}
@@ -391,7 +397,8 @@ def _refuse_beside_a_sampler(**options: object) -> None:
 
 def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:
     """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
-    face.refuse_collate_fn(name, options.pop("collate_fn", None))
+    if options.pop("collate_fn", None) is not None:
+        raise TypeError(face.NO_COLLATE_FN.format(name))
     batch_transforms.check(batch_transform)
     drop_worker_options(options)
     if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):

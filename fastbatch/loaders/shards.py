@@ -21,7 +21,7 @@ from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardSampler, Tour, Visit
 from ..sampling.share import Uneven
 from ..store import Store
-from . import under_lightning
+from . import callers
 from .face import Fixed, Pass
 from .loader import check_options
 from .prefetch import Prefetcher
@@ -52,7 +52,6 @@ class ShardLoader(Fixed):
     """
 
     _FIXED = "dataset", "sampler", "batch_sampler", "shards"
-    batch_sampler = None
 
     def __init__(
         self,
@@ -100,6 +99,11 @@ class ShardLoader(Fixed):
         )
 
     @property
+    def batch_sampler(self) -> None:
+        if callers.skips_batches():
+            raise TypeError("A ShardLoader cannot skip batches. Resume it by load_state_dict.")
+
+    @property
     def batch_size(self) -> int:
         return self.sampler.batch_size
 
@@ -127,15 +131,15 @@ class ShardLoader(Fixed):
         return {**vars(self), "_straggler": None}
 
     def __iter__(self) -> Iterator[Any]:
-        if under_lightning.cycles():
+        if callers.cycles():
             self.sampler._epochs.repeat()
-        return Pass.of(under_lightning.watched(self._pass()), self.__len__)
+        return Pass.of(callers.watched(self._pass()), self.__len__)
 
     def _pass(self) -> Generator[Any, None, None]:
         _refuse_capture()
         device = None if self._device is None else as_device(self._device)
         shelf, tour = self._shelf, self.sampler.begin(device or cpu.HOST)
-        tour.read_ahead = under_lightning.reads_ahead()
+        tour.read_ahead = callers.reads_ahead()
         unchecked = (
             shelf.unchecked[tour.share.rank :: tour.share.ranks]
             if tour.share is not None and tour.is_whole

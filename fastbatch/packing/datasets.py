@@ -112,10 +112,14 @@ def _holds_samples(data: Mapping[Any, Any]) -> bool:
     if not keys or not all(isinstance(key, numbers.Integral) for key in keys):
         return False
     values = [data[key] for key in keys]
-    arrays = all(isinstance(v, Tensor) or is_array(v) for v in values) and values[0].ndim > 0
+    either = Tensor, list, tuple, Mapping
+    if any(is_map_style(v) and not isinstance(v, either) and not is_array(v) for v in values):
+        return False  # a Series or a dataset is no sample
+    arrays = all((isinstance(v, Tensor) or is_array(v)) and v.ndim > 0 for v in values)
     alike = not arrays or len({(value.shape, value.dtype) for value in values}) == 1
     samples = alike and sorted(keys) == list(range(len(keys)))
-    if arrays and alike:
+    lists = all(type(value) is list for value in values) and len(set(map(len, values))) == 1
+    if (arrays and alike) or (lists and samples):
         warn(
             f"A dict with integer keys may hold samples or columns, and this one is read as "
             f"{'samples' if samples else 'columns'}. To say which, pass list(data.values()) for "

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
 
-from ..arguments import Device, as_device
+from ..arguments import Device, as_device, is_array
 from ..store import Store
+from . import stock
 from .builder import Builder, Options
 from .datasets import add_dataset
+from .objects import spread
+from .reading import is_map_style, is_stock
 
 
 def pack(
@@ -62,7 +68,21 @@ def build(
     with torch.inference_mode(False), torch.enable_grad():
         builder = Builder(options)
         table, recipe = builder.finish(add_dataset(builder, data), device, copy=copy)
-    return Store(table, recipe, backend)
+    store = Store(table, recipe, backend)
+    if stock.own_rules() and is_map_style(data) and not isinstance(data, tuple | Mapping):
+        _compare_rows(data, store)
+    return store
+
+
+def _compare_rows(data: Any, store: Store) -> None:
+    """Rows of tensors are packed unread, so nothing else would show a rule of the user's."""
+    parent = data
+    while is_stock(parent, Subset):
+        parent = parent.dataset
+    if isinstance(parent, Tensor) or is_array(parent) or is_stock(parent, TensorDataset):
+        at = spread(len(store), 3)
+        samples = [data[i] for i in at]
+        stock.compare("data", samples, lambda rows: store.collate([at[i] for i in rows]), False)
 
 
 def _keys(name: str, keys: Iterable[str] | None) -> frozenset[str]:

@@ -196,14 +196,30 @@ def by_position(name: str, data: Any) -> Any:
 def _require_no_batch_effect(name: str, data: Any, rows: list[int], samples: list[Any]) -> None:
     for at in spread(len(rows), _READ_AGAIN):
         together = fingerprint([samples[at]])
-        alone = fingerprint(fetch(name, data, [rows[at]]))
+        alone = fingerprint(read := fetch(name, data, [rows[at]]))
+        if alone == together or _are_close(read[0], samples[at]):
+            continue
         # If it is random instead, that is for `freeze` to allow.
-        if alone != together and alone == fingerprint(fetch(name, data, [rows[at]])):
+        if alone == fingerprint(fetch(name, data, [rows[at]])):
             raise ValueError(
                 f"__getitems__ of {name} gives another sample {rows[at]} alone than among others, "
                 "as it would if it padded or normalized each batch. Packing would keep the effect "
                 "of other batches than yours. Do that part in Loader(batch_transform=...)."
             )
+
+
+def _are_close(a: Any, b: Any) -> bool:
+    """Whether two samples differ only by rounding, as a matrix product does by the batch's size."""
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        a, b = list(a.items()), list(b.items())
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_are_close, a, b))
+    if a is not b:
+        try:
+            torch.testing.assert_close(a, b, equal_nan=True)
+        except (AssertionError, TypeError, ValueError):
+            return fingerprint([a]) == fingerprint([b])
+    return True
 
 
 def fetch(name: str, data: Any, rows: list[int]) -> list[Any]:

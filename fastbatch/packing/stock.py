@@ -93,4 +93,4 @@ def _equal(a: Any, b: Any) -> bool:
         return torch.equal(
             *(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b))
         )
-    return a.tobytes() == b.tobytes() if is_array(a) else bool(a == b)
+    return a.tobytes() == b.tobytes() if is_array(a) else repr(a) == repr(b) or bool(a == b)  # NaN

@@ -24,10 +24,15 @@ _DETERMINISTIC = {
         ToTensor Compose
     """,
 }
+EACH_IMAGE = (
+    "lambda x: torch.stack([t(s) for s in x]) for a tensor of images, or lambda b: "
+    "(torch.stack([t(s) for s in b[0]]), b[1]) with labels"
+)
+EACH_GRAPH = "lambda b: Batch.from_data_list([t(g) for g in b.to_data_list()])"
 ADVICE = (
-    "Otherwise keep the stock DataLoader, or take the random part out of the dataset and apply it "
-    "to each sample of a batch: Loader(batch_transform=lambda x: torch.stack([t(s) for s in x])), "
-    "or for graphs lambda b: Batch.from_data_list([t(g) for g in b.to_data_list()])."
+    "Otherwise keep the stock DataLoader, or take the random part t out of the dataset and apply "
+    f"it to each sample of a batch, by Loader(batch_transform=...): {EACH_IMAGE}; for graphs, "
+    f"{EACH_GRAPH}."
 )
 _ATTRIBUTES = "transform", "target_transform", "transforms"
 

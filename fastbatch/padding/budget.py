@@ -48,15 +48,15 @@ def graph_parts(packed: Packed) -> Iterator[tuple[int, Any, dict[str, Node], Nod
 
 
 def edge_ends(packed: Packed) -> dict[tuple[int, Any], tuple[Any, Any]]:
-    """For each graph's type of edges between nodes that have coordinates: those nodes' types."""
-    columns, placed, edges = packed.table.columns, set(), []
+    """For each graph and type with edges between coordinates: the node types at their ends."""
+    placed, edges = set(), []
     for number, key, fields, _ in graph_parts(packed):
-        found = (fields.get(name, {}).get("column") for name in geometry.POSITIONS)
-        if "ptr" in fields and any(
-            i is not None and geometry.are_positions(columns[i]) for i in found
-        ):
+        nodes = {name: node.get("value", node) for name, node in fields.items()}
+        own = {k: packed.table.columns[n["column"]] for k, n in nodes.items() if "column" in n}
+        level = own["ptr"].level if "ptr" in own else None
+        if any(c.level == level and geometry.are_positions(k, c) for k, c in own.items()):
             placed.add((number, key))
-        if "edge_index" in fields:
+        if any(map(geometry.are_edges, own.values())):
             edges.append((number, key, (key[0], key[-1]) if isinstance(key, tuple) else (key, key)))
     return {(n, key): ends for n, key, ends in edges if all((n, end) in placed for end in ends)}
 

@@ -13,24 +13,46 @@ from torch import Tensor
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 
-POSITIONS = ("pos", "positions", "coords", "coord")  # the keys of coordinates
-LENGTHS = ("dist", "len", "vec")  # parts of the keys of edges' lengths, with or without those
+POSITIONS = ("pos", "positions", "coords", "coord")  # the keys of coordinates of any width
+_POSITION_WORDS = {*POSITIONS, "position", "coordinates", "xyz", "loc", "r"}
+_LENGTH_WORDS = {"r", "d", "rij", "dij"}
+_LENGTH_PARTS = ("dist", "len", "vec")
 _SPACING = 1.5  # about a chemical bond, in angstroms
 
 
-def are_positions(column: Column) -> bool:
+def are_positions(key: str, column: Column) -> bool:
+    """Of a field of nodes: `[nodes, axes]`, or `[nodes, conformers, axes]`."""
     data = column.data
-    return column.has_data and data.is_floating_point() and data.dim() == 2 and column.dim == 0
+    if not column.has_data or data.dim() < 2 or column.dim or column.shifts or not data.shape[-1]:
+        return False
+    named = key in POSITIONS or (
+        data.shape[-1] in (2, 3) and not _POSITION_WORDS.isdisjoint(_words(key))
+    )
+    return named and (data.is_floating_point() or data.dtype in (torch.int32, torch.int64))
+
+
+def are_edges(column: Column) -> bool:
+    pairs = column.data.shape[:-1] == (2,) and bool(column.dim and column.shifts)
+    return pairs and not column.data.is_floating_point()
+
+
+def are_lengths(key: str) -> bool:
+    """Of a field of edges."""
+    return any(part in key for part in _LENGTH_PARTS) or not _LENGTH_WORDS.isdisjoint(_words(key))
+
+
+def _words(key: str) -> list[str]:
+    return key.lower().split("_")
 
 
 def positions(column: Column, rows: int) -> Tensor:
     """Points of a lattice. The last is the origin, and each one before it is a little further."""
-    out = torch.zeros(rows, column.width, dtype=column.dtype, device=HOST)
-    if axes := min(column.width, 3):
-        line = torch.arange(math.ceil(rows ** (1 / axes)) + 1, device=HOST)
-        points = torch.cartesian_prod(*[line] * axes).view(-1, axes)
-        nearest = points.square().sum(1).argsort(stable=True)[:rows]
-        out[:, :axes] = points[nearest.flip(0)] * _SPACING
+    shape = column.data.shape[1:]
+    out, axes = torch.zeros(rows, *shape, dtype=column.dtype, device=HOST), min(shape[-1], 3)
+    line = torch.arange(math.ceil(rows ** (1 / axes)) + 1, device=HOST)
+    points = torch.cartesian_prod(*[line] * axes).view(-1, axes)
+    nearest = points.square().sum(1).argsort(stable=True)[:rows]
+    out[..., :axes] = points[nearest.flip(0)].view(rows, *[1] * (len(shape) - 1), axes) * _SPACING
     return out
 
 

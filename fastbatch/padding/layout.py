@@ -223,16 +223,16 @@ class Layout:
         ]
         levels = [end.level for end in ends]
         if measure is not None and measure.unit == "nodes":
-            if key in geometry.POSITIONS and geometry.are_positions(column):
+            if geometry.are_positions(key, column):
                 self._fillers[i] = lambda rows, _: geometry.positions(column, rows)
-        elif "edge" in key and column.data.shape[:-1] == (2,) and column.dim and column.shifts:
-            if list(column.shifts * 2)[:2] == levels and not column.data.is_floating_point():
+        elif geometry.are_edges(column):
+            if list(column.shifts * 2)[:2] == levels:
                 sources, targets = ends
                 self._fillers[i] = lambda rows, sizes: geometry.edges(
                     column, rows, sizes[sources], sizes[targets]
                 )
         elif measure is not None and column.data.is_floating_point() and not column.shifts:
-            lengths = ends or any(part in key for part in geometry.LENGTHS)
+            lengths = ends or geometry.are_lengths(key)
             self._fillers |= {i: lambda rows, _: geometry.ones(column, rows)} if lengths else {}
 
     def _add_mask(self, name: str, room: Room | None) -> int:

@@ -24,6 +24,7 @@ _MANY_PARTS = 16  # are not looked at one by one
 _WORKER = 1_000  # to start one
 _ALLOWANCE = 600  # that may be lost without consequence
 _REPAID = 1 / 8  # of the time on PyG's path; so much more may be spent on packing again
+_REMEMBERED = 16  # datasets
 _PATIENCE = 4  # looks' worth of samples, after which a pass that was to be short gets its look
 
 
@@ -35,6 +36,7 @@ class Costs(NamedTuple):
     look: float  # for edits
     pack: float
     copy: float  # of one sample's bytes
+    key: object  # tells the dataset from most others, without keeping it alive
 
 
 def costs_of(dataset: Any, freeze: bool, count: int | None = None) -> Costs:
@@ -43,21 +45,22 @@ def costs_of(dataset: Any, freeze: bool, count: int | None = None) -> Costs:
     if isinstance(dataset, Subset):
         return costs_of(dataset.dataset, freeze, count)
     if isinstance(dataset, ConcatDataset) and len(parts := dataset.datasets) <= _MANY_PARTS:
-        looks, packs, copies = zip(*(costs_of(part, freeze) for part in parts), strict=True)
-        return Costs(sum(looks), sum(packs), max(copies))
+        looks, packs, copies, keys = zip(*(costs_of(part, freeze) for part in parts), strict=True)
+        return Costs(sum(looks), sum(packs), max(copies), keys)
     size = len(dataset)
+    key: object = id(dataset), size
     if isinstance(dataset, ConcatDataset):
-        return Costs(0 if freeze else size / 16 + _PART * len(parts), _PACK + 3 * size, 0)
+        return Costs(0 if freeze else size / 16 + _PART * len(parts), _PACK + 3 * size, 0, key)
     if isinstance(dataset, list | tuple) and size and is_graph(dataset[0]):
-        copy = _copy_of(dataset[0])
-        return Costs(size * (1 / 16 + copy / 2), _PACK + size * (2 + 4 * copy), copy)
+        copy, key = _copy_of(dataset[0]), (id(dataset[0]), id(dataset[-1]), size)
+        return Costs(size * (1 / 16 + copy / 2), _PACK + size * (2 + 4 * copy), copy, key)
     if isinstance(dataset, InMemoryDataset) and not (freeze and dataset.transform is not None):
         size, cached = dataset.len(), len(getattr(dataset, "_data_list", None) or ())
         copy = _copy_of(dataset._data) / size
         flat = dataset.transform is None and rules.is_plain(type(dataset._data))
         pack = _PACK + size * ((1 / 16 if flat else 3) + 4 * copy) + cached / 3
-        return Costs(cached / 32 + count * copy / 2, pack, copy)
-    return Costs(0, _PACK + 2 * size, 0)
+        return Costs(cached / 32 + count * copy / 2, pack, copy, id(dataset._data))
+    return Costs(0, _PACK + 2 * size, 0, key)
 
 
 def _copy_of(graph: Any) -> float:
@@ -71,6 +74,19 @@ class Account:
     def __init__(self) -> None:
         self.debt = 0.0
         self.latest: Usage | None = None  # the latest first pass of a loader
+        self._packed: dict[object, bool] = {}  # of the datasets that were asked for lately
+
+    def allows(self, key: object, again: bool) -> bool:
+        """Whether to pack. Despite a debt, yes for a new dataset that is back for another pass.
+
+        `again` says that this very pass has asked before.
+        """
+        packed = self._packed.pop(key, None)
+        allowed = self.debt <= _ALLOWANCE or (packed is False and not again)
+        self._packed[key] = allowed or bool(packed)
+        if len(self._packed) > _REMEMBERED:
+            del self._packed[next(iter(self._packed))]
+        return allowed
 
 
 class Usage:
@@ -82,8 +98,8 @@ class Usage:
         try:
             self._costs, self._length = costs_of(loader.dataset, freeze), len(loader.dataset)
         except Exception:  # `serve` will say what is wrong with it
-            self._costs, self._length = Costs(0, 0, 0), 0
-        self._account, self._charged, self.taken = account, False, 0
+            self._costs, self._length = Costs(0, 0, 0, None), 0
+        self._account, self._asked, self._charged, self.taken = account, False, False, 0
         uploads = device is not None and device.type != "cpu"
         self._gain = 1 + 2 * self._costs.copy * uploads  # a sample, on being served
         self._workers = 0 if loader.persistent_workers else _WORKER * loader.num_workers
@@ -107,7 +123,8 @@ class Usage:
     def before_packing(self) -> None:
         """Charge for reading the whole dataset, once a pass, or raise `TooCostlyError`."""
         if not self._charged:
-            if self._account.debt > _ALLOWANCE:
+            again, self._asked = self._asked, True
+            if not self._account.allows(self._costs.key, again):
                 raise TooCostlyError
             self._account.debt = max(self._account.debt, 0) + self._costs.pack - self._workers
             self._charged = True

@@ -1,4 +1,4 @@
-"""What Lightning does with a loader and tells it nothing of. The stack shows them."""
+"""What Lightning and Accelerate do with a loader and tell it nothing of. The stack shows it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from types import FrameType
 from typing import Any
 
+_SKIPPER = "accelerate.data_loader", "skip_first_batches"
 _evaluations: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
 
@@ -26,6 +27,12 @@ def cycles() -> bool:
     frame = sys._getframe(2)  # the caller of `__iter__`
     cycler = frame.f_locals.get("self") if frame.f_code.co_name == "__next__" else None
     return type(cycler).__name__ == "_MaxSizeCycle"
+
+
+def skips_batches() -> bool:
+    """Call this in a property. Whether Accelerate reads it to rebuild us as a `DataLoader`."""
+    frame = sys._getframe(2)
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == _SKIPPER
 
 
 def index_recorder() -> Any:
