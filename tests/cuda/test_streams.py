@@ -313,6 +313,22 @@ def test_a_store_that_load_has_kept_is_like_any_other_afterwards():
     assert_same(batch, numbered(1)[:1])
 
 
+def test_a_shard_that_load_has_packed_on_its_own_stream_outlives_its_last_batch():
+    own = torch.cuda.Stream()
+
+    def load(key):
+        with torch.cuda.stream(own):
+            return fastbatch.pack(numbered(key), device="cuda")
+
+    batches = iter(fastbatch.ShardLoader([1], 4, load=load))
+    next(batches), delay()
+    second = next(batches)
+    batches.close()
+    with torch.cuda.stream(own):
+        load(2), overwrite_free_memory()
+    assert_same(second, numbered(1)[4:8])
+
+
 def test_pinned_memory_is_bounded_over_all_shards():
     shard = torch.zeros(2, 2**22)  # one piece
     before = torch.cuda.host_memory_stats()["allocated_bytes.allocated"]
