@@ -11,7 +11,7 @@ its weight. An epoch draws so few of them that this is drawing with replacement.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import _fastbatch_cpu as native
@@ -64,16 +64,16 @@ class Run(NamedTuple):
         sizes = list(map(len, spans))
         return cls(order, 0, sum(sizes), max(sizes, default=1), spans)
 
-    def chunks(self) -> Iterator[Run]:
+    def chunks(self) -> Iterable[Run]:
         """Cut it into runs of whole batches that have no spans."""
         order, start, length, size, spans = self
         if spans:
-            yield from (Run(order, span.start, len(span), len(span)) for span in spans)
-            return
+            return (Run(order, span.start, len(span), len(span)) for span in spans)
+        if size <= length <= size * _CHUNK_BATCHES and length <= CHUNK_INDICES:
+            return (self,)
         step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
-        for made in range(0, length, step):
-            count = min(step, length - made)
-            yield Run(order, start + made * order.step, count, min(size, count))
+        counts = ((made, min(step, length - made)) for made in range(0, length, step))
+        return (Run(order, start + made * order.step, n, min(size, n)) for made, n in counts)
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:

@@ -42,9 +42,9 @@ class Watch:
     def __reduce__(self) -> Any:
         return Watch, ()
 
-    def around(self, transform: Transform | None) -> Transform | None:
+    def around(self, transform: Transform) -> Transform:
         """Return what to call in its place, for one pass."""
-        if transform is None or transform is self._cleared:
+        if transform is self._cleared:
             return transform
 
         def call(batch: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator
 from types import FrameType
 from typing import Any
 
+_ITERATING = {f"{p}.utilities.combined_loader" for p in ("lightning.pytorch", "pytorch_lightning")}
 _SKIPPER = "accelerate.data_loader", "skip_first_batches"
 _evaluations: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -20,6 +21,11 @@ def reads_ahead() -> bool:
     return any(
         module.endswith(".loops.fetchers") and name == "__iter__" for module, name in _callers()
     )
+
+
+def is_lightning() -> bool:
+    """Call this in `__iter__`. Whether one of Lightning's loops is starting the pass."""
+    return sys._getframe(2).f_globals.get("__name__") in _ITERATING
 
 
 def cycles() -> bool:
@@ -36,9 +42,7 @@ def skips_batches() -> bool:
 
 
 def index_recorder() -> Any:
-    """Call this in `__iter__`. In a prediction, the class by which Lightning finds the indices."""
-    if not str(sys._getframe(2).f_globals.get("__name__")).endswith(".utilities.combined_loader"):
-        return None
+    """In a prediction, the class by which Lightning finds the indices."""
     for module, _ in _callers():
         if module.endswith(".loops.prediction_loop"):
             return sys.modules[module]._IndexBatchSamplerWrapper
@@ -51,7 +55,7 @@ def watched(batches: Generator[Any, None, None]) -> Iterator[Any]:
     The sanity check and `limit_val_batches` leave one, which would keep its shards while we train.
     """
     _, _, (caller, _), *others = _callers()
-    if not caller.endswith(".utilities.combined_loader"):
+    if caller not in _ITERATING:
         return batches
     if any(module.endswith(".loops.evaluation_loop") for module, _ in others):
         _evaluations.add(batches)

@@ -25,7 +25,6 @@ from ..store import Store
 _PROBES = 4  # samples
 _SMALL = 32  # items; of a longer container, only the probes are looked at
 _VERSION = operator.attrgetter("_version")
-_IN_MEMORY = operator.attrgetter("_data", "slices", "transform", "_indices")
 
 
 class Changes:
@@ -48,7 +47,7 @@ class Changes:
         self._versions = list(map(_VERSION, self._tensors))
 
     def found(self) -> bool:
-        if list(map(_VERSION, self._tensors)) != self._versions:
+        if self._tensors and list(map(_VERSION, self._tensors)) != self._versions:
             return True
         if not same_contents(self._containers, self._contents):
             return True
@@ -82,13 +81,11 @@ class Changes:
             for column in columns:
                 self._dataset(column, depth + 1)
             return
+        if not self._frozen and _is_plain(data):
+            return self._value(data, depth)  # which covers its length, for less than `len` costs
         if reading.is_map_style(data) or isinstance(data, Ragged | Convert):
             self._look(len, data)
-        if self._frozen:
-            return
-        if _is_plain(data):
-            self._value(data, depth)
-        else:
+        if not self._frozen:
             self._look(_read, data)
 
     def _value(self, value: Any, depth: int) -> None:
@@ -114,8 +111,8 @@ class Changes:
         elif is_graph(value):
             inner = [store._mapping for store in value.stores]
         elif reading.is_in_memory(value):
-            self._look(_ids, value, _IN_MEMORY)
-            self._held.append(_IN_MEMORY(value))
+            self._look(_parts, value)
+            self._held += [value._data, value.slices, value.transform, value._indices]
             inner = value._data, value._indices
         elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert):
             inner = [vars(value)]
@@ -142,6 +139,10 @@ def _is_plain(data: Any) -> bool:
         return reads_as_stock(data)
     stock = reading.is_stock(data, list) or reading.is_stock(data, TensorDataset)
     return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
+
+
+def _parts(dataset: Any) -> tuple[int, ...]:
+    return id(dataset._data), id(dataset.slices), id(dataset.transform), id(dataset._indices)
 
 
 def _ids(value: Any, picked: Callable[[Any], Any]) -> Any:

@@ -216,19 +216,23 @@ class Loader(face.Fixed):
         if is_dynamo_compiling():
             return self._general(self.batch_transform)
         sampler, store, own = self.sampler, self.store, self._foreign is None
-        if own and callers.cycles():
-            sampler._epochs.repeat()
-        if (recorder := callers.index_recorder()) or self._recorder is not None:
+        device, transform, recorder = store.device, self.batch_transform, None
+        if callers.is_lightning():
+            recorder = callers.index_recorder()
+            if own and callers.cycles():
+                sampler._epochs.repeat()
+        if recorder or self._recorder is not None:
             self._recorder = recorder and recorder(self._batcher)
-        transform = self._watch.around(self.batch_transform)
+        if transform is not None:
+            transform = self._watch.around(transform)
         direct = (
             own
             and sampler._store is store
-            and (sampler.device == store.device or not self._on_device)
-            and not (self._pins or recorder)
+            and (not self._on_device or sampler.device == device)
+            and not ((self.pin_memory and self._pins) or recorder)
         )
         batches = self._direct(transform) if direct else self._general(transform)
-        return face.Pass.of(cuda.unbroken(batches, store.device), self.__len__)
+        return face.Pass.of(cuda.unbroken(batches, device), self.__len__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = (
@@ -287,7 +291,7 @@ class Loader(face.Fixed):
     def _direct(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
         """The kernels read each batch's indices where they were made: they need no tensor."""
         self._look_for_changes()
-        store, padder = self.store, self._padder
+        store, padder = self.store, self._shapes and self._padder
         for share, run in self.sampler._runs():
             for batch in store._batches(run) if padder is None else padder.batches(run):
                 if is_tracing():

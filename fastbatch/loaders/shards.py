@@ -149,7 +149,8 @@ class ShardLoader(Fixed):
         works = (functools.partial(shelf.open, visit, tour, device) for visit in visits)
         loads = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
         carry = _Carry()
-        batches, transform = None, self._watch.around(self.batch_transform) or (lambda batch: batch)
+        batches, given = None, self.batch_transform
+        transform = (lambda batch: batch) if given is None else self._watch.around(given)
         try:
             for visit in visits:
                 batches, freed = _batches(loads.take(), tour, carry), False

@@ -87,10 +87,18 @@ def _objects(node: Node, context: Context) -> Assemble:
     return lambda outputs, plan: plan.take(values)
 
 
+def _consecutive(nodes: list[Node]) -> tuple[int, int] | None:
+    """The first and the end, if the nodes are just columns that follow one another."""
+    columns = [node.get("column", -1) for node in nodes]
+    first = max([0, *columns[:1]])
+    end = first + len(nodes)
+    return (first, end) if columns and columns == list(range(first, end)) else None
+
+
 def _items(nodes: list[Node], context: Context) -> Assemble:
     """Return a function that gives the nodes' values as a new list."""
-    columns = [node.get("column", -1) for node in nodes]
-    if columns and columns == list(range(first := max(columns[0], 0), end := first + len(nodes))):
+    if (run := _consecutive(nodes)) is not None:
+        first, end = run
         return lambda outputs, plan: outputs[first:end]  # torch.compile cannot trace an itemgetter
     items = [compile_node(node, context) for node in nodes]
     return lambda outputs, plan: [item(outputs, plan) for item in items]
@@ -141,7 +149,12 @@ def _dict(node: Node, context: Context) -> Assemble:
             values = {key: values[key] for key in orders[samples[0]]}
         return values if like is None else mapping_like(like, values)
 
-    return plain if like is None and orders is None else general
+    if like is not None or orders is not None:
+        return general
+    if (run := _consecutive(node["items"])) is None:
+        return plain
+    first, end = run
+    return lambda outputs, plan: dict(zip(keys, outputs[first:end]))  # noqa: B905
 
 
 def mapping_like(like: Any, values: dict[Any, Any]) -> Mapping[Any, Any]:

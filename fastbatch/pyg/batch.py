@@ -87,7 +87,15 @@ def assembler(node: Node, context: Context) -> Assemble:
             others = {key: others[key] for key in orders[samples[0]][1:]}
         return make(state, others)
 
-    return assemble
+    def homogeneous(outputs: list[Tensor], plan: Any) -> Any:
+        recipe = slices, increments, plan
+        state = {"_mapping": fields(outputs, plan), "_num_graphs": plan.slots, "_recipe": recipe}
+        return make(state, {})
+
+    if typed or node["parts"][0]["counted"]:
+        return assemble
+    fields = compile_node(node["parts"][0]["values"], context)
+    return homogeneous
 
 
 def slicer(node: Node, context: Context) -> Assemble:

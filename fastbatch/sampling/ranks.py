@@ -13,12 +13,13 @@ from ..arguments import integer
 from .permutation import MAX_SEED, draw_seed
 
 MAX_RANKS = 2**31 - 1
+_HAS_GROUPS = dist.is_available()
 Settings = Mapping[str, object]  # by the name that an error gives them
 
 
 def group_size() -> int | None:
     """The size of the default process group, if there is one yet."""
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else None
+    return dist.get_world_size() if _HAS_GROUPS and dist.is_initialized() else None
 
 
 class Ranks:
@@ -76,9 +77,13 @@ class Ranks:
             )
         return 0  # as torch's DistributedSampler: these ranks may have no way to talk
 
+    @property
+    def must_agree(self) -> bool:
+        return bool(self._distributed) and not self._agreed
+
     def agreed(self, seed: int, settings: Callable[[], Settings], device: torch.device) -> int:
         """The first time that there is a group to share with, `agree`. Otherwise return `seed`."""
-        if not self._distributed or self._agreed or group_size() is None:
+        if not self.must_agree or group_size() is None:
             return seed
         seed, self._agreed = agree(seed, settings(), device), True
         return seed

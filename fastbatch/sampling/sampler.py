@@ -210,11 +210,13 @@ class Sampler:
 
         The caller adds each batch to the share's `done`, just before it hands that batch out.
         """
-        self._agree()
-        share = self._share(self._epochs.start)
+        if self._ranks.must_agree:
+            self._agree()
+        epochs = self._epochs
+        share = self._share(epochs.start)
         if not share.steps and not share.start:
             return
-        order = self._order(self.seed, self._epochs.begin(share))
+        order = self._order(epochs.seed, epochs.begin(share))
         order = order if share.ranks == 1 else order._replace(step=share.ranks)
         for first, count in share.runs():
             start = share.start + share.rank + first * share.ranks

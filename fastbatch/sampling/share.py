@@ -54,7 +54,9 @@ class Share:
 
     def runs(self) -> list[tuple[int, int]]:
         """This rank's samples as (first, count). In a run, only the last batch may be short."""
-        cut = self.taken(self.steps - 1) if self._lends else 0
+        if not self._lends:
+            return [(0, self.count)] if self.count else []
+        cut = self.taken(self.steps - 1)
         return [run for run in ((0, cut), (cut, self.count - cut)) if run[1]]
 
     def taken(self, steps: int) -> int:

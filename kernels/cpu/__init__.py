@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -158,15 +159,17 @@ class Collator:
 
     def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
         if self._keeps_plan:
-            yield from map(self.collate, batches_of(run))
-            return
-        # Each batch's indices are read where they were made: they need no tensor.
-        collate, planned = self._collate_at, self._planned
+            return map(self.collate, batches_of(run))
+        return itertools.chain.from_iterable(self._chunks(run))
+
+    def _chunks(self, run: Run) -> Iterator[Iterator[tuple[list[Tensor], Plan | None]]]:
+        """Each batch's indices are read where they were made: they need no tensor, and no frame."""
+        planned = itertools.repeat(self._planned)
         for order, start, count, size, _ in run.chunks():
-            indices = sample(order, start, count)
-            address = indices.data_ptr()
-            for at in range(0, count, size):
-                yield collate(address + 8 * at, size if at + size <= count else count - at, planned)
+            indices = sample(order, start, count)  # alive until the next chunk is asked for
+            addresses = itertools.count(indices.data_ptr(), 8 * size)
+            whole, rest = divmod(count, size)
+            yield map(self._collate_at, addresses, [size] * whole + [rest] * (rest > 0), planned)
 
 
 def _describe(column: Column) -> tuple[Any, ...]:
