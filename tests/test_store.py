@@ -3,13 +3,11 @@ import io
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import schemas
 import torch
 from oracle import DEVICE, assert_same, pyg_batch
-from torch_geometric.data import Data
 
 import fastbatch
 from examples.data import random_graphs
@@ -68,35 +66,6 @@ def test_a_store_survives_copying(pack, again):
 def test_every_dtype_survives_pickling(dtype):
     rows = schemas.noise((4, 3), dtype)
     assert_same(pickle.loads(pickle.dumps(fastbatch.pack(rows))).collate(range(4)), rows)
-
-
-def kept_samples():
-    """What the stores in tests/pickles were made of."""
-    graphs = [
-        Data(
-            x=torch.full((n, 2), n / 2), edge_index=torch.arange(n).int().expand(2, n), name=str(n)
-        )
-        for n in (1, 3, 2)
-    ]
-    return [(graph, {"label": i}) for i, graph in enumerate(graphs)]
-
-
-def test_a_store_that_was_pickled_in_format_1_loads():
-    store = torch.load(Path(__file__).parent / "pickles" / "format_1.pt", weights_only=False)
-    assert_same(store.collate([0, 1]), pyg_batch(kept_samples(), [2, 1], follow_batch=["x"]))
-
-
-def test_a_store_that_was_pickled_in_format_2_loads():
-    store = torch.load(Path(__file__).parent / "pickles" / "format_2.pt", weights_only=False)
-    assert [tensor.tolist() for tensor in store.collate([1, 0])] == [[[1, 2], [0, 0]], [2, 1]]
-
-
-def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("fastbatch.store._PICKLE_FORMAT", 99)
-        pickled = pickle.dumps(fastbatch.pack(torch.ones(1)))
-    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
-        pickle.loads(pickled)
 
 
 @pytest.mark.device

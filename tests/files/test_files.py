@@ -199,29 +199,6 @@ fastbatch.pack(torch.zeros(10**6)).save({str(path)!r})
     assert fastbatch.load(path, verify=True).collate(range(3)).tolist() == [0, 1, 2]
 
 
-def format_1_graphs():
-    return [
-        Data(
-            x=torch.full((n, 2), n / 2),
-            edge_index=torch.arange(n).int().expand(2, n),
-            name=str(n),
-            tags=[n, None],
-        )
-        for n in (1, 3, 2)
-    ]
-
-
-def test_a_file_of_format_1_opens(target):
-    store = fastbatch.load(
-        Path(__file__).parent / "files" / "format_1.safetensors", verify=True, **target
-    )
-    windows = torch.arange(6).unfold(0, 4, 1)
-    expected = [pyg_batch(format_1_graphs(), [2, 0, 1]), windows[[2, 0, 1]]]
-    *batch, (padded, lengths) = store.collate([2, 0, 1])
-    assert_same(batch, expected)
-    assert (padded.tolist(), lengths.tolist()) == ([[0, 0], [0, 0], [1, 2]], [0, 1, 2])
-
-
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("max_bytes", [9_000, 40_000, 10**6])
 def test_shards_keep_the_order_and_fill_their_limit(tmp_path, max_bytes, shuffled):

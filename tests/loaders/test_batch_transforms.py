@@ -142,7 +142,7 @@ def test_the_advice_for_images_trains_the_same_model():
 
 
 def test_the_guides_functions_give_the_stock_batches():
-    guide = (Path(__file__).parents[1] / "docs/guide.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs/guide.md").read_text()
     pairs = list(zip(IMAGES, range(12), strict=True))
     cases = [
         (list(IMAGES), torch.Tensor.std, [image.std() for image in IMAGES]),

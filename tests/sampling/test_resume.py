@@ -122,13 +122,6 @@ def test_a_state_is_plain_values():
     assert torch.load(file, weights_only=True) == json.loads(json.dumps(state)) == state
 
 
-def test_a_state_of_format_1_resumes_far_into_billions():
-    state = {"format": 1, "order": "shuffled", "n": 3_500_000_000, "length": 3_500_000_000}
-    state |= {"seed": 7, "epoch": 4, "position": 3_000_000_000}
-    expected = fastbatch.permutation(3_500_000_000, seed=7, epoch=4, start=3 * 10**9, count=4)
-    assert torch.equal(next(iter(resumed(state))), expected)
-
-
 @pytest.mark.parametrize(
     ("edit", "error", "message"),
     [

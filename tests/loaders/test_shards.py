@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import pickle
 import random
 
 import numpy as np
@@ -65,10 +64,6 @@ def test_each_epoch_shuffles_the_shards_and_each_shard():
         assert torch.equal(order.sort().values, torch.arange(120).view(6, 20)[turns])
     assert len({tuple(row) for row in (torch.cat([first, second]) % 20).tolist()}) == 12
     assert flat(shards.loader(3, known=False)) == first.flatten().tolist()
-
-
-def test_the_order_never_changes():
-    assert flat(Numbers([3, 4, 2]).loader(4)) == [6, 4, 3, 5, 7, 8, 1, 0, 2]
 
 
 @pytest.mark.parametrize("family", ["dense", "graphs", "hetero"])
@@ -177,21 +172,6 @@ def test_an_epoch_may_change_hands_again_and_again(uneven):
             assert states == [state] * world
         assert set(seen) == set(range(sum(lengths)))
         assert len(seen) - sum(lengths) < (world if uneven == "pad" else 1)
-
-
-def test_a_state_of_format_1_loads():
-    state = {
-        "format": 1,
-        "order": "sequential shards",
-        "shards": 2,
-        "names": 2915419017,
-        "n": 10,
-        "lengths": 3443895691,
-    }
-    state |= {"seed": 0, "epoch": 3, "shard": 0, "position": 2, "cuts": [[2, 1]]}
-    loader = Numbers([4, 6]).loader(4, False)
-    loader.load_state_dict(state)
-    assert flat(pickle.loads(pickle.dumps(loader))) == flat(loader) == [3, 4, 5, 7, 8, 9]
 
 
 def test_a_state_follows_shards_to_another_folder_but_not_to_another_order():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.mark.triton
@@ -14,7 +14,7 @@ TESTS = Path(__file__).parent
 def test_the_kernels_compile_with_no_spills(arch):
     paths = [str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, TESTS / "compile_kernels.py", arch]
+    command = [sys.executable, TESTS / "support/compile_kernels.py", arch]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == [[0, 0]] * 8

@@ -13,7 +13,7 @@ from oracle import assert_same, pyg_batch
 from torch_geometric.data import Data
 
 OLD = pickle.loads(
-    gzip.decompress((Path(__file__).parent / "pickles/loaders.pickle.gz").read_bytes())
+    gzip.decompress((Path(__file__).parent / "fixtures/loaders.pickle.gz").read_bytes())
 )
 GRAPHS = [
     Data(

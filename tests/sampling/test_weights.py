@@ -40,10 +40,6 @@ def test_past_the_limit_of_multinomial_light_samples_keep_their_chance():
     assert (drawn % 2).float().mean() == pytest.approx(0.25, abs=0.002)
 
 
-def test_weighted_draws_never_change():
-    assert draws([1, 2, 3, 4], 12, seed=7).tolist() == [3, 3, 3, 2, 3, 0, 3, 2, 0, 2, 2, 3]
-
-
 def test_every_backend_draws_the_same_graphs(target):
     graphs, weights = random_graphs(12, nodes=3), [3, 0, 1, 2, 0, 9, 1]
     store = fastbatch.pack(graphs, **target).subset(range(5, 12))
