@@ -8,6 +8,7 @@ the square of the code's size.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,6 +21,7 @@ from .sample import owner_bits
 ABSENT = tl.constexpr(NO_SAMPLE)
 CHECK_TILE = tl.constexpr(512)
 _WINDOW = tl.constexpr(128)  # samples; one for each thread
+_COPY = tl.constexpr(int(Kind.COPY))
 _BATCH = tl.constexpr(int(Kind.BATCH))
 _PTR = tl.constexpr(int(Kind.PTR))
 _STACK = tl.constexpr(int(Kind.STACK))
@@ -52,6 +54,45 @@ class Group:
     shifts: tuple[int, ...] = ()
 
 
+class _Arguments(NamedTuple):
+    """Each has an entry for each column, except `totals`, which has one for each extent."""
+
+    sources: tl.tuple
+    strides: tl.tuple
+    outputs: tl.tuple
+    totals: tl.tuple
+
+
+class _Batch(NamedTuple):
+    plan_ptr: tl.tensor
+    samples_ptr: tl.tensor  # the plan's samples, or with no plan the indices
+    selection: tl.tensor  # an address, or 0
+    slots: tl.tensor  # the batch's samples, padding included
+    size: tl.tensor  # of the table
+    given: tl.tensor  # how many indices there are
+    flag_address: tl.tensor
+
+
+class _Column(NamedTuple):
+    """One column of a group, as it is in this batch."""
+
+    source: tl.tensor
+    stride: tl.tensor
+    rows: tl.tensor  # its extent: all rows, or for STACK the longest sample's, or its capacity
+    out: tl.tensor
+    width: tl.tensor  # items in a row
+    outer: tl.tensor
+    level: tl.tensor
+    items: tl.tensor  # in one outer part
+    member: tl.tensor  # its number in the group
+    extra: tl.tensor  # the address of its moments or its filler
+
+
+class _Place(NamedTuple):
+    row: tl.tensor
+    lane: tl.tensor  # the item within that row
+
+
 @triton.jit
 def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.constexpr) -> tl.tensor:
     """Pointers `[tile, words]` to the given items."""
@@ -63,16 +104,16 @@ def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.const
 
 
 @triton.jit
-def _check(indices: tl.tensor, batch: tl.tuple, tile: tl.tensor, PLANNED: tl.constexpr) -> None:
+def _check(indices: tl.tensor, batch: _Batch, tile: tl.tensor, PLANNED: tl.constexpr) -> None:
     """Flag an index that differs from its plan or, with no plan, lies outside the table."""
-    i, size = tile * CHECK_TILE + tl.arange(0, CHECK_TILE), batch[4]
-    live = i < batch[5]
+    i, size = tile * CHECK_TILE + tl.arange(0, CHECK_TILE), batch.size
+    live = i < batch.given
     index = tl.load(pointer(indices, tl.int64) + i, live, 0)
     if PLANNED:
-        worst = fault(index, index != tl.load(batch[0] + i, live, 0), EDITED)
+        worst = fault(index, index != tl.load(batch.plan_ptr + i, live, 0), EDITED)
     else:
         worst = fault(index, live & ((index < -size) | (index >= size)), OUT_OF_RANGE)
-    flag(batch[6], worst, worst != NO_FAULT)
+    flag(batch.flag_address, worst, worst != NO_FAULT)
 
 
 @triton.jit
@@ -85,11 +126,11 @@ def _keep(plan: tl.tensor, kept: tl.tensor, words: tl.tensor, tile: tl.tensor) -
 
 @triton.jit
 def _read(
-    column: tl.tuple, items: tl.tensor, lane: tl.tensor, valid: tl.tensor, G: tl.constexpr
+    column: _Column, items: tl.tensor, lane: tl.tensor, valid: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
     """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
-    source, width, moments = column[0], column[3], column[4]
-    values = tl.load(_words(source, items, G.word, G), valid[:, None], 0)
+    width, moments = column.width, column.extra
+    values = tl.load(_words(column.source, items, G.word, G), valid[:, None], 0)
     if G.out_word != G.word or G.normalized:
         if G.out_word.is_floating():
             values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
@@ -107,56 +148,56 @@ def _read(
 
 
 @triton.jit
-def _divide(first: tl.tensor, width: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def _divide(first: tl.tensor, width: tl.tensor, G: tl.constexpr) -> _Place:
     """Return the row of each item of the tile that starts at `first`, and its place in that row."""
     item, skipped, divisor = tl.arange(0, G.tile), first % width, width
     if not G.huge:  # dividing each item in 64 bits would cost more than its copy
         skipped, divisor = skipped.to(tl.uint32), width.to(tl.uint32)
-    return first // width + (skipped + item) // divisor, (skipped + item) % divisor
+    return _Place(first // width + (skipped + item) // divisor, (skipped + item) % divisor)
 
 
 @triton.jit
-def _gather(column: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> None:
+def _gather(column: _Column, batch: _Batch, tile: tl.tensor, G: tl.constexpr) -> None:
     """Copy one tile of a dense column. Padding, and a row whose index is out of range, is zeros."""
-    stride, out, width = column[1], column[2], column[3]
-    samples_ptr, selection, count, size, given = batch[1], batch[2], batch[3], batch[4], batch[5]
-    row, lane = _divide(tile * G.tile, width, G)
-    index = tl.load(samples_ptr + row, row < given, ABSENT)
+    place, size, given = _divide(tile * G.tile, column.width, G), batch.size, batch.given
+    row, lane = place.row, place.lane
+    index = tl.load(batch.samples_ptr + row, row < given, ABSENT)
     sample = tl.where(index < 0, index + size, index)
     valid = (sample >= 0) & (sample < size)
     if G.checks:  # here, where the indices are read anyway
-        flag(batch[6], report(index, OUT_OF_RANGE), ~valid & (row < given) & (lane == 0))
+        flag(batch.flag_address, report(index, OUT_OF_RANGE), ~valid & (row < given) & (lane == 0))
     if G.kind == _MASK:
         values = valid.to(G.word)[:, None]
     else:
-        if selection != 0:
-            sample = tl.load(pointer(selection, tl.int64) + sample, valid, 0)
-        values = _read(column, sample * stride + lane, lane, valid, G)
+        if batch.selection != 0:
+            sample = tl.load(pointer(batch.selection, tl.int64) + sample, valid, 0)
+        values = _read(column, sample * column.stride + lane, lane, valid, G)
     items = tile * G.tile + tl.arange(0, G.tile)
-    tl.store(_words(out, items, G.out_word, G), values, (row < count)[:, None])
+    tl.store(_words(column.out, items, G.out_word, G), values, (row < batch.slots)[:, None])
 
 
 @triton.jit
 def _stack(
-    column: tl.tuple, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: _Column, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of `[count, longest, width]`: each sample's rows, and then zeros."""
-    longest, out, width = column[1], column[2], column[3]
-    row, lane = _divide(tile * G.tile, longest * width, G)
+    longest, width = column.rows, column.width
+    place = _divide(tile * G.tile, longest * width, G)
+    row, lane = place.row, place.lane
     live = row < count
     rows = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
     source = tl.load(starts_ptr + count + 1 + row, live, 0)
     values = _read(column, source * width + lane, lane, lane < rows * width, G)
     items = tile * G.tile + tl.arange(0, G.tile)
-    tl.store(_words(out, items, G.out_word, G), values, live[:, None])
+    tl.store(_words(column.out, items, G.out_word, G), values, live[:, None])
 
 
 @triton.jit
 def _tabulate(
-    column: tl.tuple, ragged: tl.tuple, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: _Column, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of a column that only restates the plan."""
-    starts_ptr, items = ragged[0], ragged[1]
+    capacity, items = column.rows, column.items
     i = tile * G.tile + tl.arange(0, G.tile)
     if G.kind == _MASK:
         values = i < tl.load(starts_ptr + count)
@@ -165,14 +206,8 @@ def _tabulate(
         if G.kind == _COUNTS:
             values = tl.load(starts_ptr + i + 1, i < items, 0) - values
         elif G.padded:
-            values = tl.where(i == count, column[1], values)
-    tl.store(pointer(column[2], G.word) + i, values.to(G.word), i < items)
-
-
-@triton.jit
-def _owners(owners_ptr: tl.tensor, bits: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
-    """Return a sample at or before the one that holds row `low`, and one at or after `high`'s."""
-    return tl.load(owners_ptr + (low >> bits)), tl.load(owners_ptr + (high >> bits) + 1)
+            values = tl.where(i == count, capacity, values)
+    tl.store(pointer(column.out, G.word) + i, values.to(G.word), i < items)
 
 
 @triton.jit
@@ -195,7 +230,7 @@ def _slots(begins: tl.tensor, item: tl.tensor, last: tl.tensor) -> tl.tensor:
 @triton.jit
 def _shift(
     values: tl.tensor,
-    batch: tl.tuple,
+    batch: _Batch,
     sample: tl.tensor,
     final: tl.tensor,
     member: tl.tensor,
@@ -203,7 +238,7 @@ def _shift(
     G: tl.constexpr,
 ) -> tl.tensor:
     """Add to each value its sample's start on the level that its column names for its lane."""
-    plan_ptr, count = batch[0], batch[3]
+    plan_ptr, count = batch.plan_ptr, batch.slots
     entry = member if G.lanes == 1 else member * G.lanes + lane
     level = tl.cast(G.shifts[0], tl.int64)
     for k in tl.static_range(1, len(G.shifts)):
@@ -221,19 +256,25 @@ def _shift(
 
 @triton.jit
 def _concatenate(
-    column: tl.tuple, batch: tl.tuple, ragged: tl.tuple, tile: tl.tensor, G: tl.constexpr
+    column: _Column,
+    batch: _Batch,
+    starts_ptr: tl.tensor,
+    part: tl.tensor,
+    tile: tl.tensor,
+    G: tl.constexpr,
 ) -> None:
     """Fill one tile of one outer part of a ragged column, a window of samples at a time."""
-    stride, out, width = column[1], column[2], column[3]
-    starts_ptr, items, part, member = ragged
-    count, first, item = batch[3], tile * G.tile, tl.arange(0, G.tile)
+    stride, width, items, count = column.stride, column.width, column.items, batch.slots
+    first, item = tile * G.tile, tl.arange(0, G.tile)
     filled, final = items, count - 1
     if G.padded:
-        filled, final = tl.load(starts_ptr + count) * width, tl.load(batch[0] + count) - 1
-        _pad(column, batch, ragged, first, filled, G)
+        filled, final = tl.load(starts_ptr + count) * width, tl.load(batch.plan_ptr + count) - 1
+        _pad(column, batch, part, first, filled, G)
     end, done = tl.minimum(first + G.tile, filled), tl.cast(0, tl.int32)
     low, bits = tl.minimum(first, end) if G.padded else first, owner_bits(filled, count * width)
-    window, last = _owners(starts_ptr + 2 * (count + 1), bits, low // width, (end - 1) // width)
+    owners_ptr, low, high = starts_ptr + 2 * (count + 1), low // width, (end - 1) // width
+    # A sample at or before the one that holds row `low`, and one at or after `high`'s.
+    window, last = tl.load(owners_ptr + (low >> bits)), tl.load(owners_ptr + (high >> bits) + 1)
     left, limit = (last - window).to(tl.int32), (end - first).to(tl.int32)
     if G.padded:
         left = tl.where(first < end, left, -1)
@@ -252,79 +293,92 @@ def _concatenate(
             moves = part * stride + first + (sources - starts) * width
             values = _read(column, tl.gather(moves, slot, 0) + item, first + item, live, G)
         if G.lanes > 0:
-            lane = part * width + _divide(first, width, G)[1] if G.lanes_in_row else part
-            values = _shift(values, batch, window + slot, final, member, lane, G)
-        tl.store(_words(out, part * items + first + item, G.out_word, G), values, live[:, None])
+            lane = part * width + _divide(first, width, G).lane if G.lanes_in_row else part
+            values = _shift(values, batch, window + slot, final, column.member, lane, G)
+        tl.store(
+            _words(column.out, part * items + first + item, G.out_word, G), values, live[:, None]
+        )
         window, left, done = window + _WINDOW, left - _WINDOW, stop
 
 
 @triton.jit
 def _pad(
-    column: tl.tuple,
-    batch: tl.tuple,
-    ragged: tl.tuple,
+    column: _Column,
+    batch: _Batch,
+    part: tl.tensor,
     first: tl.tensor,
     filled: tl.tensor,
     G: tl.constexpr,
 ) -> None:
     """Give the last slot the items of the tile from `first` on that are past the samples' own."""
     at = first + tl.arange(0, G.tile)
-    out, width, items, part, slot = column[2], column[3], ragged[1], ragged[2], batch[3] - 1
+    width, items, slot = column.width, column.items, batch.slots - 1
     live = (at >= filled) & (at < items)
     values = tl.full([G.tile, G.words], 0, G.out_word)  # Triton 3.6 cannot pass these to tl.zeros
     if G.kind == _BATCH:
         values += slot
     if G.filled:
-        values = tl.load(_words(column[4], part * items + at, G.out_word, G), live[:, None])
+        values = tl.load(_words(column.extra, part * items + at, G.out_word, G), live[:, None])
     elif G.lanes > 0:
-        lane = part * width + _divide(first, width, G)[1] if G.lanes_in_row else part
-        values = _shift(values, batch, tl.zeros_like(at) + slot, slot, ragged[3], lane, G)
-    tl.store(_words(out, part * items + at, G.out_word, G), values, live[:, None])
+        lane = part * width + _divide(first, width, G).lane if G.lanes_in_row else part
+        values = _shift(values, batch, tl.zeros_like(at) + slot, slot, column.member, lane, G)
+    tl.store(_words(column.out, part * items + at, G.out_word, G), values, live[:, None])
 
 
 @triton.jit
-def _member(arguments: tl.tuple, M: tl.constexpr, G: tl.constexpr) -> tl.tuple:
-    """Return what describes the group's column number `M`, and its tiles."""
-    sources, strides, outputs, totals = arguments
+def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.constexpr) -> _Column:
+    """Describe the group's column number `M`."""
     width, outer = tl.cast(G.widths[M], tl.int64), tl.cast(G.outers[M], tl.int64)
-    rows, count = (
-        tl.cast(totals[G.extents[M]], tl.int64),
-        tl.cast(totals[len(totals) - 1], tl.int64),
-    )
-    stride, items = tl.cast(strides[G.places[M]], tl.int64), rows * width
-    if G.kind == _STACK:  # these need no stride, which carries their extent instead
-        stride, items = rows, items * count
+    rows = tl.cast(arguments.totals[G.extents[M]], tl.int64)
+    stride, items = tl.cast(arguments.strides[G.places[M]], tl.int64), rows * width
+    if G.kind == _STACK:
+        items *= slots
     elif G.kind == _PTR:
-        stride, items = rows, count + 1
-    source, out = tl.cast(sources[G.places[M]], tl.int64), tl.cast(outputs[G.places[M]], tl.int64)
-    level = tl.cast(G.levels[M], tl.int64)
-    return source, stride, out, width, outer, level, items, tl.cdiv(items, G.tile) * outer
+        items = slots + 1
+    source = tl.cast(arguments.sources[G.places[M]], tl.int64)
+    out = tl.cast(arguments.outputs[G.places[M]], tl.int64)
+    level, member = tl.cast(G.levels[M], tl.int64), tl.cast(M, tl.int64)
+    extra = arguments.sources[G.extra]
+    return _Column(source, stride, rows, out, width, outer, level, items, member, extra)
 
 
 @triton.jit
-def _group(arguments: tl.tuple, batch: tl.tuple, tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def _choose(later: tl.tensor, other: _Column, column: _Column) -> _Column:
+    return _Column(
+        tl.where(later, other.source, column.source),
+        tl.where(later, other.stride, column.stride),
+        tl.where(later, other.rows, column.rows),
+        tl.where(later, other.out, column.out),
+        tl.where(later, other.width, column.width),
+        tl.where(later, other.outer, column.outer),
+        tl.where(later, other.level, column.level),
+        tl.where(later, other.items, column.items),
+        tl.where(later, other.member, column.member),
+        column.extra,
+    )
+
+
+@triton.jit
+def _group(arguments: _Arguments, batch: _Batch, tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """Fill the group's tile number `tile`, if it has one. Return how many tiles it has."""
-    source, stride, out, width, outer, level, items, tiles = _member(arguments, 0, G)
-    at, member = tile, tl.cast(0, tl.int64)
+    column, at = _member(arguments, batch.slots, 0, G), tile
+    tiles = tl.cdiv(column.items, G.tile) * column.outer
     for m in tl.static_range(1, len(G.places)):
-        later, other = tile >= tiles, _member(arguments, m, G)
-        source, stride = tl.where(later, other[0], source), tl.where(later, other[1], stride)
-        out, width = tl.where(later, other[2], out), tl.where(later, other[3], width)
-        outer, level = tl.where(later, other[4], outer), tl.where(later, other[5], level)
-        items, member = tl.where(later, other[6], items), tl.where(later, m, member)
-        at = tl.where(later, tile - tiles, at)
-        tiles += other[7]
+        later, other = tile >= tiles, _member(arguments, batch.slots, m, G)
+        more = tl.cdiv(other.items, G.tile) * other.outer
+        column, at = _choose(later, other, column), tl.where(later, tile - tiles, at)
+        tiles += more
     if (tile >= 0) & (tile < tiles):
-        column, count = (source, stride, out, width, arguments[0][G.extra]), batch[3]
-        starts_ptr = batch[0] + (2 + 3 * level) * (count + 1)
+        starts_ptr = batch.plan_ptr + (2 + 3 * column.level) * (batch.slots + 1)
         if G.dense:
             _gather(column, batch, at, G)
         elif G.kind == _STACK:
-            _stack(column, starts_ptr, count, at, G)
-        elif G.kind > _BATCH:
-            _tabulate(column, (starts_ptr, items), count, at, G)
+            _stack(column, starts_ptr, batch.slots, at, G)
+        elif (G.kind == _PTR) | (G.kind == _COUNTS) | (G.kind == _MASK):
+            _tabulate(column, starts_ptr, batch.slots, at, G)
         else:
-            _concatenate(column, batch, (starts_ptr, items, at % outer, member), at // outer, G)
+            tl.static_assert((G.kind == _COPY) | (G.kind == _BATCH), "This kind has no code.")
+            _concatenate(column, batch, starts_ptr, at % column.outer, at // column.outer, G)
     return tiles
 
 
@@ -353,11 +407,12 @@ def collate_kernel(
     count, size = tl.cast(totals[len(totals) - 1], tl.int64), tl.cast(size, tl.int64)
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
-    batch = plan_ptr, samples_ptr, selection, count, size, tl.cast(given, tl.int64), flag_address
+    given = tl.cast(given, tl.int64)
+    batch = _Batch(plan_ptr, samples_ptr, selection, count, size, given, flag_address)
     tile = tl.program_id(0).to(tl.int64)
     # Where a gather checks the indices, this is 0 tiles. Were that known when compiling, LLVM
     # would read the arguments through computed addresses, which ptxsim cannot follow.
-    unchecked = count if PLANNED or len(GROUPS) == 0 else tl.maximum(batch[5] - count, 0)
+    unchecked = count if PLANNED or len(GROUPS) == 0 else tl.maximum(batch.given - count, 0)
     words = KEPT_LINES * (count + 1)
     tiles = tl.cdiv(tl.maximum(unchecked, words), CHECK_TILE)
     if tile < tiles:
@@ -366,4 +421,4 @@ def collate_kernel(
             _keep(plan, kept, words, tile)
     for g in tl.static_range(len(GROUPS)):
         tile -= tiles
-        tiles = _group((sources, strides, outputs, totals), batch, tile, GROUPS[g])
+        tiles = _group(_Arguments(sources, strides, outputs, totals), batch, tile, GROUPS[g])

@@ -44,26 +44,28 @@ def permute_kernel(
     low_bits: tl.tensor,
     radix: tl.tensor,
     mixed_seed: tl.tensor,
-    epoch: tl.tuple,
-    start: tl.tuple,
+    epoch: tl.tensor,
+    epoch_address: tl.tensor,
+    start: tl.tensor,
+    start_address: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Derive the keys as `shuffled` does, and write one block. Positions wrap round at `n`."""
     n = tl.cast(n, tl.int64)
-    state = tl.cast(mixed_seed, tl.int64).to(tl.uint64) + _value(epoch[0], epoch[1]).to(tl.uint64)
+    state = tl.cast(mixed_seed, tl.int64).to(tl.uint64) + _value(epoch, epoch_address).to(tl.uint64)
     state = _mix(_mix(state) + n.to(tl.uint64))
     keys = ()
     for _ in tl.static_range(_ROUNDS):
         keys = keys + (_mix(state) >> 32,)  # type: ignore[assignment]  # noqa: RUF005
         state += tl.full([], _GOLDEN, tl.uint64)
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    first = (_value(start[0], start[1]) % n + n) % n
+    first = (_value(start, start_address) % n + n) % n
     values = first + tl.where(i < count, i, 0)
     values = shuffle(tl.where(values < n, values, values - n), n, low_bits, radix, keys)
     tl.store(pointer(out, tl.int64) + i, values, i < count)
 
 
-VARIANT = Variant(permute_kernel, (*["i64"] * 6, ("i64", "i64"), ("i64", "i64")), (BLOCK,))
+VARIANT = Variant(permute_kernel, ("i64",) * 10, (BLOCK,))
 
 
 def permute(

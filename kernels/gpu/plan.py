@@ -17,10 +17,15 @@ from .sample import BLOCK, plan_level
 
 @triton.jit
 def _resolve(
-    given: tl.tuple, real: tl.tensor, plan_ptr: tl.tensor, slots: tl.tensor, BLOCK: tl.constexpr
+    indices_ptr: tl.tensor,
+    size: tl.tensor,
+    selection: tl.tensor,
+    real: tl.tensor,
+    plan_ptr: tl.tensor,
+    slots: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Write the plan's first `real` indices and their samples, then padding. Return any fault."""
-    indices_ptr, size, selection = given
     worst, done = tl.cast(NO_FAULT, tl.int64), tl.cast(0, tl.int64)
     while done < slots:
         i = done + tl.arange(0, BLOCK)
@@ -53,10 +58,10 @@ def plan_kernel(
 ) -> None:
     """Write one `Plan` of kernels/cpu/kernels.h. After a fault, write it again with no samples."""
     plan_ptr, slots = pointer(plan, tl.int64), tl.cast(slots, tl.int64)
-    given = pointer(indices, tl.int64), tl.cast(size, tl.int64), selection
+    indices_ptr, size = pointer(indices, tl.int64), tl.cast(size, tl.int64)
     real = tl.cast(count, tl.int64)
     while real >= 0:
-        worst = _resolve(given, real, plan_ptr, slots, BLOCK)
+        worst = _resolve(indices_ptr, size, selection, real, plan_ptr, slots, BLOCK)
         tl.debug_barrier()  # other threads read these samples back
         level = tl.cast(0, tl.int64)
         while level < levels:
