@@ -3,18 +3,19 @@
 import importlib
 import typing
 
-from .default import collate, use
+from . import compat as compat
+from .api import collate, use
 from .files.reading import load
 from .loaders.loader import Loader
 from .loaders.profile import profile
 from .loaders.shards import ShardLoader
+from .loaders.suggest import suggest_budget
 from .packing.pack import pack
 from .packing.wrappers import Convert, Ragged
 from .padding.batches import unpad
 from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
 from .sampling.sampler import Sampler
-from .sampling.suggest import suggest_budget
 from .store import Store
 
 __all__ = [

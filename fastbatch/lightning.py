@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .arguments import Device, as_device, integer, warn
+from .base.arguments import Device, as_device, integer, warn
 from .kernels.order import MAX_SAMPLES
 from .loaders import checkpoints
 from .loaders.changes import Changes
@@ -21,7 +21,7 @@ from .padding.layout import Pad
 from .sampling.epochs import State
 from .sampling.permutation import MAX_SEED, draw_seed
 from .sampling.ranks import agree
-from .sampling.share import Uneven, as_uneven
+from .sampling.slices import Uneven, as_uneven
 from .store import Store
 
 __all__ = ["DataModule"]

@@ -13,16 +13,25 @@ from torch import Tensor
 from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 
-from . import addresses, backends, memory, ops, twins
-from .arguments import Device, Indices, Requested, as_device, as_indices, integer, lie_on_device
+from . import ops
+from .base import addresses, backends, host_indices, memory
+from .base.arguments import (
+    Device,
+    Indices,
+    Requested,
+    as_device,
+    as_indices,
+    integer,
+    lie_on_device,
+)
 from .kernels import cpu, cuda, reference
 from .kernels.order import Run
 from .kernels.table import DENSE, Collator, Column, Conversion, Kind, Plan, Table, dtype_name
-from .packing import cutting, overflow
-from .packing.recipe import Assemble, Context, Recipe, assembler
 from .padding.batches import padded_objects
 from .padding.padder import Origin, Padders
 from .padding.refill import Contents
+from .schema import cutting, overflow
+from .schema.recipe import Assemble, Context, Packed, Recipe, assembler
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -175,7 +184,7 @@ class Store:
         >>> list(fastbatch.pack(torch.tensor([10, 20, 30])).dataloader(2))
         [tensor([10, 20]), tensor([30])]
         """
-        from .loaders.dataloader import dataloader
+        from .adapter import dataloader
 
         return dataloader(self, batch_size, shuffle, options)
 
@@ -226,10 +235,10 @@ class Store:
         Store.__init__(self, table, Recipe(**state["recipe"]), backend)
 
     @property
-    def _packed(self) -> cutting.Packed:
-        return cutting.Packed(self._table, self._recipe)
+    def _packed(self) -> Packed:
+        return Packed(self._table, self._recipe)
 
-    def _readable(self) -> cutting.Packed:
+    def _readable(self) -> Packed:
         """The contents, for code that reads the data on the current stream."""
         self._collator.prepare()
         return self._packed
@@ -315,7 +324,7 @@ class Store:
 
     def _sampled(self, kernel: gpu.Collator, indices: Tensor) -> tuple[list[Tensor], Plan]:
         """Collate contiguous int64 `[B]` indices: with no wait, if a Sampler made them."""
-        twin = twins.find(id(indices))
+        twin = host_indices.find(id(indices))
         if twin is not None and not indices._version:
             chunk, (offset, count, address, plan) = twin.chunk, twin.place
             # `indices.data = ...` leaves the version alone.

@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..arguments import warn
+from ..base.arguments import warn
 
 _NAME = re.compile(r"shard-(\d+)-of-(\d+)(\.pending)?\.safetensors")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
-from ..packing.tensors import running_sum
 from . import values
 
 _dumps = json.JSONEncoder(separators=(",", ":")).encode

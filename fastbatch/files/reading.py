@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import Device, as_device
+from ..base.arguments import Device, as_device
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Conversion, Kind, Table
-from ..packing.nodes import Role, referred, roles_of, walk
-from ..packing.recipe import Node, Recipe
-from ..packing.wrappers import check_conversion
+from ..schema.columns import check_conversion
+from ..schema.nodes import Role, referred, roles_of, walk
+from ..schema.recipe import Node, Recipe
 from ..store import Store
 from . import lists, values
 from .header import Header, Path, opened

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from .. import addresses
+from ..base import addresses
 from ..kernels.table import DENSE, Table
-from ..packing.cutting import Packed, smallest
+from ..schema.cutting import smallest
+from ..schema.recipe import Packed
 from . import folders, header
 from .writing import Layout
 

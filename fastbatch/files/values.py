@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import memory
+from ..base import memory
 from ..kernels.cpu import HOST
 from ..kernels.table import dtype_name
-from ..packing.objects import copy_mapping
+from ..schema.objects import copy_mapping
 from . import classes
 
 DTYPES = {

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import addresses, memory
+from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind, dtype_name
-from ..packing.cutting import Packed
-from ..packing.nodes import Role, referred
-from ..packing.recipe import Recipe
+from ..schema.nodes import Role, referred
+from ..schema.recipe import Packed, Recipe
 from . import folders, lists, values
 from .header import FORMAT, KEY, Header, Path, safetensors, signed
 

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..arguments import warn
+from ..base.arguments import warn
 from ..packing.reachable import profiled, reachable
-from ..packing.samples import is_graph
 from ..packing.transforms import EACH_GRAPH, EACH_IMAGE
+from ..schema.graph_support import is_graph
 
 Transform = Callable[[Any], Any]
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from ..addresses import locate
-from ..arguments import is_array, is_pandas
+from ..base.addresses import locate
+from ..base.arguments import is_array, is_pandas
 from ..kernels import cuda
 from ..kernels.cpu.watch import contents, same_contents
 from ..packing import reading
 from ..packing.fingerprint import fingerprint
-from ..packing.objects import ATOMS, MAX_DEPTH, spread
-from ..packing.samples import is_graph
 from ..packing.wrappers import Convert, Ragged
+from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.objects import ATOMS, MAX_DEPTH, spread
 from ..store import Store
 
 _PROBES = 4  # samples
@@ -110,7 +110,7 @@ class Changes:
             inner = value.values() if isinstance(value, dict) else value
         elif is_graph(value):
             inner = [store._mapping for store in value.stores]
-        elif reading.is_in_memory(value):
+        elif is_in_memory(value):
             self._look(_parts, value)
             self._held += [value._data, value.slices, value.transform, value._indices]
             inner = value._data, value._indices
@@ -133,8 +133,8 @@ def _is_plain(data: Any) -> bool:
         return len(data.datasets) <= _SMALL and all(map(_is_plain, data.datasets))
     if isinstance(data, Convert):
         return _is_plain(data.column)
-    if reading.is_in_memory(data):
-        from ..pyg.datasets import reads_as_stock
+    if is_in_memory(data):
+        from ..graphs.datasets import reads_as_stock
 
         return reads_as_stock(data)
     stock = reading.is_stock(data, list) or reading.is_stock(data, TensorDataset)

@@ -11,7 +11,8 @@ from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
-from ..arguments import Requested, warn
+from ..adapter import drop_worker_options
+from ..base.arguments import Requested, warn
 from ..kernels import cuda
 from ..packing.datasets import is_empty
 from ..packing.pack import pack
@@ -22,11 +23,10 @@ from ..sampling.budgets import BudgetSampler
 from ..sampling.chunks import Chunker
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
-from ..sampling.share import Uneven
+from ..sampling.slices import Uneven
 from ..store import Store
-from . import batch_transforms, callers, face
+from . import batch_transforms, callers, like_dataloader
 from .changes import Changes
-from .dataloader import drop_worker_options
 from .orders import ForeignOrder
 
 _CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
@@ -51,7 +51,7 @@ class _Options(NamedTuple):
     pad: Pad
 
 
-class Loader(face.Fixed):
+class Loader(like_dataloader.Fixed):
     """Packs the data once, then yields the batches of torch's or PyG's `DataLoader`.
 
     It is not a `DataLoader` subclass, since frameworks rebuild or replace those.
@@ -122,7 +122,7 @@ class Loader(face.Fixed):
         check_options("Loader", batch_transform, pack_options)
         self.batch_transform = batch_transform
         self.generator, self.pin_memory = generator, bool(pin_memory)
-        vars(self)["dataset"] = face.unwrapped(data_or_store)
+        vars(self)["dataset"] = like_dataloader.unwrapped(data_or_store)
         ordering: dict[str, Any] = {
             "seed": seed,
             "rank": rank,
@@ -148,7 +148,7 @@ class Loader(face.Fixed):
     def dataset(self) -> Any:
         if callers.skips_batches():
             return self.store  # which, unlike the dataset, hands `collate_fn` the indices
-        return face.as_dataset(vars(self)["dataset"], len(self.store))
+        return like_dataloader.as_dataset(vars(self)["dataset"], len(self.store))
 
     @dataset.setter
     def dataset(self, data: Any) -> None:  # only before `__init__`, by a subclass
@@ -158,11 +158,15 @@ class Loader(face.Fixed):
     def batch_sampler(self) -> Any:
         if self._recorder is not None:
             return self._recorder
-        return face.Batches(self.sampler) if self._foreign is None else self._foreign.batches
+        return (
+            like_dataloader.Batches(self.sampler)
+            if self._foreign is None
+            else self._foreign.batches
+        )
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
-        return face.CollateFn(self)
+        return like_dataloader.CollateFn(self)
 
     @property
     def batch_size(self) -> int | None:
@@ -232,7 +236,7 @@ class Loader(face.Fixed):
             and not ((self.pin_memory and self._pins) or recorder)
         )
         batches = self._direct(transform) if direct else self._general(transform)
-        return face.Pass.of(cuda.unbroken(batches, device), self.__len__)
+        return like_dataloader.Pass.of(cuda.unbroken(batches, device), self.__len__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = (
@@ -326,7 +330,7 @@ class Loader(face.Fixed):
                 yield share, indices
 
     def _collate_samples(self, samples: Any) -> Any:
-        """See `face.CollateFn`."""
+        """See `like_dataloader.CollateFn`."""
         own = self.store, vars(self)["dataset"]
         if isinstance(samples, Requested) and any(samples.data is each for each in own):
             batch = self._collater()(samples.indices)
@@ -402,7 +406,7 @@ def _refuse_beside_a_sampler(**options: object) -> None:
 def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:
     """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
     if options.pop("collate_fn", None) is not None:
-        raise TypeError(face.NO_COLLATE_FN.format(name))
+        raise TypeError(like_dataloader.NO_COLLATE_FN.format(name))
     batch_transforms.check(batch_transform)
     drop_worker_options(options)
     if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):

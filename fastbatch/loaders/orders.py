@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler, TensorDataset
 
-from ..arguments import integer, is_array, warn
+from ..base.arguments import integer, is_array, warn
 from ..kernels.order import MAX_SAMPLES
 from ..packing.reading import is_map_style
 from ..sampling.epochs import STATE_FORMAT, Epochs, State, check_state

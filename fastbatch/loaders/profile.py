@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from ..arguments import warn
+from ..base.arguments import warn
 from ..sampling.ranks import group_size
 
 T = TypeVar("T")

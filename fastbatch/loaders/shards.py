@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 from torch._C import _is_tracing as is_tracing
 
-from ..arguments import Device, as_device, integer
+from ..base.arguments import Device, as_device, integer
 from ..kernels import cpu, cuda
 from ..kernels.order import Run
-from ..packing import cutting
-from ..packing.joining import join
 from ..sampling.epochs import State
 from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardSampler, Tour, Visit
-from ..sampling.share import Uneven
+from ..sampling.slices import Uneven
+from ..schema import cutting
+from ..schema.joining import join
+from ..schema.recipe import Packed
 from ..store import Store
 from . import callers
-from .face import Fixed, Pass
+from .like_dataloader import Fixed, Pass
 from .loader import check_options
 from .prefetch import Prefetcher
-from .shelf import Opened, Shelf
+from .shard_reader import Opened, Shelf
 
 
 class ShardLoader(Fixed):
@@ -189,7 +190,7 @@ class _Carry:
 
     def __init__(self) -> None:
         self.size, self._backend = 0, ""
-        self._pieces: list[cutting.Packed] = []
+        self._pieces: list[Packed] = []
 
     def add(self, store: Store, indices: Tensor) -> None:
         self._pieces.append(cutting.copied(store._packed, indices, store._collator))

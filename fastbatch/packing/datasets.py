@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..arguments import as_indices, is_array, warn
-from .builder import Builder
-from .objects import deeper
-from .reading import by_position, is_in_memory, is_map_style, is_stock, read, subset_rows
-from .recipe import Node
-from .samples import add_samples, is_graph
+from ..base.arguments import as_indices, is_array, warn
+from ..schema.builder import Builder
+from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.objects import deeper
+from ..schema.recipe import Node
+from .reading import by_position, is_map_style, is_stock, read, subset_rows
+from .samples import add_samples
 from .tensors import from_array, plain
 from .wrappers import Convert, Ragged, add_ragged, converted
 
@@ -81,7 +82,7 @@ def add_dataset(
         raise _unknown(name, data)
     builder.expect(name, len(data if rows is None else rows))
     if is_in_memory(data):
-        from ..pyg.datasets import add_flat
+        from ..graphs.datasets import add_flat
 
         if (flat := add_flat(builder, name, data, rows)) is not None:
             return flat

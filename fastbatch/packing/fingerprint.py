@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu.watch import digest
-from .objects import ATOMS
-from .samples import is_graph
+from ..schema.graph_support import is_graph
+from ..schema.objects import ATOMS
 
 _CONTAINERS = 64  # at most are opened; this also ends a cycle, which packing then reports
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..arguments import Device, as_device, is_array
+from ..base.arguments import Device, as_device, is_array
+from ..schema.builder import Builder, Options
+from ..schema.objects import spread
 from ..store import Store
 from . import stock
-from .builder import Builder, Options
 from .datasets import add_dataset
-from .objects import spread
 from .reading import is_map_style, is_stock
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ..arguments import as_indices, is_array, is_pandas, warn
+from ..base.arguments import as_indices, is_array, is_pandas, warn
 from ..kernels import reference
+from ..schema.builder import Options
+from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.objects import deeper, spread
 from . import transforms
-from .builder import Options
 from .fingerprint import fingerprint
-from .objects import deeper, spread
 from .progress import Progress
 from .randomness import RandomnessWatch
-from .samples import is_graph
 
 _BLOCK = 64  # samples; between two, progress is shown
 _READ_AGAIN = 8  # samples of a `__getitems__`
@@ -44,12 +43,6 @@ def is_stock(data: Any, base: type) -> bool:
 def is_map_style(data: Any) -> bool:
     sized = hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
     return sized and not isinstance(data, str | bytes | IterableDataset) and not is_graph(data)
-
-
-def is_in_memory(data: Any) -> bool:
-    """Whether `data` is a PyG `InMemoryDataset`, without importing PyG."""
-    module = sys.modules.get("torch_geometric.data")
-    return module is not None and isinstance(data, module.InMemoryDataset)
 
 
 def is_positional(data: Any) -> bool:
@@ -155,7 +148,7 @@ def _read_leaf(
     stops: bool,
 ) -> list[Any]:
     if is_in_memory(data):
-        from ..pyg import datasets
+        from ..graphs import datasets
 
         data = datasets.detached(name, data) if datasets.reads_as_stock(data) else data
     data = by_position(name, data)

@@ -9,23 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import as_indices, is_array
+from ..base.arguments import as_indices, is_array
 from ..kernels import cpu
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
+from ..schema.builder import Builder, Options
+from ..schema.graph_support import is_graph
+from ..schema.objects import MAX_DEPTH, deeper, spread
+from ..schema.recipe import Node, assembler
 from . import stock
-from .builder import Builder, Options
-from .objects import MAX_DEPTH, deeper, spread
-from .recipe import Node, assembler
 from .tensors import from_array, from_numbers, key_orders, require_same, stack
 
 _COMPARED = 4  # samples
-
-
-def is_graph(value: Any) -> bool:
-    """Whether `value` is a PyG data object, without importing PyG."""
-    module = sys.modules.get("torch_geometric.data.data")
-    return module is not None and isinstance(value, module.BaseData)
 
 
 def add_samples(
@@ -91,7 +86,7 @@ class _Walk:
         if len(set(map(type, values))) > 1:
             require_same(name, values, _kind)
         if kind == "a graph":
-            from ..pyg.graphs import add_graphs
+            from ..graphs.samples import add_graphs
 
             return add_graphs(builder, name, values)
         if kind == "a tensor":

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from ..arguments import is_array, warn
+from ..base.arguments import is_array, warn
 from ..kernels.reference import as_words
-from .objects import ATOMS
+from ..schema.objects import ATOMS
 
 
 def own_rules() -> str:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import memory
-from ..arguments import as_indices
+from ..base import memory
+from ..base.arguments import running_sum
 from ..kernels.cpu import HOST, prefer_huge_pages
-from .builder import Builder
+from ..schema.builder import Builder
 
 _TRAITS = operator.attrgetter(
     "dtype", "device", "layout", "requires_grad", "is_nested", "__class__"
@@ -106,14 +106,6 @@ def key_orders(
             )
     shared = {keys: keys for keys in distinct}
     return [shared[tuple(mapping)] for mapping in mappings]
-
-
-def running_sum(counts: Tensor | Sequence[int]) -> Tensor:
-    """Return the offsets `[N + 1]` of `[N]` counts."""
-    counts = as_indices(counts)
-    offsets = counts.new_zeros(len(counts) + 1)
-    torch.cumsum(counts, 0, out=offsets[1:])
-    return offsets
 
 
 def stack(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Tensor:

@@ -8,24 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import Requested, is_array, is_pandas, unlabelled
+from ..base.arguments import Requested, is_array, is_pandas, unlabelled
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Kind
-from .builder import Builder
-from .recipe import Node
+from ..schema.builder import Builder
+from ..schema.columns import FLOATS, check_conversion
+from ..schema.recipe import Node
 from .tensors import concatenate, from_array
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INTEGERS = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.uint16,
-    torch.int16,
-    torch.int32,
-    torch.uint32,
-    torch.int64,
-)
 
 
 class Ragged:
@@ -67,7 +56,7 @@ class Convert:
     """
 
     def __init__(self, column: Any, dtype: torch.dtype, mean: Any = None, std: Any = None) -> None:
-        if dtype not in (*_FLOATS, torch.int32, torch.int64):
+        if dtype not in (*FLOATS, torch.int32, torch.int64):
             raise TypeError(f"Convert makes 16- to 64-bit floats, int32 or int64, not {dtype!r}.")
         if not dtype.is_floating_point and (mean is not None or std is not None):
             raise ValueError(f"mean and std need a float dtype, not {dtype}.")
@@ -123,18 +112,6 @@ def converted(name: str, column: Column, convert: Convert) -> Column:
     if not std.all():
         raise ValueError(f"The std of {name} has a zero, which would make every batch infinite.")
     return column._replace(convert=Conversion(convert.dtype, torch.stack([mean, std])))
-
-
-def check_conversion(name: str, source: torch.dtype, target: torch.dtype) -> None:
-    if target in _FLOATS:
-        allowed = source in _FLOATS + _INTEGERS
-    else:
-        allowed = source in {torch.int32: _INTEGERS[:-2], torch.int64: _INTEGERS}.get(target, ())
-    if not allowed:
-        raise TypeError(
-            f"{name} is {source}, which Convert does not turn into {target}: values could be lost. "
-            "Convert it yourself before packing."
-        )
 
 
 def _moment(name: str, value: Any, dtype: torch.dtype, row: torch.Size) -> Tensor:

@@ -8,18 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..kernels import reference
-from ..packing.nodes import Role, roles_of
-from ..packing.recipe import (
-    Assemble,
-    Context,
-    FlatSequences,
-    Node,
-    Sequences,
-    compile_node,
-    list_like,
-    mapping_like,
-)
-from ..packing.samples import is_graph
+from ..schema.batches import FlatSequences, Sequences
+from ..schema.graph_support import is_graph
+from ..schema.nodes import Role, roles_of
+from ..schema.recipe import Assemble, Context, Node, compile_node, list_like, mapping_like
 from .layout import Layout, Room
 
 
@@ -54,7 +46,7 @@ class Padding(NamedTuple):
         if kind == "objects":
             return {"kind": "call", "function": padded_objects(node, self.context)}
         if kind == "graph":
-            from ..pyg.padded import assembler
+            from ..graphs.padded import assembler
 
             return {"kind": "call", "function": assembler(node, self)}
         lists = {
@@ -94,7 +86,7 @@ def unpad(batch: Any) -> Any:
             return _cut(batch.data, int(batch.mask.sum()))
         raise IndexError("This batch has a gap: one of its indices was out of range.")
     if is_graph(batch):
-        from ..pyg.padded import unpad
+        from ..graphs.padded import unpad
 
         return unpad(batch)
     raise TypeError(f"unpad takes a batch of a Loader with pad=True, not a {type(batch).__name__}.")

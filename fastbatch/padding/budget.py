@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..arguments import integer, warn
+from ..base.arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
-from ..packing.cutting import Packed
-from ..packing.nodes import fields_of, graphs_in
-from ..packing.recipe import Node
+from ..schema.nodes import fields_of, graphs_in
+from ..schema.recipe import Node, Packed
 from . import geometry
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"

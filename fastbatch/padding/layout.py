@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import memory
-from ..arguments import warn
+from ..base import memory
+from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Table
-from ..packing.cutting import Packed
-from ..packing.nodes import Role, referred, walk
-from ..packing.recipe import Node
+from ..schema.nodes import Role, referred, walk
+from ..schema.recipe import Node, Packed
 from . import geometry
 from .budget import Limit, Measure, cost_of, counts_of, edge_ends, graph_parts, measures_of
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..arguments import Indices, as_indices, lie_on_device
+from ..base.arguments import Indices, as_indices, lie_on_device
 from ..kernels import cpu
 from ..kernels.order import Run
 from ..kernels.table import DENSE, Collator, Plan, Table
-from ..packing.cutting import Packed
-from ..packing.nodes import graphs_in
-from ..packing.recipe import Context
+from ..schema.nodes import graphs_in
+from ..schema.recipe import Context, Packed
 from . import batches, refill
 from .layout import Layout, Room
 

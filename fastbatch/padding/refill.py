@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import addresses
+from ..base import addresses
 from ..kernels.table import Table
-from ..packing.recipe import Node
-from ..packing.samples import is_graph
+from ..schema.graph_support import is_graph
+from ..schema.recipe import Node
 from .batches import Padded
 from .layout import MASKS
 

@@ -1,4 +1,4 @@
-"""fastbatch inside PyG's and torch's own loaders, and all else that knows PyG's private fields."""
+"""fastbatch inside PyG's and torch's own loaders."""
 
 from .collater import Collater
 from .patch import register, status, unregister

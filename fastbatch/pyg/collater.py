@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..arguments import Indices
+from ..base.arguments import Indices
 from ..packing.pack import pack
-from ..packing.samples import is_graph
+from ..schema.graph_support import is_graph
 
 
 class Collater:

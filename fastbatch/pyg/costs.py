@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import InMemoryDataset
 
-from ..packing.samples import is_graph
-from . import rules
+from ..graphs import rules
+from ..schema.graph_support import is_graph
 
 _BYTES = 150_000  # that are copied in one unit
 _PACK = 100  # to pack anything at all

@@ -14,7 +14,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..arguments import as_indices
+from ..base.arguments import as_indices
 from ..kernels import cuda
 from ..store import Store
 from .costs import TooCostlyError, Usage

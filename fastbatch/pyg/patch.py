@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_geometric.loader import DataLoader
 
-from ..arguments import Device, as_device
+from ..base.arguments import Device, as_device
 from ..store import Store
 from . import sources
 from .costs import TooCostlyError

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 from torch_geometric.loader.dataloader import Collater
 
-from .. import memory
-from ..arguments import warn
+from ..base import memory
+from ..base.arguments import warn
+from ..graphs import compare
 from ..kernels.cpu import HOST
-from ..packing.builder import Options
 from ..packing.pack import build
 from ..packing.reading import Leaf, leaves, read
+from ..schema.builder import Options
 from ..store import Store
-from . import compare
 from .costs import Account, TooCostlyError, Usage
 from .sources import Look, NotServedError, Source, attached, source_of
 

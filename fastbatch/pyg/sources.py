@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
+from ..graphs import cache, datasets, rules
 from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style, is_stock
-from ..packing.samples import is_graph
-from . import cache, datasets, lists, rules
+from ..schema.graph_support import is_graph
+from . import lists
 from .watch import KEPT_STORES, Watch
 
 T = TypeVar("T")

@@ -14,12 +14,12 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import BaseStorage
 
-from ..addresses import is_backed
-from ..arguments import as_indices, is_array
+from ..base.addresses import is_backed
+from ..base.arguments import as_indices, is_array
+from ..graphs import compare
 from ..kernels.cpu import watch as native
 from ..kernels.table import reach, span
-from ..packing.objects import ATOMS
-from . import compare
+from ..schema.objects import ATOMS
 
 KEPT_STORES = 4  # for one watched dataset: under different transforms or follow_batch
 _PIECE_BYTES = 2**26

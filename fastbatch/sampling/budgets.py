@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..arguments import integer, warn
+from ..base.arguments import integer, warn
 from ..kernels import cpu
 from ..kernels.order import Order, Run
 from ..padding.budget import Limit, cost_of
@@ -19,7 +19,7 @@ from ..store import Store
 from .epochs import Course, State, check_state
 from .permutation import branch
 from .sampler import Sampler
-from .share import Share
+from .slices import Share
 
 _TRIALS = 8
 _TRIAL_SAMPLES = 8_000_000  # in all trials together

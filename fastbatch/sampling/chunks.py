@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import backends, twins
+from ..base import backends, host_indices
 from ..kernels.order import Run
 from ..store import Store
 
@@ -27,10 +27,10 @@ class Chunker:
         """Yield each batch, ready for the current stream and known to `collate`."""
         return itertools.chain.from_iterable(self._chunk(each).batches() for each in run.chunks())
 
-    def _chunk(self, run: Run) -> twins.Chunk:
+    def _chunk(self, run: Run) -> host_indices.Chunk:
         with torch.inference_mode(False):
             if self._gpu is None:
                 indices, plans = self._sample(run.order, run.start, run.length, self._device), None
             else:
                 indices, plans = self._gpu.sample(run)
-        return twins.Chunk(run, indices, plans, self._owner)
+        return host_indices.Chunk(run, indices, plans, self._owner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from ..arguments import integer
+from ..base.arguments import integer
 from .permutation import MAX_SEED, branch
 
 STATE_FORMAT = 1

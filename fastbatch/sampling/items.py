@@ -11,13 +11,13 @@ import torch
 import torch.utils.data
 from torch import Tensor
 
-from ..arguments import integer
+from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import CHUNK_INDICES, MAX_SAMPLES, Order, shuffled
 from .epochs import Course, Epochs, State
 from .permutation import MAX_SEED, branch, draw_seed
 from .ranks import MAX_RANKS, group_size
-from .share import Share, Uneven
+from .slices import Share, Uneven
 
 
 class _Progress:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import backends
-from ..arguments import Device, as_device, integer
+from ..base import backends
+from ..base.arguments import Device, as_device, integer
 from ..kernels.order import MAX_SAMPLES, shuffled
 
 MAX_SEED = 2**64 - 1  # and the last epoch

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 import torch.distributed as dist
 
-from ..arguments import integer
+from ..base.arguments import integer
 from .permutation import MAX_SEED, draw_seed
 
 MAX_RANKS = 2**31 - 1

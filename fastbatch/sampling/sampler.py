@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import Device, as_device, integer, warn_of_len
+from ..base.arguments import Device, as_device, integer, warn_of_len
 from ..kernels import cuda
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
@@ -17,7 +17,7 @@ from .chunks import Chunker
 from .epochs import Course, Epochs, State
 from .permutation import MAX_SEED
 from .ranks import Ranks
-from .share import Share, Uneven, as_uneven
+from .slices import Share, Uneven, as_uneven
 from .weights import first_tickets
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import integer, warn_of_len
+from ..base.arguments import integer, warn_of_len
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order, shuffled
 from . import spans
 from .epochs import STATE_FORMAT, Epochs, State, check_state
 from .permutation import MAX_SEED, branch
 from .ranks import MAX_RANKS, Ranks
-from .share import Share, Uneven, as_uneven
+from .slices import Share, Uneven, as_uneven
 from .spans import Place, Run, Spans
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import is_array, unlabelled
+from ..base.arguments import is_array, unlabelled
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
 from ..packing.tensors import from_array

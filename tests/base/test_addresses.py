@@ -17,7 +17,7 @@ def _handles_for_addresses(monkeypatch):
     def data_ptr(tensor):
         return handle(tensor.untyped_storage()) + tensor.storage_offset() * tensor.element_size()
 
-    monkeypatch.setattr("fastbatch.addresses._LINEAR", ())
+    monkeypatch.setattr("fastbatch.base.addresses._LINEAR", ())
     monkeypatch.setattr(torch.UntypedStorage, "data_ptr", handle)
     monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
 

@@ -7,7 +7,7 @@ import torch
 from oracle import DEVICE
 
 import fastbatch
-from fastbatch import backends
+from fastbatch.base import backends
 
 
 @pytest.mark.device

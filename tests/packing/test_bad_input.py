@@ -156,7 +156,7 @@ def test_an_allocation_that_fails_all_the_same_is_explained(monkeypatch):
     def fail(*arguments):
         raise torch.OutOfMemoryError("fragmented")
 
-    monkeypatch.setattr("fastbatch.memory.copy_to", fail)
+    monkeypatch.setattr("fastbatch.base.memory.copy_to", fail)
     with pytest.raises(torch.OutOfMemoryError, match="needs 24 bytes"):
         fastbatch.pack(ONES, copy=True)
 

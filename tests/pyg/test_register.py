@@ -275,7 +275,7 @@ def test_loaders_with_hooks_take_the_stock_path():
 
 
 def test_a_dataset_that_is_too_large_takes_the_stock_path(monkeypatch):
-    monkeypatch.setattr("fastbatch.memory.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("fastbatch.base.memory.free_bytes", lambda device: 1000)
     (message,) = compare(lambda: epochs(DataLoader(graphs(), 5)))
     assert "too large" in message
 

@@ -28,7 +28,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE
+from ..kernels.table import DENSE, Table
+from .batches import FlatSequences, Sequences
 from .objects import copy_mapping, snapshot
 
 Node = dict[str, Any]
@@ -45,18 +46,16 @@ class Recipe(NamedTuple):
     limits: list[dict[str, Any]]  # see overflow.py
 
 
-class Sequences(NamedTuple):
-    """A batch of a `Ragged`."""
+class Packed(NamedTuple):
+    """A store's contents, without its kernels."""
 
-    padded: Tensor  # [B, longest, ...]
-    lengths: Tensor  # int64 [B]
+    table: Table
+    recipe: Recipe
 
-
-class FlatSequences(NamedTuple):
-    """A batch of a flat `Ragged`."""
-
-    values: Tensor  # [total, ...]
-    cu_seqlens: Tensor  # int32 [B + 1]
+    @property
+    def planned(self) -> bool:
+        """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
+        return self.recipe.per_sample or self.table.levels > 0
 
 
 class Context(NamedTuple):
@@ -196,7 +195,7 @@ def _shifts(node: Node, context: Context) -> Assemble:
 
 
 def _pyg(node: Node, context: Context) -> Assemble:
-    from ..pyg import batch, special
+    from ..graphs import batch, special
 
     return {"graph": batch.assembler, **special.ASSEMBLERS}[node["kind"]](node, context)
 

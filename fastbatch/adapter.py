@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from ..arguments import integer, warn
-from ..kernels.order import MAX_SAMPLES
-from ..store import Store
+from .base.arguments import integer, warn
+from .kernels.order import MAX_SAMPLES
+from .store import Store
 
 # DataLoader's arguments about workers, with the defaults that ask for none.
 _WORKER_OPTIONS = {

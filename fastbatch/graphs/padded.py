@@ -15,11 +15,11 @@ from torch_geometric.data.storage import BaseStorage, GlobalStorage
 
 from ..kernels import reference
 from ..kernels.table import Kind
-from ..packing.nodes import fields_of
-from ..packing.recipe import Assemble, Context, Node, compile_node
 from ..padding.batches import Padding
 from ..padding.layout import MASKS
 from ..padding.refill import Contents
+from ..schema.nodes import fields_of
+from ..schema.recipe import Assemble, Context, Node, compile_node
 from . import batch
 
 _HIDDEN = ("_plan", "_origin", "_number", "_shapes")

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import memory
-from ..arguments import integer
+from ..base import memory
+from ..base.arguments import integer
 from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
-from ..packing import cutting
 from ..packing.datasets import is_empty
-from ..packing.joining import require_one_schema
 from ..packing.pack import pack
 from ..sampling import spans
 from ..sampling.shards import Tour, Visit
+from ..schema import cutting
+from ..schema.joining import require_one_schema
+from ..schema.recipe import Packed
 from ..store import Store
 
 
@@ -69,7 +70,7 @@ class Shelf:
         self.unchecked = (
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
-        self._model: tuple[Any, cutting.Packed] | None = None  # a shard's key and its schema
+        self._model: tuple[Any, Packed] | None = None  # a shard's key and its schema
 
     @property
     def names(self) -> list[str | None]:

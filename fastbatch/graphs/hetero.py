@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 
-from ..packing.builder import Builder
-from ..packing.objects import deeper
+from ..schema.builder import Builder
+from ..schema.objects import deeper
 
 
 def keys_of(graph: Any) -> tuple[Any, ...]:

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.data.separate import separate
 
-from .. import memory
-from ..arguments import as_indices, is_array
+from ..base import memory
+from ..base.arguments import as_indices, is_array, running_sum
 from ..kernels import cpu, reference
 from ..kernels.table import Column, Table
 from ..packing import tensors
-from ..packing.builder import Builder
-from ..packing.recipe import Node
+from ..schema.builder import Builder
+from ..schema.recipe import Node
 from . import cache, fields, rules
 from .fields import Field, Part
-from .graphs import field_name, value_kind
+from .samples import field_name, value_kind
 
 
 def reads_as_stock(dataset: Any) -> bool:
@@ -147,11 +147,11 @@ class _Flat:
 
     def _node_offsets(self) -> Tensor | None:
         if self._num_nodes is not None:
-            return self._chosen(tensors.running_sum(self._num_nodes))
+            return self._chosen(running_sum(self._num_nodes))
         return None if self._node_key is None else self._chosen(self._slices[self._node_key])
 
     def _chosen(self, offsets: Tensor) -> Tensor:
-        return offsets if self._rows is None else tensors.running_sum(offsets.diff()[self._rows])
+        return offsets if self._rows is None else running_sum(offsets.diff()[self._rows])
 
     def _field(self, builder: Builder, name: str, key: str, nodes: Tensor | None) -> Field:
         value = self._values[key]

@@ -26,8 +26,8 @@ from torch_geometric.data.storage import (
     recursive_apply,
 )
 
-from ..packing.builder import Options
-from ..packing.recipe import Assemble, Context, Node, compile_node
+from ..schema.builder import Options
+from ..schema.recipe import Assemble, Context, Node, compile_node
 
 PartLayout = tuple[Any, tuple[str, ...], bool]  # a part's key, its values' keys, and `counted`
 State = dict[str, Any]  # a storage's __dict__

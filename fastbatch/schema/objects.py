@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..arguments import is_array
+from ..base.arguments import is_array
 
 MAX_DEPTH = 32
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .kernels import cpu, cuda
-from .kernels.order import Run
+from ..kernels import cpu, cuda
+from ..kernels.order import Run
 
 
 class Chunk:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..kernels import cuda
+from ..kernels.cpu import HOST
 from .addresses import is_backed
-from .kernels import cuda
-from .kernels.cpu import HOST
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,7 +28,7 @@ Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | np.ndar
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 _FRAMEWORKS = ("fastbatch", "torch", "torchdata", "lightning", "pytorch_lightning", "tqdm")
-_LIBRARIES = tuple(str(Path(file).parent) + os.sep for file in (__file__, torch.__file__))
+_LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 
 
 def warn(message: str) -> None:
@@ -194,3 +194,11 @@ def _not_integers(kind: object) -> TypeError:
     return TypeError(
         f"Indices must be integers, not {kind}. For a mask, pass mask.nonzero().flatten()."
     )
+
+
+def running_sum(counts: Tensor | Sequence[int]) -> Tensor:
+    """Return the offsets `[N + 1]` of `[N]` counts."""
+    counts = as_indices(counts)
+    offsets = counts.new_zeros(len(counts) + 1)
+    torch.cumsum(counts, 0, out=offsets[1:])
+    return offsets

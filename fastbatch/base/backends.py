@@ -13,8 +13,8 @@ from typing import TypeVar
 import torch
 from torch.torch_version import TorchVersion
 
+from ..kernels import cpu, reference
 from .arguments import warn
-from .kernels import cpu, reference
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def _triton_kernels() -> ModuleType:
         raise ImportError(f"importing it raised {error!r}") from error
     if TorchVersion(triton.__version__) < _OLDEST_TRITON:
         raise ImportError(f"it is {triton.__version__}, and {_OLDEST_TRITON} or newer is needed")
-    from .kernels import gpu
+    from ..kernels import gpu
 
     return gpu
 

@@ -15,13 +15,13 @@ from torch_geometric.data.storage import NodeStorage
 from torch_geometric.typing import SparseTensor, TensorFrame
 from torch_geometric.utils import is_sparse
 
-from ..arguments import as_indices
+from ..base.arguments import as_indices, running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..packing import tensors
-from ..packing.builder import Builder
-from ..packing.objects import deeper
-from ..packing.recipe import Node
+from ..schema.builder import Builder
+from ..schema.objects import deeper
+from ..schema.recipe import Node
 from . import fields, hetero, rules, special
 from .fields import Field, Part
 
@@ -87,7 +87,7 @@ class _Stores:
             has_nodes = operator.attrgetter("can_infer_num_nodes")
             if orders is not None:  # a key that is left out may still decide this
                 tensors.require_same("Whether nodes can be counted", self._stores, has_nodes)
-            nodes = tensors.running_sum(self._node_counts) if has_nodes(self._stores[0]) else None
+            nodes = running_sum(self._node_counts) if has_nodes(self._stores[0]) else None
         if "num_nodes" in mappings[0] and "num_nodes" not in excluded:
             num_nodes = self._num_nodes([mapping["num_nodes"] for mapping in mappings])
         return Part(self._key, found, tuple(mappings[0]), orders, nodes, num_nodes)
@@ -107,7 +107,7 @@ class _Stores:
     def _num_nodes(self, values: list[Any]) -> Node:
         if set(map(type, values)) != {int}:  # their sum keeps their type
             return self._builder.objects(field_name(self._name, "num_nodes"), values)
-        return {"kind": "counts", "level": self._builder.level(tensors.running_sum(values))}
+        return {"kind": "counts", "level": self._builder.level(running_sum(values))}
 
     def _field(self, name: str, key: str, values: list[Any], depth: int) -> Field:
         builder, kind = self._builder, value_kind(values[0])

@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import addresses, memory
+from ..base import addresses, memory
 from ..kernels import cpu, reference
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Collator, Column, Kind, Table
 from .nodes import Role, referred
-from .recipe import Recipe
-
-
-class Packed(NamedTuple):
-    """A store's contents, without its kernels."""
-
-    table: Table
-    recipe: Recipe
-
-    @property
-    def planned(self) -> bool:
-        """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
-        return self.recipe.per_sample or self.table.levels > 0
+from .recipe import Packed, Recipe
 
 
 def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) -> Packed:

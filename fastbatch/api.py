@@ -6,8 +6,8 @@ from typing import Any, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from . import twins
-from .arguments import Indices
+from .base import host_indices
+from .base.arguments import Indices
 from .packing.pack import pack
 from .store import Store
 
@@ -50,7 +50,7 @@ def collate(indices: Indices, store: Store | None = None, *, out: Any = None) ->
             raise RuntimeError(
                 "There is no default store. Call fastbatch.use(dataset) first, or pass store=."
             )
-        twin = None if is_dynamo_compiling() else twins.find(id(indices))
+        twin = None if is_dynamo_compiling() else host_indices.find(id(indices))
         if twin is not None and twin.chunk.owner not in (None, store._token):
             raise ValueError(
                 "These indices come from a Sampler over another store than the default one. "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels.table import reach, span
+from ..kernels.table import reach, span
 
 # Here `data_ptr()` is an address. On MPS it is a buffer's handle plus an offset, and on XLA 0.
 _LINEAR = ("cpu", "cuda")

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ..arguments import integer
+from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, shuffled
 from ..packing.pack import pack
 from ..padding.budget import counts_of, measures_of
-from .budgets import trials
+from ..sampling.budgets import trials
 
 _ROUNDING = 8  # rows; matrix units like multiples of it
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..base.arguments import running_sum
 from ..kernels import cpu
 from ..kernels.table import Column, dtype_name
-from ..packing import overflow
-from ..packing.builder import Builder
-from ..packing.recipe import Node
-from ..packing.tensors import running_sum
+from ..schema import overflow
+from ..schema.builder import Builder
+from ..schema.recipe import Node
 
 NO_SHIFTS: Node = {"kind": "shifts", "levels": [], "shape": [], "dtype": "int64"}
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from ..arguments import Requested
+from ..base.arguments import Requested
 from ..kernels import cpu
 from ..sampling.sampler import Sampler
 from . import batch_transforms

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import addresses, memory
+from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
 from ..kernels.table import Column, Kind, Table

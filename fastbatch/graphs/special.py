@@ -18,10 +18,11 @@ from torch_geometric import EdgeIndex, Index, edge_index, index
 from torch_geometric.typing import torch_sparse
 from torch_geometric.utils import sparse
 
+from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
 from ..packing import tensors
-from ..packing.builder import Builder
-from ..packing.recipe import Assemble, Context, Node, compile_node, starts_of
+from ..schema.builder import Builder
+from ..schema.recipe import Assemble, Context, Node, compile_node, starts_of
 from .fields import NONE, Field
 
 
@@ -142,7 +143,7 @@ def sparse_field(builder: Builder, name: str, values: list[Any], dim: Any) -> Fi
             ) from error
     dims = [dim] if isinstance(dim, int) else list(dim)
     counts = [[value.size(d) for value in values] for d in dims]
-    levels = [builder.level(tensors.running_sum(each)) for each in counts]
+    levels = [builder.level(running_sum(each)) for each in counts]
     kept = builder.objects(name, [value.cpu().clone() for value in values], copied=True)
     node = {"kind": "sparse", "values": kept, "dim": dim if isinstance(dim, int) else dims}
     return Field(node, {"kind": "sparse starts", "levels": levels}, NONE, lambda kind: NONE)

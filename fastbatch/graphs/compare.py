@@ -12,7 +12,7 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
-from ..arguments import is_array
+from ..base.arguments import is_array
 from ..kernels.reference import as_words
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..kernels import cpu, cuda, reference
+from ..kernels.table import Column, span
 from .addresses import Span, View, is_ready, shared_spans, view_of
-from .kernels import cpu, cuda, reference
-from .kernels.table import Column, span
 
 _ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
 _PAGE = 4096

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.table import DENSE, Column, Kind
-from ..packing.builder import Builder
-from ..packing.recipe import Node
+from ..schema.builder import Builder
+from ..schema.recipe import Node
 from . import batch
 from .shifts import NO_SHIFTS, shifted
 

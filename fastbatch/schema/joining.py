@@ -14,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.arguments import running_sum
 from ..kernels import reference
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
 from . import overflow
-from .cutting import Packed
 from .nodes import Role, roles_of
-from .recipe import Node
-from .tensors import running_sum
+from .recipe import Node, Packed
 
 Levels = tuple[int | None, ...]  # one of each piece; None counts 0 for each sample
 

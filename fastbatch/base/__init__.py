@@ -1,0 +1,1 @@
+"""What every layer needs: checks of arguments, memory, the choice of a backend, host indices."""

@@ -1,0 +1,28 @@
+"""The names under which earlier releases pickled and saved classes that have since moved."""
+
+import sys
+import types
+
+from . import adapter
+from .base import memory
+from .loaders import shard_reader
+from .sampling import slices
+from .schema import batches, recipe
+
+_MOVED: dict[str, dict[str, object]] = {
+    "loaders.dataloader": {"Positions": adapter.Positions},
+    "loaders.shelf": {"Shelf": shard_reader.Shelf},
+    "packing.cutting": {"Packed": recipe.Packed},
+    "packing.recipe": {
+        "FlatSequences": batches.FlatSequences,
+        "Recipe": recipe.Recipe,
+        "Sequences": batches.Sequences,
+    },
+    "sampling.share": {"Share": slices.Share},
+}
+
+# Both pickle and files/classes.py look in `sys.modules`, so an old module needs no file.
+for _path, _names in _MOVED.items():
+    _name = f"{__package__}.{_path}"
+    vars(sys.modules.setdefault(_name, types.ModuleType(_name))).update(_names)
+sys.modules[f"{__package__}.memory"] = memory  # which scripts in bug reports import
