@@ -9,13 +9,21 @@ from .loaders import shard_reader
 from .sampling import slices
 from .schema import batches, recipe
 
+
+class _Recipe:
+    """Loads as a `Recipe` what was pickled with a tree of dicts."""
+
+    def __new__(cls, *fields: object) -> recipe.Recipe:  # type: ignore[misc]
+        return recipe.Recipe.from_state(dict(zip(recipe.Recipe._fields, fields, strict=True)))
+
+
 _MOVED: dict[str, dict[str, object]] = {
     "loaders.dataloader": {"Positions": adapter.Positions},
     "loaders.shelf": {"Shelf": shard_reader.Shelf},
     "packing.cutting": {"Packed": recipe.Packed},
     "packing.recipe": {
         "FlatSequences": batches.FlatSequences,
-        "Recipe": recipe.Recipe,
+        "Recipe": _Recipe,
         "Sequences": batches.Sequences,
     },
     "sampling.share": {"Share": slices.Share},

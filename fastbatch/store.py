@@ -26,12 +26,15 @@ from .base.arguments import (
 )
 from .kernels import cpu, cuda, reference
 from .kernels.order import Run
-from .kernels.table import DENSE, Collator, Column, Conversion, Kind, Plan, Table, dtype_name
+from .kernels.table import DENSE, Collator, Column, Plan, Table, dtype_name
 from .padding.batches import padded_objects
-from .padding.padder import Origin, Padders
+from .padding.padder import Padders
 from .padding.refill import Contents
+from .schema import columns as encoding
 from .schema import cutting, overflow
-from .schema.recipe import Assemble, Context, Packed, Recipe, assembler
+from .schema.nodes import Assemble
+from .schema.origin import Origin
+from .schema.recipe import Context, Packed, Recipe, assembler
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -213,7 +216,7 @@ class Store:
             "selection": self._table.selection,
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
             "device": str(self.device),
-            "recipe": self._recipe._asdict(),
+            "recipe": self._recipe.state(),
             "backend": self._asked,
         }
 
@@ -224,7 +227,7 @@ class Store:
                 f"to {_PICKLE_FORMAT}. Upgrade fastbatch."
             )
         device, selection = state["anchor"].device, state["selection"]
-        columns = [_column_from(**column) for column in state["columns"]]
+        columns = [encoding.decode(column, column["data"]) for column in state["columns"]]
         table = Table(
             memory.place(columns, device),
             state["offsets"].cpu(),
@@ -232,7 +235,7 @@ class Store:
             None if selection is None else selection.cpu(),
         )
         backend = _carried(state["backend"], torch.device(state["device"]), device)
-        Store.__init__(self, table, Recipe(**state["recipe"]), backend)
+        Store.__init__(self, table, Recipe.from_state(state["recipe"]), backend)
 
     @property
     def _packed(self) -> Packed:
@@ -359,17 +362,7 @@ def _column_state(column: Column) -> dict[str, Any]:
     """torch cannot unpickle uint16, float8 and their like, so those go as integers."""
     dtype = column.data.dtype
     data = column.data if dtype in _PICKLABLE else reference.as_words(column.data)
-    state = {**column._asdict(), "data": data, "dtype": dtype, "kind": int(column.kind)}
-    del state["filler"]  # only padding has one
-    return {**state, "convert": column.convert and tuple(column.convert)}
-
-
-def _column_from(
-    data: Tensor, dtype: torch.dtype, kind: int, convert: Any = None, **rest: Any
-) -> Column:
-    if convert is not None:
-        convert = Conversion(convert[0], None if convert[1] is None else convert[1].cpu())
-    return Column(data=data.view(dtype), kind=Kind(kind), convert=convert, **rest)
+    return {**encoding.encode(column), "data": data}
 
 
 def _carried(backend: str | None, old: torch.device, new: torch.device) -> str | None:

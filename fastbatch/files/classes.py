@@ -6,15 +6,15 @@ import sys
 import types
 from collections.abc import Iterator, Mapping
 
+from ..schema.graph_support import graph_support
+
 _SCRIPTS = {"__main__", "__mp_main__"}
 
 
 def name_of(cls: type) -> list[str]:
     """Return `[family, module, qualified name]`."""
-    pyg = sys.modules.get("torch_geometric.data")
-    if pyg is not None and issubclass(cls, _roots("graph")):
-        if issubclass(cls, pyg.Batch):  # PyG makes these classes on demand
-            base = next(base for base in cls.__mro__ if not issubclass(base, pyg.Batch))
+    if "torch_geometric.data" in sys.modules and issubclass(cls, _roots("graph")):
+        if (base := graph_support().graph_class(cls)) is not cls:
             return ["batch", base.__module__, base.__qualname__]
         family = "graph"
     else:
@@ -28,9 +28,7 @@ def name_of(cls: type) -> list[str]:
 def find(family: str, module: str, name: str) -> type:
     """Return the class of that name among those that exist already."""
     if family == "batch":
-        from torch_geometric.data import Batch
-
-        return type(Batch(_base_cls=find("graph", module, name)))
+        return graph_support().batch_class(find("graph", module, name))
     roots = _roots(family)
     found: object = sys.modules.get(module)
     for part in name.split("."):
@@ -53,9 +51,7 @@ def find(family: str, module: str, name: str) -> type:
 
 def _roots(family: str) -> tuple[type, ...]:
     if family == "graph":
-        from torch_geometric.data import Data, HeteroData, TemporalData
-
-        return Data, HeteroData, TemporalData
+        return graph_support().graph_classes
     mappings = Mapping, dict, types.MappingProxyType
     return {"namedtuple": (tuple,), "list": (list,), "mapping": mappings}[family]
 

@@ -15,8 +15,20 @@ from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Conversion, Kind, Table
 from ..schema.columns import check_conversion
-from ..schema.nodes import Role, referred, roles_of, walk
-from ..schema.recipe import Node, Recipe
+from ..schema.nodes import (
+    DictNode,
+    Node,
+    Objects,
+    Role,
+    ShiftsNode,
+    fields_of,
+    from_json,
+    graphs_in,
+    referred,
+    walk,
+)
+from ..schema.overflow import Limit
+from ..schema.recipe import Recipe
 from ..store import Store
 from . import lists, values
 from .header import Header, Path, opened
@@ -159,7 +171,7 @@ class _Reader:
         return flat.as_strided((rows, width), (stride if rows > 1 else width, 1)).view(shape)
 
     def _recipe(self, table: Table) -> Recipe:
-        header, tree = self._header, self._header["tree"]
+        header, tree = self._header, from_json(self._header["tree"])
         each, notes = set(referred(tree, Role.VALUES, Role.NOTES)), set(referred(tree, Role.NOTES))
         objects = [
             self._list(entry, i in notes) if i in each else values.decode(entry.get("value"))
@@ -169,30 +181,28 @@ class _Reader:
         for node in walk(tree):
             self._check(node, table, objects, widest)
         limits = list(map(self._limit, header["limits"]))
-        per_sample = bool(each) or any(node.get("kind") == "graph" for node in walk(tree))
+        per_sample = bool(each or graphs_in(tree))
         return Recipe(
             tree, objects, list(map(str, header["object_names"])), per_sample, False, limits
         )
 
-    def _check(self, node: Node, table: Table, objects: list[Any], widest: int) -> None:
-        for name, role in roles_of(node).items():
+    def _check(self, node: Node, table: Table, objects: Objects, widest: int) -> None:
+        for _, role, value in fields_of(node):
             if role is Role.COLUMN:
-                _count("a column", node[name], 0, len(table.columns) - 1)
+                _count("a column", value, 0, len(table.columns) - 1)
             elif role is Role.LEVEL:
-                self._level(node[name], DENSE)
+                self._level(value, DENSE)
             elif role is Role.LEVELS:
-                for level in node[name]:
+                for level in value:
                     self._level(DENSE if level is None else level, DENSE)
-            elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and node[name] is not None:
-                _count("an object", node[name], 0, len(objects) - 1)
-        if node.get("kind") == "dict":
-            _require(len(objects[node["keys"]]) == len(node["items"]), "a dict lacks keys")
-        if node.get("kind") == "shifts":
-            lanes = math.prod(_count("a size", size) for size in node["shape"])
-            _require(
-                len(node["levels"]) in (0, lanes) and lanes <= widest, "a shift's shape is wrong"
-            )
-            _require(node["dtype"] in values.DTYPES, "a shift's dtype is unknown")
+            elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and value is not None:
+                _count("an object", value, 0, len(objects) - 1)
+        if isinstance(node, DictNode):
+            _require(len(objects[node.keys]) == len(node.items), "a dict lacks keys")
+        if isinstance(node, ShiftsNode):
+            lanes = math.prod(_count("a size", size) for size in node.shape)
+            _require(len(node.levels) in (0, lanes) and lanes <= widest, "a shift's shape is wrong")
+            _require(node.dtype in values.DTYPES, "a shift's dtype is unknown")
 
     def _list(self, entry: Header, checked: bool) -> lists.Encoded:
         data = self._tensor(entry["data"], checked)
@@ -202,15 +212,11 @@ class _Reader:
         _require(entry["encoding"] in ("utf-8", "json"), "an encoding is unknown")
         return lists.Encoded(entry["encoding"], data, offsets, self._path)
 
-    def _limit(self, entry: Header) -> dict[str, Any]:
+    def _limit(self, entry: Header) -> Limit:
         _require(entry["dtype"] in _SHIFTED, "a limit's dtype is wrong")
-        return {
-            "name": str(entry["name"]),
-            "dtype": values.DTYPES[entry["dtype"]],
-            "level": self._level(entry["level"]),
-            "safe": _count("a batch size", entry["safe"], 0, 2**63),
-            **{end: self._integers(entry[end], (self._size,)) for end in ("lows", "highs")},
-        }
+        lows, highs = (self._integers(entry[end], (self._size,)) for end in ("lows", "highs"))
+        level, safe = self._level(entry["level"]), _count("a batch size", entry["safe"], 0, 2**63)
+        return Limit(str(entry["name"]), values.DTYPES[entry["dtype"]], level, lows, highs, safe)
 
 
 def _total(offsets: Tensor, name: str) -> int:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,13 @@ from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind, dtype_name
-from ..schema.nodes import Role, referred
+from ..schema.columns import encode
+from ..schema.nodes import (
+    Role,
+    referred,
+    to_json,
+)
+from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
 from . import folders, lists, values
 from .header import FORMAT, KEY, Header, Path, safetensors, signed
@@ -52,7 +58,7 @@ class Layout:
             if table.selection is None
             else self._add("selection", table.selection),
             "columns": self._columns(memory.place(table.columns, HOST)),
-            "tree": recipe.tree,
+            "tree": to_json(recipe.tree),
             "objects": self._objects(recipe),
             "object_names": recipe.object_names,
             "limits": [self._limit(i, limit) for i, limit in enumerate(recipe.limits)],
@@ -129,13 +135,14 @@ class Layout:
             }
         entries = []
         for i, column in enumerate(columns):
+            encoded = encode(column)
             entry: Header = {
-                "name": column.name,
-                "kind": column.kind.name.lower(),
-                "level": column.level,
+                "name": encoded["name"],
+                "kind": Kind(encoded["kind"]).name.lower(),
+                "level": encoded["level"],
             }
-            if column.convert is not None:
-                dtype, moments = column.convert
+            if encoded["convert"] is not None:
+                dtype, moments = encoded["convert"]
                 entry["convert"] = dtype_name(dtype)
                 entry["moments"] = None if moments is None else self._add(f"moments.{i}", moments)
             if column.dtype == torch.int32 and column.kind == Kind.PTR:
@@ -147,13 +154,13 @@ class Layout:
                 buffer, offset, stride = places[view]
                 entry |= {
                     "buffer": buffer,
-                    "dtype": dtype_name(data.dtype),
+                    "dtype": dtype_name(encoded["dtype"]),
                     "shape": list(data.shape),
                 }
                 if column.level == DENSE:
                     entry |= {"offset": offset, "stride": stride}
                 else:
-                    entry |= {"offset": offset, "dim": column.dim, "shifts": list(column.shifts)}
+                    entry |= {"offset": offset, "dim": encoded["dim"], "shifts": encoded["shifts"]}
             entries.append(entry)
         return entries
 
@@ -182,6 +189,9 @@ class Layout:
                 ) from None
         return entries
 
-    def _limit(self, i: int, limit: dict[str, Any]) -> Header:
-        ends = {end: self._add(f"limit.{i}.{end}", limit[end].cpu()) for end in ("lows", "highs")}
-        return {**limit, **ends, "dtype": dtype_name(limit["dtype"])}
+    def _limit(self, i: int, limit: Limit) -> Header:
+        ends = {
+            end: self._add(f"limit.{i}.{end}", getattr(limit, end).cpu())
+            for end in ("lows", "highs")
+        }
+        return {**limit._asdict(), **ends, "dtype": dtype_name(limit.dtype)}

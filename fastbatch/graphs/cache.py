@@ -13,10 +13,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data.data import BaseData
 from torch_geometric.data.separate import separate
 
+from ..schema.graph_support import Fields
 from . import compare, rules
+from .pyg_internals import (
+    Cache,
+    cache_of,
+    fields_of_data,
+    flat_data,
+    node_counts,
+    storage_of,
+)
 
 # Graphs are compared a block at a time, so that each is fetched from memory only once.
 _BLOCK = 128
@@ -25,32 +35,32 @@ _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _Check = Callable[[Sequence[Any], list[int]], bool]  # of cached graphs or values, and their rows
 
 
-class Deferred(MutableSequence[Any]):
-    """Stands in `_data_list` for the cache that PyG's own loader would have filled.
+class Deferred(MutableSequence[BaseData]):
+    """Stands in for the cache that PyG's own loader would have filled.
 
     The graphs that a store has served are cut when somebody first asks for them, from the flat
     tensors as they were. `dataset[i]` and copies of the dataset thus behave as without `register`.
     """
 
-    def __init__(self, graphs: list[Any], dataset: Any) -> None:
+    def __init__(self, graphs: Cache, dataset: InMemoryDataset) -> None:
         self.graphs = graphs
         self.restart(dataset)
 
-    def restart(self, dataset: Any) -> None:
+    def restart(self, dataset: InMemoryDataset) -> None:
         self.served = torch.zeros(len(self.graphs), dtype=torch.bool, device="cpu")
-        data = copy.copy(dataset._data)
+        data = copy.copy(flat_data(dataset))
         for store in data.stores:
             vars(store).update(_shell(vars(store)))
         self.source = data, _shell(dataset.slices)
 
-    def is_current(self, dataset: Any) -> bool:
+    def is_current(self, dataset: InMemoryDataset) -> bool:
         """Whether none of the dataset's flat tensors has been replaced."""
-        return compare.same(self.source, (dataset._data, dataset.slices), compare.same_memory)
+        return compare.same(self.source, (flat_data(dataset), dataset.slices), compare.same_memory)
 
     def __len__(self) -> int:
         return len(self.graphs)
 
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: int | slice) -> BaseData:
         if isinstance(at, slice):
             return [self[i] for i in range(len(self))[at]]
         if self.graphs[at] is None and self.served[at]:
@@ -61,20 +71,20 @@ class Deferred(MutableSequence[Any]):
                 )
         return self.graphs[at]
 
-    def __setitem__(self, at: Any, graph: Any) -> None:
+    def __setitem__(self, at: Any, graph: BaseData) -> None:
         self.graphs[at], self.served[at] = graph, False
 
-    def __delitem__(self, at: Any) -> None:
+    def __delitem__(self, at: int | slice) -> None:
         self._fill()
         del self.graphs[at]
         self.served = self.served.new_zeros(len(self))
 
-    def insert(self, index: int, value: Any) -> None:
+    def insert(self, index: int, value: BaseData) -> None:
         self._fill()
         self.graphs.insert(index, value)
         self.served = self.served.new_zeros(len(self))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[Cache]]:
         return list, (self[:],)
 
     def _fill(self) -> None:
@@ -88,15 +98,15 @@ def _shell(value: Any) -> Any:
     return list(value) if type(value) is list else value
 
 
-def graphs_of(dataset: Any) -> list[Any] | None:
+def graphs_of(dataset: InMemoryDataset) -> Cache | None:
     """The dataset's cache, less deferred graphs that the flat tensors would give again."""
-    cache = getattr(dataset, "_data_list", None)
+    cache = cache_of(dataset)
     if isinstance(cache, Deferred):
         return cache.graphs if cache.is_current(dataset) else cache[:]
     return cache
 
 
-def agrees(dataset: Any, rows: Tensor | None) -> bool:
+def agrees(dataset: InMemoryDataset, rows: Tensor | None) -> bool:
     """Whether no cached graph among `rows`, or all, differs from the flat tensors."""
     cache = graphs_of(dataset)
     if cache is None:
@@ -104,10 +114,10 @@ def agrees(dataset: Any, rows: Tensor | None) -> bool:
     if len(cache) != dataset.len():
         return False
     wanted = range(len(cache)) if rows is None else rows.tolist()
-    return next(differing(cache, dataset._data, dataset.slices, wanted), None) is None
+    return next(differing(cache, flat_data(dataset), dataset.slices, wanted), None) is None
 
 
-def differing(cache: list[Any], data: Any, slices: Any, rows: Iterable[int]) -> Iterator[int]:
+def differing(cache: Cache, data: BaseData, slices: Fields, rows: Iterable[int]) -> Iterator[int]:
     """Yield the rows whose cached graph is not what `get` would now cut from `data`."""
     cached = [i for i in rows if cache[i] is not None]
     all_agree = _quick_check(data, slices) if cached else None
@@ -120,13 +130,13 @@ def differing(cache: list[Any], data: Any, slices: Any, rows: Iterable[int]) -> 
                     yield i
 
 
-def _quick_check(data: Any, slices: Any) -> _Check | None:
+def _quick_check(data: BaseData, slices: Fields) -> _Check | None:
     """A check of many graphs at once, for plain `Data` of tensors and objects."""
     if not rules.is_plain(type(data)):
         return None
-    checks = {}
-    for key in (key for key in slices if key in data._store):
-        value = data._store[key]
+    checks, storage = {}, storage_of(data)
+    for key in (key for key in slices if key in storage):
+        value = storage[key]
         if type(slices[key]) is not Tensor or type(value) not in (Tensor, list):
             return None
         if type(value) is Tensor and (value.layout != torch.strided or not value.dim()):
@@ -135,14 +145,14 @@ def _quick_check(data: Any, slices: Any) -> _Check | None:
         checks[key] = (
             _views_of(value, rules.cat_dim(key), slices[key]) if views else _items_of(value)
         )
-    if (num_nodes := vars(data._store).get("_num_nodes")) is not None:
+    if (num_nodes := node_counts(storage)) is not None:
         checks["num_nodes"] = _items_of(num_nodes)
     keys = list(checks)
 
-    def check(graphs: Sequence[Any], rows: list[int]) -> bool:
+    def check(graphs: Sequence[Data], rows: list[int]) -> bool:
         if set(map(type, graphs)) != {Data}:
             return False
-        mappings = [graph._store._mapping for graph in graphs]
+        mappings = list(map(fields_of_data, graphs))
         return all(map(keys.__eq__, map(list, mappings))) and all(
             check([mapping[key] for mapping in mappings], rows) for key, check in checks.items()
         )
@@ -150,7 +160,7 @@ def _quick_check(data: Any, slices: Any) -> _Check | None:
     return check
 
 
-def _items_of(values: list[Any]) -> _Check:
+def _items_of(values: Sequence[object]) -> _Check:
     return lambda found, rows: all(map(operator.is_, found, map(values.__getitem__, rows)))
 
 
@@ -164,7 +174,7 @@ def _views_of(base: Tensor, dim: int, slices: Tensor) -> _Check:
     dtype, strides = {base.dtype}, {base.stride()}
     differentiable = base.is_floating_point() or base.is_complex()
 
-    def check(found: Sequence[Any], rows: list[int]) -> bool:
+    def check(found: Sequence[Tensor], rows: list[int]) -> bool:
         return (
             set(map(type, found)) == {Tensor}
             and list(map(Tensor.data_ptr, found)) == [starts[i] for i in rows]

@@ -8,12 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
 from ..base.arguments import is_array
 from ..kernels.reference import as_words
+from .pyg_internals import (
+    fields_by_type,
+    node_counts,
+    slices_and_increments,
+    unwrapped,
+)
 
 
 def same(a: Any, b: Any, same_tensor: Callable[[Tensor, Tensor], bool]) -> bool:
@@ -49,18 +56,17 @@ def same_memory(a: Tensor, b: Tensor) -> bool:
     return first == second
 
 
-def _contents(graph: Any) -> list[Any]:
-    contents = [(s._key, s._mapping, vars(s).get("_num_nodes")) for s in graph.stores]
+def _contents(graph: BaseData) -> list[object]:
+    contents: list[object] = [fields_by_type(graph), list(map(node_counts, graph.stores))]
     if not isinstance(graph, Batch):
         return contents
     private = [
-        sorted(d.items(), key=lambda item: str(item[0]))
-        for d in (graph._slice_dict, graph._inc_dict)
+        sorted(d.items(), key=lambda item: str(item[0])) for d in slices_and_increments(graph)
     ]
     return [contents, graph.num_graphs, private]
 
 
-def dense_parts(tensor: Any) -> list[Tensor]:
+def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold a tensor's data."""
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
@@ -68,4 +74,4 @@ def dense_parts(tensor: Any) -> list[Tensor]:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return [getattr(tensor, "_data", tensor)]  # EdgeIndex and Index wrap one
+    return [unwrapped(tensor) if isinstance(tensor, EdgeIndex | Index) else tensor]

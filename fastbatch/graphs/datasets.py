@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +16,23 @@ from ..kernels import cpu, reference
 from ..kernels.table import Column, Table
 from ..packing import tensors
 from ..schema.builder import Builder
-from ..schema.recipe import Node
+from ..schema.nodes import (
+    CountsNode,
+    Node,
+)
 from . import cache, fields, rules
 from .fields import Field, Part
+from .pyg_internals import (
+    fields_of_data,
+    flat_data,
+    node_counts,
+    set_cache,
+    storage_of,
+)
 from .samples import field_name, value_kind
 
 
-def reads_as_stock(dataset: Any) -> bool:
+def reads_as_stock(dataset: object) -> bool:
     """Whether `dataset` is an `InMemoryDataset` that reads its graphs in PyG's own way."""
     cls, readers = type(dataset), ("get", "__getitem__", "__getitems__")
     return (
@@ -34,7 +43,7 @@ def reads_as_stock(dataset: Any) -> bool:
     )
 
 
-def rows_of(dataset: Any, rows: Tensor | None) -> Tensor | None:
+def rows_of(dataset: InMemoryDataset, rows: Tensor | None) -> Tensor | None:
     """Where these `rows` of the dataset, or all, lie in its flat tensors. None is everywhere."""
     indices, size = dataset.indices(), dataset.len()
     if len(dataset) != len(indices):
@@ -45,7 +54,7 @@ def rows_of(dataset: Any, rows: Tensor | None) -> Tensor | None:
     return chosen if rows is None else chosen[rows]
 
 
-def _require_whole(name: str, slices: Any) -> set[int]:
+def _require_whole(name: str, slices: object) -> set[int]:
     """PyG skips a graph that lacks a type, so that the later ones get each other's rows."""
     if not isinstance(slices, Mapping | list):
         return {len(slices)} if isinstance(slices, Tensor) else set()
@@ -61,15 +70,17 @@ def _require_whole(name: str, slices: Any) -> set[int]:
     return every
 
 
-def detached(name: str, dataset: Any) -> Any:
-    """A twin to read from: `dataset[i]` fills a cache, which would hide the user's later edits."""
+def detached(name: str, dataset: InMemoryDataset) -> InMemoryDataset:
+    """A copy to read from: `dataset[i]` fills a cache, which would hide the user's later edits."""
     _require_whole(name, dataset.slices)
-    twin = copy.copy(dataset)
-    twin._data_list = copy.copy(cache.graphs_of(dataset))
-    return twin
+    clone = copy.copy(dataset)
+    set_cache(clone, copy.copy(cache.graphs_of(dataset)))
+    return clone
 
 
-def add_flat(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> Node | None:
+def add_flat(
+    builder: Builder, name: str, dataset: InMemoryDataset, rows: Tensor | None
+) -> Node | None:
     """Add these `rows` of the dataset, or all, unless its graphs have to be read one by one."""
     if not reads_as_stock(dataset) or dataset.transform is not None:
         return None
@@ -80,25 +91,27 @@ def add_flat(builder: Builder, name: str, dataset: Any, rows: Tensor | None) -> 
 class _Flat:
     """Some graphs of a dataset of plain `Data` whose fields are tensors or Python objects."""
 
-    def __init__(self, dataset: Any, rows: Tensor | None) -> None:
+    def __init__(self, dataset: InMemoryDataset, rows: Tensor | None) -> None:
         self._dataset, self._size, self._slices = dataset, dataset.len(), dataset.slices
-        mapping = dataset._data._store._mapping
+        mapping = fields_of_data(flat_data(dataset))
         self._values = {key: mapping[key] for key in dataset.slices if key in mapping}
         self._tensors = tuple(k for k, value in self._values.items() if isinstance(value, Tensor))
-        self._num_nodes = vars(dataset._data._store).get("_num_nodes")
+        self._num_nodes = node_counts(storage_of(flat_data(dataset)))
         self._keys = (*self._values, *(() if self._num_nodes is None else ("num_nodes",)))
         others = tuple(key for key in self._values if key not in self._tensors)
         self._has_nodes, self._node_key = rules.node_source(self._tensors, others)
         self._rows = rows_of(dataset, rows)
 
     @classmethod
-    def of(cls, dataset: Any, rows: Tensor | None) -> _Flat | None:
+    def of(cls, dataset: InMemoryDataset, rows: Tensor | None) -> _Flat | None:
         """Return the flat view, or None if the graphs have to be read one by one."""
-        if not rules.is_plain(type(dataset._data)) or dataset.len() < 2:
+        if not rules.is_plain(type(flat_data(dataset))) or dataset.len() < 2:
             return None
-        flat = cls(dataset, rows)
-        regular = flat._counts_nodes() and all(map(flat._is_regular, flat._values))
-        return flat if regular and cache.agrees(dataset, flat._rows) else None
+        return cls(dataset, rows).if_regular()
+
+    def if_regular(self) -> _Flat | None:
+        regular = self._counts_nodes() and all(map(self._is_regular, self._values))
+        return self if regular and cache.agrees(self._dataset, self._rows) else None
 
     def _counts_nodes(self) -> bool:
         """Whether the nodes, if they matter, can be counted without a look at each graph."""
@@ -136,14 +149,14 @@ class _Flat:
         found = {key: self._field(builder, field_name(name, key), key, nodes) for key in keys}
         num_nodes = None
         if self._num_nodes is not None and nodes is not None:
-            num_nodes = {"kind": "counts", "level": builder.level(nodes)}
+            num_nodes = CountsNode(builder.level(nodes))
         counted = nodes if self._has_nodes or num_nodes else None
         part = Part(None, found, self._keys, None, counted, num_nodes)
         return fields.graph_node(builder, Data, [part], self._first)
 
-    def _first(self) -> Any:
+    def _first(self) -> Data:
         row = 0 if self._rows is None else int(self._rows[0])
-        return separate(Data, self._dataset._data, row, self._slices, decrement=False)
+        return separate(Data, flat_data(self._dataset), row, self._slices, decrement=False)
 
     def _node_offsets(self) -> Tensor | None:
         if self._num_nodes is not None:

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data.data import BaseData
 
 from ..kernels.table import DENSE, Column, Kind
 from ..schema.builder import Builder
-from ..schema.recipe import Node
+from ..schema.nodes import (
+    DictNode,
+    GraphNode,
+    Node,
+    NoneNode,
+    PartNode,
+    StartsNode,
+)
 from . import batch
 from .shifts import NO_SHIFTS, shifted
 
 NOT_COLLATED = frozenset({"ptr"})
-NONE: Node = {"kind": "none"}
+NONE = NoneNode()
 
 
 class Field(NamedTuple):
-    """A value in a batch, its entries in `_slice_dict` and `_inc_dict`, and its `follow_batch`."""
+    """A value in a batch, its slices and its increments, and its vectors for `follow_batch`."""
 
     value: Node
     slices: Node
@@ -37,11 +45,11 @@ def tensor_field(
     one_each = column.data.shape[0] == builder.count and torch.equal(offsets, builder.one_each)
     level = DENSE if one_each and column.dim == 0 and not column.shifts else builder.level(offsets)
     value = builder.column(column._replace(level=level))
-    return Field(value, {"kind": "starts", "level": level}, shifts, _follower(builder, offsets))
+    return Field(value, StartsNode(level), shifts, _follower(builder, offsets))
 
 
-def object_field(builder: Builder, name: str, values: Sequence[Any]) -> Field:
-    slices, follow = {"kind": "starts", "level": DENSE}, _follower(builder, builder.one_each)
+def object_field(builder: Builder, name: str, values: Sequence[object]) -> Field:
+    slices, follow = StartsNode(DENSE), _follower(builder, builder.one_each)
     return Field(builder.objects(name, values), slices, NONE, follow)
 
 
@@ -62,7 +70,7 @@ def _follower(builder: Builder, offsets: Tensor) -> Callable[[Kind], Node]:
 class Part(NamedTuple):
     """One storage of all graphs: the only one of `Data`, or a node or edge type's."""
 
-    key: Any  # the type, or None
+    key: Hashable  # the type, or None
     fields: dict[str, Field]
     keys: tuple[str, ...]  # of the first graph
     orders: list[tuple[str, ...]] | None  # of every graph, if they differ
@@ -80,33 +88,34 @@ def graph_node(
     builder: Builder,
     cls: type,
     parts: list[Part],
-    first: Callable[[], Any],
-    type_orders: list[tuple[Any, ...]] | None = None,
+    first: Callable[[], BaseData],
+    type_orders: list[tuple[Hashable, ...]] | None = None,
 ) -> Node:
     """Return the node of a `Batch`. `first` makes the first graph, should it be needed."""
     nodes, layout = zip(*[_part_node(builder, part) for part in parts], strict=True)
     batch.verify(cls, layout, builder.options, first)
     builder.per_sample = True
 
-    def private(entry: Callable[[Field], Node]) -> Node:
-        """`_slice_dict` or `_inc_dict`: by key, and for `HeteroData` by type first."""
-        entries: dict[Any, Node] = {}
+    def private(entry: Callable[[Field], Node]) -> DictNode:
+        """The slices or the increments: by key, and for `HeteroData` by type first."""
+        entries: dict[Hashable, Node] = {}
         for part in parts:
-            own = {key: entry(field) for key, field in part.fields.items()}
-            entries |= {part.key: builder.mapping(own)} if own and part.key is not None else own
+            own: dict[Hashable, Node] = {key: entry(field) for key, field in part.fields.items()}
+            entries.update(
+                {part.key: builder.mapping(own)} if own and part.key is not None else own
+            )
         return builder.mapping(entries)
 
-    return {
-        "kind": "graph",
-        "type": builder.keep(cls),
-        "parts": list(nodes),
-        "orders": None if type_orders is None else builder.keep(type_orders),
-        "slices": private(lambda field: field.slices),
-        "increments": private(lambda field: field.increments),
-    }
+    return GraphNode(
+        type=builder.keep(cls),
+        parts=nodes,
+        orders=None if type_orders is None else builder.keep(type_orders),
+        slices=private(lambda field: field.slices),
+        increments=private(lambda field: field.increments),
+    )
 
 
-def _part_node(builder: Builder, part: Part) -> tuple[Node, batch.PartLayout]:
+def _part_node(builder: Builder, part: Part) -> tuple[PartNode, batch.PartLayout]:
     """Add `batch`, `ptr` and the vectors of `follow_batch` to a part's fields."""
     entries = {key: {key: field.value} for key, field in part.fields.items()}
     for key, field in part.fields.items():
@@ -128,5 +137,5 @@ def _part_node(builder: Builder, part: Part) -> tuple[Node, batch.PartLayout]:
     if part.orders is not None:
         known = {keys: tuple(arranged(keys)) for keys in set(part.orders)}
         orders = [known[keys] for keys in part.orders]
-    node = {"key": builder.keep(part.key), "values": builder.mapping(values, orders=orders)}
-    return {**node, "counted": counted}, (part.key, tuple(values), counted)
+    node = PartNode(builder.keep(part.key), builder.mapping(values, orders=orders), counted)
+    return node, (part.key, tuple(values), counted)

@@ -3,44 +3,40 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
+from torch_geometric.data import HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from ..schema.builder import Builder
+from ..schema.graph_support import Fields
 from ..schema.objects import deeper
-
-
-def keys_of(graph: Any) -> tuple[Any, ...]:
-    """The keys of a graph's storages, in PyG's order: None, the node types, the edge types."""
-    return None, *graph._node_store_dict, *graph._edge_store_dict
-
-
-def stores(graphs: Sequence[Any], key: Any) -> list[Any]:
-    if key is None:
-        return [graph._global_store for graph in graphs]
-    table = "_edge_store_dict" if isinstance(key, tuple) else "_node_store_dict"
-    return [vars(graph)[table].get(key) for graph in graphs]
+from .pyg_internals import (
+    storages_of,
+    types_of,
+    unwrapped,
+)
 
 
 def completed(
-    builder: Builder, name: str, graphs: Sequence[Any]
-) -> tuple[list[Any], list[tuple[Any, ...]] | None]:
+    builder: Builder, name: str, graphs: Sequence[HeteroData]
+) -> tuple[list[HeteroData], list[tuple[Hashable, ...]] | None]:
     """Give each graph every type, with no rows where it had none. The user's graphs are left alone.
 
     PyG skips such a graph instead, and so shifts the edges of the later ones too little. Returns
     the graphs, and each one's order of types if these differ.
     """
     complete = list(graphs)
-    every = dict.fromkeys(key for keys in dict.fromkeys(map(keys_of, graphs)) for key in keys[1:])
+    every = dict.fromkeys(key for keys in dict.fromkeys(map(types_of, graphs)) for key in keys[1:])
     for key in every:
-        found = stores(graphs, key)
+        found = storages_of(graphs, key)
         at = next((i for i, store in enumerate(found) if store), None)  # one with a field
         lacking = [i for i, s in enumerate(found) if s is None or (at is not None and not s)]
         if lacking:
-            builder.mends(
+            builder.repairs(
                 f"Sample {lacking[0]} of {name} lacks the type {key!r}",
                 "Give it that type with no rows, or use fastbatch.Loader, which does.",
             )
@@ -49,21 +45,21 @@ def completed(
             for i in lacking:
                 complete[i] = copy.copy(graphs[i]) if complete[i] is graphs[i] else complete[i]
                 complete[i][key].update(blank)
-    orders = list(map(keys_of, complete))
+    orders = list(map(types_of, complete))
     shared = {keys: keys for keys in orders}
     return complete, [shared[keys] for keys in orders] if len(shared) > 1 else None
 
 
-def _blank(where: str, graph: Any, store: Any) -> dict[str, Any]:
-    def emptied(key: str, value: Any, depth: int) -> Any:
+def _blank(where: str, graph: HeteroData, store: BaseStorage) -> Fields:
+    def emptied(key: str, value: Any, depth: int) -> object:
         if isinstance(value, Mapping):
             return {k: emptied(str(k), v, deeper(depth, where)) for k, v in value.items()}
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
             return [emptied(key, item, deeper(depth, where)) for item in value]
         if isinstance(value, EdgeIndex):
-            return EdgeIndex(value._data[:, :0].contiguous(), sparse_size=(0, 0))
+            return EdgeIndex(unwrapped(value)[:, :0].contiguous(), sparse_size=(0, 0))
         if isinstance(value, Index):
-            return Index(value._data[:0], dim_size=0)
+            return Index(unwrapped(value)[:0], dim_size=0)
         dim = graph.__cat_dim__(key, value, store) if isinstance(value, Tensor) else None
         if not isinstance(dim, int) or value.dim() == 0:
             raise ValueError(

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
-from torch_geometric.data.storage import NodeStorage
+from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage, NodeStorage
 from torch_geometric.typing import SparseTensor, TensorFrame
 from torch_geometric.utils import is_sparse
 
@@ -20,28 +21,40 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..packing import tensors
 from ..schema.builder import Builder
+from ..schema.nodes import (
+    CountsNode,
+    Node,
+)
 from ..schema.objects import deeper
-from ..schema.recipe import Node
 from . import fields, hetero, rules, special
 from .fields import Field, Part
+from .pyg_internals import (
+    fields_of,
+    storage_of,
+    storages_of,
+    types_of,
+    unwrapped,
+)
+
+Values: TypeAlias = list[Any]  # of one field: one for each graph
 
 
-def add_graphs(builder: Builder, name: str, graphs: Sequence[Any]) -> Node:
+def add_graphs(builder: Builder, name: str, graphs: Sequence[BaseData]) -> Node:
     """Add one or more graphs of one class, with the same keys."""
     tensors.require_same(name, graphs, type, lambda cls: f"a {cls.__name__}")
     cls, orders = type(graphs[0]), None
     if issubclass(cls, HeteroData):
         graphs, orders = hetero.completed(builder, name, graphs)
-        stores = {key: hetero.stores(graphs, key) for key in hetero.keys_of(graphs[0])}
+        stores = {key: storages_of(graphs, key) for key in types_of(graphs[0])}
     elif issubclass(cls, Data | TemporalData):
-        stores = {None: [graph._store for graph in graphs]}
+        stores = {None: list(map(storage_of, graphs))}
     else:
         raise TypeError(f"{name} holds {cls.__name__}, not Data, HeteroData or TemporalData.")
     parts = [_Stores(builder, name, graphs, key, each).add() for key, each in stores.items()]
     return fields.graph_node(builder, cls, parts, lambda: graphs[0], orders)
 
 
-def value_kind(value: Any) -> str:
+def value_kind(value: object) -> str:
     """Which branch of PyG's collation `value` takes."""
     if isinstance(value, EdgeIndex | Index):
         return f"an {type(value).__name__}"
@@ -68,7 +81,12 @@ class _Stores:
     """One storage of every graph."""
 
     def __init__(
-        self, builder: Builder, name: str, graphs: Sequence[Any], key: Any, stores: list[Any]
+        self,
+        builder: Builder,
+        name: str,
+        graphs: Sequence[BaseData],
+        key: Hashable,
+        stores: list[BaseStorage],
     ) -> None:
         self._builder, self._graphs, self._key, self._stores = builder, graphs, key, stores
         self._name = name if key is None else f"{name}[{key!r}]"
@@ -76,7 +94,7 @@ class _Stores:
 
     def add(self) -> Part:
         builder, excluded = self._builder, self._builder.options.exclude_keys
-        mappings = [store._mapping for store in self._stores]
+        mappings = list(map(fields_of, self._stores))
         orders = tensors.key_orders(self._name, mappings, excluded | fields.NOT_COLLATED)
         found = {
             key: self._field(field_name(self._name, key), key, [m[key] for m in mappings], 0)
@@ -93,7 +111,7 @@ class _Stores:
         return Part(self._key, found, tuple(mappings[0]), orders, nodes, num_nodes)
 
     @functools.cached_property
-    def _nodes(self) -> list[Any]:
+    def _nodes(self) -> list[int | None]:
         """Each graph's nodes, or None where PyG cannot tell."""
         return [store.num_nodes for store in self._stores]
 
@@ -104,12 +122,12 @@ class _Stores:
             counts = [_as_count(self._name, i, count) for i, count in enumerate(counts)]
         return as_indices(counts)
 
-    def _num_nodes(self, values: list[Any]) -> Node:
+    def _num_nodes(self, values: Values) -> Node:
         if set(map(type, values)) != {int}:  # their sum keeps their type
             return self._builder.objects(field_name(self._name, "num_nodes"), values)
-        return {"kind": "counts", "level": self._builder.level(running_sum(values))}
+        return CountsNode(self._builder.level(running_sum(values)))
 
-    def _field(self, name: str, key: str, values: list[Any], depth: int) -> Field:
+    def _field(self, name: str, key: str, values: Values, depth: int) -> Field:
         builder, kind = self._builder, value_kind(values[0])
         if set(map(type, values)) not in ({Tensor}, {str}, {int}, {float}):
             tensors.require_same(name, values, value_kind)
@@ -121,7 +139,7 @@ class _Stores:
             tensors.require_same(name, values, value_kind)
             return special.sparse_field(builder, name, values, self._cat_dim(name, key, values))
         if kind == "a number":
-            if builder.options.stand_in:  # PyG leaves these on the CPU, wherever the rest is
+            if builder.options.pyg_collation:  # PyG leaves these on the CPU, wherever the rest is
                 builder.found_on(name, HOST)
             column = Column(name, tensors.from_numbers(name, values))
             increments = self._increments(name, key, values)
@@ -134,7 +152,7 @@ class _Stores:
             return self._list(name, key, values, deeper(depth, name))
         raise TypeError(f"{name} is {kind}, which cannot be packed. Name it in exclude_keys.")
 
-    def _mapping(self, name: str, values: list[Any], depth: int) -> Field:
+    def _mapping(self, name: str, values: Values, depth: int) -> Field:
         keys, orders = list(values[0]), tensors.key_orders(name, values)
         inner = [
             self._field(f"{name}[{key!r}]", str(key), [value[key] for value in values], depth)
@@ -146,7 +164,7 @@ class _Stores:
 
         return fields.nested_field(inner, gather)
 
-    def _list(self, name: str, key: str, values: list[Any], depth: int) -> Field:
+    def _list(self, name: str, key: str, values: Values, depth: int) -> Field:
         tensors.require_same(name, values, len, lambda size: f"of length {size}")
         inner = [
             self._field(f"{name}[{i}]", key, [value[i] for value in values], depth)
@@ -154,13 +172,13 @@ class _Stores:
         ]
         return fields.nested_field(inner, self._builder.sequence)
 
-    def _cat_dim(self, name: str, key: str, values: list[Any]) -> Any:
+    def _cat_dim(self, name: str, key: str, values: Values) -> Any:
         dims = self._ask(name, "__cat_dim__", key, values)
         tensors.require_same(f"__cat_dim__ of {name}", dims, lambda dim: dim)
         return dims[0]
 
-    def _tensor(self, name: str, key: str, values: list[Any]) -> Field:
-        bare = [v._data for v in values] if isinstance(values[0], EdgeIndex | Index) else values
+    def _tensor(self, name: str, key: str, values: Values) -> Field:
+        bare = list(map(unwrapped, values)) if isinstance(values[0], EdgeIndex | Index) else values
         tensors.plain(f"{name} of sample 0", bare[0])
         dim = rules.cat_dim(key) if self._plain else self._cat_dim(name, key, values)
         if bare is not values and (dim is None or dim % bare[0].dim() != bare[0].dim() - 1):
@@ -177,7 +195,7 @@ class _Stores:
         return fields.tensor_field(self._builder, key, column, offsets, increments)
 
     def _increments(
-        self, name: str, key: str, values: list[Any], stacked: bool = False
+        self, name: str, key: str, values: Values, stacked: bool = False
     ) -> Tensor | None:
         """Return `__inc__` of every graph, as `[N, ...]`, or None if all are 0."""
         rule = rules.shift(key) if self._plain else "value"
@@ -194,7 +212,7 @@ class _Stores:
             raise TypeError(f"__inc__ must give integers for {name}: {error}") from None
         return increments if increments.dim() > 1 or increments.any() else None
 
-    def _ask(self, name: str, method: str, key: str, values: list[Any]) -> list[Any]:
+    def _ask(self, name: str, method: str, key: str, values: Values) -> list[Any]:
         ask, answers = getattr(type(self._graphs[0]), method), []
         try:
             for graph, value, store in zip(self._graphs, values, self._stores, strict=True):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -10,23 +12,25 @@ from ..kernels import cpu
 from ..kernels.table import Column, dtype_name
 from ..schema import overflow
 from ..schema.builder import Builder
-from ..schema.recipe import Node
+from ..schema.nodes import (
+    ShiftsNode,
+)
 
-NO_SHIFTS: Node = {"kind": "shifts", "levels": [], "shape": [], "dtype": "int64"}
+NO_SHIFTS = ShiftsNode((), (), "int64")
 
 
 def shifted(
     builder: Builder, key: str, column: Column, offsets: Tensor, increments: Tensor
-) -> tuple[Column, Node]:
+) -> tuple[Column, ShiftsNode]:
     """Apply `increments`, which is `[N, ...]`: what `__inc__` gives for each graph.
 
-    Returns the column, and the node for its entry in a batch's `_inc_dict`.
+    Returns the column, and the node for its entry in a batch's increments.
     """
     name, shape = column.name, list(increments.shape[1:])
-    node = {**NO_SHIFTS, "shape": shape, "dtype": dtype_name(increments.dtype)}
+    node = ShiftsNode((), tuple(shape), dtype_name(increments.dtype))
     written, column = column, _as_edges(column, offsets) if key == "edge_index" else column
     if column is not written:
-        builder.mends(
+        builder.repairs(
             f"{name} is {written.data.dtype}, or has an empty value with one dimension",
             'Write "no edges" as torch.empty(2, 0, dtype=torch.long).',
         )
@@ -48,7 +52,7 @@ def shifted(
     column = column._replace(shifts=tuple(levels[i] for i in lanes))
     if not column.data.is_floating_point():
         _check(builder, key, column, offsets, [(levels[i], steps[i]) for i in lanes])
-    return column, {**node, "levels": levels}
+    return column, dataclasses.replace(node, levels=tuple(levels))
 
 
 def _as_edges(column: Column, offsets: Tensor) -> Column:

@@ -1,33 +1,42 @@
-"""PyG's special tensors: `EdgeIndex` and `Index`, which carry sizes and an order, and sparse ones.
-
-An `index` node wraps the `value` of a column. `facts` has a `Facts` for each sample, as a plain
-tuple, and `levels` the level that shifts each row. A `sparse` node has the samples' own tensors as
-`values`; PyG joins them along `dim` on the host, outside the kernel. Its `sparse starts` are the
-running sums of `levels`.
-"""
+"""PyG's special tensors: `EdgeIndex` and `Index`, with their sizes and order, and sparse ones."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex, Index, edge_index, index
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.typing import torch_sparse
 from torch_geometric.utils import sparse
 
 from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
+from ..kernels.table import Plan
 from ..packing import tensors
 from ..schema.builder import Builder
-from ..schema.recipe import Assemble, Context, Node, compile_node, starts_of
+from ..schema.nodes import (
+    Assemble,
+    IndexNode,
+    ShiftsNode,
+    SparseNode,
+    SparseStartsNode,
+)
+from ..schema.recipe import Context, compile_node, starts_of
 from .fields import NONE, Field
+from .pyg_internals import (
+    joined_edge_index,
+    joined_index,
+    unwrapped,
+)
 
 
 class Facts(NamedTuple):
-    """One sample's metadata, and what decides whether a batch is sorted. An `Index` has one row."""
+    """One sample's metadata, and what decides whether a batch is sorted.
+
+    An `Index` has one row. A recipe keeps these as plain tuples.
+    """
 
     length: int
     sizes: tuple[int | None, ...]  # for each row
@@ -38,24 +47,20 @@ class Facts(NamedTuple):
     lasts: list[int]
 
 
-def index_field(builder: Builder, name: str, values: list[Any], bare: Field) -> Field:
+def index_field(builder: Builder, name: str, values: list[EdgeIndex | Index], bare: Field) -> Field:
     """Wrap the field that was made of these values' bare tensors."""
-    rows, shape = values[0].dim(), bare.increments["shape"]
+    assert isinstance(bare.increments, ShiftsNode)
+    rows, shape = values[0].dim(), list(bare.increments.shape)
     if torch.Size(shape).numel() > 1 and shape != [2, 1]:
         raise ValueError(f"__inc__ gives shape {shape} for {name}, which would lose its sizes.")
-    levels = bare.increments["levels"] or [None]
+    levels = bare.increments.levels or (None,)
     builder.per_sample = True
-    node = {
-        "kind": "index",
-        "value": bare.value,
-        "facts": builder.keep([tuple(_facts(value)) for value in values]),
-        "levels": levels * (rows // len(levels)),
-    }
-    return bare._replace(value=node)
+    facts = builder.keep([tuple(_facts(value)) for value in values])
+    return bare._replace(value=IndexNode(bare.value, facts, levels * (rows // len(levels))))
 
 
-def _facts(value: Any) -> Facts:
-    data = torch.atleast_2d(value._data)
+def _facts(value: EdgeIndex | Index) -> Facts:
+    data = torch.atleast_2d(unwrapped(value))
     rising = tuple((data.diff() >= 0).all(1).tolist())
     ends = data[:, :1].flatten().tolist(), data[:, -1:].flatten().tolist()
     if isinstance(value, Index):
@@ -66,26 +71,31 @@ def _facts(value: Any) -> Facts:
     return Facts(data.shape[1], tuple(value.sparse_size()), row, value.is_undirected, rising, *ends)
 
 
-def _index(node: Node, context: Context) -> Assemble:
-    value, known = compile_node(node["value"], context), context.objects[node["facts"]]
-    levels = node["levels"]
+def index_assembler(node: IndexNode, context: Context) -> Assemble:
+    value, known = compile_node(node.value, context), context.objects[node.facts]
+    levels = node.levels
 
-    def assemble(outputs: list[Tensor], plan: Any) -> Any:
-        facts: list[Any] = list(map(Facts._make, plan.take(known)))
+    def assemble(outputs: list[Tensor], plan: Plan) -> EdgeIndex | Index:
+        facts = list(map(Facts._make, plan.take(known)))
         shifts = [[0] * len(facts) if at is None else starts_of(plan, at)[:-1] for at in levels]
-        sizes: list[list[Any]] = [
+        sizes = [
             [
-                None if f.sizes[row] is None else f.sizes[row] + s
+                None if (n := f.sizes[row]) is None else n + s
                 for f, s in zip(facts, own, strict=True)
             ]
             for row, own in enumerate(shifts)
         ]
-        totals = tuple(None if None in own else max([0, *own]) for own in sizes)
+        totals = tuple(None if None in own else max([0, *filter(None, own)]) for own in sizes)
         row = facts[0].sorted_row if facts else None
         if row is not None and not _rises(facts, shifts[row], row):
             row = None
-        wrap = _as_index if len(levels) == 1 else _as_edge_index
-        return wrap(value(outputs, plan), facts, shifts, sizes, totals, row)
+        data, lengths = value(outputs, plan), [f.length for f in facts]
+        if len(levels) == 1:
+            claims = [f.sorted_row is not None for f in facts]
+            return joined_index(data, totals[0], row is not None, (lengths, sizes[0], claims))
+        undirected = [f.undirected and a == b for f, a, b in zip(facts, *shifts, strict=True)]
+        each = lengths, list(zip(*sizes, strict=True)), [f.sorted_row for f in facts], undirected
+        return joined_edge_index(data, totals, row, each)
 
     return assemble
 
@@ -99,32 +109,9 @@ def _rises(facts: list[Facts], shifts: list[int], row: int) -> bool:
     )
 
 
-def _as_index(
-    data: Tensor, facts: list[Facts], shifts: Any, sizes: Any, totals: Any, row: int | None
-) -> Any:
-    out = Index(data, dim_size=totals[0], is_sorted=row is not None)
-    claims = [f.sorted_row is not None for f in facts]
-    out._cat_metadata = index.CatMetadata([f.length for f in facts], sizes[0], claims)
-    return out
-
-
-def _as_edge_index(
-    data: Tensor, facts: list[Facts], shifts: Any, sizes: Any, totals: Any, row: int | None
-) -> Any:
-    orders = {0: edge_index.SortOrder.ROW, 1: edge_index.SortOrder.COL, None: None}
-    undirected = [f.undirected and a == b for f, a, b in zip(facts, *shifts, strict=True)]
-    out = EdgeIndex(data)
-    out._sparse_size, out._sort_order, out._is_undirected = totals, orders[row], all(undirected)
-    out._cat_metadata = edge_index.CatMetadata(
-        nnz=[f.length for f in facts],
-        sparse_size=list(zip(*sizes, strict=True)),
-        sort_order=[orders[f.sorted_row] for f in facts],
-        is_undirected=undirected,
-    )
-    return out
-
-
-def sparse_field(builder: Builder, name: str, values: list[Any], dim: Any) -> Field:
+def sparse_field(
+    builder: Builder, name: str, values: list[Any], dim: int | tuple[int, ...]
+) -> Field:
     """Keep each graph's sparse tensor on the host."""
     if isinstance(values[0], Tensor):
         tensors.require_same(name, values, lambda value: (value.layout, value.dtype))
@@ -145,37 +132,19 @@ def sparse_field(builder: Builder, name: str, values: list[Any], dim: Any) -> Fi
     counts = [[value.size(d) for value in values] for d in dims]
     levels = [builder.level(running_sum(each)) for each in counts]
     kept = builder.objects(name, [value.cpu().clone() for value in values], copied=True)
-    node = {"kind": "sparse", "values": kept, "dim": dim if isinstance(dim, int) else dims}
-    return Field(node, {"kind": "sparse starts", "levels": levels}, NONE, lambda kind: NONE)
+    node = SparseNode(kept, dim if isinstance(dim, int) else tuple(dims))
+    return Field(node, SparseStartsNode(tuple(levels)), NONE, lambda kind: NONE)
 
 
-def _sparse(node: Node, context: Context) -> Assemble:
-    values, device = compile_node(node["values"], context), context.device
-    dim = node["dim"] if isinstance(node["dim"], int) else tuple(node["dim"])
+def sparse_assembler(node: SparseNode, context: Context) -> Assemble:
+    values, device = compile_node(node.values, context), context.device
 
-    def assemble(outputs: list[Tensor], plan: Any) -> Any:
+    def assemble(outputs: list[Tensor], plan: Plan) -> object:
         parts = values(outputs, plan)
         if not parts:
             raise ValueError("Graphs with a sparse field make no empty batch. Pass an index.")
         with HOST:  # whatever the default device is
-            joined = (sparse if isinstance(parts[0], Tensor) else torch_sparse).cat(parts, dim)
+            joined = (sparse if isinstance(parts[0], Tensor) else torch_sparse).cat(parts, node.dim)
         return (joined.clone() if len(parts) == 1 else joined).to(device)
 
     return assemble
-
-
-def _sparse_starts(node: Node, context: Context) -> Assemble:
-    levels = node["levels"]
-
-    def starts(outputs: list[Tensor], plan: Any) -> Tensor:
-        columns = [starts_of(plan, level) for level in levels]
-        return torch.tensor(list(zip(*columns, strict=True)), device=HOST)
-
-    return starts
-
-
-ASSEMBLERS: dict[str, Callable[[Node, Context], Assemble]] = {
-    "index": _index,
-    "sparse": _sparse,
-    "sparse starts": _sparse_starts,
-}

@@ -18,7 +18,7 @@ from ..kernels.cpu.watch import contents, same_contents
 from ..packing import reading
 from ..packing.fingerprint import fingerprint
 from ..packing.wrappers import Convert, Ragged
-from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import ATOMS, MAX_DEPTH, spread
 from ..store import Store
 
@@ -109,11 +109,12 @@ class Changes:
             self._containers.append(value)
             inner = value.values() if isinstance(value, dict) else value
         elif is_graph(value):
-            inner = [store._mapping for store in value.stores]
+            inner = graph_support().fields_by_type(value).values()
         elif is_in_memory(value):
-            self._look(_parts, value)
-            self._held += [value._data, value.slices, value.transform, value._indices]
-            inner = value._data, value._indices
+            parts = graph_support().dataset_parts
+            self._look(_ids, value, parts)
+            self._held.append(held := parts(value))
+            inner = held[0], held[-1]  # its flat tensors, and its indices
         elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert):
             inner = [vars(value)]
         for item in inner:
@@ -134,15 +135,9 @@ def _is_plain(data: Any) -> bool:
     if isinstance(data, Convert):
         return _is_plain(data.column)
     if is_in_memory(data):
-        from ..graphs.datasets import reads_as_stock
-
-        return reads_as_stock(data)
+        return graph_support().reads_as_stock(data)
     stock = reading.is_stock(data, list) or reading.is_stock(data, TensorDataset)
     return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
-
-
-def _parts(dataset: Any) -> tuple[int, ...]:
-    return id(dataset._data), id(dataset.slices), id(dataset.transform), id(dataset._indices)
 
 
 def _ids(value: Any, picked: Callable[[Any], Any]) -> Any:

@@ -12,9 +12,13 @@ from torch.utils.data import Subset, TensorDataset
 
 from ..base.arguments import as_indices, is_array, warn
 from ..schema.builder import Builder
-from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.graph_support import graph_support, is_graph, is_in_memory
+from ..schema.nodes import (
+    ColumnNode,
+    Node,
+    SequencesNode,
+)
 from ..schema.objects import deeper
-from ..schema.recipe import Node
 from .reading import by_position, is_map_style, is_stock, read, subset_rows
 from .samples import add_samples
 from .tensors import from_array, plain
@@ -39,8 +43,8 @@ def add_dataset(
         return add_ragged(builder, name, data, rows)
     if isinstance(data, Convert):
         node = add_dataset(builder, data.column, name, rows, deeper(depth, name))
-        values = node["items"][0] if node["kind"] == "sequences" else node
-        if values["kind"] != "column":
+        values = node.items[0] if isinstance(node, SequencesNode) else node
+        if not isinstance(values, ColumnNode):
             raise TypeError(f"Convert takes one column of numbers, which {name} is not.")
         builder.edit(values, lambda column: converted(name, column, data))
         return node
@@ -81,11 +85,8 @@ def add_dataset(
     if not is_map_style(data):
         raise _unknown(name, data)
     builder.expect(name, len(data if rows is None else rows))
-    if is_in_memory(data):
-        from ..graphs.datasets import add_flat
-
-        if (flat := add_flat(builder, name, data, rows)) is not None:
-            return flat
+    if is_in_memory(data) and (flat := graph_support().add_flat(builder, name, data, rows)):
+        return flat
     return add_samples(builder, name, read(name, data, rows, builder.options), depth, in_tuple)
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 from ..base.arguments import as_indices, is_array, is_pandas, warn
 from ..kernels import reference
 from ..schema.builder import Options
-from ..schema.graph_support import is_graph, is_in_memory
+from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
 from . import transforms
 from .fingerprint import fingerprint
@@ -106,7 +106,7 @@ def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list
     for source in () if options.freeze else sources:
         transforms.require_deterministic(name, source)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
-    watched = sources and (options.stand_in or not options.freeze)
+    watched = sources and (options.freezes_all or not options.freeze)
     samples: list[Any] = [None] * len(dataset if rows is None else rows)
     with Progress(len(samples)) as progress, contextlib.ExitStack() as stack:
         watch = stack.enter_context(RandomnessWatch(sources)) if watched else None
@@ -147,10 +147,8 @@ def _read_leaf(
     watch: RandomnessWatch | None,
     stops: bool,
 ) -> list[Any]:
-    if is_in_memory(data):
-        from ..graphs import datasets
-
-        data = datasets.detached(name, data) if datasets.reads_as_stock(data) else data
+    if is_in_memory(data) and graph_support().reads_as_stock(data):
+        data = graph_support().detached(name, data)
     data = by_position(name, data)
     # The first sample may set things up. The next are looked at closely.
     samples = fetch(name, data, rows[:1])

@@ -14,9 +14,10 @@ from ..kernels import cpu
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..schema.builder import Builder, Options
-from ..schema.graph_support import is_graph
+from ..schema.graph_support import graph_support, is_graph
+from ..schema.nodes import Node
 from ..schema.objects import MAX_DEPTH, deeper, spread
-from ..schema.recipe import Node, assembler
+from ..schema.recipe import assembler
 from . import stock
 from .tensors import from_array, from_numbers, key_orders, require_same, stack
 
@@ -27,7 +28,7 @@ def add_samples(
     builder: Builder, name: str, samples: Sequence[Any], depth: int = 0, in_tuple: bool = False
 ) -> Node:
     """Add one or more samples of one structure."""
-    pyg = builder.options.stand_in or _holds_graph(samples[0], set())
+    pyg = builder.options.pyg_collation or _holds_graph(samples[0], set())
     try:
         node = _Walk(builder, pyg).add(name, samples, depth, in_tuple)
     except (TypeError, ValueError) as error:
@@ -86,9 +87,7 @@ class _Walk:
         if len(set(map(type, values))) > 1:
             require_same(name, values, _kind)
         if kind == "a graph":
-            from ..graphs.samples import add_graphs
-
-            return add_graphs(builder, name, values)
+            return graph_support().add_graphs(builder, name, values)
         if kind == "a tensor":
             tensors = [v if isinstance(v, Tensor) else from_array(name, v) for v in values]
             return builder.column(Column(name, stack(builder, name, tensors)))

@@ -12,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ..base.arguments import is_array, warn
 from ..kernels.reference import as_words
+from ..schema.graph_support import graph_support
 from ..schema.objects import ATOMS
 
 
@@ -32,11 +33,7 @@ def own_rules() -> str:
 
 def compare(name: str, samples: Sequence[Any], ours: Callable[[list[int]], Any], pyg: bool) -> None:
     """Raise where `ours`, from positions in `samples` to a batch, differs from the stock loader."""
-    collate: Callable[[list[Any]], Any] = default_collate
-    if pyg:
-        from torch_geometric.loader.dataloader import Collater
-
-        collate = Collater([])
+    collate = graph_support().stock_collate if pyg else default_collate
     # Each has another first sample, which is the one that the stock collation goes by.
     for rows in (list(range(len(samples))), list(range(len(samples)))[::-1]):
         try:
@@ -50,7 +47,7 @@ def compare(name: str, samples: Sequence[Any], ours: Callable[[list[int]], Any],
 
 
 def _differences(name: str, ours: Any, stock: Any) -> Iterator[tuple[str, bool]]:
-    if hasattr(ours, "stores"):  # a graph, which pyg/batch.py verifies
+    if hasattr(ours, "stores"):  # a graph, which graphs/batch.py verifies
         return
     if _outline(ours) != _outline(stock):
         yield f"The stock collation makes {name} {_outline(stock)}, not {_outline(ours)}.", False

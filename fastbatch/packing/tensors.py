@@ -152,7 +152,7 @@ def concatenate(
                 f"dimension but {dim}."
             )
         if not fits or kind != dtype:
-            builder.mends(
+            builder.repairs(
                 f"{name} of sample {codes.index(code)} is an empty {kind}{list(shape)}",
                 f"Give it the dtype and the other dimensions of sample {at}.",
             )

@@ -13,7 +13,10 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Kind
 from ..schema.builder import Builder
 from ..schema.columns import FLOATS, check_conversion
-from ..schema.recipe import Node
+from ..schema.nodes import (
+    Node,
+    SequencesNode,
+)
 from .tensors import concatenate, from_array
 
 
@@ -86,7 +89,7 @@ def add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None)
         if ragged.flat
         else builder.generated(Kind.COUNTS, level)
     )
-    return {"kind": "sequences", "items": [values, ends], "flat": ragged.flat}
+    return SequencesNode((values, ends), ragged.flat)
 
 
 def _as_sequence(name: str, row: Any) -> Tensor:

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..kernels import reference
+from ..kernels.table import Plan
 from ..schema.batches import FlatSequences, Sequences
-from ..schema.graph_support import is_graph
-from ..schema.nodes import Role, roles_of
-from ..schema.recipe import Assemble, Context, Node, compile_node, list_like, mapping_like
-from .layout import Layout, Room
+from ..schema.graph_support import graph_support, is_graph
+from ..schema.nodes import (
+    Assemble,
+    CallNode,
+    ColumnNode,
+    CountsNode,
+    DictNode,
+    GraphNode,
+    IndexNode,
+    ListNode,
+    Node,
+    NoneNode,
+    ObjectsNode,
+    SequencesNode,
+    unknown,
+)
+from ..schema.origin import Origin
+from ..schema.recipe import Context, compile_node, list_like, mapping_like
+from .layout import Layout
 
 
 class Padded(NamedTuple):
@@ -27,8 +44,7 @@ class Padding(NamedTuple):
 
     layout: Layout
     context: Context
-    origin: Any
-    capacities: dict[Room, int]
+    origin: Origin
     shapes: list[tuple[int, ...]]
 
     def assembler(self, tree: Node) -> Assemble:
@@ -40,30 +56,46 @@ class Padding(NamedTuple):
 
     def node(self, node: Node) -> Node:
         """The node of a value with its padding."""
-        kind = node.get("kind")
-        if kind == "index":  # its sizes and order would be those of the first batch for ever
-            return self.node(node["value"])
-        if kind == "objects":
-            return {"kind": "call", "function": padded_objects(node, self.context)}
-        if kind == "graph":
-            from ..graphs.padded import assembler
+        if isinstance(node, IndexNode):  # its sizes and order would be the first batch's for ever
+            return self.node(node.value)
+        if isinstance(node, ObjectsNode):
+            return CallNode(padded_objects(node, self.context))
+        if isinstance(node, GraphNode):
+            return CallNode(self._graph(node))
+        if isinstance(node, ListNode):
+            return dataclasses.replace(node, items=tuple(map(self.node, node.items)))
+        if isinstance(node, DictNode):
+            return dataclasses.replace(node, items=tuple(map(self.node, node.items)), orders=None)
+        if isinstance(node, ColumnNode | SequencesNode | CountsNode | NoneNode):
+            return node
+        raise unknown(node)
 
-            return {"kind": "call", "function": assembler(node, self)}
-        lists = {
-            name: list(map(self.node, node[name]))
-            for name, role in roles_of(node).items()
-            if role is Role.NODES
-        }
-        return {**node, **lists, "orders": None}
+    def _graph(self, node: GraphNode) -> Assemble:
+        objects, parts = self.context.objects, {}
+        for key, part in node.parts_by_key(objects).items():
+            masks = self.layout.masks[id(part)]
+            items = {name: self.node(item) for name, item in part.values.children(objects).items()}
+            items |= {name: ColumnNode(column) for name, column in masks.items()}
+            if part.counted:
+                if "node_mask" not in masks:
+                    raise TypeError("These graphs cannot be padded: their nodes cannot be counted.")
+                items["num_nodes"] = _constant(self.shapes[masks["node_mask"]][0])
+            parts[key] = {name: compile_node(item, self.context) for name, item in items.items()}
+        number = list(map(id, self.origin.graphs)).index(id(node))
+        return graph_support().padded_assembler(parts, self.origin, number, self.shapes)
 
 
-def padded_objects(node: Node, context: Context) -> Assemble:
+def _constant(value: int) -> Node:
+    return CallNode(lambda outputs, plan: value)
+
+
+def padded_objects(node: ObjectsNode, context: Context) -> Assemble:
     """Padding is an empty string among strings, and None among other objects."""
-    real, values = compile_node(node, context), context.objects[node["values"]]
+    real, values = compile_node(node, context), context.objects[node.values]
     first = values[0] if len(values) else None
     blank = first[:0] if isinstance(first, str | bytes) else None
 
-    def objects(outputs: list[Tensor], plan: Any) -> Any:
+    def objects(outputs: list[Tensor], plan: Plan) -> object:
         items = real(outputs, plan)
         return items + type(items)([blank] * (plan.slots - len(items)))
 
@@ -86,9 +118,7 @@ def unpad(batch: Any) -> Any:
             return _cut(batch.data, int(batch.mask.sum()))
         raise IndexError("This batch has a gap: one of its indices was out of range.")
     if is_graph(batch):
-        from ..graphs.padded import unpad
-
-        return unpad(batch)
+        return graph_support().unpad(batch)
     raise TypeError(f"unpad takes a batch of a Loader with pad=True, not a {type(batch).__name__}.")
 
 

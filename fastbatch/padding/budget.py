@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,8 +11,13 @@ from torch import Tensor
 from ..base.arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
-from ..schema.nodes import fields_of, graphs_in
-from ..schema.recipe import Node, Packed
+from ..schema.nodes import (
+    Node,
+    PartNode,
+    column_of,
+    graphs_in,
+)
+from ..schema.recipe import Packed
 from . import geometry
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"
@@ -23,7 +28,7 @@ class Measure(NamedTuple):
 
     unit: str  # "nodes" or "edges"
     graph: int  # a sample may hold several
-    type: Any  # None unless it is `HeteroData`
+    type: Hashable  # None unless it is `HeteroData`
     level: int
     reserve: int  # rows that padding must keep: dummy nodes, for dummy edges to point to
 
@@ -38,20 +43,19 @@ class Limit(NamedTuple):
     rows: int  # of a padded batch: as given, as a rule
 
 
-def graph_parts(packed: Packed) -> Iterator[tuple[int, Any, dict[str, Node], Node]]:
+def graph_parts(packed: Packed) -> Iterator[tuple[int, Hashable, dict[str, Node], PartNode]]:
     """Yield each graph's number, and each of its parts' key, fields and node."""
     objects = packed.recipe.objects
     for number, graph in enumerate(graphs_in(packed.recipe.tree)):
-        for part in graph["parts"]:
-            yield number, objects[part["key"]], fields_of(part, objects), part
+        for key, part in graph.parts_by_key(objects).items():
+            yield number, key, part.values.children(objects), part
 
 
-def edge_ends(packed: Packed) -> dict[tuple[int, Any], tuple[Any, Any]]:
+def edge_ends(packed: Packed) -> dict[tuple[int, Hashable], tuple[Hashable, Hashable]]:
     """For each graph and type with edges between coordinates: the node types at their ends."""
-    placed, edges = set(), []
+    placed, edges, columns = set(), [], packed.table.columns
     for number, key, fields, _ in graph_parts(packed):
-        nodes = {name: node.get("value", node) for name, node in fields.items()}
-        own = {k: packed.table.columns[n["column"]] for k, n in nodes.items() if "column" in n}
+        own = {k: columns[at] for k, node in fields.items() if (at := column_of(node)) is not None}
         level = own["ptr"].level if "ptr" in own else None
         if any(c.level == level and geometry.are_positions(k, c) for k, c in own.items()):
             placed.add((number, key))
@@ -66,9 +70,8 @@ def measures_of(packed: Packed) -> list[Measure]:
     sources = {(number, ends[0]) for (number, _), ends in edge_ends(packed).items()}
     for number, key, fields, _ in graph_parts(packed):
         for unit, name, kind in (("nodes", "ptr", Kind.PTR), ("edges", "edge_index", Kind.COPY)):
-            node = fields.get(name, {})
-            node = node.get("value", node)  # inside an EdgeIndex
-            column = columns[node["column"]] if "column" in node else None
+            at = column_of(fields.get(name))
+            column = None if at is None else columns[at]
             if column is not None and column.kind == kind and column.level != DENSE:
                 found.append(
                     Measure(unit, number, key, column.level, 1 + ((number, key) in sources))
@@ -89,7 +92,7 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
         if most is not None and not own:
             lacking = "edge_index" if unit == "edges" else "nodes to count"
             raise ValueError(f"{name} is for graphs, but this dataset has no {lacking}.")
-        groups: list[tuple[list[Measure], Any, str]] = []
+        groups: list[tuple[list[Measure], int, str]] = []
         if isinstance(most, Mapping):
             types = list(dict.fromkeys(m.type for m in own if m.type is not None))
             if unknown := [key for key in most if key not in types]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,8 +13,17 @@ from ..base import memory
 from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Table
-from ..schema.nodes import Role, referred, walk
-from ..schema.recipe import Node, Packed
+from ..schema import overflow
+from ..schema.nodes import (
+    GraphNode,
+    Node,
+    PartNode,
+    Role,
+    SparseNode,
+    referred,
+    walk,
+)
+from ..schema.recipe import Packed
 from . import geometry
 from .budget import Limit, Measure, cost_of, counts_of, edge_ends, graph_parts, measures_of
 
@@ -31,7 +40,9 @@ class Room(NamedTuple):
     level: int
     measure: Measure | None = None
     stacked: bool = False  # then it is the rows of one sample
-    field: tuple[int, Any, str] | None = None  # a graph, a type and a key whose rows are in doubt
+    field: tuple[int, Hashable, str] | None = (
+        None  # a graph, a type and a key whose rows are in doubt
+    )
 
 
 class _Doubt(NamedTuple):
@@ -48,10 +59,10 @@ class Layout:
     def __init__(self, packed: Packed) -> None:
         self._table, table, tree = packed.table, packed.table, packed.recipe.tree
         self._planned = packed.planned
-        if any(node.get("kind") == "sparse" for node in walk(tree)):
+        if any(isinstance(node, SparseNode) for node in walk(tree)):
             raise TypeError("A sparse tensor cannot be padded. Name it in exclude_keys.")
         self._limits, self._ends = packed.recipe.limits, edge_ends(packed)
-        self._measures: dict[tuple[int, Any], list[Measure]] = {}
+        self._measures: dict[tuple[int, Hashable], list[Measure]] = {}
         for measure in measures_of(packed):
             self._measures.setdefault((measure.graph, measure.type), []).append(measure)
         self._shifting = {level for column in table.columns for level in column.shifts}
@@ -65,7 +76,7 @@ class Layout:
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
         self.dummy = int(bool(self.masks))  # the slots that no sample may take
-        self.mask = None if tree["kind"] == "graph" else self._add_mask("mask", None)
+        self.mask = None if isinstance(tree, GraphNode) else self._add_mask("mask", None)
 
     def capacities(
         self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad = True
@@ -127,7 +138,7 @@ class Layout:
             if not room.stacked:
                 most[room.level] = min(most[room.level], capacity - least)
         for limit in self._limits:
-            self._require_no_wrap(limit, slots, most[limit["level"]])
+            self._require_no_wrap(limit, slots, most[limit.level])
         pairs = zip(self.columns, self.rooms, strict=True)
         columns = [c if r is None else c._replace(capacity=capacities[r]) for c, r in pairs]
         fitting = (*most, slots - self.dummy) if self._planned else ()
@@ -169,7 +180,9 @@ class Layout:
             return room.measure.reserve
         return int(room.level in self._shifting and not room.field)
 
-    def _add_part(self, number: int, key: Any, fields: dict[str, Node], part: Node) -> None:
+    def _add_part(
+        self, number: int, key: Hashable, fields: dict[str, Node], part: PartNode
+    ) -> None:
         if taken := [name for name in MASKS if name in fields]:
             raise ValueError(f"Padding adds {taken[0]}, which these graphs have. Rename theirs.")
         own = {m.unit: Room(m.level, m) for m in self._measures.get((number, key), ())}
@@ -186,7 +199,7 @@ class Layout:
         self.masks[id(part)] = {name: self._add_mask(name, room) for name, room in rooms.items()}
 
     def _room(
-        self, column: Column, field: tuple[int, Any, str], own: dict[str, Room]
+        self, column: Column, field: tuple[int, Hashable, str], own: dict[str, Room]
     ) -> Room | None:
         """What a column has a row for. Where the counts fit several things, its key tells."""
         key, offsets, units = field[2], self._table.offsets, self._units.setdefault(field[2], set())
@@ -212,7 +225,7 @@ class Layout:
             self._doubts[room] = _Doubt(column.name, key, dict(ordered))
         return room
 
-    def _add_filler(self, i: int, field: tuple[int, Any, str], room: Room) -> None:
+    def _add_filler(self, i: int, field: tuple[int, Hashable, str], room: Room) -> None:
         column, key, measure = self.columns[i], field[2], room.measure
         ends = [
             Room(m.level, m)
@@ -242,17 +255,17 @@ class Layout:
         self.rooms.append(room)
         return len(self.columns) - 1
 
-    def _require_no_wrap(self, limit: dict[str, Any], slots: int, most: int) -> None:
+    def _require_no_wrap(self, limit: overflow.Limit, slots: int, most: int) -> None:
         """Device indices are never seen by the host, so no batch at all may wrap a narrow type."""
-        steps, info = self._table.offsets[:, limit["level"]].diff(), torch.iinfo(limit["dtype"])
-        lows, highs = limit["lows"].cpu(), limit["highs"].cpu()
+        steps, info = self._table.offsets[:, limit.level].diff(), torch.iinfo(limit.dtype)
+        lows, highs = limit.lows.cpu(), limit.highs.cpu()
         total = min(most, slots * max(int(steps.max()), 0))
         high = total + int(torch.where(lows <= highs, highs - steps, 0).max().clamp(min=0))
         low = min(int(lows.min()), 0) + slots * min(int(steps.min()), 0)
         if high > info.max or low < info.min:
             raise ValueError(
-                f"In a padded batch {limit['name']} could be shifted to "
-                f"{high if high > info.max else low}, but {limit['dtype']} holds {info.min} to "
+                f"In a padded batch {limit.name} could be shifted to "
+                f"{high if high > info.max else low}, but {limit.dtype} holds {info.min} to "
                 f"{info.max}. Store it as int64, or use a smaller budget."
             )
 

@@ -11,36 +11,15 @@ import torch
 from torch import Tensor
 
 from ..base.arguments import Indices, as_indices, lie_on_device
-from ..kernels import cpu
 from ..kernels.order import Run
-from ..kernels.table import DENSE, Collator, Plan, Table
-from ..schema.nodes import graphs_in
+from ..kernels.table import DENSE, Collator, Plan
+from ..schema.origin import Origin
 from ..schema.recipe import Context, Packed
 from . import batches, refill
 from .layout import Layout, Room
 
 if TYPE_CHECKING:
     from ..kernels import gpu
-
-
-class Origin:
-    """What a padded graph needs to be unpadded. It keeps none of the store's columns alive."""
-
-    def __init__(self, packed: Packed) -> None:
-        table, self.recipe = packed
-        self.offsets, self.device = table.offsets, table.device
-        self.columns = [(column.kind, column.level, column.dim) for column in table.columns]
-
-    @functools.cached_property
-    def graphs(self) -> list[Any]:
-        return graphs_in(self.recipe.tree)
-
-    def plan(self, words: Tensor, padded: bool) -> Plan:
-        """The host's plan of the samples in a padded batch's own."""
-        words, slots = words.cpu(), words.shape[1] - 1
-        table = Table((), self.offsets, cpu.HOST, slots=slots * padded)
-        samples = words[1, : int(words[0, slots])].contiguous()
-        return cpu.planner(table).at(samples.data_ptr(), len(samples))
 
 
 class Padder:
@@ -61,7 +40,7 @@ class Padder:
             (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
         ]
         shapes = [shape for _, _, shape in self.outputs]
-        padding = batches.Padding(layout, context, owner.origin, capacities, shapes)
+        padding = batches.Padding(layout, context, owner.origin, shapes)
         self._assemble = padding.assembler(recipe.tree)
         self.plan = "The plan", torch.int64, table.plan_shape
 

@@ -10,8 +10,23 @@ from torch import Tensor
 
 from ..base import addresses
 from ..kernels.table import Table
-from ..schema.graph_support import is_graph
-from ..schema.recipe import Node
+from ..schema.graph_support import graph_support, is_graph
+from ..schema.nodes import (
+    ColumnNode,
+    CountsNode,
+    DictNode,
+    GraphNode,
+    IndexNode,
+    ListNode,
+    Node,
+    NoneNode,
+    Objects,
+    ObjectsNode,
+    SequencesNode,
+    SparseNode,
+    unknown,
+)
+from ..schema.origin import Origin
 from .batches import Padded
 from .layout import MASKS
 
@@ -19,15 +34,15 @@ from .layout import MASKS
 class Contents:
     """What a batch holds. `torch.compile` traces this, so it stays plain."""
 
-    def __init__(self, objects: list[Any]) -> None:
+    def __init__(self, objects: Objects) -> None:
         self._objects = objects
-        self.columns: dict[int, Any] = {}
-        self.masks: list[Any] = []
-        self.plans: list[Any] = []
-        self.graphs: list[Any] = []  # their top storages
-        self.lists: list[tuple[Node, Any, Any]] = []  # of Python objects: in a container, at a key
+        self.columns: dict[int, Tensor] = {}  # as found: `require_tensors` checks that they are
+        self.masks: list[Tensor] = []
+        self.plans: list[Tensor] = []
+        self.graphs: list[object] = []
+        self.lists: list[tuple[ObjectsNode, Any, object]] = []  # in a container, at a key
 
-    def read(self, tree: Node, batch: Any, name: str = "out") -> Contents:
+    def read(self, tree: Node, batch: object, name: str = "out") -> Contents:
         if isinstance(batch, Padded):
             self._find(tree, [batch.data], 0, "out.data")
             self.masks.append(batch.mask)
@@ -39,50 +54,51 @@ class Contents:
         """In the order of the outputs of a table of `count` columns, and then further plans."""
         return [self.columns.get(i) for i in range(count)] + self.masks + self.plans
 
-    def belong_to(self, origin: object) -> None:
+    def belong_to(self, origin: Origin) -> None:
         """Note which store has filled the graphs, should it be another than before."""
-        for storage in self.graphs:
-            if storage.__dict__["_origin"] is not origin:
-                storage.__dict__["_origin"] = origin
+        for graph in self.graphs:
+            graph_support().set_origin(graph, origin)
 
-    def _find(self, node: Node, parent: Any, key: Any, name: str) -> None:
-        kind, value = node["kind"], parent[key]
-        if kind == "column":
-            self.columns[node["column"]] = value
-        elif kind == "index":
-            self._find(node["value"], parent, key, name)
-        elif kind == "objects":
+    def _find(self, node: Node, parent: Any, key: object, name: str) -> None:
+        value = parent[key]
+        if isinstance(node, ColumnNode):
+            self.columns[node.column] = value
+        elif isinstance(node, IndexNode):
+            self._find(node.value, parent, key, name)
+        elif isinstance(node, ObjectsNode):
             if not isinstance(value, list) and not (
                 isinstance(parent, list | MutableMapping) and name != "out.data"
             ):
                 raise TypeError(f"{name} holds Python objects, but cannot be changed in place.")
             self.lists.append((node, parent, key))
-        elif kind in ("list", "sequences"):
-            if not isinstance(value, list | tuple) or len(value) != len(node["items"]):
-                raise _unlike(name, f"a sequence of {len(node['items'])}")
-            for i, item in enumerate(node["items"]):
+        elif isinstance(node, ListNode | SequencesNode):
+            if not isinstance(value, list | tuple) or len(value) != len(node.items):
+                raise _unlike(name, f"a sequence of {len(node.items)}")
+            for i, item in enumerate(node.items):
                 self._find(item, value, i, f"{name}[{i}]")
-        elif kind == "dict":
-            for each, item in zip(self._objects[node["keys"]], node["items"]):  # noqa: B905
+        elif isinstance(node, DictNode):
+            for each, item in zip(self._objects[node.keys], node.items):  # noqa: B905
                 if not isinstance(value, Mapping) or each not in value:
                     raise _unlike(name, f"a mapping with the key {each!r}")
                 self._find(item, value, each, f"{name}[{each!r}]")
-        elif kind == "graph":
+        elif isinstance(node, GraphNode):
             self._graph(node, value, name)
+        elif not isinstance(node, CountsNode | NoneNode | SparseNode):  # padding refuses the last
+            raise unknown(node)
 
-    def _graph(self, node: Node, graph: Any, name: str) -> None:
-        stores = {store._key: store for store in graph.stores} if is_graph(graph) else {}
-        if None not in stores or "_plan" not in stores[None].__dict__:
+    def _graph(self, node: GraphNode, graph: object, name: str) -> None:
+        plan = graph_support().plan_of(graph) if is_graph(graph) else None
+        if plan is None:
             raise _unlike(name, "a batch of graphs from a Loader with pad=True, and not pickled")
-        for part in node["parts"]:
-            key = self._objects[part["key"]]
-            if key not in stores:
+        found = graph_support().fields_by_type(graph)
+        for part in node.parts:
+            key = self._objects[part.key]
+            if key not in found:
                 raise _unlike(name, f"a graph with the type {key!r}")
-            mapping = stores[key]._mapping
-            self._find(part["values"], [mapping], 0, name if key is None else f"{name}[{key!r}]")
-            self.masks += [mapping[mask] for mask in MASKS if mask in mapping]
-        self.graphs.append(stores[None])
-        plan = stores[None].__dict__["_plan"]
+            fields = found[key]
+            self._find(part.values, [fields], 0, name if key is None else f"{name}[{key!r}]")
+            self.masks += [fields[mask] for mask in MASKS if mask in fields]
+        self.graphs.append(graph)
         if not any(plan is other for other in self.plans):  # a new batch's graphs share one
             self.plans.append(plan)
 
@@ -91,7 +107,7 @@ def _unlike(name: str, wanted: str) -> Exception:
     return TypeError(f"{name} must be {wanted}, as in this store's batches.")
 
 
-def require_tensors(table: Table, tensors: Sequence[Any]) -> None:
+def require_tensors(table: Table, tensors: Sequence[object]) -> None:
     for column, tensor in zip(table.columns, tensors, strict=False):
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
             raise TypeError(f"{column.name} of out must be a tensor, not {type(tensor).__name__}.")

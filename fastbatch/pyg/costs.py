@@ -13,8 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 from torch_geometric.data import InMemoryDataset
+from torch_geometric.data.data import BaseData
 
 from ..graphs import rules
+from ..graphs.pyg_internals import (
+    cache_of,
+    fields_by_type,
+    flat_data,
+)
 from ..schema.graph_support import is_graph
 
 _BYTES = 150_000  # that are copied in one unit
@@ -55,16 +61,16 @@ def costs_of(dataset: Any, freeze: bool, count: int | None = None) -> Costs:
         copy, key = _copy_of(dataset[0]), (id(dataset[0]), id(dataset[-1]), size)
         return Costs(size * (1 / 16 + copy / 2), _PACK + size * (2 + 4 * copy), copy, key)
     if isinstance(dataset, InMemoryDataset) and not (freeze and dataset.transform is not None):
-        size, cached = dataset.len(), len(getattr(dataset, "_data_list", None) or ())
-        copy = _copy_of(dataset._data) / size
-        flat = dataset.transform is None and rules.is_plain(type(dataset._data))
+        size, cached = dataset.len(), len(cache_of(dataset) or ())
+        copy = _copy_of(flat_data(dataset)) / size
+        flat = dataset.transform is None and rules.is_plain(type(flat_data(dataset)))
         pack = _PACK + size * ((1 / 16 if flat else 3) + 4 * copy) + cached / 3
-        return Costs(cached / 32 + count * copy / 2, pack, copy, id(dataset._data))
+        return Costs(cached / 32 + count * copy / 2, pack, copy, id(flat_data(dataset)))
     return Costs(0, _PACK + 2 * size, 0, key)
 
 
-def _copy_of(graph: Any) -> float:
-    values = (value for store in graph.stores for value in store._mapping.values())
+def _copy_of(graph: BaseData) -> float:
+    values = (value for fields in fields_by_type(graph).values() for value in fields.values())
     return sum(v.nbytes for v in values if type(v) is Tensor and v.layout is torch.strided) / _BYTES
 
 

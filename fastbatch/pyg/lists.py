@@ -10,17 +10,21 @@ import collections
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch_geometric.data import Data
+from torch_geometric.data.data import BaseData
 
+from ..graphs.pyg_internals import (
+    parent_of,
+    storage_of,
+)
 from .watch import KEPT_STORES, Watch
 
 _KEPT_LISTS = 4
 
 
 class _ListWatch(Watch):
-    def __init__(self, graphs: Sequence[Any]) -> None:
+    def __init__(self, graphs: Sequence[BaseData]) -> None:
         super().__init__(graphs)
         key, this = id(graphs), weakref.ref(self)
 
@@ -36,12 +40,12 @@ class _ListWatch(Watch):
 
 # Both by the list's id. Another list that gets the same id has to have the same graphs too.
 _watches: weakref.WeakValueDictionary[int, _ListWatch] = weakref.WeakValueDictionary()
-_keepers: dict[int, collections.deque[Any]] = {}
+_keepers: dict[int, collections.deque[object]] = {}
 
 
 def current(
-    graphs: Sequence[Any], before_packing: Callable[[], None]
-) -> tuple[Watch, collections.deque[Any]]:
+    graphs: Sequence[BaseData], before_packing: Callable[[], None]
+) -> tuple[Watch, collections.deque[object]]:
     """Return a watch that is the same for as long as the graphs are, and where to keep stores."""
     key = id(graphs)
     watch, keeper = _watches.get(key), _keepers.pop(key, None)
@@ -56,9 +60,11 @@ def current(
     return watch, keeper
 
 
-def readable(graphs: Sequence[Any]) -> list[Any]:
+def readable(graphs: Sequence[BaseData]) -> list[BaseData]:
     """A graph that took a freed one's `__dict__` cannot count its nodes, but its copy can."""
-    return [copy.copy(g) if type(g) is Data and g._store._parent() is None else g for g in graphs]
+    return [
+        copy.copy(g) if type(g) is Data and parent_of(storage_of(g)) is None else g for g in graphs
+    ]
 
 
 def forget() -> None:

@@ -132,7 +132,15 @@ class Server:
             raise
         except Exception as error:  # whatever it is, PyG may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
-        options = Options(follow, exclude, self.freeze, stand_in=True)
+        options = Options(
+            follow,
+            exclude,
+            self.freeze,
+            pyg_collation=True,
+            repair=False,
+            share_objects=True,
+            freezes_all=True,
+        )
         key = *(source.tokens for source in distinct), options, torch.get_default_dtype()
         return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)))
 

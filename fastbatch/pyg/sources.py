@@ -18,6 +18,14 @@ from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
 from ..graphs import cache, datasets, rules
+from ..graphs.pyg_internals import (
+    cache_of,
+    dataset_parts,
+    fields_by_type,
+    flat_data,
+    set_cache,
+    unsliced,
+)
 from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style, is_stock
@@ -26,7 +34,6 @@ from . import lists
 from .watch import KEPT_STORES, Watch
 
 T = TypeVar("T")
-_PARTS = operator.attrgetter("_data", "slices", "transform", "_indices")
 _FREEZE = (
     "If its samples never change, use fastbatch.Loader; register(freeze=True) is for all loaders."
 )
@@ -156,7 +163,7 @@ class _Flat:
         self._slices: Any = None
 
     def current(self, dataset: Any, rows: Tensor | None, look: Look) -> Watch:
-        data, slices, rows = dataset._data, dataset.slices, None if look.thorough else rows
+        data, slices, rows = flat_data(dataset), dataset.slices, None if look.thorough else rows
         if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
             self.keeper.clear()
             self.watch = None
@@ -167,7 +174,7 @@ class _Flat:
 
 def _cuts(dataset: Any) -> dict[int, tuple[int, Tensor]]:
     """Where plain `Data`'s flat tensors are cut into samples. See `Watch`."""
-    data, shape = dataset._data, (dataset.len() + 1,)
+    data, shape = flat_data(dataset), (dataset.len() + 1,)
     if not dataset.slices or not rules.is_plain(type(data)):
         return {}
     return {
@@ -188,7 +195,7 @@ class _Cache:
 
     @staticmethod
     def of(dataset: Any) -> _Cache | None:
-        found = getattr(dataset, "_data_list", None)
+        found = cache_of(dataset)
         if found is None or dataset.len() < 2:
             return None
         deferred = found if isinstance(found, cache.Deferred) else None
@@ -214,7 +221,9 @@ class _Cache:
             self._watch = None
             if any(graph is not None for graph in graphs):
                 look.before_packing()
-            self._odd = list(cache.differing(graphs, dataset._data, dataset.slices, everywhere))
+            self._odd = list(
+                cache.differing(graphs, flat_data(dataset), dataset.slices, everywhere)
+            )
             self._watch = Watch([graphs[i] for i in self._odd], views=[graphs])
         return self._watch if self._odd else None
 
@@ -227,7 +236,7 @@ class _Reader:
 
 def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> Source:
     rows, transform = datasets.rows_of(dataset, rows), dataset.transform
-    state, record = attached(dataset._data, _Flat), _Cache.of(dataset)
+    state, record = attached(flat_data(dataset), _Flat), _Cache.of(dataset)
     flat, state.cache = state.current(dataset, rows, look), record or state.cache
     cached = None if record is None else record.token(dataset, flat, look)
     applied = None
@@ -236,16 +245,15 @@ def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> S
         applied = _frozen(transform)[0] if frozen else (_watch_of(transform), autocast)
 
     def whole() -> Any:
-        base = InMemoryDataset(None, transform)
-        base._data, base.slices = dataset._data, dataset.slices
-        base._data_list = None if record is None or cached is None else record.deferred.graphs
+        base = unsliced(dataset, transform)
+        set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    mappings, parts = [store._mapping for store in dataset._data.stores], _PARTS(dataset)
+    mappings, parts = list(fields_by_type(flat_data(dataset)).values()), dataset_parts(dataset)
     then = contents(mappings)
 
     def untouched() -> bool:
-        same_parts = all(map(operator.is_, _PARTS(dataset), parts))
+        same_parts = all(map(operator.is_, dataset_parts(dataset), parts))
         return same_parts and same_contents(mappings, then) and flat.unwritten()
 
     served = None if record is None else record.deferred.served
@@ -259,8 +267,8 @@ def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> S
 
 def _note_served(dataset: Any, rows: Tensor) -> None:
     """Leave the cache as if `get` had read these rows."""
-    if getattr(dataset, "_data_list", None) is None:
-        dataset._data_list = [None] * dataset.len()
+    if cache_of(dataset) is None:
+        set_cache(dataset, [None] * dataset.len())
     if (record := _Cache.of(dataset)) is not None:
-        dataset._data_list = record.deferred
+        set_cache(dataset, record.deferred)
         record.deferred.served[rows] = True

@@ -17,13 +17,17 @@ from torch_geometric.data.storage import BaseStorage
 from ..base.addresses import is_backed
 from ..base.arguments import as_indices, is_array
 from ..graphs import compare
+from ..graphs.pyg_internals import (
+    fields_of_data,
+    node_counts,
+    storage_of,
+)
 from ..kernels.cpu import watch as native
 from ..kernels.table import reach, span
 from ..schema.objects import ATOMS
 
 KEPT_STORES = 4  # for one watched dataset: under different transforms or follow_batch
 _PIECE_BYTES = 2**26
-_FIELDS = operator.attrgetter("_store._mapping")
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 
 
@@ -52,7 +56,7 @@ class Watch:
         self._copies: list[tuple[Any, Any]] = []
         # For each way to reach a graph's state: the graphs, and what it gave.
         self._states_of: dict[Any, tuple[list[Any], list[Any]]] = {
-            _FIELDS: ([], []),
+            fields_of_data: ([], []),
             vars: ([], []),
         }
         seen: set[int] = set()
@@ -124,8 +128,9 @@ class Watch:
             if kind is Tensor and item.layout is torch.strided and not item.is_nested:
                 (self._tensors if deep else self._views).append(item)
             elif kind is Data:  # its other state is not collated
-                pending.append(self._state(item, _FIELDS))
-                pending += [vars(item._store)] if "_num_nodes" in vars(item._store) else []
+                pending.append(self._state(item, fields_of_data))
+                if node_counts(storage := storage_of(item)) is not None:
+                    pending.append(vars(storage))
             elif isinstance(item, dict | list | tuple):
                 self._containers.append(item)
                 pending += reversed(item.values() if isinstance(item, dict) else item)

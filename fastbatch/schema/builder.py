@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,16 @@ from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
 from ..kernels.table import Column, Kind, Table
 from . import overflow
+from .nodes import (
+    ColumnNode,
+    DictNode,
+    ListNode,
+    Node,
+    Objects,
+    ObjectsNode,
+)
 from .objects import ATOMS, copy_mapping, snapshot
-from .recipe import Node, Recipe, list_like
+from .recipe import Recipe, list_like
 
 
 class Options(NamedTuple):
@@ -24,8 +32,10 @@ class Options(NamedTuple):
     follow_batch: frozenset[str] = frozenset()
     exclude_keys: frozenset[str] = frozenset()
     freeze: bool = False
-    # Standing in for PyG's loader: collate by its rules, and refuse rather than mend anything.
-    stand_in: bool = False
+    pyg_collation: bool = False  # whether PyG's rules apply even to samples that hold no graph
+    repair: bool = True  # whether what the stock loader collates wrongly is put right, or refused
+    share_objects: bool = False  # whether batches hold the user's mutable objects, and not copies
+    freezes_all: bool = False  # whether `freeze` was said of every dataset, and not of this one
 
 
 class Builder:
@@ -41,7 +51,7 @@ class Builder:
         self._borrowed: dict[int, Tensor | None] = {}  # the user's columns, and the rows wanted
         self._levels: list[Tensor] = []
         self._levels_by_digest: dict[int, list[int]] = {}
-        self._objects: list[Any] = []
+        self._objects: Objects = []
         self._object_names: list[str] = []
         self._shares_objects = False
         self._devices: dict[torch.device, str] = {}
@@ -58,9 +68,9 @@ class Builder:
                 f"{name} has {count}."
             )
 
-    def mends(self, fault: str, way_out: str) -> None:
+    def repairs(self, fault: str, way_out: str) -> None:
         """Note that batches will be right where the stock loader's are not."""
-        if self.options.stand_in:
+        if not self.options.repair:
             raise ValueError(f"{fault}, which PyG collates wrongly. {way_out}")
 
     def found_on(self, name: str, device: torch.device) -> None:
@@ -81,12 +91,12 @@ class Builder:
         self._levels.append(offsets)
         return alike[-1]
 
-    def column(self, column: Column) -> Node:
+    def column(self, column: Column) -> ColumnNode:
         """Add a column whose data nobody else holds."""
         self._columns.append(column)
-        return {"kind": "column", "column": len(self._columns) - 1}
+        return ColumnNode(len(self._columns) - 1)
 
-    def borrowed(self, name: str, data: Tensor, rows: Tensor | None) -> Node:
+    def borrowed(self, name: str, data: Tensor, rows: Tensor | None) -> ColumnNode:
         """Add these rows, or all, of the user's dense tensor."""
         self.expect(name, len(data if rows is None else rows))
         if not addresses.is_backed(data):
@@ -95,60 +105,59 @@ class Builder:
         self._borrowed[len(self._columns)] = rows
         return self.column(Column(name, data.detach()))
 
-    def generated(self, kind: Kind, level: int, dtype: torch.dtype = torch.int64) -> Node:
+    def generated(self, kind: Kind, level: int, dtype: torch.dtype = torch.int64) -> ColumnNode:
         """Add a vector that is made from the plan, such as `batch` or `ptr`."""
         nothing = torch.empty(0, dtype=dtype, device=HOST)
         return self.column(Column(kind.name.lower(), nothing, level, kind=kind))
 
-    def edit(self, node: Node, change: Callable[[Column], Column]) -> None:
+    def edit(self, node: ColumnNode, change: Callable[[Column], Column]) -> None:
         """Replace the column of a node that was added."""
-        self._columns[node["column"]] = change(self._columns[node["column"]])
+        self._columns[node.column] = change(self._columns[node.column])
 
-    def keep(self, value: Any) -> int:
+    def keep(self, value: object) -> int:
         """Keep what JSON cannot hold beside the recipe, and return its position."""
         self._objects.append(value)
         return len(self._objects) - 1
 
     def objects(
-        self, name: str, values: Sequence[Any], *, as_tuple: bool = False, copied: bool = False
-    ) -> Node:
+        self, name: str, values: Sequence[object], *, as_tuple: bool = False, copied: bool = False
+    ) -> ObjectsNode:
         """Add a Python object for each sample. `copied` ones are never seen by the user."""
         kept = list(values)
         if not copied and not ATOMS.issuperset(map(type, values)):
-            if self.options.stand_in:
+            if self.options.share_objects:
                 self._shares_objects = True
             else:
                 kept = [snapshot(value, f"{name} of sample {i}") for i, value in enumerate(values)]
         mutable = any(a is not b for a, b in zip(kept, values, strict=True))
         self.per_sample = True
         self._object_names.append(name)
-        return {"kind": "objects", "values": self.keep(kept), "mutable": mutable, "tuple": as_tuple}
+        return ObjectsNode(self.keep(kept), mutable, as_tuple)
 
-    def sequence(self, items: list[Node], like: Any = None, subclass: bool = False) -> Node:
+    def sequence(self, items: list[Node], like: object = None, subclass: bool = False) -> Node:
         """Gather nodes in a list; or like `like`, if that is a namedtuple or a list `subclass`."""
-        kept: Any = None
+        kept: object = None
         if isinstance(like, tuple) and hasattr(like, "_fields"):
             kept = type(like)
         elif subclass and isinstance(like, list) and type(like) is not list:
             kept = list_like(like, []) if getattr(like, "__dict__", None) else type(like)
-        return {"kind": "list", "items": items, "type": None if kept is None else self.keep(kept)}
+        return ListNode(tuple(items), None if kept is None else self.keep(kept))
 
     def mapping(
         self,
-        items: dict[Any, Node],
-        like: Mapping[Any, Any] | None = None,
-        orders: list[tuple[Any, ...]] | None = None,
-    ) -> Node:
+        items: Mapping[Any, Node],
+        like: Mapping[Hashable, object] | None = None,
+        orders: Sequence[tuple[Hashable, ...]] | None = None,
+    ) -> DictNode:
         """Gather nodes in a dict, or a mapping like `like`. `orders` are the samples' keys."""
         pattern = None if like is None else _pattern(like, items)
         self.per_sample |= orders is not None
-        return {
-            "kind": "dict",
-            "keys": self.keep(list(items)),
-            "items": list(items.values()),
-            "like": None if pattern is None else self.keep(pattern),
-            "orders": None if orders is None else self.keep(orders),
-        }
+        return DictNode(
+            self.keep(list(items)),
+            tuple(items.values()),
+            None if pattern is None else self.keep(pattern),
+            None if orders is None else self.keep(orders),
+        )
 
     def finish(
         self, tree: Node, device: torch.device | None, *, copy: bool
@@ -196,7 +205,7 @@ class Builder:
         return rows[0] if in_place or addresses.nbytes(tensors) < gathered else None
 
 
-def _pattern(like: Mapping[Any, Any], keys: Iterable[Any]) -> Any:
+def _pattern(like: Mapping[Hashable, object], keys: Iterable[Hashable]) -> object:
     """What `mapping_like` needs to rebuild `like`, or None where torch would give a plain dict."""
     if type(like) is dict:
         return None

@@ -105,7 +105,7 @@ def _recipe(recipe: Recipe, samples: Tensor) -> Recipe:
     for position in positions:
         objects[position] = list(map(objects[position].__getitem__, chosen))
     limits = [
-        {**limit, "lows": limit["lows"].cpu()[samples], "highs": limit["highs"].cpu()[samples]}
+        limit._replace(lows=limit.lows.cpu()[samples], highs=limit.highs.cpu()[samples])
         for limit in recipe.limits
     ]
     return recipe._replace(objects=objects, limits=limits)

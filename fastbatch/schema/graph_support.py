@@ -2,17 +2,76 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+
+from .nodes import Assemble, Node
+
+if TYPE_CHECKING:
+    from .builder import Builder
+    from .origin import Origin
+    from .recipe import Context
+
+Fields = dict[str, Any]  # of one storage of a graph
 
 
-def is_graph(value: Any) -> bool:
+class GraphSupport(Protocol):
+    """What `graphs` provides. Its functions there say more."""
+
+    @property
+    def graph_classes(self) -> tuple[type, ...]: ...
+    def batch_class(self, cls: type) -> type: ...
+    def graph_class(self, cls: type) -> type: ...
+
+    def add_graphs(self, builder: Builder, name: str, graphs: Sequence[object]) -> Node: ...
+    def add_flat(
+        self, builder: Builder, name: str, dataset: object, rows: Tensor | None
+    ) -> Node | None: ...
+    def reads_as_stock(self, dataset: object) -> bool: ...
+    def detached(self, name: str, dataset: object) -> object: ...
+    def dataset_parts(self, dataset: object) -> tuple[object, ...]: ...
+    def stock_collate(self, samples: list[object]) -> object: ...
+
+    def assembler(self, node: Node, context: Context) -> Assemble: ...
+    def fields_by_type(self, graph: object) -> dict[Hashable, Fields]: ...
+
+    def padded_assembler(
+        self,
+        parts: dict[Hashable, dict[str, Assemble]],
+        origin: Origin,
+        number: int,
+        shapes: list[tuple[int, ...]],
+    ) -> Assemble: ...
+    def unpad(self, graph: object) -> object: ...
+    def plan_of(self, graph: object) -> Tensor | None: ...
+    def set_origin(self, graph: object, origin: Origin) -> None: ...
+
+
+_support: GraphSupport | None = None
+
+
+def graph_support() -> GraphSupport:
+    """Import `graphs`, and with it PyG, on first use.
+
+    It cannot register itself instead, since a store may be unpickled before anything imports it.
+    """
+    global _support
+    if _support is None:
+        _support = importlib.import_module("..graphs", __package__).SUPPORT
+    return _support
+
+
+def is_graph(value: object) -> bool:
     """Whether `value` is a PyG data object, without importing PyG."""
     module = sys.modules.get("torch_geometric.data.data")
     return module is not None and isinstance(value, module.BaseData)
 
 
-def is_in_memory(data: Any) -> bool:
+def is_in_memory(data: object) -> bool:
     """Whether `data` is a PyG `InMemoryDataset`, without importing PyG."""
     module = sys.modules.get("torch_geometric.data")
     return module is not None and isinstance(data, module.InMemoryDataset)

@@ -7,9 +7,8 @@ combination of levels that is met becomes a level.
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,9 +18,18 @@ from ..kernels import reference
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
 from . import overflow
-from .nodes import Role, roles_of
-from .recipe import Node, Packed
+from .columns import describe
+from .nodes import (
+    DictNode,
+    GraphNode,
+    Node,
+    Objects,
+    Role,
+    fields_of,
+)
+from .recipe import Packed
 
+T = TypeVar("T")
 Levels = tuple[int | None, ...]  # one of each piece; None counts 0 for each sample
 
 
@@ -56,14 +64,12 @@ class _Joiner:
         self.columns: list[Column] = []
         self.parts: list[list[list[overflow.Limit]]] = []  # each column's limits in each piece
         self.levels: dict[Levels, int] = {}
-        self.objects: list[Any] = []
+        self.objects: Objects = []
 
     def node(self, nodes: list[Node], name: str) -> Node:
-        _same(f"The kind of {name}", [node.get("kind") for node in nodes])
-        joined = dict(nodes[0])
-        for field, role in roles_of(joined).items():
-            joined[field] = self._field(nodes, field, role, name)
-        return joined
+        _same(f"The kind of {name}", [node.kind for node in nodes])
+        fields = {f: self._field(nodes, f, role, name) for f, role, _ in fields_of(nodes[0])}
+        return type(nodes[0])(**fields)
 
     def counts(self, levels: Levels) -> Tensor:
         parts = [
@@ -74,12 +80,12 @@ class _Joiner:
         ]
         return torch.cat(parts)
 
-    def _field(self, nodes: list[Node], field: str, role: Role, name: str) -> Any:
-        values = [node[field] for node in nodes]
+    def _field(self, nodes: list[Node], field: str, role: Role, name: str) -> object:
+        values = [getattr(node, field) for node in nodes]
         if role is Role.NODE:
             return self.node(values, name)
-        if role in (Role.NODES, Role.PARTS):
-            return [self.node(list(row), at) for at, row in self._matched(nodes, field, name)]
+        if role is Role.NODES:
+            return tuple(self.node(row, at) for at, row in self._matched(nodes, field, name))
         if role is Role.COLUMN:
             return self._column(
                 [p.table.columns[v] for p, v in zip(self._pieces, values, strict=True)]
@@ -101,21 +107,20 @@ class _Joiner:
         self.objects.append(kept[0] if whole else [value for each in kept for value in each])
         return len(self.objects) - 1
 
-    def _objects(self, positions: list[int | None]) -> list[Any]:
+    def _objects(self, positions: list[int | None]) -> Objects:
         pairs = zip(self._pieces, positions, strict=True)
         return [None if at is None else piece.recipe.objects[at] for piece, at in pairs]
 
     def _matched(self, nodes: list[Node], field: str, name: str) -> list[tuple[str, list[Node]]]:
         """Each child's name, and that child in every piece: by key where there are keys."""
-        children = []
-        keys: Sequence[Any]
+        children: list[dict[Hashable, Node]] = []
         for piece, node in zip(self._pieces, nodes, strict=True):
-            objects, own = piece.recipe.objects, node[field]
-            if field == "parts":
-                keys = [objects[part["key"]] for part in own]
+            if isinstance(node, GraphNode):
+                children.append({**node.parts_by_key(piece.recipe.objects)})
+            elif isinstance(node, DictNode):
+                children.append(node.children(piece.recipe.objects))
             else:
-                keys = objects[node["keys"]] if "keys" in node else range(len(own))
-            children.append(dict(zip(keys, own, strict=True)))
+                children.append(dict(enumerate(getattr(node, field))))
         for other in children:
             if other.keys() != children[0].keys():
                 raise ValueError(f"{name} has {list(other)}, not {list(children[0])}")
@@ -129,38 +134,28 @@ class _Joiner:
             return DENSE
         return self.levels.setdefault(levels, len(self.levels))
 
-    def _lanes(self, name: str, shifts: Sequence[Sequence[int | None]]) -> list[int]:
+    def _lanes(self, name: str, shifts: Sequence[Sequence[int | None]]) -> tuple[int, ...]:
         count = max(map(len, shifts))
         filled = [list(lanes) or [None] * count for lanes in shifts]
         _same(f"The number of shifts of {name}", list(map(len, filled)))
-        return [self._level(levels) for levels in zip(*filled, strict=True)]
+        return tuple(map(self._level, zip(*filled, strict=True)))
 
     def _column(self, columns: list[Column]) -> int:
         first = columns[0]
-        _same(first.name, list(map(_describe, columns)))
+        _same(first.name, list(map(describe, columns)))
         data = first.data
         if first.has_data:
             words = [reference.as_words(column.data) for column in columns]
             data = torch.cat(words, first.dim).contiguous().view(data.dtype)
         level = self._level(tuple(column.level for column in columns))
-        shifts = tuple(self._lanes(first.name, [column.shifts for column in columns]))
+        shifts = self._lanes(first.name, [column.shifts for column in columns])
         self.columns.append(first._replace(data=data, level=level, shifts=shifts))
         pairs = zip(self._pieces, columns, strict=True)
         self.parts.append([overflow.of_column(c, piece.recipe.limits) for piece, c in pairs])
         return len(self.columns) - 1
 
 
-def _describe(column: Column) -> str:
-    shape = ["*" if d == column.dim else str(size) for d, size in enumerate(column.data.shape)]
-    tensor = f"{column.data.dtype}[{', '.join(shape)}]"
-    if column.convert is not None:
-        dtype, moments = column.convert
-        checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())
-        tensor += f" as {dtype}" + (f", normalized by moments {checksum:08x}" if checksum else "")
-    return tensor if column.has_data else f"a {column.kind.name.lower()} vector"
-
-
-def _same(what: str, values: list[Any]) -> Any:
+def _same(what: str, values: list[T]) -> T:
     for value in values:
         if value != values[0]:
             raise ValueError(f"{what} is {value}, not {values[0]}")

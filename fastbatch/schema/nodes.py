@@ -1,83 +1,247 @@
-"""What each field of a recipe's node refers to, for code that checks, cuts or joins recipes."""
+"""The nodes of a recipe's tree. Each field's annotation says what it refers to.
 
-from __future__ import annotations
+Code that checks, cuts or joins recipes goes by those roles, and so serves a new kind as it is.
+"""
 
+import dataclasses
 import enum
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeAlias
 
-from .recipe import Node
+from torch import Tensor
+
+# What JSON cannot hold: classes, keys, and lists with an item for each sample.
+Objects: TypeAlias = list[Any]
+Json: TypeAlias = dict[str, Any]
+# Takes the kernel's outputs and the plan, which may be None unless the table is `planned`.
+Assemble: TypeAlias = Callable[[list[Tensor], Any], Any]
 
 
 class Role(enum.Enum):
-    """A field that is None refers to nothing."""
+    """A field that is None refers to nothing, and one with no role stands for itself."""
 
     NODE = enum.auto()
     NODES = enum.auto()
-    PARTS = enum.auto()  # of a graph: nodes of the kind "part", which they leave unsaid
     COLUMN = enum.auto()
     LEVEL = enum.auto()
     LEVELS = enum.auto()
-    CONSTANT = enum.auto()  # a position in `objects`
+    CONSTANT = enum.auto()  # a position in the recipe's `objects`
     VALUES = enum.auto()  # the same, of a list with the user's value for each sample
     NOTES = enum.auto()  # the same, with a value of ours for each sample
-    PLAIN = enum.auto()  # itself
+    PLAIN = enum.auto()
 
 
-ROLES: dict[str, dict[str, Role]] = {
-    "column": {"column": Role.COLUMN},
-    "objects": {"values": Role.VALUES, "mutable": Role.PLAIN, "tuple": Role.PLAIN},
-    "list": {"items": Role.NODES, "type": Role.CONSTANT},
-    "dict": {
-        "keys": Role.CONSTANT,
-        "items": Role.NODES,
-        "like": Role.CONSTANT,
-        "orders": Role.NOTES,
-    },
-    "sequences": {"items": Role.NODES, "flat": Role.PLAIN},
-    "counts": {"level": Role.LEVEL},
-    "starts": {"level": Role.LEVEL},
-    "shifts": {"levels": Role.LEVELS, "shape": Role.PLAIN, "dtype": Role.PLAIN},
-    "none": {},
-    "graph": {
-        "type": Role.CONSTANT,
-        "parts": Role.PARTS,
-        "orders": Role.NOTES,
-        "slices": Role.NODE,
-        "increments": Role.NODE,
-    },
-    "part": {"key": Role.CONSTANT, "values": Role.NODE, "counted": Role.PLAIN},
-    "index": {"value": Role.NODE, "facts": Role.NOTES, "levels": Role.LEVELS},
-    "sparse": {"values": Role.NODE, "dim": Role.PLAIN},
-    "sparse starts": {"levels": Role.LEVELS},
-}
+@dataclass(frozen=True)
+class Node:
+    """One value of a batch. Files and pickles name its class by `kind`."""
+
+    kind: ClassVar[str | None] = None
+
+
+@dataclass(frozen=True)
+class ColumnNode(Node):
+    """One of the kernel's outputs."""
+
+    kind = "column"
+    column: Annotated[int, Role.COLUMN]
+
+
+@dataclass(frozen=True)
+class ObjectsNode(Node):
+    """The samples' Python objects, as a list or a tuple. They are copied if they are `mutable`."""
+
+    kind = "objects"
+    values: Annotated[int, Role.VALUES]
+    mutable: bool
+    tuple: bool
+
+
+@dataclass(frozen=True)
+class ListNode(Node):
+    """A list; or, with a `type`, that namedtuple or that subclass of list."""
+
+    kind = "list"
+    items: Annotated[tuple[Node, ...], Role.NODES]
+    type: Annotated[int | None, Role.CONSTANT] = None
+
+
+@dataclass(frozen=True)
+class DictNode(Node):
+    """A dict, or a mapping like `like`. `orders` has each sample's keys, if their order differs."""
+
+    kind = "dict"
+    keys: Annotated[int, Role.CONSTANT]
+    items: Annotated[tuple[Node, ...], Role.NODES]
+    like: Annotated[int | None, Role.CONSTANT]
+    orders: Annotated[int | None, Role.NOTES]
+
+    def children(self, objects: Objects) -> dict[Any, Node]:
+        return dict(zip(objects[self.keys], self.items, strict=True))
+
+
+@dataclass(frozen=True)
+class SequencesNode(Node):
+    """The two tensors of a `Ragged`."""
+
+    kind = "sequences"
+    items: Annotated[tuple[ColumnNode, ...], Role.NODES]
+    flat: bool
+
+
+@dataclass(frozen=True)
+class CountsNode(Node):
+    """The samples' rows on a level, as a list."""
+
+    kind = "counts"
+    level: Annotated[int, Role.LEVEL]
+
+
+@dataclass(frozen=True)
+class StartsNode(Node):
+    """The running sum of the samples' rows on a level, as a tensor on the host."""
+
+    kind = "starts"
+    level: Annotated[int, Role.LEVEL]
+
+
+@dataclass(frozen=True)
+class ShiftsNode(Node):
+    """The samples' starts on some levels, as a tensor `[B, *shape]` on the host."""
+
+    kind = "shifts"
+    levels: Annotated[tuple[int, ...], Role.LEVELS]
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class NoneNode(Node):
+    kind = "none"
+
+
+@dataclass(frozen=True)
+class PartNode(Node):
+    """One storage of a graph. If `counted`, its `num_nodes` is a list, which the batch adds up."""
+
+    key: Annotated[int, Role.CONSTANT]  # the node or edge type, or None
+    values: Annotated[DictNode, Role.NODE]
+    counted: bool
+
+
+@dataclass(frozen=True)
+class GraphNode(Node):
+    """A PyG `Batch` of graphs of one `type`. `slices` and `increments` take it apart again."""
+
+    kind = "graph"
+    type: Annotated[int, Role.CONSTANT]
+    parts: Annotated[tuple[PartNode, ...], Role.NODES]
+    orders: Annotated[int | None, Role.NOTES]  # each graph's parts, if their order differs
+    slices: Annotated[DictNode, Role.NODE]
+    increments: Annotated[DictNode, Role.NODE]
+
+    def parts_by_key(self, objects: Objects) -> dict[Hashable, PartNode]:
+        return {objects[part.key]: part for part in self.parts}
+
+
+@dataclass(frozen=True)
+class IndexNode(Node):
+    """An `EdgeIndex` or an `Index` around a column. See graphs/special.py."""
+
+    kind = "index"
+    value: Annotated[Node, Role.NODE]
+    facts: Annotated[int, Role.NOTES]  # each sample's sizes and order
+    levels: Annotated[tuple[int | None, ...], Role.LEVELS]  # that shift its rows
+
+
+@dataclass(frozen=True)
+class SparseNode(Node):
+    """The samples' sparse tensors, which PyG joins along `dim` on the host."""
+
+    kind = "sparse"
+    values: Annotated[ObjectsNode, Role.NODE]
+    dim: int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SparseStartsNode(Node):
+    """The running sums of some levels, as a tensor `[B + 1, levels]` on the host."""
+
+    kind = "sparse starts"
+    levels: Annotated[tuple[int, ...], Role.LEVELS]
+
+
+# Padding makes these, and no store's recipe has one.
+@dataclass(frozen=True)
+class CallNode(Node):
+    function: Assemble
+
+
+def _roles(cls: type[Node]) -> dict[str, Role]:
+    fields = dataclasses.fields(cls)
+    return {field.name: getattr(field.type, "__metadata__", [Role.PLAIN])[0] for field in fields}
+
+
+_ROLES = {cls: _roles(cls) for cls in Node.__subclasses__()}
+_KINDS = {cls.kind: cls for cls in _ROLES if cls is not CallNode}
+
+
+def fields_of(node: Node) -> list[tuple[str, Role, Any]]:
+    """Each field's name, role and value."""
+    return [(name, role, getattr(node, name)) for name, role in _ROLES[type(node)].items()]
+
+
+def unknown(node: Node) -> TypeError:
+    """What ends a match on nodes, so that a new kind cannot be passed over."""
+    return TypeError(f"A {type(node).__name__} has no meaning at this place in a recipe.")
 
 
 def walk(node: Node) -> Iterator[Node]:
     """Yield `node` and all below it."""
     yield node
-    for name, role in roles_of(node).items():
-        if role in (Role.NODE, Role.NODES, Role.PARTS):
-            for child in [node[name]] if role is Role.NODE else node[name]:
-                yield from walk(child)
+    for _, role, value in fields_of(node):
+        for child in [value] if role is Role.NODE else value if role is Role.NODES else ():
+            yield from walk(child)
 
 
-def roles_of(node: Node) -> dict[str, Role]:
-    return ROLES[node.get("kind", "part")]
-
-
-def referred(tree: Node, *roles: Role) -> list[Any]:
+def referred(tree: Node, *roles: Role) -> list[int]:
     """What the tree's fields of these roles refer to, in the order of a walk."""
-    fields = ((node[name], role) for node in walk(tree) for name, role in roles_of(node).items())
-    return [value for value, role in fields if role in roles and value is not None]
+    fields = (field for node in walk(tree) for field in fields_of(node))
+    return [value for _, role, value in fields if role in roles and value is not None]
 
 
-def graphs_in(tree: Node) -> list[Node]:
-    """The `graph` nodes. A graph's place in this list is its number."""
-    return [node for node in walk(tree) if node.get("kind") == "graph"]
+def graphs_in(tree: Node) -> list[GraphNode]:
+    """A graph's place in this list is its number."""
+    return [node for node in walk(tree) if isinstance(node, GraphNode)]
 
 
-def fields_of(part: Node, objects: list[Any]) -> dict[str, Node]:
-    """The nodes of one part of a graph, by their keys."""
-    values = part["values"]
-    return dict(zip(objects[values["keys"]], values["items"], strict=True))
+def column_of(node: Node | None) -> int | None:
+    """The output that a node stands for, also inside an `EdgeIndex`, if it is one."""
+    node = node.value if isinstance(node, IndexNode) else node
+    return node.column if isinstance(node, ColumnNode) else None
+
+
+def to_json(node: Node) -> Json:
+    """The tree as files and pickles have it."""
+    found: Json = {} if node.kind is None else {"kind": node.kind}
+    for name, role, value in fields_of(node):
+        if role is Role.NODE:
+            value = to_json(value)
+        elif isinstance(value, tuple):
+            value = list(map(to_json, value) if role is Role.NODES else value)
+        found[name] = value
+    return found
+
+
+def from_json(entry: Json) -> Node:
+    if (cls := _KINDS.get(entry.get("kind"))) is None:
+        raise ValueError(f"its recipe has a node of the unknown kind {entry['kind']!r}")
+    roles, fields = _ROLES[cls], {}
+    for name in roles.keys() & entry.keys():
+        value = entry[name]
+        if roles[name] is Role.NODE:
+            value = from_json(value)
+        elif isinstance(value, list):
+            value = tuple(map(from_json, value) if roles[name] is Role.NODES else value)
+        fields[name] = value
+    return cls(**fields)

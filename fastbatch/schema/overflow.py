@@ -6,7 +6,7 @@ and the batch size up to which no choice of samples can overflow; only larger ba
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,14 @@ from torch import Tensor
 from ..kernels import cpu
 from ..kernels.table import Column, Plan
 
-Limit = dict[str, Any]
+
+class Limit(NamedTuple):
+    name: str  # of the column
+    dtype: torch.dtype
+    level: int  # that shifts it
+    lows: Tensor  # int64 [samples]; for a sample with no values, above its `highs`
+    highs: Tensor
+    safe: int  # a batch size
 
 
 def extremes(column: Column, offsets: Tensor, lane: int) -> tuple[Tensor, Tensor]:
@@ -27,7 +34,7 @@ def extremes(column: Column, offsets: Tensor, lane: int) -> tuple[Tensor, Tensor
 
 def of_column(column: Column, limits: list[Limit]) -> list[Limit]:
     """Those of a table's limits that have the column's name: one for each shift, as a rule."""
-    return [limit for limit in limits if limit["name"] == column.name] if column.shifts else []
+    return [limit for limit in limits if limit.name == column.name] if column.shifts else []
 
 
 def joined(column: Column, offsets: Tensor, parts: list[list[Limit]]) -> list[Limit]:
@@ -37,7 +44,7 @@ def joined(column: Column, offsets: Tensor, parts: list[list[Limit]]) -> list[Li
         return []
     if all(len(part) == lanes for part in parts):
         ends = [
-            [torch.cat([limit[end].cpu() for limit in lane]) for end in ("lows", "highs")]
+            [torch.cat([getattr(limit, end).cpu() for limit in lane]) for end in ("lows", "highs")]
             for lane in zip(*parts, strict=True)
         ]
     else:  # a piece whose shifts are all zero has none, so the data must be read
@@ -58,35 +65,28 @@ def limit(
     moves = int(steps.max()), -int(steps.min())
     sizes = [room // move + 1 for room, move in zip(rooms, moves, strict=True) if move > 0]
     safe = min(sizes, default=2**63)
-    return {
-        "name": name,
-        "dtype": dtype,
-        "level": level,
-        "lows": lows,
-        "highs": highs,
-        "safe": safe,
-    }
+    return Limit(name, dtype, level, lows, highs, safe)
 
 
 def safe_batch_size(limits: list[Limit]) -> int:
-    return min(limit["safe"] for limit in limits)
+    return min(limit.safe for limit in limits)
 
 
 def check(limits: list[Limit], plan: Plan) -> None:
     """Raise if a shifted value of this batch does not fit its type."""
     samples = torch.tensor(plan.samples(), device="cpu")
     for limit in limits:
-        info = torch.iinfo(limit["dtype"])
-        steps = samples.new_tensor(plan.counts(limit["level"]))
+        info = torch.iinfo(limit.dtype)
+        steps = samples.new_tensor(plan.counts(limit.level))
         starts = steps.cumsum(0) - steps
-        lows, highs = limit["lows"].cpu()[samples], limit["highs"].cpu()[samples]
+        lows, highs = limit.lows.cpu()[samples], limit.highs.cpu()[samples]
         wrong = (lows <= highs) & ((lows + starts < info.min) | (highs + starts > info.max))
         if wrong.any():
             at = int(wrong.nonzero()[0])
             high = int(highs[at] + starts[at])
             value = high if high > info.max else int(lows[at] + starts[at])
             raise ValueError(
-                f"{limit['name']} of sample {int(samples[at])} is shifted to {value} at position "
-                f"{at} of this batch, but {limit['dtype']} holds {info.min} to {info.max}. Store "
-                f"it as int64, or use batches of at most {limit['safe']}."
+                f"{limit.name} of sample {int(samples[at])} is shifted to {value} at position "
+                f"{at} of this batch, but {limit.dtype} holds {info.min} to {info.max}. Store "
+                f"it as int64, or use batches of at most {limit.safe}."
             )
