@@ -4,13 +4,11 @@ import importlib
 import typing
 
 from . import compat as compat
-from .api import collate, use
-from .files.reading import load
+from .api import collate, load, pack, use
 from .loaders.loader import Loader
 from .loaders.profile import profile
 from .loaders.shards import ShardLoader
 from .loaders.suggest import suggest_budget
-from .packing.pack import pack
 from .packing.wrappers import Convert, Ragged
 from .padding.batches import unpad
 from .sampling.items import DistributedSampler, RandomSampler

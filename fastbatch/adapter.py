@@ -1,14 +1,15 @@
-"""A store behind torch's own `DataLoader`."""
+"""A function from indices to batches, behind torch's own `DataLoader`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from .base.arguments import integer, warn
 from .kernels.order import MAX_SAMPLES
-from .store import Store
 
 # DataLoader's arguments about workers, with the defaults that ask for none.
 _WORKER_OPTIONS = {
@@ -23,7 +24,7 @@ _WORKER_OPTIONS = {
 }
 
 
-def drop_worker_options(options: dict[str, Any]) -> None:
+def drop_worker_options(options: dict[str, object]) -> None:
     """Take the options about workers out of `options`, with one note if any asks for something."""
     if asked := [name for name, off in _WORKER_OPTIONS.items() if options.pop(name, off) != off]:
         warn(f"fastbatch needs no workers, and ignores {', '.join(asked)}.")
@@ -46,13 +47,18 @@ class Positions(Dataset[int]):
 
 
 def dataloader(
-    store: Store, batch_size: int, shuffle: bool | None, options: dict[str, Any]
+    length: int,
+    collate: Callable[[list[int]], object],
+    device: torch.device,
+    batch_size: int,
+    shuffle: bool | None,
+    options: dict[str, Any],
 ) -> DataLoader[Any]:
     """See `Store.dataloader`."""
     if options.pop("collate_fn", None) is not None:
         raise TypeError("The store collates this DataLoader's batches, so it takes no collate_fn.")
     drop_worker_options(options)
-    if store.device.type != "cpu":
+    if device.type != "cpu":
         options.pop("pin_memory", None)  # torch raises on what is on a GPU already
     size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
-    return DataLoader(Positions(len(store)), size, shuffle, collate_fn=store.collate, **options)
+    return DataLoader(Positions(length), size, shuffle, collate_fn=collate, **options)

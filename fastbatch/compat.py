@@ -1,11 +1,11 @@
-"""The names under which earlier releases pickled and saved classes that have since moved."""
+"""The names under which earlier releases pickled or saved what has since moved."""
 
 import sys
 import types
 
-from . import adapter
+from . import adapter, api
 from .base import memory
-from .loaders import shard_reader
+from .loaders import shard_reader, suggest
 from .sampling import slices
 from .schema import batches, recipe
 
@@ -18,15 +18,19 @@ class _Recipe:
 
 
 _MOVED: dict[str, dict[str, object]] = {
+    "default": {"collate": api.collate, "use": api.use},
+    "files.reading": {"load": api.load},
     "loaders.dataloader": {"Positions": adapter.Positions},
     "loaders.shelf": {"Shelf": shard_reader.Shelf},
     "packing.cutting": {"Packed": recipe.Packed},
+    "packing.pack": {"pack": api.pack},
     "packing.recipe": {
         "FlatSequences": batches.FlatSequences,
         "Recipe": _Recipe,
         "Sequences": batches.Sequences,
     },
     "sampling.share": {"Share": slices.Share},
+    "sampling.suggest": {"suggest_budget": suggest.suggest_budget},
 }
 
 # Both pickle and files/classes.py look in `sys.modules`, so an old module needs no file.

@@ -18,6 +18,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from . import torch_internals
+
 T = TypeVar("T")
 IN_CAPTURE = (
     "A CUDA graph would replay this same batch for ever. Take batches outside the capture, or "
@@ -61,7 +63,7 @@ def guard(device: torch.device) -> AbstractContextManager[object]:
 
 def is_current(index: int | None) -> bool:
     """Of a GPU that has been used, or with None of the CPU."""
-    return index is None or index == torch._C._cuda_getDevice()
+    return index is None or index == torch_internals.current_device_index()
 
 
 def is_capturing() -> bool:
@@ -166,7 +168,7 @@ def unbroken(batches: Iterator[T], device: torch.device) -> Iterator[T]:
         began = torch.cuda.is_current_stream_capturing()
         for batch in batches:
             yield batch
-            if torch._C._cuda_isCurrentStreamCapturing() != began:
+            if torch_internals.is_capturing() != began:
                 raise RuntimeError(IN_CAPTURE)
 
     return checked() if device.type == "cuda" else batches
@@ -197,7 +199,7 @@ class Fence:
         """
         index = self._index
         # The public current_stream() builds an object, at ten times the cost.
-        if index is None or torch._C._cuda_getCurrentRawStream(index) in self._joined:
+        if index is None or torch_internals.current_raw_stream(index) in self._joined:
             return
         stream = torch.cuda.current_stream(index)
         if _is_capturing(stream):
@@ -250,7 +252,7 @@ class Background:
         """On the caller's thread, whose current stream is about to read what we made."""
         if self._stream is not None:
             index = self._stream.device_index
-            if (handle := torch._C._cuda_getCurrentRawStream(index)) not in self._readers:
+            if (handle := torch_internals.current_raw_stream(index)) not in self._readers:
                 self._readers[handle] = torch.cuda.current_stream(index)
 
     def catch_up(self) -> None:
@@ -284,5 +286,5 @@ def _ignore_captures() -> None:
     """Keep this thread's allocations and waits from breaking a capture on another thread."""
     name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
     # torch does not wrap it. On Linux, a library's handle also finds what its dependencies export.
-    if (exchange := getattr(ctypes.CDLL(torch._C.__file__), name, None)) is not None:
+    if (exchange := getattr(ctypes.CDLL(torch_internals.LIBRARY), name, None)) is not None:
         exchange(ctypes.byref(ctypes.c_int(_RELAXED)))

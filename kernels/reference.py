@@ -1,16 +1,20 @@
-"""Both kernels in plain torch: the twin that the others are tested against, for any device."""
+"""Both kernels in plain torch: what the others are tested against, and the path for any device."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from . import cpu, cuda
+from . import backend, cpu, cuda
+from .backend import permute_from_host
 from .order import Order, Run
 from .table import DENSE, NO_SAMPLE, Column, Kind, Table
+
+T = TypeVar("T")
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LOW_32 = 2**32 - 1
@@ -27,6 +31,9 @@ def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor
     if order.tickets is not None:
         values = torch.searchsorted(order.tickets[values.device], values, right=True) - 1
     return values.to(device)
+
+
+permute = functools.partial(permute_from_host, sample)
 
 
 def _feistel(order: Order, values: Tensor) -> Tensor:
@@ -96,7 +103,7 @@ class Plan:
     def samples(self) -> list[int]:
         return self.rows.tolist()
 
-    def take(self, values: Sequence[Any]) -> list[Any]:
+    def take(self, values: Sequence[T]) -> list[T]:
         return [values[i] for i in self.samples()]
 
     def counts(self, level: int) -> list[int]:
@@ -117,10 +124,10 @@ class Plan:
         return words
 
 
-class Collator:
+class Collator(backend.Collator):
     """Collates with a few vectorized torch calls a column."""
 
-    def __init__(self, table: Table, planned: bool = True, parent: Collator | None = None) -> None:
+    def __init__(self, table: Table, parent: backend.Collator | None = None) -> None:
         if parent is not None:
             parent.prepare()
         self._table, self._storages = table, cpu.storages(table)
@@ -133,8 +140,8 @@ class Collator:
         self._storages.check()
         self._fence.join()
 
-    def collate_list(self, indices: list[Any]) -> None:
-        return None
+    def sample(self, chunk: Run) -> tuple[Tensor, None]:
+        return sample(chunk.order, chunk.start, chunk.length, self._table.device), None
 
     def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
         return map(self.collate, cpu.batches_of(run))
@@ -216,7 +223,7 @@ def _by_lane(column: Column, shifts: Tensor) -> Tensor:
 
 
 def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
-    out = real.new_empty([size for size, _ in table.shape(column)])
+    out = real.new_empty(table.fixed_shape(column))
     as_words(out).zero_()
     if column.filler is not None:
         out.copy_(column.filler)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from .order import Run
+T = TypeVar("T")
 
 DENSE = -1  # the level "one row a sample", which needs no offsets
 FIXED = -2  # in `Table.shape`
@@ -119,6 +119,13 @@ class Table(NamedTuple):
     slots: int = 0  # if it is padded: the samples in every batch, padding included
     # If it keeps its plan: the rows of each level, then the samples, that fit.
     most: tuple[int, ...] = ()
+    # Whether the host needs each batch's plan: to size its tensors, or to pick its Python objects.
+    planned: bool = True
+
+    @property
+    def data_device(self) -> torch.device:
+        """Where the columns' data are. Batches are made on `device`."""
+        return next((c.data.device for c in self.columns if c.has_data), self.device)
 
     @property
     def levels(self) -> int:
@@ -153,6 +160,11 @@ class Table(NamedTuple):
         sizes[column.dim] = count if column.level == DENSE else rows
         return [count, *sizes] if column.kind == Kind.STACK else sizes
 
+    def fixed_shape(self, column: Column, indices: Sequence[int] = ()) -> tuple[int, ...]:
+        """`shape` where no sample decides it: if padded, or if dense, for indices of this shape."""
+        parts = (indices if extent == DENSE else (size,) for size, extent in self.shape(column))
+        return tuple(size for part in parts for size in part)
+
     def require_room(self, plan: Plan) -> None:
         """Raise unless a padded batch holds the plan's samples."""
         if not self.most or all(map(operator.le, plan.totals, self.most[:-1])):
@@ -180,36 +192,8 @@ class Plan(Protocol):
     def samples(self) -> list[int]:
         """The table's samples that the indices stand for, without padding."""
 
-    def take(self, values: Sequence[Any]) -> list[Any]:
+    def take(self, values: Sequence[T]) -> list[T]:
         """The items of `values` at `samples()`."""
 
     def counts(self, level: int) -> list[int]:
         """Each sample's rows on `level`."""
-
-
-class Collator(Protocol):
-    """A table joined to one backend's collate kernel."""
-
-    def collate(
-        self, indices: Tensor, out: list[Tensor] | None = None
-    ) -> tuple[list[Tensor], Plan]:
-        """Return one tensor a column, for contiguous int64 `[B]` indices on the host.
-
-        They are new, unless `out` has some of the right shapes. A table that `keeps_plan` has
-        one more: its plan, as int64 of the table's `plan_shape`.
-        """
-
-    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
-        """The same with no tensor in between, or None unless that is quicker. Not if padded."""
-
-    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
-        """Collate each batch of a run over the table's samples, when it is asked for.
-
-        The plan may be None if the table has no levels and was not said to be `planned`.
-        """
-
-    def derived(self, table: Table) -> Collator:
-        """Return the collator of other columns over this table's data and offsets."""
-
-    def prepare(self) -> None:
-        """Let other code read the data on the current stream, or raise if they are gone."""

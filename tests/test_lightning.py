@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 import fastbatch
 
 L = pytest.importorskip("lightning.pytorch")
-from fastbatch.lightning import DataModule  # noqa: E402
+DataModule = fastbatch.lightning.DataModule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

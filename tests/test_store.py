@@ -35,7 +35,7 @@ def test_subsets_share_memory_and_nest(pack):
     subset = store.subset(chosen).subset([2, 0, 3])
     chosen.zero_()
     assert len(subset) == 3
-    assert subset._table.columns[0].data is store._table.columns[0].data
+    assert subset._engine.table.columns[0].data is store._engine.table.columns[0].data
     assert_same(subset.collate([0, -1, 1]), pyg_batch(graphs, [6, 1, 7]))
     assert_same(next(iter(fastbatch.Loader(subset, 3))), pyg_batch(graphs, [6, 7, 1]))
     with pytest.raises(IndexError, match="for 3 samples"):
@@ -57,7 +57,7 @@ def test_a_store_survives_copying(pack, again):
     store = pack(graphs, **options).subset([-1, 0])
     twin = again(store)
     assert (twin.backend, twin.device, twin.nbytes) == (store.backend, store.device, store.nbytes)
-    for column in store._table.columns:
+    for column in store._engine.table.columns:
         column.data.zero_()
     assert_same(twin.collate([0, 1]), pyg_batch(graphs, [-1, 0], **options))
 
@@ -92,7 +92,7 @@ def test_packing_a_store_changes_only_what_is_asked():
 def test_the_recipe_is_plain_data():
     for seed in range(20):
         graphs, options = schemas.graphs(seed)
-        tree = fastbatch.pack(graphs, **options)._recipe.tree
+        tree = fastbatch.pack(graphs, **options).__getstate__()["recipe"]["tree"]
         assert json.loads(json.dumps(tree)) == tree
 
 

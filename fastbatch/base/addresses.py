@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.table import reach, span
+from ..kernels.torch_internals import holders_of
 
 # Here `data_ptr()` is an address. On MPS it is a buffer's handle plus an offset, and on XLA 0.
 _LINEAR = ("cpu", "cuda")
@@ -39,7 +40,7 @@ def held_elsewhere(tensors: Sequence[Tensor]) -> list[int]:
         i
         for i, storage in enumerate(tensor.untyped_storage() for tensor in tensors)
         if not storage.resizable()  # then the memory is NumPy's, or a file's
-        or torch._C._storage_Use_Count(storage._cdata) > own[storage] + 1  # its Python object
+        or holders_of(storage) > own[storage]
     ]
 
 

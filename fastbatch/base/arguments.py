@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import dis
+import inspect
 import operator
 import os
 import sys
@@ -33,15 +34,19 @@ _LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).par
 
 def warn(message: str) -> None:
     """Warn at the line of the caller's code that led here."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
 
 def warn_of_len() -> None:
     """Call this in `__len__` of a loader's sampler. It warns only a caller who wrote `len`."""
-    frame = sys._getframe(2)
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame and frame.f_back
+    if frame is None:
+        return
     code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if "len" not in code.co_names or module.partition(".")[0] in _FRAMEWORKS:
         return
@@ -202,3 +207,11 @@ def running_sum(counts: Tensor | Sequence[int]) -> Tensor:
     offsets = counts.new_zeros(len(counts) + 1)
     torch.cumsum(counts, 0, out=offsets[1:])
     return offsets
+
+
+def is_stock(data: object, base: type) -> bool:
+    """Whether `data` is a `base` that reads its samples as `base` does."""
+    methods = "__getitem__", "__getitems__", "__len__"
+    return isinstance(data, base) and all(
+        getattr(type(data), method, None) is getattr(base, method, None) for method in methods
+    )

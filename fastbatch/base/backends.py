@@ -14,6 +14,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from ..kernels import cpu, reference
+from ..kernels.backend import Backend
 from .arguments import warn
 
 T = TypeVar("T")
@@ -28,9 +29,7 @@ _LACKING = (
 _warned: set[str] = set()
 
 
-def start(
-    backend: str | None, device: torch.device, make: Callable[[ModuleType], T]
-) -> tuple[str, T]:
+def start(backend: str | None, device: torch.device, make: Callable[[Backend], T]) -> tuple[str, T]:
     """Return the backend's name and `make(its kernels)`. With `None`, pick by device."""
     kind = "cpu" if device is cpu.HOST else device.type  # which is slow to read
     name = _DEFAULTS.get(kind, "torch") if backend is None else _checked(backend, device)
@@ -55,7 +54,7 @@ def start(
 @functools.cache
 def _triton_kernels() -> ModuleType:
     try:
-        import triton
+        import triton  # noqa: PLC0415
     except Exception as error:  # a broken install can raise anything
         raise ImportError(f"importing it raised {error!r}") from error
     if TorchVersion(triton.__version__) < _OLDEST_TRITON:
@@ -86,3 +85,8 @@ def _checked(backend: str, device: torch.device) -> str:
             " or backend=None to pick one for the device."
         )
     return backend
+
+
+def carried(backend: str | None, old: torch.device, new: torch.device) -> str | None:
+    """A chosen backend follows its store to any device that it can serve."""
+    return backend if backend == "torch" or old.type == new.type else None

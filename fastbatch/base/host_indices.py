@@ -1,7 +1,7 @@
 """What the host knows about the index tensors that a Sampler has handed out.
 
 A graph batch is sized on the host, so its indices are needed there. Reading them back would wait
-for the device. The host computes the same order itself instead: the *twin* of the device's.
+for the device. The host computes the same order itself instead.
 """
 
 from __future__ import annotations
@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from ..kernels import cpu, cuda
+from ..kernels.backend import DeviceCollator, Outputs
 from ..kernels.order import Run
+from ..kernels.torch_internals import version_of
+from .arguments import as_indices
 
 
 class Chunk:
     """Consecutive batches of an epoch, whose indices one launch has made."""
 
     def __init__(self, run: Run, indices: Tensor, plans: Tensor | None, owner: object) -> None:
-        """`owner` is the token of the Sampler's store, or None. `plans` are for that store."""
+        """`owner` is the `identity` of the Sampler's engine, which `plans` are for, or None."""
         self._run, self._indices, self._plans, self.owner = run, indices, plans, owner
         self.device, self.fence = indices.device, cuda.Fence(indices.device, [indices, plans])
         self.planned_for = None if plans is None else owner
@@ -43,8 +46,8 @@ class Chunk:
         for indices, place in zip(pieces, places, strict=False):
             join()
             key = id(indices)
-            twin = _twins[key] = Twin(indices, functools.partial(_twins.pop, key))
-            twin.chunk, twin.place = self, place
+            entry = _known[key] = HostIndices(indices, functools.partial(_known.pop, key))
+            entry.chunk, entry.place = self, place
             yield indices
 
     @functools.cached_property
@@ -53,7 +56,7 @@ class Chunk:
         return cpu.sample(self._run.order, self._run.start, self._run.length)
 
 
-class Twin(weakref.ref[Tensor]):
+class HostIndices(weakref.ref[Tensor]):
     """Says that a tensor is a batch of `chunk`, for as long as it has not been edited."""
 
     __slots__ = ("chunk", "place")
@@ -62,5 +65,22 @@ class Twin(weakref.ref[Tensor]):
 
 
 # By identity, and not as an attribute of the tensor, which pickling would take along.
-_twins: dict[int, Twin] = {}
-find = _twins.get  # takes id(indices)
+_known: dict[int, HostIndices] = {}
+find = _known.get  # takes id(indices)
+
+
+def collate(
+    collator: DeviceCollator, identity: object, device: torch.device, indices: Tensor
+) -> Outputs:
+    """Collate a planned table's indices: with no wait, if a Sampler made them."""
+    entry = find(id(indices))
+    if entry is not None and not version_of(indices):
+        chunk, (offset, count, address, plan) = entry.chunk, entry.place
+        # `indices.data = ...` leaves the version alone.
+        if indices.data_ptr() == address and indices.numel() == count:
+            ours = chunk.planned_for is identity
+            if ours or chunk.device == device:
+                chunk.fence.join()
+                host = chunk.on_host.data_ptr() + offset
+                return collator.collate_at(host, count, address, plan if ours else 0)
+    return collator.collate(as_indices(indices.cpu()))

@@ -23,7 +23,7 @@ Header: TypeAlias = dict[str, Any]
 
 def safetensors() -> ModuleType:
     try:
-        import safetensors
+        import safetensors  # noqa: PLC0415
     except ImportError as error:
         raise ImportError(
             'Saved stores need safetensors: pip install "fastbatch[files]".'

@@ -1,16 +1,17 @@
-"""A file -> a store. The kernels trust a table, so all that they rely on is checked here."""
+"""A file -> a table and its recipe. All that the kernels rely on is checked here."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import Device, as_device
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Conversion, Kind, Table
@@ -28,8 +29,7 @@ from ..schema.nodes import (
     walk,
 )
 from ..schema.overflow import Limit
-from ..schema.recipe import Recipe
-from ..store import Store
+from ..schema.recipe import Packed, Recipe
 from . import lists, values
 from .header import Header, Path, opened
 
@@ -39,25 +39,11 @@ _KINDS = {kind.name.lower(): kind for kind in Kind if kind != Kind.MASK}
 _SHIFTED = ("uint8", "int8", "int16", "int32", "int64")
 
 
-def load(
-    path: Path, device: Device | None = None, verify: bool = False, *, backend: str | None = None
-) -> Store:
-    """Open a file that `Store.save` wrote. It holds no pickle, and nothing in it is run.
-
-    On the CPU, which is the default, the file is mapped: only the offsets are read now. Replace or
-    delete it freely while the store lives, but do not edit it in place.
-
-    The header and the offsets are always checked. `verify` reads all the data to check them too.
-    A damaged file raises a `ValueError` that names it.
-
-    >>> fastbatch.pack({"x": torch.arange(3), "name": ["a", "b", "c"]}).save(path)
-    >>> fastbatch.load(path, verify=True).collate([2, 0])
-    {'x': tensor([2, 0]), 'name': ['c', 'a']}
-    """
-    target = cpu.HOST if device is None else as_device(device)
+@contextlib.contextmanager
+def packed_in(path: Path, verify: bool) -> Iterator[Packed]:
+    """Yield a file's contents, on the host. An error in the block counts as damage to the file."""
     with opened(path) as (file, header), torch.inference_mode(False), cpu.HOST:
-        store = _Reader(file, header, os.fspath(path), bool(verify)).store()
-    return store._repacked(target, backend, copy=False)
+        yield _Reader(file, header, os.fspath(path), verify).packed()
 
 
 def length_of(path: Path) -> int:
@@ -75,7 +61,7 @@ class _Reader:
         self._size, self._levels = self._offsets.shape[0] - 1, self._offsets.shape[1]
         self._totals: dict[int, int] = {}
 
-    def store(self) -> Store:
+    def packed(self) -> Packed:
         header, selection = self._header, None
         if header["selection"] is not None:
             selection = self._integers(header["selection"], (header["length"],))
@@ -85,10 +71,7 @@ class _Reader:
             tuple(map(self._column, header["columns"])), self._offsets, cpu.HOST, selection
         )
         _require(table.size == header["length"], "the offsets are not of the stated length")
-        store = Store(table, self._recipe(table), None)
-        if table.size:  # shows at once whether the recipe's parts fit together
-            store.collate([0])
-        return store
+        return Packed(table, self._recipe(table))
 
     def _tensor(self, name: str, checked: bool) -> Tensor:
         """Map a tensor of the file. Compare its checksum if it is `checked`, or all are."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..base import memory
 from ..kernels.cpu import HOST
 from ..kernels.table import dtype_name
+from ..kernels.torch_internals import sparse_parts
 from ..schema.objects import copy_mapping
 from . import classes
 
@@ -98,12 +99,9 @@ def _text(data: bytes | bytearray | memoryview) -> str:
 def _tensor(tensor: Tensor) -> dict[str, Any]:
     layout, shape = tensor.layout, list(tensor.shape)
     if layout == torch.sparse_coo:
-        return {"coo": encode([tensor._indices(), tensor._values(), shape, tensor.is_coalesced()])}
+        return {"coo": encode([*sparse_parts(tensor), shape, tensor.is_coalesced()])}
     if layout != torch.strided:
-        by_row = layout in (torch.sparse_csr, torch.sparse_bsr)
-        ends = tensor.crow_indices() if by_row else tensor.ccol_indices()
-        places = tensor.col_indices() if by_row else tensor.row_indices()
-        return {"compressed": encode([str(layout), ends, places, tensor.values(), shape])}
+        return {"compressed": encode([str(layout), *sparse_parts(tensor), shape])}
     data = memory.copy_to(tensor.detach(), None, HOST)
     return {"tensor": [dtype_name(data.dtype), shape, _text(raw(data.data_ptr(), data.nbytes))]}
 
@@ -135,8 +133,9 @@ def _as_tensor(dtype: str, shape: list[int], text: str) -> Tensor:
 
 
 def _as_array(dtype: str, shape: list[int], text: str) -> Any:
-    import numpy  # frombuffer refuses dtypes that hold objects
+    import numpy  # noqa: PLC0415
 
+    # frombuffer refuses dtypes that hold objects.
     return numpy.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
 
 

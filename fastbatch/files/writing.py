@@ -18,11 +18,7 @@ from ..kernels.cpu import HOST
 from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind, dtype_name
 from ..schema.columns import encode
-from ..schema.nodes import (
-    Role,
-    referred,
-    to_json,
-)
+from ..schema.nodes import Role, referred, to_json
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
 from . import folders, lists, values

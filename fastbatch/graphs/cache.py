@@ -19,14 +19,7 @@ from torch_geometric.data.separate import separate
 
 from ..schema.graph_support import Fields
 from . import compare, rules
-from .pyg_internals import (
-    Cache,
-    cache_of,
-    fields_of_data,
-    flat_data,
-    node_counts,
-    storage_of,
-)
+from .pyg_internals import Cache, cache_of, fields_of_data, flat_data, node_counts, storage_of
 
 # Graphs are compared a block at a time, so that each is fetched from memory only once.
 _BLOCK = 128

@@ -15,12 +15,8 @@ from torch_geometric.typing import SparseTensor
 
 from ..base.arguments import is_array
 from ..kernels.reference import as_words
-from .pyg_internals import (
-    fields_by_type,
-    node_counts,
-    slices_and_increments,
-    unwrapped,
-)
+from ..kernels.torch_internals import sparse_parts
+from .pyg_internals import fields_by_type, node_counts, slices_and_increments, unwrapped
 
 
 def same(a: Any, b: Any, same_tensor: Callable[[Tensor, Tensor], bool]) -> bool:
@@ -68,10 +64,6 @@ def _contents(graph: BaseData) -> list[object]:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold a tensor's data."""
-    if tensor.layout == torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.layout != torch.strided:
+        return sparse_parts(tensor)
     return [unwrapped(tensor) if isinstance(tensor, EdgeIndex | Index) else tensor]

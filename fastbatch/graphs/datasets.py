@@ -16,19 +16,10 @@ from ..kernels import cpu, reference
 from ..kernels.table import Column, Table
 from ..packing import tensors
 from ..schema.builder import Builder
-from ..schema.nodes import (
-    CountsNode,
-    Node,
-)
+from ..schema.nodes import CountsNode, Node
 from . import cache, fields, rules
 from .fields import Field, Part
-from .pyg_internals import (
-    fields_of_data,
-    flat_data,
-    node_counts,
-    set_cache,
-    storage_of,
-)
+from .pyg_internals import fields_of_data, flat_data, node_counts, set_cache, storage_of
 from .samples import field_name, value_kind
 
 

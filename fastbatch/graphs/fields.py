@@ -11,14 +11,7 @@ from torch_geometric.data.data import BaseData
 
 from ..kernels.table import DENSE, Column, Kind
 from ..schema.builder import Builder
-from ..schema.nodes import (
-    DictNode,
-    GraphNode,
-    Node,
-    NoneNode,
-    PartNode,
-    StartsNode,
-)
+from ..schema.nodes import DictNode, GraphNode, Node, NoneNode, PartNode, StartsNode
 from . import batch
 from .shifts import NO_SHIFTS, shifted
 

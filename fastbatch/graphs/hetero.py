@@ -14,11 +14,7 @@ from torch_geometric.data.storage import BaseStorage
 from ..schema.builder import Builder
 from ..schema.graph_support import Fields
 from ..schema.objects import deeper
-from .pyg_internals import (
-    storages_of,
-    types_of,
-    unwrapped,
-)
+from .pyg_internals import storages_of, types_of, unwrapped
 
 
 def completed(

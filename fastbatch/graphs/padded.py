@@ -20,25 +20,11 @@ from ..kernels.table import Kind, Plan
 from ..padding.layout import MASKS
 from ..padding.refill import Contents
 from ..schema.graph_support import Fields
-from ..schema.nodes import (
-    Assemble,
-    DictNode,
-    ListNode,
-    Node,
-    ObjectsNode,
-    column_of,
-    unknown,
-)
+from ..schema.nodes import Assemble, DictNode, ListNode, Node, ObjectsNode, column_of, unknown
 from ..schema.origin import Origin
 from ..schema.recipe import compile_node
 from . import batch
-from .pyg_internals import (
-    LazyStorage,
-    RefilledStorage,
-    fields_by_type,
-    maker,
-    parent_of,
-)
+from .pyg_internals import LazyStorage, RefilledStorage, fields_by_type, maker, parent_of
 
 _OURS = "_plan", "_origin", "_number", "_shapes"
 

@@ -21,20 +21,11 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..packing import tensors
 from ..schema.builder import Builder
-from ..schema.nodes import (
-    CountsNode,
-    Node,
-)
+from ..schema.nodes import CountsNode, Node
 from ..schema.objects import deeper
 from . import fields, hetero, rules, special
 from .fields import Field, Part
-from .pyg_internals import (
-    fields_of,
-    storage_of,
-    storages_of,
-    types_of,
-    unwrapped,
-)
+from .pyg_internals import fields_of, storage_of, storages_of, types_of, unwrapped
 
 Values: TypeAlias = list[Any]  # of one field: one for each graph
 

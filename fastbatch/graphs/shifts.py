@@ -12,9 +12,7 @@ from ..kernels import cpu
 from ..kernels.table import Column, dtype_name
 from ..schema import overflow
 from ..schema.builder import Builder
-from ..schema.nodes import (
-    ShiftsNode,
-)
+from ..schema.nodes import ShiftsNode
 
 NO_SHIFTS = ShiftsNode((), (), "int64")
 

@@ -16,20 +16,10 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Plan
 from ..packing import tensors
 from ..schema.builder import Builder
-from ..schema.nodes import (
-    Assemble,
-    IndexNode,
-    ShiftsNode,
-    SparseNode,
-    SparseStartsNode,
-)
+from ..schema.nodes import Assemble, IndexNode, ShiftsNode, SparseNode, SparseStartsNode
 from ..schema.recipe import Context, compile_node, starts_of
 from .fields import NONE, Field
-from .pyg_internals import (
-    joined_edge_index,
-    joined_index,
-    unwrapped,
-)
+from .pyg_internals import joined_edge_index, joined_index, unwrapped
 
 
 class Facts(NamedTuple):

@@ -5,14 +5,7 @@ from __future__ import annotations
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader.dataloader import Collater
 
-from ..schema.nodes import (
-    Assemble,
-    GraphNode,
-    IndexNode,
-    Node,
-    SparseNode,
-    unknown,
-)
+from ..schema.nodes import Assemble, GraphNode, IndexNode, Node, SparseNode, unknown
 from ..schema.recipe import Context
 from . import batch, special
 from .datasets import add_flat, detached, reads_as_stock

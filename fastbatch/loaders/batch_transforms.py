@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..base.arguments import warn
+from ..kernels.torch_internals import is_compiled
 from ..packing.reachable import profiled, reachable
 from ..packing.transforms import EACH_GRAPH, EACH_IMAGE
 from ..schema.graph_support import is_graph
@@ -51,7 +52,7 @@ class Watch:
             if transform is self._cleared:
                 return transform(batch)
             self._cleared = transform
-            compiled = hasattr(transform, "_torchdynamo_orig_callable") or is_dynamo_compiling()
+            compiled = is_compiled(transform) or is_dynamo_compiling()
             if compiled or any(map(_fault, _parts(transform))):  # `check` has spoken of those
                 return transform(batch)
             suspect = any(map(_is_suspect, reachable([transform], (object,))))

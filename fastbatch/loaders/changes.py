@@ -12,19 +12,19 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..base.addresses import locate
-from ..base.arguments import is_array, is_pandas
+from ..base.arguments import is_array, is_pandas, is_stock
 from ..kernels import cuda
 from ..kernels.cpu.watch import contents, same_contents
+from ..kernels.torch_internals import version_of
 from ..packing import reading
 from ..packing.fingerprint import fingerprint
 from ..packing.wrappers import Convert, Ragged
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import ATOMS, MAX_DEPTH, spread
-from ..store import Store
+from ..store import Store, engine_of
 
 _PROBES = 4  # samples
 _SMALL = 32  # items; of a longer container, only the probes are looked at
-_VERSION = operator.attrgetter("_version")
 
 
 class Changes:
@@ -37,17 +37,17 @@ class Changes:
 
     def __init__(self, data: Any, store: Store, frozen: bool) -> None:
         self._frozen, self._seen = frozen, set[int]()
-        self._shared = {locate(c.data) for c in store._table.columns if c.data.numel()}
+        self._shared = {locate(c.data) for c in engine_of(store).table.columns if c.data.numel()}
         self._containers: list[Any] = []
         self._tensors: list[Tensor] = []
         self._held: list[Any] = []  # so that their ids stay their own
         self._looks: list[tuple[Callable[[], Any], Any]] = []
         self._dataset(data, 0)
         self._contents = contents(self._containers)
-        self._versions = list(map(_VERSION, self._tensors))
+        self._versions = list(map(version_of, self._tensors))
 
     def found(self) -> bool:
-        if self._tensors and list(map(_VERSION, self._tensors)) != self._versions:
+        if self._tensors and list(map(version_of, self._tensors)) != self._versions:
             return True
         if not same_contents(self._containers, self._contents):
             return True
@@ -128,15 +128,15 @@ def _is_table(data: Any) -> bool:
 
 def _is_plain(data: Any) -> bool:
     """Whether its samples are nothing but what it holds."""
-    if reading.is_stock(data, Subset):
+    if is_stock(data, Subset):
         return _is_plain(data.dataset)
-    if reading.is_stock(data, ConcatDataset):
+    if is_stock(data, ConcatDataset):
         return len(data.datasets) <= _SMALL and all(map(_is_plain, data.datasets))
     if isinstance(data, Convert):
         return _is_plain(data.column)
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
-    stock = reading.is_stock(data, list) or reading.is_stock(data, TensorDataset)
+    stock = is_stock(data, list) or is_stock(data, TensorDataset)
     return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
 
 

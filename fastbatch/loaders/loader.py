@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..adapter import drop_worker_options
+from ..api import pack
 from ..base.arguments import Requested, warn
 from ..kernels import cuda
+from ..kernels.torch_internals import is_tracing
 from ..packing.datasets import is_empty
-from ..packing.pack import pack
 from ..padding.budget import Limit, Most, limits_of
 from ..padding.layout import Pad, Room
 from ..padding.padder import Padder
@@ -24,7 +24,7 @@ from ..sampling.chunks import Chunker
 from ..sampling.epochs import State
 from ..sampling.sampler import Sampler
 from ..sampling.slices import Uneven
-from ..store import Store
+from ..store import NO_TRACING, Store, engine_of
 from . import batch_transforms, callers, like_dataloader
 from .changes import Changes
 from .orders import ForeignOrder
@@ -256,11 +256,11 @@ class Loader(like_dataloader.Fixed):
         store = pack_split(data, **options.packing)
         pad, budget = options.pad and len(store) > 0, (options.max_nodes, options.max_edges)
         budgeted = budget != (None, None) and len(store) > 0
-        limits = limits_of(store._packed, *budget, bool(pad)) if budgeted else []
+        limits = limits_of(engine_of(store).packed, *budget, bool(pad)) if budgeted else []
         if limits and ordering["batch_size"] == 1:
             warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
-        on_device, shapes = store.backend == "triton" and not pad and not limits, None
+        on_device, shapes = engine_of(store).reads_device_indices and not pad and not limits, None
         weighted = ordering["weights"] is not None
         if foreign is None:
             make = _sampler_maker(ordering["shuffle"] or weighted, limits)
@@ -297,9 +297,9 @@ class Loader(like_dataloader.Fixed):
         self._look_for_changes()
         store, padder = self.store, self._shapes and self._padder
         for share, run in self.sampler._runs():
-            for batch in store._batches(run) if padder is None else padder.batches(run):
+            for batch in engine_of(store).batches(run) if padder is None else padder.batches(run):
                 if is_tracing():
-                    store.collate([])  # raises
+                    raise RuntimeError(NO_TRACING)
                 if transform is not None:
                     batch = transform(batch)
                 share.done += 1
@@ -338,7 +338,10 @@ class Loader(like_dataloader.Fixed):
             raise TypeError("A padded Loader cannot collate samples that were read one by one.")
         else:
             packing = {} if self._options is None else self._options.packing
-            placing: dict[str, Any] = {"device": self.store.device, "backend": self.store._asked}
+            placing: dict[str, Any] = {
+                "device": self.store.device,
+                "backend": engine_of(self.store).asked,
+            }
             batch = pack(list(samples), **packing | placing).collate(range(len(samples)))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
@@ -354,7 +357,7 @@ class Loader(like_dataloader.Fixed):
     def _padder(self) -> Padder | None:
         if self._shapes is None:
             return None
-        (slots, capacities), padders = self._shapes, self.store._padders
+        (slots, capacities), padders = self._shapes, engine_of(self.store).padders
         return padders.of(
             slots, capacities if self._options else padders.layout.adopted(capacities)
         )
@@ -367,8 +370,8 @@ class Loader(like_dataloader.Fixed):
         """Return the function from indices to a batch."""
         store, padder = self.store, self._padder
         if self._pins:
-            collate = store._collate if padder is None else padder.collate
-            return functools.partial(collate, finish=cuda.pin)
+            collate = engine_of(store).collate if padder is None else padder.collate
+            return functools.partial(collate, each=cuda.pin)
         return store.collate if padder is None else padder.collate
 
 
@@ -386,9 +389,9 @@ def _shapes(
     """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
     if size is None:
         raise ValueError("pad=True needs a batch sampler that has a batch_size.")
-    layout = store._padders.layout
+    layout = engine_of(store).padders.layout
     shapes = size + layout.dummy, layout.capacities(size, limits, repeats, pad)
-    store._padders.of(*shapes)  # compiles now, and raises now
+    engine_of(store).padders.of(*shapes)  # compiles now, and raises now
     return shapes
 
 

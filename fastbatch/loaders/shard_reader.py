@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import api
 from ..base import memory
 from ..base.arguments import integer
+from ..engine import Engine
 from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing.datasets import is_empty
-from ..packing.pack import pack
 from ..sampling import spans
 from ..sampling.shards import Tour, Visit
 from ..schema import cutting
 from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
-from ..store import Store
+from ..store import Store, engine_of
 
 
 class Opened(NamedTuple):
@@ -116,22 +117,26 @@ class Shelf:
         few = visit.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
-            store = Store(*cutting.smallest(store._readable(), indices), store._asked)
+            store = Store(
+                Engine(
+                    cutting.smallest(engine_of(store).readable(), indices), engine_of(store).asked
+                )
+            )
             order, rows = Order(len(store)), [range(len(store))]
         stays = device in (None, store.device)
-        store = pack(store, device=device, backend=self._backend)
+        store = api.pack(store, device=device, backend=self._backend)
         if stays and self._load is not None:  # which may fill the same buffer again meanwhile
-            store = store._unshared()
-        memory.touch(column.data for column in store._table.columns)
+            store = Store(engine_of(store).unshared())
+        memory.touch(column.data for column in engine_of(store).table.columns)
         return Opened(store, order, rows)
 
     def _read(self, key: Any) -> Store | None:
-        data = reading.load(key, None, self._verify) if self._load is None else self._load(key)
-        return None if is_empty(data) else pack(data, **self._pack_options)
+        data = api.load(key, None, self._verify) if self._load is None else self._load(key)
+        return None if is_empty(data) else api.pack(data, **self._pack_options)
 
     def _check(self, key: Any, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
-        schema = cutting.schema_of(store._packed)
+        schema = cutting.schema_of(engine_of(store).packed)
         self._model = name, model = self._model or (key, schema)
         try:
             require_one_schema([model, schema])

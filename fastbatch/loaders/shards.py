@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing as is_tracing
 
 from ..base.arguments import Device, as_device, integer
+from ..engine import Engine
 from ..kernels import cpu, cuda
 from ..kernels.order import Run
+from ..kernels.torch_internals import is_tracing
 from ..sampling.epochs import State
 from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardSampler, Tour, Visit
@@ -21,7 +22,7 @@ from ..sampling.slices import Uneven
 from ..schema import cutting
 from ..schema.joining import join
 from ..schema.recipe import Packed
-from ..store import Store
+from ..store import NO_TRACING, Store, engine_of
 from . import callers
 from .like_dataloader import Fixed, Pass
 from .loader import check_options
@@ -193,13 +194,15 @@ class _Carry:
         self._pieces: list[Packed] = []
 
     def add(self, store: Store, indices: Tensor) -> None:
-        self._pieces.append(cutting.copied(store._packed, indices, store._collator))
+        self._pieces.append(
+            cutting.copied(engine_of(store).packed, indices, engine_of(store).collator)
+        )
         self.size, self._backend = self.size + len(indices), store.backend
 
     def collate(self) -> Any:
         """Return them as one batch, and forget them."""
         with torch.inference_mode(False):
-            store = Store(*join(self._pieces), self._backend)
+            store = Store(Engine(join(self._pieces), self._backend))
         self.size, self._pieces = 0, []
         return store.collate(range(len(store)))
 
@@ -216,9 +219,9 @@ def _batches(
         at, end = span.start, span.stop if number == len(spans) else None
         while at < span.stop:
             if not carry.size and (full := tour.full_batches(span.stop - at)) > 0:
-                for batch in store._batches(Run(order, at, full * size, size)):
+                for batch in engine_of(store).batches(Run(order, at, full * size, size)):
                     if is_tracing():
-                        store.collate([])  # raises
+                        raise RuntimeError(NO_TRACING)
                     at += size
                     yield batch, None if at == end else at
                 continue

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from ..api import pack
 from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, shuffled
-from ..packing.pack import pack
 from ..padding.budget import counts_of, measures_of
 from ..sampling.budgets import trials
+from ..store import engine_of
 
 _ROUNDING = 8  # rows; matrix units like multiples of it
 
@@ -26,7 +27,7 @@ def suggest_budget(store: Any, mean_batch_size: int) -> dict[str, Any]:
     >>> fastbatch.suggest_budget([Data(num_nodes=10)] * 100, 20)
     {'batch_size': 20, 'max_nodes': 208, 'max_edges': None}
     """
-    packed = pack(store)._packed
+    packed = engine_of(pack(store)).packed
     n, measures = packed.table.size, measures_of(packed)
     if not measures or not n:
         raise ValueError("A budget is for graphs with nodes or edges, and this dataset has none.")

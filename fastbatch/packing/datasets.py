@@ -10,16 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..base.arguments import as_indices, is_array, warn
+from ..base.arguments import as_indices, is_array, is_stock, warn
 from ..schema.builder import Builder
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
-from ..schema.nodes import (
-    ColumnNode,
-    Node,
-    SequencesNode,
-)
+from ..schema.nodes import ColumnNode, Node, SequencesNode
 from ..schema.objects import deeper
-from .reading import by_position, is_map_style, is_stock, read, subset_rows
+from .reading import by_position, is_map_style, read, subset_rows
 from .samples import add_samples
 from .tensors import from_array, plain
 from .wrappers import Convert, Ragged, add_ragged, converted

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ..base.arguments import as_indices, is_array, is_pandas, warn
+from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
 from ..kernels import reference
 from ..schema.builder import Options
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
@@ -30,14 +30,6 @@ class Leaf(NamedTuple):
     dataset: Any
     rows: Tensor | None  # which of its own; None is all
     places: Tensor | None  # where they go among the samples asked for; None is everywhere
-
-
-def is_stock(data: Any, base: type) -> bool:
-    """Whether `data` is a `base` that reads its samples as `base` does."""
-    methods = "__getitem__", "__getitems__", "__len__"
-    return isinstance(data, base) and all(
-        getattr(type(data), method, None) is getattr(base, method, None) for method in methods
-    )
 
 
 def is_map_style(data: Any) -> bool:

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data import Subset, TensorDataset, default_collate
 
-from ..base.arguments import is_array, warn
+from ..base.arguments import is_array, is_stock, warn
 from ..kernels.reference import as_words
+from ..kernels.torch_internals import collate_rules
 from ..schema.graph_support import graph_support
-from ..schema.objects import ATOMS
+from ..schema.objects import ATOMS, spread
 
 
 def own_rules() -> str:
     """A sentence on the rules that the user has given torch's collation, if there are any."""
     kinds = [
         getattr(kind, "__name__", str(kind))
-        for kind, rule in default_collate_fn_map.items()
+        for kind, rule in collate_rules.items()
         if getattr(rule, "__module__", None) != default_collate.__module__
     ]
     return (
@@ -44,6 +44,17 @@ def compare(name: str, samples: Sequence[Any], ours: Callable[[list[int]], Any],
             if only_noted:
                 return warn(fault)
             raise ValueError(f"{fault}{own_rules()}")
+
+
+def compare_rows(data: Any, size: int, collate: Callable[[list[int]], object]) -> None:
+    """Rows of tensors are packed unread, so nothing else would show a rule of the user's."""
+    parent = data
+    while is_stock(parent, Subset):
+        parent = parent.dataset
+    if isinstance(parent, Tensor) or is_array(parent) or is_stock(parent, TensorDataset):
+        at = spread(size, 3)
+        samples = [data[i] for i in at]
+        compare("data", samples, lambda rows: collate([at[i] for i in rows]), False)
 
 
 def _differences(name: str, ours: Any, stock: Any) -> Iterator[tuple[str, bool]]:

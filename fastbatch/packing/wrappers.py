@@ -13,10 +13,7 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Kind
 from ..schema.builder import Builder
 from ..schema.columns import FLOATS, check_conversion
-from ..schema.nodes import (
-    Node,
-    SequencesNode,
-)
+from ..schema.nodes import Node, SequencesNode
 from .tensors import concatenate, from_array
 
 

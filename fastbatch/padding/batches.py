@@ -43,13 +43,12 @@ class Padding(NamedTuple):
     """All that a padded batch is assembled by."""
 
     layout: Layout
-    context: Context
     origin: Origin
     shapes: list[tuple[int, ...]]
 
     def assembler(self, tree: Node) -> Assemble:
         """Return the function from a padded table's outputs to its batch."""
-        data, mask = compile_node(self.node(tree), self.context), self.layout.mask
+        data, mask = compile_node(self.node(tree), self.origin.context), self.layout.mask
         if mask is None:
             return data
         return lambda outputs, plan: Padded(data(outputs, plan), outputs[mask])
@@ -59,7 +58,7 @@ class Padding(NamedTuple):
         if isinstance(node, IndexNode):  # its sizes and order would be the first batch's for ever
             return self.node(node.value)
         if isinstance(node, ObjectsNode):
-            return CallNode(padded_objects(node, self.context))
+            return CallNode(padded_objects(node, self.origin.context))
         if isinstance(node, GraphNode):
             return CallNode(self._graph(node))
         if isinstance(node, ListNode):
@@ -71,7 +70,7 @@ class Padding(NamedTuple):
         raise unknown(node)
 
     def _graph(self, node: GraphNode) -> Assemble:
-        objects, parts = self.context.objects, {}
+        objects, parts = self.origin.context.objects, {}
         for key, part in node.parts_by_key(objects).items():
             masks = self.layout.masks[id(part)]
             items = {name: self.node(item) for name, item in part.values.children(objects).items()}
@@ -80,7 +79,9 @@ class Padding(NamedTuple):
                 if "node_mask" not in masks:
                     raise TypeError("These graphs cannot be padded: their nodes cannot be counted.")
                 items["num_nodes"] = _constant(self.shapes[masks["node_mask"]][0])
-            parts[key] = {name: compile_node(item, self.context) for name, item in items.items()}
+            parts[key] = {
+                name: compile_node(item, self.origin.context) for name, item in items.items()
+            }
         number = list(map(id, self.origin.graphs)).index(id(node))
         return graph_support().padded_assembler(parts, self.origin, number, self.shapes)
 

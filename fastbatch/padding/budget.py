@@ -11,12 +11,7 @@ from torch import Tensor
 from ..base.arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
-from ..schema.nodes import (
-    Node,
-    PartNode,
-    column_of,
-    graphs_in,
-)
+from ..schema.nodes import Node, PartNode, column_of, graphs_in
 from ..schema.recipe import Packed
 from . import geometry
 

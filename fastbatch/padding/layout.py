@@ -14,15 +14,7 @@ from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Table
 from ..schema import overflow
-from ..schema.nodes import (
-    GraphNode,
-    Node,
-    PartNode,
-    Role,
-    SparseNode,
-    referred,
-    walk,
-)
+from ..schema.nodes import GraphNode, Node, PartNode, Role, SparseNode, referred, walk
 from ..schema.recipe import Packed
 from . import geometry
 from .budget import Limit, Measure, cost_of, counts_of, edge_ends, graph_parts, measures_of
@@ -275,10 +267,8 @@ def _is_even(counts: Tensor) -> bool:
 
 
 def _require_allocatable(table: Table, batch_size: int) -> None:
-    shapes = (([size for size, _ in table.shape(c)], c.dtype.itemsize) for c in table.columns)
-    needed = sum(math.prod(shape) * size for shape, size in shapes) + 8 * math.prod(
-        table.plan_shape
-    )
+    needed = sum(math.prod(table.fixed_shape(c)) * c.dtype.itemsize for c in table.columns)
+    needed += 8 * math.prod(table.plan_shape)
     if not memory.could_hold(table.device, needed):
         raise ValueError(
             f"With batch_size={batch_size:,}, a padded batch would take {needed:,} bytes. Pass a "

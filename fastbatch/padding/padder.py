@@ -5,21 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..base.arguments import Indices, as_indices, lie_on_device
+from ..kernels.backend import Collator, Outputs
 from ..kernels.order import Run
-from ..kernels.table import DENSE, Collator, Plan
+from ..kernels.table import DENSE, Plan
 from ..schema.origin import Origin
-from ..schema.recipe import Context, Packed
+from ..schema.recipe import Packed
 from . import batches, refill
 from .layout import Layout, Room
-
-if TYPE_CHECKING:
-    from ..kernels import gpu
 
 
 class Padder:
@@ -28,40 +25,30 @@ class Padder:
     def __init__(self, owner: Padders, slots: int, capacities: dict[Room, int]) -> None:
         layout, (_, recipe) = owner.layout, owner.packed
         self.table = table = layout.table(slots, capacities)
-        self.batch_size, self._gpu = slots - layout.dummy, None
+        self.batch_size, self._collator = slots - layout.dummy, owner.collator.derived(table)
         self._has_objects = bool(recipe.object_names)
-        self._collator: Collator
-        if owner.gpu is None:
-            self._collator = owner.collator.derived(table)
-        else:
-            self._collator = self._gpu = owner.gpu.derived(table)
-        context = Context(recipe.objects, table.device)
-        self.outputs = [
-            (c.name, c.dtype, tuple(size for size, _ in table.shape(c))) for c in table.columns
-        ]
+        self.outputs = [(c.name, c.dtype, table.fixed_shape(c)) for c in table.columns]
         shapes = [shape for _, _, shape in self.outputs]
-        padding = batches.Padding(layout, context, owner.origin, shapes)
+        padding = batches.Padding(layout, owner.origin, shapes)
         self._assemble = padding.assembler(recipe.tree)
         self.plan = "The plan", torch.int64, table.plan_shape
 
-    def collate(self, indices: Indices, finish: Callable[[Tensor], Tensor] | None = None) -> Any:
-        """Return a new batch, with each output passed through `finish`."""
+    def collate(self, indices: Indices, each: Callable[[Tensor], Tensor] | None = None) -> object:
+        """Return a new batch, with every output passed through `each`."""
         if torch.compiler.is_dynamo_compiling():  # as in Store.collate
-            return torch.compiler.disable(self.collate)(indices, finish)
+            return torch.compiler.disable(self.collate)(indices, each)
         outputs, plan = self.run(as_indices(indices), False, None)
-        return self._assemble(outputs if finish is None else list(map(finish, outputs)), plan)
+        return self._assemble(outputs if each is None else list(map(each, outputs)), plan)
 
-    def batches(self, run: Run) -> Iterator[Any]:
+    def batches(self, run: Run) -> Iterator[object]:
         """Yield a new batch for each of a run's."""
         self._require_slots((min(run.batch_size, run.length),))
         return itertools.starmap(self._assemble, self._collator.batches(run))
 
-    def run(
-        self, indices: Tensor, on_device: bool, out: list[Tensor] | None
-    ) -> tuple[list[Tensor], Plan | None]:
+    def run(self, indices: Tensor, on_device: bool, out: list[Tensor] | None) -> Outputs:
         self._require_slots(indices.shape)
-        if self._gpu is not None and on_device and not self._has_objects:
-            return self._gpu.gather(indices.to(self.table.device), out), None
+        if on_device and not self._has_objects:
+            return self._collator.gather(indices.to(self.table.device), out)
         return self._collator.collate(indices.cpu(), out)
 
     def _require_slots(self, shape: Sequence[int]) -> None:
@@ -75,15 +62,9 @@ class Padder:
 class Padders:
     """A store's padders, by their shapes."""
 
-    def __init__(
-        self,
-        packed: Packed,
-        collator: Collator,
-        gpu: gpu.Collator | None,
-        origin: Origin,
-    ) -> None:
-        self.packed, self.collator, self.gpu, self.origin = packed, collator, gpu, origin
-        self._known: dict[tuple[Any, ...], Padder] = {}
+    def __init__(self, packed: Packed, collator: Collator, origin: Origin) -> None:
+        self.packed, self.collator, self.origin = packed, collator, origin
+        self._known: dict[tuple[object, ...], Padder] = {}
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -96,7 +77,7 @@ class Padders:
                 self._known[key] = Padder(self, slots, capacities)
         return self._known[key]
 
-    def fill(self, indices: Indices, tensors: list[Any]) -> Plan | None:
+    def fill(self, indices: Indices, tensors: list[Tensor]) -> Plan | None:
         """Collate into the tensors of `Contents`, or raise and write none of them."""
         table, given = self.packed.table, as_indices(indices)
         on_device = lie_on_device(indices, table.device)
@@ -107,7 +88,7 @@ class Padders:
         torch.autograd.graph.increment_version(tensors)  # so that a pending backward() raises
         return plan
 
-    def _fill_dense(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
+    def _fill_dense(self, indices: Tensor, on_device: bool, tensors: list[Tensor]) -> Plan | None:
         table, recipe = self.packed
         if any(column.level != DENSE for column in table.columns):
             raise TypeError(
@@ -118,14 +99,13 @@ class Padders:
                 f"Python objects take indices of shape [B], not {list(indices.shape)}."
             )
         refill.require_tensors(table, tensors)
-        wanted = [(c.name, c.dtype, (*indices.shape, *c.data.shape[1:])) for c in table.columns]
-        refill.check(table, tensors, wanted, indices, aligned=self.gpu is not None)
-        if self.gpu is not None and on_device and not self.gpu.planned:
-            self.gpu.gather(indices.to(table.device), tensors)
-            return None
+        wanted = [(c.name, c.dtype, table.fixed_shape(c, indices.shape)) for c in table.columns]
+        refill.check(table, tensors, wanted, indices, self.collator.alignment)
+        if on_device:
+            return self.collator.gather(indices.to(table.device).view(-1), tensors)[1]
         return self.collator.collate(indices.cpu().view(-1), tensors)[1]
 
-    def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Any]) -> Plan | None:
+    def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Tensor]) -> Plan | None:
         layout = self.layout
         count, graphs = len(layout.columns), len(self.origin.graphs)
         plans = len(tensors) - count
@@ -141,7 +121,7 @@ class Padders:
             tensors,
             padder.outputs + [padder.plan] * plans,
             indices,
-            aligned=self.gpu is not None,
+            self.collator.alignment,
         )
         outputs = tensors[: count + 1]
         if table.keeps_plan and not plans:  # only a graph has somewhere to keep their plan

@@ -118,7 +118,7 @@ def check(
     tensors: Sequence[Tensor],
     wanted: Sequence[tuple[str, torch.dtype, Sequence[int]]],
     indices: Tensor,
-    aligned: bool,
+    alignment: int,
 ) -> None:
     """Raise unless the kernels may write `tensors`, which are of the `wanted` names and kinds."""
     for (name, dtype, shape), tensor in zip(wanted, tensors, strict=True):
@@ -133,7 +133,7 @@ def check(
             or tensor.is_neg()
             or not tensor.is_contiguous()
         )
-        if odd or tensor.data_ptr() % (16 if aligned else tensor.element_size()):
+        if odd or tensor.data_ptr() % max(alignment, tensor.element_size()):
             raise ValueError(
                 f"{name} of out must be contiguous and aligned, as a new tensor is, and not "
                 "require grad."

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ..api import pack
 from ..base.arguments import Indices
-from ..packing.pack import pack
 from ..schema.graph_support import is_graph
 
 

@@ -16,11 +16,7 @@ from torch_geometric.data import InMemoryDataset
 from torch_geometric.data.data import BaseData
 
 from ..graphs import rules
-from ..graphs.pyg_internals import (
-    cache_of,
-    fields_by_type,
-    flat_data,
-)
+from ..graphs.pyg_internals import cache_of, fields_by_type, flat_data
 from ..schema.graph_support import is_graph
 
 _BYTES = 150_000  # that are copied in one unit

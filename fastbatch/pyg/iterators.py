@@ -16,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..base.arguments import as_indices
 from ..kernels import cuda
-from ..store import Store
+from ..store import Store, engine_of
 from .costs import TooCostlyError, Usage
 from .serving import Request, Server
 from .sources import NotServedError
@@ -56,7 +56,7 @@ class StoreIterator(_BaseDataLoaderIter):
         leaves = [] if self._depth else request.leaves
         self._checks = [source.untouched for source, _ in leaves if source.untouched]
         self._notes = [(s.note_served, start, s.size) for s, start in leaves if s.note_served]
-        self._copies = bool(self._depth) and store._recipe.shares_objects
+        self._copies = bool(self._depth) and engine_of(store).recipe.shares_objects
         self._finish = cuda.pin if self._pin_memory and store.device.type == "cpu" else None
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
@@ -89,7 +89,7 @@ class StoreIterator(_BaseDataLoaderIter):
             if not untouched():
                 return self._from_pyg(indices, _EDITED_IN_EPOCH)
         try:
-            batch = store._collate(indices, self._finish)
+            batch = engine_of(store).collate(indices, self._finish)
         except (IndexError, TypeError, ValueError) as error:
             return self._from_pyg(indices, f"PyG collates a batch that fastbatch refuses: {error}")
         self._usage.served(operator.length_hint(indices))

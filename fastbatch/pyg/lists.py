@@ -14,10 +14,7 @@ from collections.abc import Callable, Sequence
 from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 
-from ..graphs.pyg_internals import (
-    parent_of,
-    storage_of,
-)
+from ..graphs.pyg_internals import parent_of, storage_of
 from .watch import KEPT_STORES, Watch
 
 _KEPT_LISTS = 4

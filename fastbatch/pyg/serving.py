@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 from torch_geometric.loader.dataloader import Collater
 
+from ..api import build
 from ..base import memory
 from ..base.arguments import warn
 from ..graphs import compare
 from ..kernels.cpu import HOST
-from ..packing.pack import build
 from ..packing.reading import Leaf, leaves, read
 from ..schema.builder import Options
 from ..store import Store

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
+from ..base.arguments import is_stock
 from ..graphs import cache, datasets, rules
 from ..graphs.pyg_internals import (
     cache_of,
@@ -28,7 +29,7 @@ from ..graphs.pyg_internals import (
 )
 from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
-from ..packing.reading import is_map_style, is_stock
+from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
 from . import lists
 from .watch import KEPT_STORES, Watch

@@ -17,11 +17,7 @@ from torch_geometric.data.storage import BaseStorage
 from ..base.addresses import is_backed
 from ..base.arguments import as_indices, is_array
 from ..graphs import compare
-from ..graphs.pyg_internals import (
-    fields_of_data,
-    node_counts,
-    storage_of,
-)
+from ..graphs.pyg_internals import fields_of_data, node_counts, storage_of
 from ..kernels.cpu import watch as native
 from ..kernels.table import reach, span
 from ..schema.objects import ATOMS

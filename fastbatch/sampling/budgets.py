@@ -15,7 +15,7 @@ from ..base.arguments import integer, warn
 from ..kernels import cpu
 from ..kernels.order import Order, Run
 from ..padding.budget import Limit, cost_of
-from ..store import Store
+from ..store import Store, engine_of
 from .epochs import Course, State, check_state
 from .permutation import branch
 from .sampler import Sampler
@@ -64,7 +64,9 @@ class BudgetSampler(Sampler):
     ) -> None:
         if options.get("drop_last"):
             raise ValueError("Under a budget every sample comes once, so drop_last does not apply.")
-        self._costs = torch.stack([cost_of(store._table, limit.measures) for limit in limits], 1)
+        self._costs = torch.stack(
+            [cost_of(engine_of(store).table, limit.measures) for limit in limits], 1
+        )
         self._budgets, self._draw = [limit.most for limit in limits], 0
         super().__init__(store, *arguments, **options)
 

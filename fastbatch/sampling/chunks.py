@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from ..base import backends, host_indices
 from ..kernels.order import Run
-from ..store import Store
+from ..store import Store, engine_of
 
 
 class Chunker:
     """Makes indices on `device`, with their plans if `store` is there and uses such."""
 
     def __init__(self, store: Store | None, device: torch.device) -> None:
-        self._device, self._owner = device, None if store is None else store._token
-        beside = store if store is not None and store.device == device else None
-        self._gpu = None if beside is None else beside._gpu
-        backend = None if beside is None else beside.backend
-        _, self._sample = backends.start(backend, device, lambda kernels: kernels.sample)
+        engine = None if store is None else engine_of(store)
+        self._owner = None if engine is None else engine.identity
+        self._sample: Callable[[Run], tuple[Tensor, Tensor | None]]
+        if engine is not None and engine.device == device:
+            self._sample = engine.collator.sample
+        else:
+            _, sample = backends.start(None, device, lambda kernels: kernels.sample)
+            self._sample = lambda run: (sample(run.order, run.start, run.length, device), None)
 
     def batches(self, run: Run) -> Iterator[Tensor]:
         """Yield each batch, ready for the current stream and known to `collate`."""
@@ -29,8 +32,5 @@ class Chunker:
 
     def _chunk(self, run: Run) -> host_indices.Chunk:
         with torch.inference_mode(False):
-            if self._gpu is None:
-                indices, plans = self._sample(run.order, run.start, run.length, self._device), None
-            else:
-                indices, plans = self._gpu.sample(run)
+            indices, plans = self._sample(run)
         return host_indices.Chunk(run, indices, plans, self._owner)

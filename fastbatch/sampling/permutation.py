@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..base import backends
 from ..base.arguments import Device, as_device, integer
-from ..kernels.order import MAX_SAMPLES, shuffled
+from ..kernels.order import MAX_SAMPLES
 
 MAX_SEED = 2**64 - 1  # and the last epoch
 
@@ -39,8 +37,10 @@ def permutation(
     """
     if is_dynamo_compiling():
         if not isinstance(start, Tensor) or count is None or device == "auto":
-            options: dict[str, Any] = {"seed": seed, "epoch": epoch, "start": start, "count": count}
-            return torch.compiler.disable(permutation)(n, **options, device=device, backend=backend)
+            eager = torch.compiler.disable(permutation)
+            return eager(
+                n, seed=seed, epoch=epoch, start=start, count=count, device=device, backend=backend
+            )
         epoch = (
             epoch if isinstance(epoch, Tensor) else torch.full_like(start, epoch, dtype=torch.int64)
         )
@@ -50,45 +50,21 @@ def permutation(
         )
     n = integer("n", n, 0, MAX_SAMPLES)
     seed, where = integer("seed", seed, 0, MAX_SEED), as_device(device)
-    _, kernels = backends.start(backend, where, lambda kernels: kernels)
-    if type(start) is int and type(epoch) is int:
+    if isinstance(start, Tensor) and count is not None:
+        start, most = _counter("start", start), n
+    else:
         start = integer("start", start, 0, n)
-        count = n - start if count is None else integer("count", count, 0, n - start)
-        return kernels.sample(
-            shuffled(n, seed, integer("epoch", epoch, 0, MAX_SEED)), start, count, where
-        )
-    return _by_counters(kernels, n, seed, epoch, start, count, where)
-
-
-def _by_counters(
-    kernels: Any, n: int, seed: int, epoch: Any, start: Any, count: int | None, where: torch.device
-) -> Tensor:
-    """`permutation`, where `start` or `epoch` may be a tensor."""
-    wraps = isinstance(start, Tensor) and count is not None
-    start = _counter("start", start) if wraps else integer("start", start, 0, n)
-    epoch = (
-        _counter("epoch", epoch)
-        if isinstance(epoch, Tensor)
-        else integer("epoch", epoch, 0, MAX_SEED)
-    )
-    most = n if wraps else n - int(start)
+        most = n - start
+    if isinstance(epoch, Tensor):
+        epoch = _counter("epoch", epoch)
+    else:
+        epoch = integer("epoch", epoch, 0, MAX_SEED)
     count = most if count is None else integer("count", count, 0, most)
-    if hasattr(kernels, "permute") and any(
-        isinstance(v, Tensor) and v.device == where for v in (epoch, start)
-    ):
-        epoch, start = (v.to(where) if isinstance(v, Tensor) else v for v in (epoch, start))
-        return kernels.permute(n, seed, epoch, start, count, where)
-    order, first = (
-        shuffled(n, seed, int(epoch) & MAX_SEED),
-        int(start) % n if wraps and n else int(start),
-    )
-    if first + count <= n:
-        return kernels.sample(order, first, count, where)
-    parts = (first, n - first), (0, first + count - n)
-    return torch.cat([kernels.sample(order, *part, where) for part in parts])
+    _, kernels = backends.start(backend, where, lambda kernels: kernels)
+    return kernels.permute(n, seed, epoch, start, count, where)
 
 
-def _counter(name: str, value: Any) -> Tensor:
+def _counter(name: str, value: Tensor) -> Tensor:
     if (
         value.numel() != 1
         or value.is_floating_point()
@@ -111,3 +87,44 @@ def branch(seed: int, number: int) -> int:
     """Return another seed for each `number`, and `seed` itself for 0."""
     # Any large odd factor keeps a branch from being a neighbouring seed.
     return (seed + number * 0xD1B54A32D192ED03) & MAX_SEED
+
+
+def _permutation(
+    epoch: Tensor,
+    start: Tensor,
+    n: int,
+    seed: list[int],
+    count: int,
+    device: torch.device,
+    backend: str | None,
+) -> Tensor:
+    return permutation(
+        n,
+        seed=seed[0] * 2**32 + seed[1],
+        epoch=epoch,
+        start=start,
+        count=count,
+        device=device,
+        backend=backend,
+    )
+
+
+def _permutation_fake(
+    epoch: Tensor,
+    start: Tensor,
+    n: int,
+    seed: list[int],
+    count: int,
+    device: torch.device,
+    backend: str | None,
+) -> Tensor:
+    return torch.empty(count, dtype=torch.int64, device=device)
+
+
+_library = torch.library.Library("fastbatch", "FRAGMENT")
+_library.define(
+    "permutation(Tensor epoch, Tensor start, SymInt n, SymInt[] seed, "
+    "SymInt count, Device device, str? backend) -> Tensor"
+)
+_library.impl("permutation", _permutation, "CompositeExplicitAutograd")
+torch.library.register_fake("fastbatch::permutation", _permutation_fake, lib=_library)

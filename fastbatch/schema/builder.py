@@ -14,16 +14,9 @@ from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
 from ..kernels.table import Column, Kind, Table
 from . import overflow
-from .nodes import (
-    ColumnNode,
-    DictNode,
-    ListNode,
-    Node,
-    Objects,
-    ObjectsNode,
-)
+from .nodes import ColumnNode, DictNode, ListNode, Node, Objects, ObjectsNode
 from .objects import ATOMS, copy_mapping, snapshot
-from .recipe import Recipe, list_like
+from .recipe import Packed, Recipe, list_like
 
 
 class Options(NamedTuple):
@@ -159,9 +152,7 @@ class Builder:
             None if orders is None else self.keep(orders),
         )
 
-    def finish(
-        self, tree: Node, device: torch.device | None, *, copy: bool
-    ) -> tuple[Table, Recipe]:
+    def finish(self, tree: Node, device: torch.device | None, *, copy: bool) -> Packed:
         """Move everything to `device`, by default the one that the data are on."""
         if self._counted is None:
             raise ValueError("The dataset is empty: it has no columns.")
@@ -178,7 +169,7 @@ class Builder:
         )
         objects = self._objects, self._object_names
         recipe = Recipe(tree, *objects, self.per_sample, self._shares_objects, self.limits)
-        return Table(columns, offsets, device, selection), recipe
+        return Packed(Table(columns, offsets, device, selection), recipe)
 
     def _home(self) -> torch.device:
         if len(self._devices) > 1:

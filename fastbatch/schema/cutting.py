@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..base import addresses, memory
 from ..kernels import cpu, reference
+from ..kernels.backend import Collator
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Collator, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Kind, Table
 from .nodes import Role, referred
 from .recipe import Packed, Recipe
 
@@ -30,7 +31,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     )
     stored = table._replace(columns=tuple(unchanged))
     if collator is None:
-        collator = (cpu if table.device == HOST else reference).Collator(stored)
+        collator = (cpu if table.data_device == HOST else reference).Collator(stored)
     else:
         collator = collator.derived(stored)
     rows = iter(collator.collate(indices.contiguous())[0])
@@ -88,7 +89,9 @@ def _narrowed(packed: Packed, low: int, high: int) -> Packed:
         start, end = starts[column.level], ends[column.level]
         data = column.data.narrow(column.dim, start, end - start)
         ready = data.is_contiguous()
-        return column._replace(data=data if ready else memory.copy_to(data, None, table.device))
+        return column._replace(
+            data=data if ready else memory.copy_to(data, None, table.data_device)
+        )
 
     columns = tuple(narrow(c) if c.has_data else c for c in table.columns)
     offsets = table.offsets[low : high + 1] - table.offsets[low]

@@ -19,14 +19,7 @@ from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
 from . import overflow
 from .columns import describe
-from .nodes import (
-    DictNode,
-    GraphNode,
-    Node,
-    Objects,
-    Role,
-    fields_of,
-)
+from .nodes import DictNode, GraphNode, Node, Objects, Role, fields_of
 from .recipe import Packed
 
 T = TypeVar("T")

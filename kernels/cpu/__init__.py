@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
+from .. import backend, torch_internals
+from ..backend import Outputs, permute_from_host
 from ..order import ROUNDS, Order, Run
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
 
@@ -37,9 +38,7 @@ def _empty(
     return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
-# What torch's own compiled code allocates with: half the time, for no parsing or dispatch.
-_GUARDS = getattr(torch._C._dynamo, "guards", None)
-_empty_on_host = getattr(_GUARDS, "_empty_strided_cpu", _empty)
+_empty_on_host = torch_internals.allocator(HOST) or _empty
 
 
 def sample(order: Order, start: int, count: int, device: torch.device = HOST) -> Tensor:
@@ -47,6 +46,9 @@ def sample(order: Order, start: int, count: int, device: torch.device = HOST) ->
     out = _empty_on_host((count,), (1,), torch.int64)
     native.sample(_fields(order), start, count, out.data_ptr())
     return out if device is HOST else out.to(device)
+
+
+permute = functools.partial(permute_from_host, sample)
 
 
 def batches_of(run: Run) -> Iterator[Tensor]:
@@ -66,7 +68,7 @@ def fill(
     return native.fill(_fields(order), span.start, span.stop, batch_size, costs.data_ptr(), budgets)
 
 
-def _fields(order: Order) -> tuple[Any, ...]:
+def _fields(order: Order) -> tuple[object, ...]:
     n, low_bits, radix, keys, step, tickets = order
     address, holders = (0, 0) if tickets is None else order.holders(HOST)
     return n, low_bits, radix, keys or (0,) * ROUNDS, step, address, holders
@@ -92,12 +94,12 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return lows, highs
 
 
-def planner(table: Table) -> Any:
+def planner(table: Table) -> native.Planner:
     """Return what makes the `Plan` of kernels.h: `.at(address, count)` of int64 host indices."""
     return native.Planner(table.size, table.selection, table.offsets, table.levels, table.slots)
 
 
-def storages(table: Table) -> Any:
+def storages(table: Table) -> native.Storages:
     """Return what raises, at `.check()`, if the owner of a shared tensor has taken its memory."""
     needs: dict[torch.UntypedStorage, tuple[int, str]] = {}
     for column in table.columns:
@@ -113,20 +115,20 @@ def storages(table: Table) -> Any:
     )
 
 
-def allocator(table: Table) -> Any:
+def allocator(table: Table) -> native.Outputs:
     """Return what makes a batch's uninitialized tensors, while the table's device is current."""
-    empty = getattr(_GUARDS, f"_empty_strided_{table.device.type}", None)
+    empty = torch_internals.allocator(table.device)
     outputs = [(column.dtype, table.shape(column)) for column in table.columns]
     if table.keeps_plan:
         outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape]))
     return native.Outputs(empty or functools.partial(_empty, device=table.device), outputs)
 
 
-class Collator:
+class Collator(backend.Collator):
     """Allocates and collates all columns in one call into C++."""
 
-    def __init__(self, table: Table, planned: bool = True, parent: object = None) -> None:
-        self._table, self._planned, self._keeps_plan = table, planned, table.keeps_plan
+    def __init__(self, table: Table, parent: backend.Collator | None = None) -> None:
+        self._table, self._keeps_plan = table, table.keeps_plan
         self._planner, self._storages = planner(table), storages(table)
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
         columns = native.Columns(
@@ -135,10 +137,13 @@ class Collator:
         self._run, self._collate_at = columns.collate, columns.collate_at
 
     def derived(self, table: Table) -> Collator:
-        return Collator(table, self._planned)
+        return Collator(table)
 
     def prepare(self) -> None:
         self._storages.check()
+
+    def sample(self, chunk: Run) -> tuple[Tensor, None]:
+        return sample(chunk.order, chunk.start, chunk.length), None
 
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None
@@ -153,18 +158,18 @@ class Collator:
         plan.write(outputs[-1].data_ptr())
         return outputs, plan
 
-    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
+    def collate_list(self, indices: list[int]) -> Outputs | None:
         plan = self._planner.of_list(indices)
         return None if plan is None else (self._run(plan, None), plan)
 
-    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+    def batches(self, run: Run) -> Iterator[Outputs]:
         if self._keeps_plan:
             return map(self.collate, batches_of(run))
         return itertools.chain.from_iterable(self._chunks(run))
 
-    def _chunks(self, run: Run) -> Iterator[Iterator[tuple[list[Tensor], Plan | None]]]:
+    def _chunks(self, run: Run) -> Iterator[Iterator[Outputs]]:
         """Each batch's indices are read where they were made: they need no tensor, and no frame."""
-        planned = itertools.repeat(self._planned)
+        planned = itertools.repeat(self._table.planned)
         for order, start, count, size, _ in run.chunks():
             indices = sample(order, start, count)  # alive until the next chunk is asked for
             addresses = itertools.count(indices.data_ptr(), 8 * size)
@@ -172,7 +177,7 @@ class Collator:
             yield map(self._collate_at, addresses, [size] * whole + [rest] * (rest > 0), planned)
 
 
-def _describe(column: Column) -> tuple[Any, ...]:
+def _describe(column: Column) -> tuple[object, ...]:
     data, convert = column.data, column.convert
     size, number, conversion = data.element_size(), 0, (-1, 0, 0)
     if column.shifts or convert is not None:

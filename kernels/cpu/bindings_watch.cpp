@@ -35,9 +35,8 @@ struct State {
   const char *tensor, *storage;  // what reading these will touch; only ever prefetched
 };
 
-bool same_states(const nb::list& tensors, std::uintptr_t states) {
-  static const nb::handle version = PyUnicode_InternFromString("_version"),
-                          data_ptr = PyUnicode_InternFromString("data_ptr"),
+bool same_states(const nb::list& tensors, std::uintptr_t states, const nb::str& version) {
+  static const nb::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
                           numel = PyUnicode_InternFromString("numel"),
                           requires_grad = PyUnicode_InternFromString("requires_grad");
   constexpr std::size_t kAhead = 8;

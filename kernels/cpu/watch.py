@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import array
-from typing import Any
+from typing import TypeVar
 
 import _fastbatch_cpu as native
 import torch
 from torch import Tensor
+
+from ..torch_internals import VERSION_ATTRIBUTE, address_of, version_of
+
+T = TypeVar("T")
 
 
 def digests(addresses: Tensor, sizes: Tensor) -> Tensor:
@@ -26,12 +30,12 @@ def digest(tensor: Tensor) -> int:
     return words[2]
 
 
-def contents(containers: list[Any]) -> list[Any]:
+def contents(containers: list[T]) -> list[object]:
     """Return what some dicts and lists hold now, for `same_contents`."""
     return native.contents(containers)
 
 
-def same_contents(containers: list[Any], then: list[Any]) -> bool:
+def same_contents(containers: list[T], then: list[object]) -> bool:
     """Whether the containers still hold the very same objects, in the same order."""
     return native.same_contents(containers, then)
 
@@ -44,16 +48,16 @@ def states(tensors: list[Tensor], views: list[Tensor]) -> Tensor:
     rows = array.array("q")
     for group, in_full in ((tensors, True), (views, False)):
         for t in group:
-            version = t._version if in_full and not t.is_inference() else -1
+            version = version_of(t) if in_full and not t.is_inference() else -1
             grad = t.requires_grad if t.is_floating_point() or t.is_complex() else -1
             if type(t) is Tensor and t.layout is torch.strided:
-                elements, storage = t.numel() if in_full else -1, t.untyped_storage()._cdata
-                rows.extend((version, t.data_ptr(), elements, grad, t._cdata, storage))
+                elements, storage = t.numel() if in_full else -1, address_of(t.untyped_storage())
+                rows.extend((version, t.data_ptr(), elements, grad, address_of(t), storage))
             else:  # it has no memory of its own
-                rows.extend((version, -1, -1, grad, t._cdata, 0))
+                rows.extend((version, -1, -1, grad, address_of(t), 0))
     return torch.frombuffer(rows or array.array("q", [0]), dtype=torch.int64)
 
 
 def same_states(tensors: list[Tensor], then: Tensor) -> bool:
     """Whether the tensors have the versions, addresses, sizes and `requires_grad` of `then`."""
-    return native.same_states(tensors, then.data_ptr())
+    return native.same_states(tensors, then.data_ptr(), VERSION_ATTRIBUTE)

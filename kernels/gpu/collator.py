@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import _fastbatch_cpu as native
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import cpu, cuda
+from ..backend import DeviceCollator, Outputs
 from ..order import Run
 from ..table import DENSE, Kind, Plan, Table, plan_words
 from . import flags
@@ -29,25 +29,22 @@ _UPLOAD_BATCHES = 1_024
 _UPLOAD_WORDS = 2**24
 
 
-class Collator:
+class Collator(DeviceCollator):
     """Collates all columns in one launch, on any stream, and never waits for the device.
 
     A table that is `planned` needs each batch's indices on the host too, to size its outputs or to
     pick Python objects. Any other is served from device indices alone, by `gather`.
     """
 
+    alignment = 16
+
     def __init__(
-        self,
-        table: Table,
-        planned: bool,
-        parent: Collator | None = None,
-        flag: Tensor | None = None,
+        self, table: Table, parent: Collator | None = None, flag: Tensor | None = None
     ) -> None:
-        """`parent` is the collator of the table that this one has its data and offsets from."""
-        device, extents = table.device, Extents(table)
+        device, extents, planned = table.device, Extents(table), table.planned
         if parent is not None:
             parent.prepare()
-        self.planned, self._table, self._index = planned, table, device.index
+        self._planned, self._table, self._index = planned, table, device.index
         planner, self._keeps_plan = cpu.planner(table), table.keeps_plan
         self._plan, self._plan_of_list = planner.at, planner.of_list
         self._storages = cpu.storages(table)
@@ -79,17 +76,16 @@ class Collator:
             plan_launcher(device)  # compiles now, and not in the loop
 
     def derived(self, table: Table) -> Collator:
-        """See `Collator` in kernels/table.py. The two share one flag."""
-        return Collator(table, self.planned, self, self._flag)
+        """The two share one flag."""
+        return Collator(table, self, self._flag)
 
     def prepare(self) -> None:
         self._storages.check()
         self._fence.join()
 
     def sample(self, chunk: Run) -> tuple[Tensor, Tensor | None]:
-        """Return a chunk's indices on the device and, if they are needed, a row for each plan."""
         (order, start, count, size, _), table = chunk, self._table
-        if not self.planned:
+        if not self._planned:
             return sample(order, start, count, table.device), None
         self._fence.join()
         shape = -(-count // size), plan_words(table.levels, size)
@@ -104,18 +100,11 @@ class Collator:
         plan = self._plan(indices.data_ptr(), indices.numel())
         return self._send(plan, out, 0, indices.numel()), plan
 
-    def collate_list(self, indices: list[Any]) -> tuple[list[Tensor], Plan] | None:
+    def collate_list(self, indices: list[int]) -> Outputs | None:
         plan = self._plan_of_list(indices)
         return None if plan is None else (self._send(plan, None, 0, len(indices)), plan)
 
-    def collate_at(
-        self, host: int, count: int, indices: int, device_plan: int
-    ) -> tuple[list[Tensor], Plan]:
-        """Collate the int64 indices at the address `host`. The other addresses are on the device.
-
-        `indices` should equal the host's, and the kernel flags any that does not. A plan starts
-        with its indices. If `device_plan` is 0, one is uploaded.
-        """
+    def collate_at(self, host: int, count: int, indices: int, device_plan: int) -> Outputs:
         plan = self._plan(host, count)
         if not device_plan:
             return self._send(plan, None, indices, count), plan
@@ -123,31 +112,36 @@ class Collator:
             self._table.require_room(plan)
         return self._run(plan, None, indices, count, device_plan), plan
 
-    def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> list[Tensor]:
-        """Collate contiguous int64 device indices. A planned table needs a padded `out`."""
+    def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> Outputs:
+        """A planned table waits for the indices, unless `out` is a padded batch."""
         address, count = indices.data_ptr(), indices.numel()
-        if not self._keeps_plan:
-            return self._run(None, out, address, count, 0)
-        assert out is not None
-        self.poll()
+        if not self._planned:
+            return self._run(None, out, address, count, 0), None
+        if out is None or not self._keeps_plan:
+            return self.collate(indices.cpu(), out)
+        self._poll()
         self.prepare()
         table, plan = self._table, out[-1].data_ptr()
         tables = _address(self._selection), self._offsets.data_ptr(), table.levels
         room = _address(self._most), plan, table.slots, self._flag.data_ptr()
         plan_launcher(table.device)(1, address, count, table.size, *tables, *room)
-        return self._run(None, out, plan, count, plan, polls=False)
+        return self._run(None, out, plan, count, plan, polls=False), None
 
-    def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+    def batches(self, run: Run) -> Iterator[Outputs]:
         # The sample kernel knows neither padding nor budgets.
         return self._uploaded(run) if self._table.slots or run.spans else self._sampled(run)
 
-    def poll(self) -> None:
+    def check(self) -> None:
+        cuda.synchronize(self._table.device)
+        self._poll()
+
+    def _poll(self) -> None:
         """Raise what a finished launch has flagged, once."""
         if word := self._report.value:
             self._report.value = 0
             raise flags.error(word, self._table.size)
 
-    def _sampled(self, run: Run) -> Iterator[tuple[list[Tensor], Plan | None]]:
+    def _sampled(self, run: Run) -> Iterator[Outputs]:
         """One more launch for each chunk makes its indices and its plans."""
         for chunk in run.chunks():
             (indices, plans), (order, start, count, size, _) = self.sample(chunk), chunk
@@ -163,7 +157,7 @@ class Collator:
                 join()
                 yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan)
 
-    def _uploaded(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
+    def _uploaded(self, run: Run) -> Iterator[Outputs]:
         """The host plans many batches ahead, for one upload."""
         table, each = self._table, cpu.batches_of(run)
         most = plan_words(table.levels, table.slots or run.batch_size)
@@ -182,7 +176,9 @@ class Collator:
                 join()
                 yield self.collate_at(host + at, count, first + at, first + at)
 
-    def _send(self, plan: Any, out: list[Tensor] | None, indices: int, count: int) -> list[Tensor]:
+    def _send(
+        self, plan: native.Plan, out: list[Tensor] | None, indices: int, count: int
+    ) -> list[Tensor]:
         """Upload one plan, and run it."""
         self._table.require_room(plan)
         staged = cuda.staging(plan.words, self._table.device)
@@ -202,7 +198,7 @@ class Collator:
         if is_dynamo_compiling():  # compiled code has called next() on a pass
             return torch.compiler.disable(self._run)(plan, out, indices, count, device_plan, polls)
         if self._report.value and polls:
-            self.poll()
+            self._poll()
         self._fence.join()
         if cuda.is_current(self._index):
             return self._launches.collate(plan, out, indices, count, device_plan)
@@ -212,7 +208,7 @@ class Collator:
 
 def _launch(
     table: Table, part: range, extras: Sequence[Tensor | None], extents: Extents, planned: bool
-) -> Any:
+) -> native.Launch:
     """Compile the kernel for some columns of a table, and describe it to the C++ that starts it."""
     places = [i for i in part if table.columns[i].outer * table.columns[i].width]
     columns = [table.columns[i] for i in places]

@@ -6,10 +6,10 @@ stores from several programs are a race. A relaxed store at system scope is neit
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
+
+from .triton_internals import takes_ptx
 
 OUT_OF_RANGE = tl.constexpr(1)
 EDITED = tl.constexpr(2)
@@ -35,19 +35,13 @@ def fault(index: tl.tensor, bad: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     return tl.max(tl.where(bad, report(index, CODE), NO_FAULT), 0)
 
 
-@tl.core.builtin
-def _takes_ptx(_semantic: Any = None) -> tl.constexpr:
-    """`tl.target_info` would tell of this machine's GPU, and not of the one compiled for."""
-    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
-
-
 @triton.jit
 def flag(address: tl.tensor, word: tl.tensor, bad: tl.tensor) -> None:
     """Write any one `word` for which `bad` holds to `address`."""
     addresses = tl.cast(address, tl.int64) + tl.zeros_like(word)
     if _HAS_ATOMIC_STORE:
         tl.atomic_store(addresses.to(tl.pointer_type(tl.int64)), word, bad, "relaxed", "sys")
-    elif not _INTERPRETED and _takes_ptx():
+    elif not _INTERPRETED and takes_ptx():
         operands = [addresses, word, bad.to(tl.int32)]
         tl.inline_asm_elementwise(_STORE, "=r,l,l,r", operands, tl.int32, False, 1)
     else:

@@ -49,9 +49,8 @@ class Extents:
     def place(self, column: Column) -> int:
         if column.capacity is not None:
             return self.fixed.index(column.capacity)
-        if column.level == DENSE or column.kind in (Kind.PTR, Kind.COUNTS):
-            return self.count - 1
-        return column.level + self._table.levels * (column.kind == Kind.STACK)
+        extents = [extent for _, extent in self._table.shape(column) if extent >= 0]
+        return extents[0] if extents else self.count - 1
 
 
 def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Variant:

@@ -11,9 +11,7 @@ That takes a tenth of the time of Triton's launcher, which serves wherever it ca
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,44 +19,31 @@ import _fastbatch_cpu as native
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 
 from .. import cuda
+from . import triton_internals
+from .triton_internals import CompiledKernel
 
 MAX_REGISTERS = 96  # so that five programs of 4 warps fit a multiprocessor
-# A kernel with any of these needs more of a launch than its grid, its threads and its arguments.
-_SPECIAL = (
-    "global_scratch_size",
-    "profile_scratch_size",
-    "launch_cooperative_grid",
-    "launch_pdl",
-    "instrumentation_mode",
-)
 
 
 class Variant(NamedTuple):
     """A kernel with the types of its arguments, and the values of the constants that follow."""
 
-    kernel: Any
-    types: tuple[Any, ...]
+    kernel: triton.JITFunction
+    types: tuple[object, ...]  # names, and tuples of names
     constants: tuple[Any, ...] = ()
     warps: int = 4
 
-    @property
-    def wrapped_constants(self) -> list[Any]:
-        """Triton 3.6 passes a tuple's item on to another function only if it is wrapped."""
-        return [tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants]
-
-    def compile(self, target: Any = None, **options: Any) -> Any:
+    def compile(self, target: object = None, **options: object) -> CompiledKernel:
         """Compile for `target`, by default the current device."""
-        names = self.kernel.arg_names
-        types = (*self.types, *["constexpr"] * len(self.constants))
-        signature = dict(zip(names, types, strict=True))
-        constants = dict(zip(names[len(self.types) :], self.wrapped_constants, strict=True))
-        source = ASTSource(self.kernel, signature, constants)
+        # Triton 3.6 passes a tuple's item on to another function only if it is wrapped.
+        wrapped = [
+            tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants
+        ]
         # Fused multiply-adds round differently from torch.
         options.update(num_warps=self.warps, enable_fp_fusion=False)
-        return triton.compile(source, target=target, options=options)
+        return triton_internals.compile_kernel(self.kernel, self.types, wrapped, target, options)
 
 
 def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
@@ -72,14 +57,15 @@ def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
     return launch
 
 
-def load(variant: Variant, device: torch.device) -> Any:
+def load(variant: Variant, device: torch.device) -> native.Kernel:
     """Return `launch(programs, integers)`, to call while `device` is current. Tuples are flat."""
     kernel, direct = variant.kernel, None
     if isinstance(kernel, triton.JITFunction):
         with cuda.guard(device):
-            index = triton.runtime.driver.active.get_current_device()
+            index = triton_internals.current_device_index()
             kernel = _load(variant, index)
-        direct = _direct(kernel, index, variant.types)
+        count = sum(len(kind) if isinstance(kind, tuple) else 1 for kind in variant.types)
+        direct = triton_internals.direct_launch(kernel, index, count)
     elif device.type != "cpu":
         raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read GPU memory.")
 
@@ -89,47 +75,19 @@ def load(variant: Variant, device: torch.device) -> Any:
     return native.Kernel(usual, *(direct or (usual, 0, 0, 0, 0, 0)))
 
 
-def _direct(kernel: Any, index: int, types: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """What `Kernel` of kernels/cpu/bindings_launch.cpp needs, if this one is as it expects."""
-    try:
-        metadata, runtime = kernel.metadata, triton.knobs.runtime
-        entry = re.findall(r"\.entry [^(]*\(([^)]*)\)", kernel.asm["ptx"])[0]
-        special = metadata.num_ctas != 1 or any(getattr(metadata, n, None) for n in _SPECIAL)
-        shape = kernel.function, 32 * metadata.num_warps, metadata.shared
-        current = triton.runtime.driver.active.get_current_stream
-        driver = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx, ctypes.c_void_p).value
-    except (AttributeError, LookupError, OSError):  # another maker's GPU, or a changed Triton
-        return None
-    parameters = re.findall(r"\.param \.(\w+)", entry)
-    # Triton adds up to two pointers to scratch memory, which are null.
-    added = len(parameters) - sum(len(kind) if isinstance(kind, tuple) else 1 for kind in types)
-    if special or set(parameters) != {"u64"} or not 0 <= added <= 2:
-        return None
-
-    def stream() -> int | None:
-        enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # a profiler's
-        hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-        return None if hooked else current(index)
-
-    return stream, driver, *shape, len(parameters)
-
-
-def _nested(types: tuple[Any, ...], flat: Iterator[int]) -> tuple[Any, ...]:
+def _nested(types: tuple[object, ...], flat: Iterator[int]) -> tuple[object, ...]:
     return tuple([_nested(kind, flat) if isinstance(kind, tuple) else next(flat) for kind in types])
 
 
 @functools.cache
-def _load(variant: Variant, device_index: int) -> Any:
-    """A compiled kernel belongs to the device that is current when it is first indexed."""
-    compiled = variant.compile()
-    compiled[1, 1, 1]  # loads it and builds its C launcher, so that a failure shows now
-    if compiled.n_spills:  # left to itself, ptxas may spill a few words to save a few registers
-        compiled = variant.compile(maxnreg=255)
-        compiled[1, 1, 1]
-    if compiled.n_regs > MAX_REGISTERS and not torch.version.hip:
-        leaner = variant.compile(maxnreg=MAX_REGISTERS)
-        leaner[1, 1, 1]
-        return compiled if leaner.n_spills else leaner
+def _load(variant: Variant, device_index: int) -> CompiledKernel:
+    """Load it now, so that a failure shows now. It then belongs to the current device."""
+    registers, spills = triton_internals.load(compiled := variant.compile())
+    if spills:  # left to itself, ptxas may spill a few words to save a few registers
+        registers, _ = triton_internals.load(compiled := variant.compile(maxnreg=255))
+    if registers > MAX_REGISTERS and not torch.version.hip:
+        _, spills = triton_internals.load(leaner := variant.compile(maxnreg=MAX_REGISTERS))
+        return compiled if spills else leaner
     return compiled
 
 

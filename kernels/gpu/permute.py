@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..backend import Counter, permute_from_host
 from ..order import GOLDEN, ROUNDS, mix, shuffled
 from .launch import Variant, launcher, pointer
-from .sample import BLOCK, shuffle
+from .sample import BLOCK, sample, shuffle
 
 _GOLDEN = tl.constexpr(GOLDEN)
 _ROUNDS = tl.constexpr(ROUNDS)
@@ -69,9 +70,12 @@ VARIANT = Variant(permute_kernel, ("i64",) * 10, (BLOCK,))
 
 
 def permute(
-    n: int, seed: int, epoch: int | Tensor, start: int | Tensor, count: int, device: torch.device
+    n: int, seed: int, epoch: Counter, start: Counter, count: int, device: torch.device
 ) -> Tensor:
-    """Return `count` positions, at most `n`, of an order. Tensors are int64 and on `device`."""
+    """See `Backend.permute`. A counter on `device` is read by the kernel."""
+    if not any(isinstance(v, Tensor) and v.device == device for v in (epoch, start)):
+        return permute_from_host(sample, n, seed, epoch, start, count, device)
+    epoch, start = (v.to(device) if isinstance(v, Tensor) else v for v in (epoch, start))
     out, order = torch.empty(count, dtype=torch.int64, device=device), shuffled(n, 0, 0)
     if count:
         numbers = *_counter(epoch), *_counter(start)
@@ -80,7 +84,7 @@ def permute(
     return out
 
 
-def _counter(value: int | Tensor) -> tuple[int, int]:
+def _counter(value: Counter) -> tuple[int, int]:
     """As `_value` takes it."""
     return (0, value.data_ptr()) if isinstance(value, Tensor) else (_signed(value), 0)
 

@@ -12,6 +12,8 @@ import torch
 from oracle import assert_same, pyg_batch
 from torch_geometric.data import Data
 
+import fastbatch
+
 OLD = pickle.loads(
     gzip.decompress((Path(__file__).parent / "fixtures/loaders.pickle.gz").read_bytes())
 )
@@ -54,3 +56,25 @@ def test_batches_keep_their_fields():
     assert (rows.data.tolist(), rows.mask.tolist()) == ([0, 0], [True, False])
     assert (padded.padded.tolist(), padded.lengths.tolist()) == ([[1, 0], [2, 3]], [1, 2])
     assert (flat.values.tolist(), flat.cu_seqlens.tolist()) == ([1, 2, 3], [0, 1, 3])
+
+
+RELEASED = """
+default.collate default.use files.reading.load lightning.DataModule loaders.loader.Loader
+loaders.profile.profile loaders.shards.ShardLoader packing.pack.pack packing.wrappers.Convert
+packing.wrappers.Ragged padding.batches.unpad pyg.collater.Collater pyg.patch.register
+pyg.patch.status pyg.patch.unregister sampling.items.DistributedSampler
+sampling.items.RandomSampler sampling.permutation.permutation sampling.sampler.Sampler
+sampling.suggest.suggest_budget store.Store
+"""
+
+
+@pytest.mark.parametrize("path", RELEASED.split())
+def test_a_public_name_that_was_pickled_is_found(path):
+    """A `collate_fn` or a `load=` pickles as its module and its name."""
+    module, name = path.rsplit(".", 1)
+    if module == "lightning":
+        pytest.importorskip("lightning")
+    package = module.split(".")[0]
+    home = getattr(fastbatch, package) if package in ("pyg", "lightning") else fastbatch
+    found = pickle.loads(f"cfastbatch.{module}\n{name}\n.".encode())
+    assert found is getattr(home, name)

@@ -181,7 +181,7 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
         # torch checks each index, so this shows that the C++ kernel stayed inside the data.
         indices = torch.arange(min(len(loaded), 50))
         stores = loaded, fastbatch.pack(loaded, backend="torch")
-        assert_same(*(each._collator.collate(indices)[0] for each in stores))
+        assert_same(*(each._engine.collator.collate(indices)[0] for each in stores))
         if not disguised:
             try:
                 fastbatch.load(path, verify=True)

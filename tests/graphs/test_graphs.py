@@ -198,7 +198,7 @@ def test_stores_and_batches_are_freed_without_the_collector():
     gc.disable()
     try:
         loader = fastbatch.Loader(random_graphs(4, nodes=3), 2)
-        batch, packed = next(iter(loader)), weakref.ref(loader.store._table.columns[0].data)
+        batch, packed = next(iter(loader)), weakref.ref(loader.store._engine.table.columns[0].data)
         x = weakref.ref(batch.x)
         del loader
         assert packed() is None

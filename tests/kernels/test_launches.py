@@ -111,9 +111,9 @@ def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
 
 @pytest.mark.parametrize("change", [None, "scratch", "parameters", "metadata", "refusal"])
 def test_tritons_launcher_serves_where_ours_does_not_fit(ptxsim, monkeypatch, change):
-    from fastbatch.kernels.gpu import launch
+    from fastbatch.kernels.gpu import launch, triton_internals
 
-    def changed(kernel, *rest, direct=launch._direct):
+    def changed(kernel, *rest, direct=triton_internals.direct_launch):
         """As if a release of Triton had come to compile kernels in another way."""
         metadata, ptx = kernel.metadata._asdict(), kernel.asm["ptx"]
         metadata |= {"global_scratch_size": 8} if change == "scratch" else {}
@@ -122,7 +122,7 @@ def test_tritons_launcher_serves_where_ours_does_not_fit(ptxsim, monkeypatch, ch
         parts = {"asm": {"ptx": ptx}, "function": 0 if change == "refusal" else kernel.function}
         return direct(SimpleNamespace(metadata=SimpleNamespace(**metadata), **parts), *rest)
 
-    monkeypatch.setattr(launch, "_direct", changed)
+    monkeypatch.setattr(triton_internals, "direct_launch", changed)
     store = fastbatch.pack(torch.arange(9), backend="triton")
     with mock.patch.object(launch, "_nested", wraps=launch._nested) as usual:
         assert store.collate(torch.tensor([4, 2])).tolist() == [4, 2]

@@ -163,7 +163,7 @@ def test_del_frees_the_data_without_the_collector(data, options):
     try:
         loader = Loader(data, 2, copy=True, **options)
         list(loader)
-        column = weakref.ref(loader.store._table.columns[0].data)
+        column = weakref.ref(loader.store._engine.table.columns[0].data)
         del loader
         assert column() is None
     finally:

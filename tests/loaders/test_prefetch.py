@@ -39,7 +39,7 @@ class Watched:
         store = fastbatch.pack(
             random_graphs(10, nodes=2) if self.graphs else torch.full((10, 2), key)
         )
-        self.references.append(weakref.ref(store._table.columns[0].data.untyped_storage()))
+        self.references.append(weakref.ref(store._engine.table.columns[0].data.untyped_storage()))
         self.most = max(self.most, self.alive)
         self.callers.add(threading.current_thread())
         return store

@@ -50,7 +50,7 @@ def test_a_memmap_of_uint16_is_shared(pack, tmp_path):
     for store in (pack(columns), pack(columns, copy=True)):
         assert store.nbytes == tokens.nbytes
         assert_same(store.collate([3, -1]), expected)
-    assert fastbatch.pack(columns)._table.columns[0].data.data_ptr() == tokens.ctypes.data
+    assert fastbatch.pack(columns)._engine.table.columns[0].data.data_ptr() == tokens.ctypes.data
 
 
 @pytest.mark.parametrize("rows", [range(985), range(100, 300), [*range(984, 0, -2)], [7, 900]])

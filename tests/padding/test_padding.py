@@ -250,7 +250,7 @@ def test_other_wrong_outs(pack):
     with pytest.raises(ValueError, match=r"must be torch.float32\[3, 4\]"):
         dense.collate([0, 1, 2], out=dense.collate([0, 1]))
     with pytest.raises(ValueError, match="the store's data"):
-        dense.collate([0, 1], out=dense._table.columns[0].data[4:6])
+        dense.collate([0, 1], out=dense._engine.table.columns[0].data[4:6])
 
 
 @pytest.mark.parametrize(

@@ -180,11 +180,11 @@ def test_slices_share_one_store_which_is_freed_with_the_dataset(kind):
     parts = [dataset, Subset(dataset, [3]), ConcatDataset([Subset(dataset, [1]), dataset])]
     loaders = [DataLoader(part, 4) for part in parts + ([] if kind is list else [dataset[5:]])]
     list(map(list, loaders))
-    columns = [weakref.ref(status(each).store._table.columns[0].data) for each in loaders]
+    columns = [weakref.ref(status(each).store._engine.table.columns[0].data) for each in loaders]
     assert all(column() is columns[0]() for column in columns)
     del loaders, parts
     gc.collect()
-    assert status(DataLoader(dataset)).store._table.columns[0].data is columns[0]()
+    assert status(DataLoader(dataset)).store._engine.table.columns[0].data is columns[0]()
     survivor = dataset[0]
     del dataset
     gc.collect()

@@ -95,11 +95,11 @@ def test_editing_one_batch_of_indices_breaks_no_backward_through_another():
 
 
 def test_indices_are_plain_tensors_that_leave_nothing_behind():
-    before = len(host_indices._twins)
+    before = len(host_indices._known)
     batches = list(fastbatch.Sampler(fastbatch.pack(torch.zeros(100)), 10))
     assert b"fastbatch" not in pickle.dumps(batches)
     del batches
-    assert len(host_indices._twins) <= before
+    assert len(host_indices._known) <= before
 
 
 def test_a_copy_goes_on_from_the_same_epoch(pack):

@@ -31,9 +31,11 @@ def variants():
     tokens = fastbatch.Convert(fastbatch.Ragged([dense[0][0].to(torch.uint16)]), torch.int64)
     for data in (dense, random_graphs(2, features=37), [custom], (images, tokens)):
         store = fastbatch.pack(data)
-        yield variant(store._table.columns, Extents(store._table), store._planned)
+        yield variant(
+            store._engine.table.columns, Extents(store._engine.table), store._engine.table.planned
+        )
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
-    table = loader.store._padders.of(*loader._shapes).table
+    table = loader.store._engine.padders.of(*loader._shapes).table
     yield variant(table.columns, Extents(table), True, table.plan_shape[0])
 
 

@@ -1,0 +1,145 @@
+"""A table, its recipe and its backend: all of a store that is not public."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from .base import addresses, backends, host_indices, memory
+from .base.arguments import Indices, as_indices, lie_on_device
+from .kernels.backend import Collator, DeviceCollator, Outputs
+from .kernels.order import Run
+from .kernels.table import DENSE, Plan
+from .padding.batches import padded_objects
+from .padding.padder import Padders
+from .padding.refill import Contents
+from .schema import overflow
+from .schema.nodes import Assemble
+from .schema.origin import Origin
+from .schema.recipe import Packed, assembler
+
+
+class Engine:
+    """Turns indices into batches.
+
+    `finish(*outputs_of(indices))` is a whole batch, for contiguous int64 `[B]` indices where the
+    collator reads them. Both are chosen once, so that a batch pays for no dispatch. Neither refers
+    to the engine, whose memory is thus freed without the garbage collector.
+    """
+
+    def __init__(self, packed: Packed, backend: str | None, parent: Engine | None = None) -> None:
+        """`backend` is what the user has asked for. A subset has its `parent`'s data."""
+        self.table = table = packed.table._replace(planned=packed.planned)
+        self.recipe, self.device, self.asked = packed.recipe, table.device, backend
+        self.packed = packed = packed._replace(table=table)
+        self.identity = object()  # stands for this engine where it must not be kept alive
+        self.assemble = assembler(self.recipe, self.device)
+        self.finish = _checked(self.assemble, self.recipe.limits)
+        with torch.inference_mode(False):
+            name, collator = backends.start(
+                backend if parent is None else parent.backend,
+                self.device,
+                lambda kernels: kernels.Collator(table, parent and parent.collator),
+            )
+        self.backend: str = name
+        self.collator: Collator = collator
+        self.reads_device_indices = collator.reads_device_indices
+        self.origin: Origin = Origin(packed) if parent is None else parent.origin
+        self.padders = Padders(packed, collator, self.origin)
+        self.outputs_of: Callable[[Tensor], Outputs] = collator.collate
+        if isinstance(collator, DeviceCollator):
+            known = functools.partial(host_indices.collate, collator, self.identity, self.device)
+            self.outputs_of = known if table.planned else collator.gather
+
+    def batches(self, run: Run) -> Iterator[object]:
+        """Yield the batches of a run over these samples, with no tensor of indices."""
+        return itertools.starmap(self.finish, self.collator.batches(run))
+
+    def collate(self, indices: Indices, each: Callable[[Tensor], Tensor] | None = None) -> object:
+        """Collate indices of any kind, and pass every output through `each`."""
+        if type(indices) is list and each is None:
+            made = self.collator.collate_list(indices)
+            if made is not None:
+                return self.finish(*made)
+        outputs, plan = self.outputs(indices)
+        return self.finish(outputs if each is None else list(map(each, outputs)), plan)
+
+    def outputs(self, indices: Indices) -> Outputs:
+        """The kernel's tensors, for indices of any kind."""
+        tensor, planned = as_indices(indices), self.table.planned
+        shape = tensor.shape
+        if len(shape) != 1 and planned:
+            raise ValueError(
+                f"Graphs and Python objects take indices of shape [B], not {list(shape)}. "
+                "Pass indices.flatten(), or call collate once for each row."
+            )
+        if self.reads_device_indices and lie_on_device(indices, self.device):
+            outputs, plan = self.outputs_of(tensor if planned else tensor.to(self.device).view(-1))
+        else:
+            outputs, plan = self.collator.collate(tensor.cpu().view(-1))
+        if len(shape) != 1:  # in place: a view would not own its storage
+            outputs = [out.resize_(*shape, *out.shape[1:]) for out in outputs]
+        return outputs, plan
+
+    def contents_of(self, out: object) -> Contents:
+        return Contents(self.recipe.objects).read(self.recipe.tree, out)
+
+    def refill(self, indices: Indices, out: object) -> object:
+        contents = self.contents_of(out)
+        plan = self.padders.fill(indices, contents.tensors(len(self.table.columns)))
+        contents.belong_to(self.origin)
+        for node, parent, key in contents.lists:
+            items = padded_objects(node, self.origin.context)([], plan)
+            if isinstance(parent[key], list):
+                parent[key][:] = items
+            else:
+                parent[key] = items
+        return out
+
+    def readable(self) -> Packed:
+        """The contents, for code that reads the data on the current stream."""
+        self.collator.prepare()
+        return self.packed
+
+    def subset(self, rows: Tensor) -> Engine:
+        """`rows` are in range, and on the host."""
+        outer = self.table.selection
+        table = self.table._replace(selection=rows if outer is None else outer[rows])
+        return Engine(Packed(table, self.recipe), self.asked, parent=self)
+
+    def moved(self, device: torch.device, backend: str | None, *, copy: bool = False) -> Engine:
+        """This engine if it is as asked already, and else another."""
+        if device == self.device and backend in (None, self.backend) and not copy:
+            return self
+        columns = self.readable().table.columns
+        columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
+        backend = backend or backends.carried(self.asked, self.device, device)
+        table = self.table._replace(columns=columns, device=device)
+        return Engine(Packed(table, self.recipe), backend)
+
+    def unshared(self) -> Engine:
+        """This engine, or one with copies of the tensors that somebody else could still write."""
+        columns = self.table.columns
+        held = addresses.held_elsewhere([column.data for column in columns])
+        if not (shared := [i for i in held if columns[i].level == DENSE]):  # as no others are
+            return self
+        columns = memory.place(self.readable().table.columns, self.table.data_device, copied=shared)
+        return Engine(Packed(self.table._replace(columns=columns), self.recipe), self.asked)
+
+
+def _checked(assemble: Assemble, limits: list[overflow.Limit]) -> Assemble:
+    """Refuse a batch in which a narrow index type has wrapped round."""
+    if not limits:
+        return assemble
+    safe = overflow.safe_batch_size(limits)
+
+    def finish(outputs: list[Tensor], plan: Plan) -> object:
+        if plan.slots > safe:
+            overflow.check(limits, plan)
+        return assemble(outputs, plan)
+
+    return finish

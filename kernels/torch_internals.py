@@ -1,0 +1,151 @@
+"""Every use of a private part of torch. tests/test_internals.py says what each relies on.
+
+It lies in the lowest layer because every layer needs some of it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate, fetch, pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+AnyLoader: TypeAlias = DataLoader[Any]
+
+# The public functions cost a Python frame or more, and these run for every batch.
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+# Only builds for a GPU have these three.
+_c = vars(torch._C)
+current_device_index: Callable[[], int] = _c.get("_cuda_getDevice")  # type: ignore[assignment]
+current_raw_stream: Callable[[int], int] = _c.get("_cuda_getCurrentRawStream")  # type: ignore[assignment]
+is_capturing: Callable[[], bool] = _c.get("_cuda_isCurrentStreamCapturing")  # type: ignore[assignment]
+
+LIBRARY = torch._C.__file__  # which links to the GPU's runtime
+VERSION_ATTRIBUTE = "_version"  # for C++
+collate_rules = collate.default_collate_fn_map
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor] | None:
+    """`empty(sizes, strides, dtype)` of torch's own compiled code: half the time of the public."""
+    return getattr(getattr(torch._C._dynamo, "guards", None), f"_empty_strided_{device.type}", None)
+
+
+def address_of(item: Tensor | torch.UntypedStorage) -> int:
+    """Of the C++ object behind it, and not of its data."""
+    return item._cdata
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in the storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # less its Python object
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """A sparse tensor's indices, and then its values, even if it is not coalesced."""
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+class IteratorPatch:
+    """Makes the iterators of one subclass of `DataLoader`, however and whenever it was imported."""
+
+    def __init__(self, cls: type[AnyLoader], make: Callable[[AnyLoader], object]) -> None:
+        self._cls, self._make = cls, make
+
+    def apply(self) -> None:
+        self._cls._get_iterator = self._make  # type: ignore[method-assign, assignment]
+
+    def undo(self) -> None:
+        if vars(self._cls).get("_get_iterator") is self._make:
+            del self._cls._get_iterator
+
+    def reaches(self, loader: AnyLoader) -> bool:
+        return type(loader)._get_iterator is self._make
+
+    def stock(self, loader: AnyLoader) -> _BaseDataLoaderIter:
+        """The iterator that the loader would have made."""
+        return super(self._cls, loader)._get_iterator()  # type: ignore[misc]
+
+
+def persistent_iterator(loader: AnyLoader) -> object:
+    """The one that a loader with persistent workers has kept, or None."""
+    return loader._iterator
+
+
+class SamplerIterator(_BaseDataLoaderIter):
+    """Takes indices from a loader's sampler exactly when torch would.
+
+    The base class draws the workers' seed as for any loader. With workers, torch reads the sampler
+    ahead, which decides where its random numbers fall among the model's.
+    """
+
+    def __init__(self, loader: AnyLoader) -> None:
+        super().__init__(loader)
+        self.pins, self.has_workers = self._pin_memory, loader.num_workers > 0
+        self._depth = loader.num_workers * (loader.prefetch_factor or 0)
+        self._ahead: collections.deque[list[int]] = collections.deque()
+        if self._depth:
+            self._reset(loader, first_iter=True)
+
+    def restart(self, loader: AnyLoader) -> None:
+        """Called before each later pass, if the workers are persistent."""
+
+    def next_indices(self) -> list[int]:
+        if not self._depth:
+            indices = self._next_index()
+        elif self._ahead:
+            indices = self._ahead.popleft()
+            self._read_ahead()
+        else:
+            raise StopIteration
+        self._num_yielded += 1
+        return indices
+
+    def stock_batch(self, indices: list[int]) -> object:
+        batch = fetch._MapDatasetFetcher(self._dataset, True, self._collate_fn, False).fetch(
+            indices
+        )
+        return pin_memory.pin_memory(batch) if self.pins else batch
+
+    def _reset(self, loader: AnyLoader, first_iter: bool = False) -> None:
+        super()._reset(loader, first_iter)
+        if not first_iter:
+            self.restart(loader)
+        self._ahead.clear()
+        for _ in range(self._depth):
+            self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        with contextlib.suppress(StopIteration):
+            self._ahead.append(self._next_index())
+
+
+class MappedIterator(Iterator[object]):
+    """A stock iterator, with a function applied to its batches."""
+
+    def __init__(self, stock: _BaseDataLoaderIter, function: Callable[[object], object]) -> None:
+        self._stock, self._function = stock, function
+
+    def __next__(self) -> object:
+        return self._function(next(self._stock))
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def _reset(self, loader: AnyLoader) -> None:
+        self._stock._reset(loader)
