@@ -6,7 +6,8 @@ import types
 from . import adapter, api
 from .base import memory
 from .loaders import shard_reader, suggest
-from .sampling import slices
+from .padding import layout
+from .sampling import budgets, items, shards, slices, spans, user
 from .schema import batches, recipe
 
 
@@ -17,11 +18,23 @@ class _Recipe:
         return recipe.Recipe.from_state(dict(zip(recipe.Recipe._fields, fields, strict=True)))
 
 
+def _renamed(new: type, **attributes: str) -> type:
+    """Return a class that loads as `new`, with some attributes under new names."""
+
+    class Old:
+        def __setstate__(self, state: dict[str, object]) -> None:
+            self.__class__ = new
+            vars(self).update({attributes.get(name, name): state[name] for name in state})
+
+    return Old
+
+
 _MOVED: dict[str, dict[str, object]] = {
     "default": {"collate": api.collate, "use": api.use},
     "files.reading": {"load": api.load},
     "loaders.dataloader": {"Positions": adapter.Positions},
-    "loaders.shelf": {"Shelf": shard_reader.Shelf},
+    "loaders.orders": {"ForeignOrder": user.UserSchedule, "Progress": user.UserProgress},
+    "loaders.shelf": {"Shelf": shard_reader.ShardReader},
     "packing.cutting": {"Packed": recipe.Packed},
     "packing.pack": {"pack": api.pack},
     "packing.recipe": {
@@ -29,7 +42,15 @@ _MOVED: dict[str, dict[str, object]] = {
         "Recipe": _Recipe,
         "Sequences": batches.Sequences,
     },
-    "sampling.share": {"Share": slices.Share},
+    "padding.layout": {"Room": layout.Axis},
+    "sampling.budgets": {"_Deal": _renamed(budgets.BudgetSlice, share="rank_slice")},
+    "sampling.items": {"_Progress": _renamed(items.ItemProgress, share="rank_slice", made="done")},
+    "sampling.shards": {
+        "Tour": _renamed(shards.ShardProgress, share="rank_slice"),
+        "Visit": shards.ShardLoad,
+    },
+    "sampling.share": {"Share": slices.RankSlice},
+    "sampling.spans": {"Place": spans.ShardPosition},
     "sampling.suggest": {"suggest_budget": suggest.suggest_budget},
 }
 

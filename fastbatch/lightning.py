@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .base.arguments import Device, as_device, integer, warn
 from .kernels.order import MAX_SAMPLES
-from .loaders import checkpoints
+from .loaders import lightning_internals
+from .loaders.batch_transforms import Transform
 from .loaders.changes import Changes
-from .loaders.loader import Loader, check_options, pack_split
+from .loaders.loader import Loader, check_options, managed, pack_split
 from .loaders.shards import ShardLoader
 from .packing.reading import is_map_style
 from .padding.budget import Most
 from .padding.layout import Pad
-from .sampling.epochs import State
+from .sampling.epochs import SavedState, State
 from .sampling.permutation import MAX_SEED, draw_seed
 from .sampling.ranks import agree
+from .sampling.schedule import schedule_of
 from .sampling.slices import Uneven, as_uneven
+from .sampling.weights import Weights
 from .store import Store
 
 __all__ = ["DataModule"]
@@ -63,7 +65,7 @@ else:
 
 
 class DataModule(_Base):
-    """Packs each split on each rank's own device, and gives each rank its share.
+    """Packs each split on each rank's own device, and gives each rank its slice.
 
     Training resumes exactly from Lightning's checkpoints, also on another number of ranks or at
     another batch size. It serves the `Trainer` of `lightning`
@@ -90,10 +92,10 @@ class DataModule(_Base):
 
     def __init__(
         self,
-        train: Any,
-        val: Any = None,
-        test: Any = None,
-        predict: Any = None,
+        train: object,
+        val: object = None,
+        test: object = None,
+        predict: object = None,
         *,
         batch_size: int | None = None,
         eval_batch_size: int | None = None,
@@ -101,13 +103,13 @@ class DataModule(_Base):
         seed: int | None = None,
         drop_last: bool = False,
         uneven: Uneven = "pad",
-        weights: Any = None,
+        weights: Weights | None = None,
         num_samples: int | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
         pad: Pad = False,
-        train_transform: Callable[[Any], Any] | None = None,
-        batch_transform: Callable[[Any], Any] | None = None,
+        train_transform: Transform | None = None,
+        batch_transform: Transform | None = None,
         device: Device | None = None,
         **pack_options: Any,
     ) -> None:
@@ -151,8 +153,8 @@ class DataModule(_Base):
         if "train" in stores:
             seed = draw_seed(None) if self._seed is None else self._seed
             self._seed = seed if self.trainer is None else self.trainer.strategy.broadcast(seed)
-            sampler = self._train_loader(anew=True).sampler
-            settings |= sampler._settings() | {"seed": self._asked_seed}
+            schedule = schedule_of(self._train_loader(anew=True).sampler)
+            settings |= schedule.settings() | {"seed": self._asked_seed}
         if self.trainer is not None and self.trainer.world_size > 1:
             agree(0, settings, self.trainer.strategy.root_device)
 
@@ -172,33 +174,28 @@ class DataModule(_Base):
         """The training loader's state, less any batch that was fetched but not trained on."""
         if self._loader is None:
             return {}
-        loop = None if self.trainer is None else self.trainer.fit_loop
-        cut_short = False
-        if loop is not None:
-            current = loop.epoch_loop.batch_progress.current
-            fetched = getattr(loop._data_fetcher, "fetched", 0)
-            cut_short = max(fetched, current.ready) > current.processed
-        return {**self._loader.sampler._state(int(cut_short)), "cut_short": cut_short}
+        cut_short = self.trainer is not None and lightning_internals.holds_a_batch_back(
+            self.trainer
+        )
+        return {**schedule_of(self._loader.sampler).state(int(cut_short)), "cut_short": cut_short}
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: SavedState) -> None:
         """Go on from `state_dict`, and correct the loop counters that Lightning will load next."""
         trainer = self.trainer
         if not state_dict or (trainer is not None and trainer.state.fn not in (None, "fit")):
             return
         loader = self._train_loader()
+        schedule, cut_short = schedule_of(loader.sampler), state_dict.get("cut_short", False)
         loader.load_state_dict(state_dict)
         self._seed = loader.sampler.seed
-        # No public hook hands a DataModule the checkpoint.
-        checkpoint = {} if trainer is None else trainer._checkpoint_connector._loaded_checkpoint
-        if "loops" not in checkpoint:
+        if trainer is None or (loop := lightning_internals.loaded_fit_loop(trainer)) is None:
             return
         steps, limit = len(loader), trainer.limit_train_batches
         last = min(steps, limit) if isinstance(limit, int) else int(steps * limit)
-        done = max(min(steps - loader.sampler._steps_left(state_dict), last - 1), 0)
-        loop, cut_short = checkpoint["loops"]["fit_loop"], state_dict.get("cut_short", False)
-        where = checkpoints.align(loop, state_dict["epoch"], done, cut_short)
+        done = max(min(steps - schedule.steps_left(state_dict), last - 1), 0)
+        where = lightning_internals.align(loop, state_dict["epoch"], done, cut_short)
         if where != "middle":
-            loader.load_state_dict(loader.sampler._bound(state_dict, end=where == "end"))
+            loader.load_state_dict(schedule.boundary(state_dict, end=where == "end"))
 
     def _place(self) -> dict[str, Any]:
         """The ranks that share the data. Under model parallelism they are not all ranks."""
@@ -248,7 +245,7 @@ class DataModule(_Base):
         if (reloads and epoch is not None) or (changes is not None and changes.found()):
             self._made.pop(split, None)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_records"}
 
     def _reloading_epoch(self) -> int | None:
@@ -258,8 +255,7 @@ class DataModule(_Base):
         return trainer.current_epoch if reloads and trainer.state.fn == "fit" else None
 
     def _watching(self, split: str, loader: Loader) -> Loader:
-        loader._changes, loader._remedy = self._record(split).changes, _RELOAD
-        return loader
+        return managed(loader, self._record(split).changes, _RELOAD)
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
         if split == "train" and shards.dataset is None:
@@ -300,10 +296,9 @@ class DataModule(_Base):
             options.update(shuffle=False, weights=None, num_samples=None)
         self._loader = loader = self._watching("train", Loader(made, self.batch_size, **options))
         if isinstance(old, Loader):
-            if len(old.store) != len(made):
-                old.sampler._epochs.forget_position()
-            loader.sampler._epochs = old.sampler._epochs
-            loader.sampler.seed = old.sampler.seed if self._seed is None else self._seed
+            schedule_of(loader.sampler).continue_from(schedule_of(old.sampler))
+            if self._seed is not None:
+                loader.sampler.seed = self._seed
         return loader
 
     def _eval_loader(self, split: str) -> Loader | ShardLoader:
@@ -329,14 +324,14 @@ def _size(name: str, size: int | None) -> int | None:
     return None if size is None else integer(name, size, 1, MAX_SAMPLES)
 
 
-class _Chain(tuple[Callable[[Any], Any], ...]):
+class _Chain(tuple[Transform, ...]):
     """Transforms in turn. Unlike a closure it pickles, as `ddp_spawn` needs."""
 
     @classmethod
-    def of(cls, *transforms: Callable[[Any], Any] | None) -> _Chain | None:
+    def of(cls, *transforms: Transform | None) -> _Chain | None:
         return cls(f for f in transforms if f is not None) or None
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: object) -> object:
         for transform in self:
             batch = transform(batch)
         return batch

@@ -13,14 +13,7 @@ from torch.utils.data import DataLoader
 
 from . import adapter, ops
 from .base import addresses, backends, memory
-from .base.arguments import (
-    Device,
-    Indices,
-    Requested,
-    as_device,
-    as_indices,
-    integer,
-)
+from .base.arguments import Device, Indices, Requested, as_device, as_indices, integer
 from .engine import Engine
 from .files import splitting, writing
 from .kernels import cpu, reference

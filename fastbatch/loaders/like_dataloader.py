@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
-from ..base.arguments import Requested
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from ..base.arguments import Indices, Requested, is_array
 from ..kernels import cpu
+from ..packing.reading import is_map_style
 from ..sampling.sampler import Sampler
+from ..sampling.schedule import schedule_of
 from . import batch_transforms
 
+Collate: TypeAlias = Callable[[Indices], object]
 NO_COLLATE_FN = (
     "{} does not take collate_fn=. Batches are those of the stock collation: pass batch_transform= "
     "to change them."
@@ -29,7 +35,7 @@ class Fixed:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":
-            if value is not None and getattr(value, "_loader", None) is not self:
+            if value is not None and getattr(value, "loader", None) is not self:
                 raise ValueError(NO_COLLATE_FN.format(type(self).__name__))
         elif name == "batch_transform" and "sampler" in vars(self):
             batch_transforms.check(value)
@@ -43,7 +49,7 @@ class Fixed:
             )
 
 
-class Pass(itertools.chain[Any]):
+class SizedIterator(itertools.chain[Any]):
     """A generator of batches, with its loader's length. `next` costs no Python."""
 
     _batches: Any
@@ -153,13 +159,10 @@ class Batches:
         raise AttributeError(f"batch_sampler.{name} cannot be set. Make a new Loader.")
 
     def __len__(self) -> int:
-        return self.sampler._count()
+        return len(schedule_of(self.sampler))
 
     def __iter__(self) -> Iterator[list[int]]:
-        for share, run in self.sampler._runs():
-            for indices in cpu.batches_of(run):
-                share.done += 1
-                yield indices.tolist()
+        return map(Tensor.tolist, schedule_of(self.sampler).deliver(cpu.batches_of))
 
 
 class CollateFn:
@@ -168,8 +171,32 @@ class CollateFn:
     Accelerate's `skip_first_batches`, for one, rebuilds a loader as a `DataLoader` with this.
     """
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: object, collate: Callable[[Any], object]) -> None:
+        self.loader, self._collate = loader, collate
 
-    def __call__(self, samples: Any) -> Any:
-        return self._loader._collate_samples(samples)
+    def __call__(self, samples: object) -> Any:
+        return self._collate(samples)
+
+
+def guarded(collate: Collate, data: object, n: int) -> Collate:
+    """Return `collate`, refusing what the stock loader would not take for positions."""
+    # A dataset may take a tuple for a key. A list in the place of an index means more rows.
+    keyed = is_map_style(data) and not isinstance(data, tuple | Mapping)
+    nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
+
+    def checked(indices: Indices) -> object:
+        first: object = indices[0] if isinstance(indices, list | tuple) and indices else 0
+        rows = isinstance(first, list | range) or getattr(first, "ndim", 0) > 0
+        try:
+            if (rows and not nests) or (isinstance(first, tuple) and keyed):
+                raise TypeError(f"It gave {first!r}.")
+            return collate(indices)
+        except (IndexError, TypeError) as error:
+            if "earlier" in str(error):  # a kernel's flag
+                raise
+            raise type(error)(
+                f"The sampler must yield positions, from 0 to {n - 1}. {error} If the "
+                "dataset goes by other keys, pass Subset(dataset, keys), and sample from that."
+            ) from None
+
+    return checked

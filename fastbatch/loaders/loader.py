@@ -1,9 +1,9 @@
-"""A Sampler and a Store in one, with the face of a DataLoader."""
+"""A Sampler and a Store in one, which stands in for a DataLoader."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +17,22 @@ from ..kernels import cuda
 from ..kernels.torch_internals import is_tracing
 from ..packing.datasets import is_empty
 from ..padding.budget import Limit, Most, limits_of
-from ..padding.layout import Pad, Room
+from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
-from ..sampling.budgets import BudgetSampler
+from ..sampling.batches import BatchSchedule
+from ..sampling.budgets import BudgetSampler, BudgetSchedule
 from ..sampling.chunks import Chunker
-from ..sampling.epochs import State
+from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler
+from ..sampling.schedule import sampler_of, schedule_of
 from ..sampling.slices import Uneven
+from ..sampling.user import UserSchedule
+from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
-from . import batch_transforms, callers, like_dataloader
+from . import accelerate_internals, batch_transforms, lightning_internals, like_dataloader
+from .batch_transforms import Transform
 from .changes import Changes
-from .orders import ForeignOrder
+from .like_dataloader import Collate
 
 _CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
 _REFRESH = "Call loader.refresh() after each change, to pack it again."
@@ -39,6 +44,15 @@ class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
 
 class _InOrderUnderBudget(BudgetSampler, SequentialSampler):  # type: ignore[misc]
     pass
+
+
+# By whether the order is random, and whether there is a budget.
+_SAMPLERS: dict[tuple[bool, bool], type[Sampler]] = {
+    (True, False): Sampler,
+    (True, True): BudgetSampler,
+    (False, False): _InOrder,
+    (False, True): _InOrderUnderBudget,
+}
 
 
 class _Options(NamedTuple):
@@ -106,7 +120,7 @@ class Loader(like_dataloader.Fixed):
         rank: int | None = None,
         world_size: int | None = None,
         uneven: Uneven = "pad",
-        weights: Any = None,
+        weights: Weights | None = None,
         num_samples: int | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
@@ -114,7 +128,7 @@ class Loader(like_dataloader.Fixed):
         max_edges: Most = None,
         pad: Pad = False,
         pin_memory: bool = False,
-        batch_transform: Callable[[Any], Any] | None = None,
+        batch_transform: Transform | None = None,
         **pack_options: Any,
     ) -> None:
         if data_or_store is None:
@@ -134,19 +148,19 @@ class Loader(like_dataloader.Fixed):
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
             _refuse_beside_a_sampler(**ordering, max_nodes=max_nodes, max_edges=max_edges)
-            foreign = ForeignOrder.of(sampler, batch_sampler, batch_size, drop_last, distributed)
+            foreign = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
         ordering.update(generator=generator, distributed=distributed, uneven=uneven)
-        self._foreign: ForeignOrder | None = foreign
+        self._foreign: UserSchedule | None = foreign
         self.store: Store
         self.sampler: Any
-        self._shapes: tuple[int, dict[Room, int]] | None
+        self._shapes: tuple[int, dict[Axis, int]] | None
         self._on_device: bool
         self._pack(_Options(pack_options, ordering, max_nodes, max_edges, pad))
 
     @property
     def dataset(self) -> Any:
-        if callers.skips_batches():
+        if accelerate_internals.skips_batches():
             return self.store  # which, unlike the dataset, hands `collate_fn` the indices
         return like_dataloader.as_dataset(vars(self)["dataset"], len(self.store))
 
@@ -166,7 +180,7 @@ class Loader(like_dataloader.Fixed):
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
-        return like_dataloader.CollateFn(self)
+        return like_dataloader.CollateFn(self, self._collate_samples)
 
     @property
     def batch_size(self) -> int | None:
@@ -176,7 +190,7 @@ class Loader(like_dataloader.Fixed):
     def drop_last(self) -> bool:
         return getattr(self._batcher, "drop_last", False)
 
-    def refresh(self, *, weights: Any = None) -> None:
+    def refresh(self, *, weights: Weights | None = None) -> None:
         """Pack `dataset` again, as it is now. The seed and the epoch go on; all ranks must call it.
 
         `weights` replace the old ones, as a dataset of another length needs. If it raises, the
@@ -193,7 +207,7 @@ class Loader(like_dataloader.Fixed):
         if (options := self._options) is None:
             raise RuntimeError("An older fastbatch pickled this loader without its options.")
         packing, ordering = {**options.packing, "device": self.store.device}, {**options.ordering}
-        if self._foreign is None and self.sampler._of_loader:
+        if self._foreign is None and schedule_of(self.sampler).of_loader:
             own = ("seed", "batch_size", "shuffle", "drop_last")
             ordering |= {name: getattr(self.sampler, name) for name in own}
             ordering |= {} if weights is None else {"weights": weights}
@@ -203,40 +217,33 @@ class Loader(like_dataloader.Fixed):
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
-        self._order.set_epoch(epoch)
+        self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> State:
         """Return how far the latest pass has come. See `Sampler.state_dict`."""
-        return self._order.state_dict()
+        return self._schedule.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
-        self._order.load_state_dict(state)
+        self._schedule.load_state(state)
 
     def __len__(self) -> int:
-        return self.sampler._count() if self._foreign is None else len(self._foreign)
+        return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
+        transform, recorder = self.batch_transform, None
         if is_dynamo_compiling():
-            return self._general(self.batch_transform)
-        sampler, store, own = self.sampler, self.store, self._foreign is None
-        device, transform, recorder = store.device, self.batch_transform, None
-        if callers.is_lightning():
-            recorder = callers.index_recorder()
-            if own and callers.cycles():
-                sampler._epochs.repeat()
+            return self._pass(transform)
+        if lightning_internals.is_lightning():
+            recorder = lightning_internals.index_recorder()
+            if self._foreign is None and lightning_internals.cycles():
+                self._schedule.repeat()
         if recorder or self._recorder is not None:
             self._recorder = recorder and recorder(self._batcher)
         if transform is not None:
             transform = self._watch.around(transform)
-        direct = (
-            own
-            and sampler._store is store
-            and (not self._on_device or sampler.device == device)
-            and not ((self.pin_memory and self._pins) or recorder)
-        )
-        batches = self._direct(transform) if direct else self._general(transform)
-        return like_dataloader.Pass.of(cuda.unbroken(batches, device), self.__len__)
+        batches = cuda.unbroken(self._pass(transform), self.store.device)
+        return like_dataloader.SizedIterator.of(batches, self.__len__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = (
@@ -247,7 +254,7 @@ class Loader(like_dataloader.Fixed):
         else:
             super().__setattr__(name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_changes": None, "_recorder": None}
 
     def _pack(self, options: _Options) -> None:
@@ -261,24 +268,29 @@ class Loader(like_dataloader.Fixed):
             warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
         on_device, shapes = engine_of(store).reads_device_indices and not pad and not limits, None
-        weighted = ordering["weights"] is not None
+        weighted, old = ordering["weights"] is not None, vars(self).get("sampler")
         if foreign is None:
-            make = _sampler_maker(ordering["shuffle"] or weighted, limits)
-            sampler = make(store, device=None if on_device else "cpu", **ordering)
-            sampler._of_loader = True
+            order = {**ordering, "device": None if on_device else "cpu"}
+            schedule = (
+                BudgetSchedule(store, limits, **order) if limits else BatchSchedule(store, **order)
+            )
+            schedule.of_loader = True
         if pad:
-            size = getattr(sampler if foreign is None else foreign.batches, "batch_size", None)
+            size = getattr(schedule if foreign is None else foreign.batches, "batch_size", None)
             shapes = _shapes(store, size, limits, weighted or foreign is not None, options.pad)
         if foreign is not None:
             foreign.resize(len(store))
-        elif "sampler" in vars(self) and self.sampler._of_loader:
-            self.sampler._become(sampler)
-        elif "sampler" in vars(self) and self.sampler._course.n != len(store):
+            vars(self).setdefault("sampler", foreign.source)
+        elif old is None or schedule_of(old).of_loader:
+            if old is not None:
+                schedule.continue_from(schedule_of(old))
+            cls = _SAMPLERS[bool(ordering["shuffle"] or weighted), bool(limits)]
+            vars(self)["sampler"] = sampler_of(cls, schedule, old)
+        elif (n := schedule_of(old).n) != len(store):
             raise ValueError(
                 f"The dataset has {len(store)} samples now, but the Sampler that you have set is "
-                f"for {self.sampler._course.n}. Set one for {len(store)} first."
+                f"for {n}. Set one for {len(store)} first."
             )
-        vars(self).setdefault("sampler", sampler if foreign is None else foreign.source)
         self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
         self._warned, self._changes = False, None
         self._look_for_changes()
@@ -292,44 +304,42 @@ class Loader(like_dataloader.Fixed):
             self._warned = True
             warn(f"{_CHANGED} {self._remedy or _REFRESH}")
 
-    def _direct(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
-        """The kernels read each batch's indices where they were made: they need no tensor."""
-        self._look_for_changes()
-        store, padder = self.store, self._shapes and self._padder
-        for share, run in self.sampler._runs():
-            for batch in engine_of(store).batches(run) if padder is None else padder.batches(run):
+    def _pass(self, transform: Transform | None) -> Iterator[object]:
+        if not is_dynamo_compiling():
+            self._look_for_changes()
+        schedule = self._schedule
+        batches_of, (progress, runs) = self._batches_of(schedule), schedule.begin()
+        for run in runs:
+            for batch in batches_of(run):
                 if is_tracing():
                     raise RuntimeError(NO_TRACING)
                 if transform is not None:
                     batch = transform(batch)
-                share.done += 1
+                progress.done += 1  # only now that it exists, so one that raises is not lost
                 yield batch
 
-    def _general(self, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
-        if not is_dynamo_compiling():
-            self._look_for_changes()
-        collate, foreign, recorder = self._collater(), self._foreign, self._recorder
+    def _batches_of(self, schedule: Any) -> Callable[[Any], Iterable[object]]:
+        """Return the function from one of the schedule's runs to its batches."""
+        store, recorder = self.store, self._recorder
+        if (
+            self._foreign is None
+            and schedule.store is store
+            and (not self._on_device or schedule.device == store.device)
+            and not (
+                (self.pin_memory and self._pins) or recorder is not None or is_dynamo_compiling()
+            )
+        ):  # the kernels read each batch's indices where they were made: they need no tensor
+            return (self._padder if self._shapes else engine_of(store)).batches
+        collate = self._collater()
         if recorder is not None:
-            recorder.seen_batch_indices = []
-        if foreign is not None:
-            collate = foreign.guarded(collate, vars(self)["dataset"])
-        # A batch is counted once it exists, so one that raises is not lost.
-        for progress, indices in self._own_pass() if foreign is None else foreign.one_pass():
-            batch = collate(indices)
-            if transform is not None:
-                batch = transform(batch)
-            if recorder is not None:
-                recorder.seen_batch_indices.append(list(map(int, indices)))
-            progress.done += 1
-            yield batch
+            collate = lightning_internals.recording(collate, recorder)
+        if self._foreign is not None:
+            collate = like_dataloader.guarded(collate, vars(self)["dataset"], schedule.n)
+            return lambda run: (collate(indices) for indices in run)
+        chunker = Chunker(schedule.store, schedule.device)
+        return lambda run: (collate(indices) for indices in chunker.batches(run))
 
-    def _own_pass(self) -> Iterator[tuple[Any, Any]]:
-        chunker = Chunker(self.sampler._store, self.sampler.device)
-        for share, run in self.sampler._runs():
-            for indices in chunker.batches(run):
-                yield share, indices
-
-    def _collate_samples(self, samples: Any) -> Any:
+    def _collate_samples(self, samples: Any) -> object:
         """See `like_dataloader.CollateFn`."""
         own = self.store, vars(self)["dataset"]
         if isinstance(samples, Requested) and any(samples.data is each for each in own):
@@ -346,17 +356,16 @@ class Loader(like_dataloader.Fixed):
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     @property
-    def _order(self) -> Sampler | ForeignOrder:
-        return self.sampler if self._foreign is None else self._foreign
+    def _schedule(self) -> BatchSchedule | UserSchedule:
+        return schedule_of(self.sampler) if self._foreign is None else self._foreign
 
     @property
     def _batcher(self) -> object:
         return self.sampler if self._foreign is None else self._foreign.batches
 
     @property
-    def _padder(self) -> Padder | None:
-        if self._shapes is None:
-            return None
+    def _padder(self) -> Padder:
+        assert self._shapes is not None
         (slots, capacities), padders = self._shapes, engine_of(self.store).padders
         return padders.of(
             slots, capacities if self._options else padders.layout.adopted(capacities)
@@ -366,13 +375,18 @@ class Loader(like_dataloader.Fixed):
     def _pins(self) -> bool:
         return self.pin_memory and self.store.device.type == "cpu" and cuda.available()
 
-    def _collater(self) -> Callable[[Any], Any]:
+    def _collater(self) -> Collate:
         """Return the function from indices to a batch."""
-        store, padder = self.store, self._padder
         if self._pins:
-            collate = engine_of(store).collate if padder is None else padder.collate
-            return functools.partial(collate, each=cuda.pin)
-        return store.collate if padder is None else padder.collate
+            maker = self._padder if self._shapes else engine_of(self.store)
+            return functools.partial(maker.collate, each=cuda.pin)
+        return self._padder.collate if self._shapes else self.store.collate
+
+
+def managed(loader: Loader, changes: Changes | None, remedy: str) -> Loader:
+    """Leave the packing to an owner, whose record and whose remedy the loader warns by."""
+    vars(loader).update(_changes=changes, _remedy=remedy)
+    return loader
 
 
 def pack_split(data: Any, **options: Any) -> Store:
@@ -385,7 +399,7 @@ def pack_split(data: Any, **options: Any) -> Store:
 
 def _shapes(
     store: Store, size: int | None, limits: Sequence[Limit], repeats: bool, pad: Pad
-) -> tuple[int, dict[Room, int]]:
+) -> tuple[int, dict[Axis, int]]:
     """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
     if size is None:
         raise ValueError("pad=True needs a batch sampler that has a batch_size.")
@@ -393,12 +407,6 @@ def _shapes(
     shapes = size + layout.dummy, layout.capacities(size, limits, repeats, pad)
     engine_of(store).padders.of(*shapes)  # compiles now, and raises now
     return shapes
-
-
-def _sampler_maker(random: bool, limits: Sequence[Limit]) -> Callable[..., Sampler]:
-    if limits:
-        return functools.partial(BudgetSampler if random else _InOrderUnderBudget, limits=limits)
-    return Sampler if random else _InOrder
 
 
 def _refuse_beside_a_sampler(**options: object) -> None:

@@ -19,7 +19,7 @@ from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing.datasets import is_empty
 from ..sampling import spans
-from ..sampling.shards import Tour, Visit
+from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting
 from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
@@ -34,11 +34,11 @@ class Opened(NamedTuple):
     rows: spans.Spans
 
 
-class Shelf:
+class ShardReader:
     def __init__(
         self,
         shards: Iterable[Any],
-        load: Callable[[Any], Any] | None,
+        load: Callable[[Any], object] | None,
         lengths: int | Iterable[int] | None,
         verify: bool,
         partial: bool,
@@ -71,7 +71,7 @@ class Shelf:
         self.unchecked = (
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
-        self._model: tuple[Any, Packed] | None = None  # a shard's key and its schema
+        self._model: tuple[object, Packed] | None = None  # a shard's key and its schema
 
     @property
     def names(self) -> list[str | None]:
@@ -80,7 +80,7 @@ class Shelf:
         levels = zip(*[path.split(os.sep)[:-1] for path in paths], strict=False)
         shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, levels)))
 
-        def name(key: Any) -> str | None:
+        def name(key: object) -> str | None:
             if isinstance(key, str | os.PathLike):
                 return "/".join(os.fspath(key).split(os.sep)[shared:])
             if isinstance(key, tuple):
@@ -89,32 +89,34 @@ class Shelf:
 
         return list(map(name, self.keys))
 
-    def open(self, visit: Visit, tour: Tour, device: torch.device | None) -> Opened:
+    def open(self, load: ShardLoad, progress: ShardProgress, device: torch.device | None) -> Opened:
         """Load a shard. An error keeps its type where it can, and gains the shard's name."""
-        key = self.keys[visit.shard]
+        key = self.keys[load.shard]
         try:
             with torch.inference_mode(False):
-                return self._open(key, visit, tour, device)
+                return self._open(key, load, progress, device)
         except Exception as error:
             shown = os.fspath(key) if isinstance(key, os.PathLike) else key
             message = f"Shard {shown!r} failed with {type(error).__name__}: {error}"
             raise _like(error, message) from error
 
-    def _open(self, key: Any, visit: Visit, tour: Tour, device: torch.device | None) -> Opened:
+    def _open(
+        self, key: object, load: ShardLoad, progress: ShardProgress, device: torch.device | None
+    ) -> Opened:
         store = self._read(key)
         length = 0 if store is None else len(store)
-        if self.lengths is not None and length != self.lengths[visit.shard]:
+        if self.lengths is not None and length != self.lengths[load.shard]:
             raise ValueError(
-                f"it has {length} samples, but {self.lengths[visit.shard]} were stated."
+                f"it has {length} samples, but {self.lengths[load.shard]} were stated."
             )
-        if visit.skipped > length:
-            raise ValueError(f"it has {length} samples, but the state had passed {visit.skipped}.")
-        order = tour.order(visit.shard, length)
-        rows = [range(visit.skipped, length)] if visit.rows is None else visit.rows
+        if load.skipped > length:
+            raise ValueError(f"it has {length} samples, but the state had passed {load.skipped}.")
+        order = progress.order(load.shard, length)
+        rows = [range(load.skipped, length)] if load.rows is None else load.rows
         if store is None or not spans.size(rows):
             return Opened(None, order, [])
         self._check(key, store)
-        few = visit.rows is not None and 2 * spans.size(rows) <= length
+        few = load.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
             store = Store(
@@ -134,7 +136,7 @@ class Shelf:
         data = api.load(key, None, self._verify) if self._load is None else self._load(key)
         return None if is_empty(data) else api.pack(data, **self._pack_options)
 
-    def _check(self, key: Any, store: Store) -> None:
+    def _check(self, key: object, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
         schema = cutting.schema_of(engine_of(store).packed)
         self._model = name, model = self._model or (key, schema)
@@ -147,7 +149,7 @@ class Shelf:
         if lengths is None:
             return None if self._load else list(map(reading.length_of, self.keys))
         one = not isinstance(lengths, Iterable) or getattr(lengths, "ndim", None) == 0
-        given: list[Any] = [lengths] * len(self.keys) if one else list(lengths)  # type: ignore[arg-type]
+        given: list[object] = [lengths] * len(self.keys) if one else list(lengths)  # type: ignore[arg-type]
         if isinstance(lengths, Mapping) or len(given) != len(self.keys):
             raise ValueError(
                 f"lengths must be one integer, or a list of {len(self.keys)}: one a shard."
@@ -160,9 +162,9 @@ class Shelf:
 def _like(error: Exception, message: str) -> Exception:
     if not isinstance(error, StopIteration):  # that would pass for the end of the epoch
         try:
-            twin = type(error)(message)
-            if "Shard" in str(twin):
-                return twin
+            named = type(error)(message)
+            if "Shard" in str(named):
+                return named
         except Exception:  # it takes other arguments
             pass
     return RuntimeError(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,19 +15,21 @@ from ..engine import Engine
 from ..kernels import cpu, cuda
 from ..kernels.order import Run
 from ..kernels.torch_internals import is_tracing
-from ..sampling.epochs import State
+from ..sampling.epochs import SavedState, State
 from ..sampling.ranks import Ranks
-from ..sampling.shards import ShardSampler, Tour, Visit
+from ..sampling.schedule import sampler_of, schedule_of
+from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler, ShardSchedule
 from ..sampling.slices import Uneven
 from ..schema import cutting
 from ..schema.joining import join
 from ..schema.recipe import Packed
 from ..store import NO_TRACING, Store, engine_of
-from . import callers
-from .like_dataloader import Fixed, Pass
+from . import accelerate_internals, lightning_internals
+from .batch_transforms import Transform
+from .like_dataloader import Fixed, SizedIterator
 from .loader import check_options
 from .prefetch import Prefetcher
-from .shard_reader import Opened, Shelf
+from .shard_reader import Opened, ShardReader
 
 
 class ShardLoader(Fixed):
@@ -57,11 +59,11 @@ class ShardLoader(Fixed):
 
     def __init__(
         self,
-        shards: Iterable[Any],
+        shards: Iterable[object],
         batch_size: int,
         shuffle: bool = False,
         *,
-        load: Callable[[Any], Any] | None = None,
+        load: Callable[[Any], object] | None = None,
         lengths: int | Iterable[int] | None = None,
         prefetch: int = 1,
         device: Device | None = None,
@@ -74,7 +76,7 @@ class ShardLoader(Fixed):
         rank: int | None = None,
         world_size: int | None = None,
         uneven: Uneven = "pad",
-        batch_transform: Callable[[Any], Any] | None = None,
+        batch_transform: Transform | None = None,
         **pack_options: Any,
     ) -> None:
         check_options("ShardLoader", batch_transform, pack_options)
@@ -83,12 +85,12 @@ class ShardLoader(Fixed):
         home = cpu.HOST if device in (None, "auto") else torch.device(*named)
         self.prefetch = integer("prefetch", prefetch, 0, 1024)
         self.batch_transform, self._device = batch_transform, device
-        self._shelf = Shelf(shards, load, lengths, verify, bool(partial), pack_options)
+        self._reader = ShardReader(shards, load, lengths, verify, bool(partial), pack_options)
         self._straggler: threading.Event | None = None
-        self.shards, lengths = self._shelf.keys, self._shelf.lengths
+        self.shards, lengths = self._reader.keys, self._reader.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
-        self.sampler = ShardSampler(
-            self._shelf.names,
+        schedule = ShardSchedule(
+            self._reader.names,
             lengths,
             batch_size,
             shuffle,
@@ -99,10 +101,11 @@ class ShardLoader(Fixed):
             uneven=uneven,
             device=home,
         )
+        self.sampler = sampler_of(ShardSampler, schedule)
 
     @property
     def batch_sampler(self) -> None:
-        if callers.skips_batches():
+        if accelerate_internals.skips_batches():
             raise TypeError("A ShardLoader cannot skip batches. Resume it by load_state_dict.")
 
     @property
@@ -121,64 +124,71 @@ class ShardLoader(Fixed):
         """Return how far the latest pass has come. See `Sampler.state_dict`."""
         return self.sampler.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Go on from `state`, at any batch size and world size. No finished shard is loaded."""
         self.sampler.load_state_dict(state)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A `TypeError` where lengths are unknown."""
-        return len(self.sampler)
+        return len(schedule_of(self.sampler))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_straggler": None}
 
-    def __iter__(self) -> Iterator[Any]:
-        if callers.cycles():
-            self.sampler._epochs.repeat()
-        return Pass.of(callers.watched(self._pass()), self.__len__)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if "_shelf" in state:  # the first release's name
+            state["_reader"] = state.pop("_shelf")
+        vars(self).update(state)
 
-    def _pass(self) -> Generator[Any, None, None]:
+    def __iter__(self) -> Iterator[Any]:
+        if lightning_internals.cycles():
+            schedule_of(self.sampler).repeat()
+        return SizedIterator.of(lightning_internals.watched(self._pass()), self.__len__)
+
+    def _pass(self) -> Generator[object, None, None]:
         _refuse_capture()
         device = None if self._device is None else as_device(self._device)
-        shelf, tour = self._shelf, self.sampler.begin(device or cpu.HOST)
-        tour.read_ahead = callers.reads_ahead()
+        reader, schedule = self._reader, schedule_of(self.sampler)
+        schedule.device = device or cpu.HOST
+        progress, loads = schedule.begin()
+        progress.read_ahead = lightning_internals.reads_ahead()
         unchecked = (
-            shelf.unchecked[tour.share.rank :: tour.share.ranks]
-            if tour.share is not None and tour.is_whole
+            reader.unchecked[progress.rank_slice.rank :: progress.rank_slice.ranks]
+            if progress.rank_slice is not None and progress.is_whole
             else []
         )
-        visits = [*(Visit(shard, 0, []) for shard in unchecked), *tour.visits]
-        works = (functools.partial(shelf.open, visit, tour, device) for visit in visits)
-        loads = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
-        carry = _Carry()
+        loads = [*(ShardLoad(shard, 0, []) for shard in unchecked), *loads]
+        works = (functools.partial(reader.open, load, progress, device) for load in loads)
+        prefetcher = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
+        leftover = _Leftover()
         batches, given = None, self.batch_transform
         transform = (lambda batch: batch) if given is None else self._watch.around(given)
         try:
-            for visit in visits:
-                batches, freed = _batches(loads.take(), tour, carry), False
+            for load in loads:
+                batches, freed = _batches(prefetcher.take(), progress, leftover), False
                 for batch, position in batches:
                     if position is None:  # now, since the loop may never ask for another batch
                         batches.close()
-                        loads.release()
+                        prefetcher.release()
                         freed = True
                     batch = transform(batch)
-                    tour.delivered(visit.turn + (position is None), position or 0)
+                    progress.delivered(load.turn + (position is None), position or 0)
                     yield batch
                     _refuse_capture()
-                    loads.use()
+                    prefetcher.use()
                 if not freed:
-                    loads.release()
-                if visit.rows == []:
-                    shelf.unchecked = [i for i in shelf.unchecked if i != visit.shard]
-            if carry.size and not self.drop_last:  # only where lengths are unknown
-                batch = transform(carry.collate())
-                tour.delivered(len(self.shards), 0)
+                    prefetcher.release()
+                if load.rows == []:
+                    reader.unchecked = [i for i in reader.unchecked if i != load.shard]
+            if leftover.size and not self.drop_last:  # only where lengths are unknown
+                batch = transform(leftover.collate())
+                progress.delivered(len(self.shards), 0)
                 yield batch
-            tour.finish()
+            progress.finish()
         finally:
             if batches is not None:
                 batches.close()
-            self._straggler = loads.close()
+            self._straggler = prefetcher.close()
 
 
 def _refuse_capture() -> None:
@@ -186,7 +196,7 @@ def _refuse_capture() -> None:
         raise RuntimeError(cuda.IN_CAPTURE)
 
 
-class _Carry:
+class _Leftover:
     """Samples of earlier shards that wait for a full batch. They keep no shard alive."""
 
     def __init__(self) -> None:
@@ -199,7 +209,7 @@ class _Carry:
         )
         self.size, self._backend = self.size + len(indices), store.backend
 
-    def collate(self) -> Any:
+    def collate(self) -> object:
         """Return them as one batch, and forget them."""
         with torch.inference_mode(False):
             store = Store(Engine(join(self._pieces), self._backend))
@@ -208,28 +218,28 @@ class _Carry:
 
 
 def _batches(
-    opened: Opened, tour: Tour, carry: _Carry
-) -> Generator[tuple[Any, int | None], None, None]:
+    opened: Opened, progress: ShardProgress, leftover: _Leftover
+) -> Generator[tuple[object, int | None], None, None]:
     """Yield each batch that this shard completes, and where the shard goes on, if it does."""
     store, order, spans = opened
     if store is None:
         return
-    size = tour.batch_size
+    size = progress.batch_size
     for number, span in enumerate(spans, 1):
         at, end = span.start, span.stop if number == len(spans) else None
         while at < span.stop:
-            if not carry.size and (full := tour.full_batches(span.stop - at)) > 0:
+            if not leftover.size and (full := progress.full_batches(span.stop - at)) > 0:
                 for batch in engine_of(store).batches(Run(order, at, full * size, size)):
                     if is_tracing():
                         raise RuntimeError(NO_TRACING)
                     at += size
                     yield batch, None if at == end else at
                 continue
-            wanted = tour.next_size() - carry.size
+            wanted = progress.next_size() - leftover.size
             indices = cpu.sample(order, at, min(wanted, span.stop - at))
             at += len(indices)
-            if carry.size or len(indices) < wanted:
-                carry.add(store, indices)
+            if leftover.size or len(indices) < wanted:
+                leftover.add(store, indices)
             if len(indices) == wanted:
-                batch = carry.collate() if carry.size else store.collate(indices)
+                batch = leftover.collate() if leftover.size else store.collate(indices)
                 yield batch, None if at == end else at

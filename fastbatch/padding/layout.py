@@ -26,8 +26,8 @@ _NODE_KEYS = {"x", "feat", "batch", "ptr", "n_id", "z", "norm", "normal", *geome
 _KEY_PARTS = {"edge": "edges", "bond": "edges", "node": "nodes", "atom": "nodes", "force": "nodes"}
 
 
-class Room(NamedTuple):
-    """The rows that some columns have in common. Levels may be equal by chance, and rooms not."""
+class Axis(NamedTuple):
+    """A padded dimension that columns have in common. Levels may be equal by chance, axes not."""
 
     level: int
     measure: Measure | None = None
@@ -37,16 +37,16 @@ class Room(NamedTuple):
     )
 
 
-class _Doubt(NamedTuple):
-    """What a field may have a row for: the rooms, or None for "graphs". The first is the guess."""
+class _Ambiguity(NamedTuple):
+    """What a field may have a row for: the axes, or None for "graphs". The first is the guess."""
 
     name: str
     key: str
-    rooms: dict[str, Room | None]
+    axes: dict[str, Axis | None]
 
 
 class Layout:
-    """The store's columns and then the masks, each with its room or with one row a slot."""
+    """The store's columns and then the masks, each with its axis or with one row a slot."""
 
     def __init__(self, packed: Packed) -> None:
         self._table, table, tree = packed.table, packed.table, packed.recipe.tree
@@ -59,12 +59,12 @@ class Layout:
             self._measures.setdefault((measure.graph, measure.type), []).append(measure)
         self._shifting = {level for column in table.columns for level in column.shifts}
         self.columns = list(table.columns)
-        self.rooms: list[Room | None] = [self._own_room(column) for column in table.columns]
+        self.axes: list[Axis | None] = [self._own_axis(column) for column in table.columns]
         self.masks: dict[int, dict[str, int]] = {}  # by the id of a part: each one's column
-        self._doubts: dict[Room, _Doubt] = {}
+        self._ambiguous: dict[Axis, _Ambiguity] = {}
         self._units: dict[str, set[str]] = {}  # what each key may have a row for
         # For a column: from its rows and all capacities to what its padding holds, if not zeros.
-        self._fillers: dict[int, Callable[[int, Mapping[Room, int]], Tensor]] = {}
+        self._fillers: dict[int, Callable[[int, Mapping[Axis, int]], Tensor]] = {}
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
         self.dummy = int(bool(self.masks))  # the slots that no sample may take
@@ -72,66 +72,66 @@ class Layout:
 
     def capacities(
         self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad = True
-    ) -> dict[Room, int]:
-        """Return rooms that hold any batch within the limits. `repeats`: even of one sample."""
+    ) -> dict[Axis, int]:
+        """Return axes that hold any batch within the limits. `repeats`: even of one sample."""
         given = {limit.measures[0]: limit.rows for limit in limits if len(limit.measures) == 1}
         costs = [(cost_of(self._table, limit.measures), limit.most) for limit in limits]
         found, slots = {}, batch_size + self.dummy
-        for room in dict.fromkeys(room for room in self.rooms if room and not room.field):
-            counts = counts_of(self._table, room.level)
-            largest, reserve = int(counts.max()) if len(counts) else 0, self._reserve(room)
-            if room.measure in given:
-                found[room] = given[room.measure]
-            elif room.stacked:
-                found[room] = largest
-            elif largest >= max(reserve, 1) and _is_even(counts) and not (room.measure and limits):
-                found[room] = largest * slots  # so that it views as [slots, -1]
+        for axis in dict.fromkeys(axis for axis in self.axes if axis and not axis.field):
+            counts = counts_of(self._table, axis.level)
+            largest, reserve = int(counts.max()) if len(counts) else 0, self._reserve(axis)
+            if axis.measure in given:
+                found[axis] = given[axis.measure]
+            elif axis.stacked:
+                found[axis] = largest
+            elif largest >= max(reserve, 1) and _is_even(counts) and not (axis.measure and limits):
+                found[axis] = largest * slots  # so that it views as [slots, -1]
             else:
                 bounds = [(torch.ones_like(counts), batch_size), *costs]
-                found[room] = reserve + min(_most(counts, *each, repeats) for each in bounds)
+                found[axis] = reserve + min(_most(counts, *each, repeats) for each in bounds)
         return found | self._settled(found, slots, pad if isinstance(pad, Mapping) else {})
 
-    def adopted(self, capacities: dict[Room, int]) -> dict[Room, int]:
-        """Return the same for our rooms, if an older release has chosen them for its own."""
-        rooms = dict.fromkeys(room for room in self.rooms if room is not None)
-        if rooms.keys() == capacities.keys():
+    def adopted(self, capacities: dict[Axis, int]) -> dict[Axis, int]:
+        """Return the same for our axes, if an older release has chosen them for its own."""
+        axes = dict.fromkeys(axis for axis in self.axes if axis is not None)
+        if axes.keys() == capacities.keys():
             return capacities
         old = {(r.level, r.measure and r.measure[:3], r.stacked): r for r in capacities}
 
-        def capacity(room: Room) -> int:
-            if room.field:  # it went with the nodes, or else with the edges
-                choices = self._doubts[room].rooms
-                return capacity(choices.get("nodes") or choices["edges"] or room)
-            then = old[room.level, room.measure and room.measure[:3], room.stacked]
-            return capacities[then] + self._reserve(room) - self._reserve(then)
+        def capacity(axis: Axis) -> int:
+            if axis.field:  # it went with the nodes, or else with the edges
+                choices = self._ambiguous[axis].axes
+                return capacity(choices.get("nodes") or choices["edges"] or axis)
+            then = old[axis.level, axis.measure and axis.measure[:3], axis.stacked]
+            return capacities[then] + self._reserve(axis) - self._reserve(then)
 
-        return {room: capacity(room) for room in rooms}
+        return {axis: capacity(axis) for axis in axes}
 
-    def measured(self, tensors: Sequence[Tensor]) -> tuple[int, dict[Room, int]]:
+    def measured(self, tensors: Sequence[Tensor]) -> tuple[int, dict[Axis, int]]:
         """Return the slots and the capacities that a padded batch's tensors seem to have."""
         slots, found = 0, {}
-        for column, room, tensor in zip(self.columns, self.rooms, tensors, strict=False):
+        for column, axis, tensor in zip(self.columns, self.axes, tensors, strict=False):
             dim = 1 if column.kind == Kind.STACK else column.dim
             size = tensor.shape[dim] if tensor.dim() > dim else 0
-            if room is not None and column.kind != Kind.PTR:
-                found[room] = size
+            if axis is not None and column.kind != Kind.PTR:
+                found[axis] = size
             elif column.kind == Kind.MASK:
                 slots = size
         return max(slots, 1 + self.dummy), found
 
-    def table(self, slots: int, capacities: dict[Room, int]) -> Table:
+    def table(self, slots: int, capacities: dict[Axis, int]) -> Table:
         most = [MAX_SAMPLES] * self._table.levels
-        for room, capacity in capacities.items():
-            counts = counts_of(self._table, room.level)
-            least = int(counts.max()) if room.stacked and len(counts) else self._reserve(room)
+        for axis, capacity in capacities.items():
+            counts = counts_of(self._table, axis.level)
+            least = int(counts.max()) if axis.stacked and len(counts) else self._reserve(axis)
             if capacity < least:
-                name = self.columns[self.rooms.index(room)].name
+                name = self.columns[self.axes.index(axis)].name
                 raise ValueError(f"{name} is padded to {capacity} rows, but needs {least} or more.")
-            if not room.stacked:
-                most[room.level] = min(most[room.level], capacity - least)
+            if not axis.stacked:
+                most[axis.level] = min(most[axis.level], capacity - least)
         for limit in self._limits:
             self._require_no_wrap(limit, slots, most[limit.level])
-        pairs = zip(self.columns, self.rooms, strict=True)
+        pairs = zip(self.columns, self.axes, strict=True)
         columns = [c if r is None else c._replace(capacity=capacities[r]) for c, r in pairs]
         fitting = (*most, slots - self.dummy) if self._planned else ()
         table = self._table._replace(columns=tuple(columns), slots=slots, most=fitting)
@@ -141,8 +141,8 @@ class Layout:
         return table._replace(columns=tuple(columns))
 
     def _settled(
-        self, found: dict[Room, int], slots: int, told: Mapping[str, str]
-    ) -> dict[Room, int]:
+        self, found: dict[Axis, int], slots: int, told: Mapping[str, str]
+    ) -> dict[Axis, int]:
         """The capacities of the fields in doubt: as `told`, or else guessed, with a warning."""
         for key, unit in told.items():
             if unit not in self._units.get(key, ()):
@@ -150,11 +150,11 @@ class Layout:
                 fact = f"its counts fit only {units}" if units else "no field has that key"
                 raise ValueError(f"pad says that {key!r} has rows for {unit!r}, but {fact}.")
         settled = {}
-        for room, (name, field, rooms) in self._doubts.items():
-            each = int(self._table.offsets[1, room.level])
-            sizes = {unit: each * slots if r is None else found[r] for unit, r in rooms.items()}
+        for axis, (name, field, axes) in self._ambiguous.items():
+            each = int(self._table.offsets[1, axis.level])
+            sizes = {unit: each * slots if r is None else found[r] for unit, r in axes.items()}
             guess = next(iter(sizes))
-            settled[room] = sizes.get(told.get(field, guess), sizes[guess])
+            settled[axis] = sizes.get(told.get(field, guess), sizes[guess])
             if field not in told and len(set(sizes.values())) > 1:
                 warn(
                     f"By its counts, {name} may have rows for {' or '.join(sizes)}, and is padded "
@@ -162,37 +162,37 @@ class Layout:
                 )
         return settled
 
-    def _own_room(self, column: Column) -> Room | None:
+    def _own_axis(self, column: Column) -> Axis | None:
         """Outside a graph: `cu_seqlens` ends with the real total."""
         ragged = column.level != DENSE and column.has_data
-        return Room(column.level, stacked=column.kind == Kind.STACK) if ragged else None
+        return Axis(column.level, stacked=column.kind == Kind.STACK) if ragged else None
 
-    def _reserve(self, room: Room) -> int:
-        if room.measure is not None:
-            return room.measure.reserve
-        return int(room.level in self._shifting and not room.field)
+    def _reserve(self, axis: Axis) -> int:
+        if axis.measure is not None:
+            return axis.measure.reserve
+        return int(axis.level in self._shifting and not axis.field)
 
     def _add_part(
         self, number: int, key: Hashable, fields: dict[str, Node], part: PartNode
     ) -> None:
         if taken := [name for name in MASKS if name in fields]:
             raise ValueError(f"Padding adds {taken[0]}, which these graphs have. Rename theirs.")
-        own = {m.unit: Room(m.level, m) for m in self._measures.get((number, key), ())}
+        own = {m.unit: Axis(m.level, m) for m in self._measures.get((number, key), ())}
         for name, node in fields.items():
             for i in referred(node, Role.COLUMN):
                 column = self.columns[i]
                 follows = not column.has_data and name not in ("batch", "ptr")
                 field = number, key, name.rpartition("_")[0] if follows else name
-                if (room := self._room(column, field, own)) is not None:
-                    self.columns[i], self.rooms[i] = column._replace(level=room.level), room
-                    self._add_filler(i, field, room)
-        rooms: dict[str, Room | None] = {f"{unit[:-1]}_mask": room for unit, room in own.items()}
-        rooms |= {"graph_mask": None} if key is None else {}
-        self.masks[id(part)] = {name: self._add_mask(name, room) for name, room in rooms.items()}
+                if (axis := self._axis(column, field, own)) is not None:
+                    self.columns[i], self.axes[i] = column._replace(level=axis.level), axis
+                    self._add_filler(i, field, axis)
+        axes: dict[str, Axis | None] = {f"{unit[:-1]}_mask": axis for unit, axis in own.items()}
+        axes |= {"graph_mask": None} if key is None else {}
+        self.masks[id(part)] = {name: self._add_mask(name, axis) for name, axis in axes.items()}
 
-    def _room(
-        self, column: Column, field: tuple[int, Hashable, str], own: dict[str, Room]
-    ) -> Room | None:
+    def _axis(
+        self, column: Column, field: tuple[int, Hashable, str], own: dict[str, Axis]
+    ) -> Axis | None:
         """What a column has a row for. Where the counts fit several things, its key tells."""
         key, offsets, units = field[2], self._table.offsets, self._units.setdefault(field[2], set())
         named = next((unit for part, unit in _KEY_PARTS.items() if part in key), None)
@@ -201,26 +201,26 @@ class Layout:
             fits = named in own and bool((offsets[:, own[named].level].diff() == 1).all())
             units.add(named if named and fits else "graphs")
             return own[named] if named and fits else None
-        rooms: dict[str, Room | None] = {u: r for u, r in own.items() if r.level == column.level}
-        if named in rooms:
-            rooms = {named: rooms[named]}
+        axes: dict[str, Axis | None] = {u: r for u, r in own.items() if r.level == column.level}
+        if named in axes:
+            axes = {named: axes[named]}
         elif _is_even(offsets[:, column.level].diff()):
-            rooms["graphs"] = None
-        units.update(rooms)
-        if len(rooms) < 2:
-            return next(iter(rooms.values()), None) or Room(column.level)
-        room = Room(column.level, field=field)
-        if column.has_data or room not in self._doubts:  # `follow_batch` goes with its field
+            axes["graphs"] = None
+        units.update(axes)
+        if len(axes) < 2:
+            return next(iter(axes.values()), None) or Axis(column.level)
+        axis = Axis(column.level, field=field)
+        if column.has_data or axis not in self._ambiguous:  # `follow_batch` goes with its field
             targets = key == "y" and column.data.dim() == 1 and column.data.is_floating_point()
             guess = "graphs" if targets else "edges" if "weight" in key else "nodes"
-            ordered = sorted(rooms.items(), key=lambda item: item[0] != guess)
-            self._doubts[room] = _Doubt(column.name, key, dict(ordered))
-        return room
+            ordered = sorted(axes.items(), key=lambda item: item[0] != guess)
+            self._ambiguous[axis] = _Ambiguity(column.name, key, dict(ordered))
+        return axis
 
-    def _add_filler(self, i: int, field: tuple[int, Hashable, str], room: Room) -> None:
-        column, key, measure = self.columns[i], field[2], room.measure
+    def _add_filler(self, i: int, field: tuple[int, Hashable, str], axis: Axis) -> None:
+        column, key, measure = self.columns[i], field[2], axis.measure
         ends = [
-            Room(m.level, m)
+            Axis(m.level, m)
             for kind in self._ends.get(field[:2], ())
             for m in self._measures[field[0], kind]
             if m.unit == "nodes"
@@ -239,12 +239,12 @@ class Layout:
             lengths = ends or geometry.are_lengths(key)
             self._fillers |= {i: lambda rows, _: geometry.ones(column, rows)} if lengths else {}
 
-    def _add_mask(self, name: str, room: Room | None) -> int:
+    def _add_mask(self, name: str, axis: Axis | None) -> int:
         nothing = torch.empty(0, dtype=torch.bool, device=self._table.device)
         self.columns.append(
-            Column(name, nothing, DENSE if room is None else room.level, kind=Kind.MASK)
+            Column(name, nothing, DENSE if axis is None else axis.level, kind=Kind.MASK)
         )
-        self.rooms.append(room)
+        self.axes.append(axis)
         return len(self.columns) - 1
 
     def _require_no_wrap(self, limit: overflow.Limit, slots: int, most: int) -> None:

@@ -16,13 +16,13 @@ from ..kernels.table import DENSE, Plan
 from ..schema.origin import Origin
 from ..schema.recipe import Packed
 from . import batches, refill
-from .layout import Layout, Room
+from .layout import Axis, Layout
 
 
 class Padder:
     """One padded table and its kernels."""
 
-    def __init__(self, owner: Padders, slots: int, capacities: dict[Room, int]) -> None:
+    def __init__(self, owner: Padders, slots: int, capacities: dict[Axis, int]) -> None:
         layout, (_, recipe) = owner.layout, owner.packed
         self.table = table = layout.table(slots, capacities)
         self.batch_size, self._collator = slots - layout.dummy, owner.collator.derived(table)
@@ -70,7 +70,7 @@ class Padders:
     def layout(self) -> Layout:
         return Layout(self.packed)
 
-    def of(self, slots: int, capacities: dict[Room, int]) -> Padder:
+    def of(self, slots: int, capacities: dict[Axis, int]) -> Padder:
         key = slots, frozenset(capacities.items())
         if key not in self._known:
             with torch.inference_mode(False):

@@ -10,13 +10,18 @@ from .permutation import MAX_SEED, branch
 
 STATE_FORMAT = 1
 State: TypeAlias = dict[str, Any]
+SavedState: TypeAlias = Mapping[str, Any]  # which may hold anything
 P = TypeVar("P")  # a position in an epoch
 P_co = TypeVar("P_co", covariant=True)
 
 
-class Pass(Protocol[P_co]):
+class Progress(Protocol[P_co]):
     def position(self, back: int = 0) -> P_co:
         """How far the ranks have come in the epoch, or had `back` batches ago."""
+
+
+class CountedProgress(Progress[Any], Protocol):
+    done: int  # batches. Whoever delivers one adds it.
 
 
 class Epochs(Generic[P]):
@@ -26,7 +31,7 @@ class Epochs(Generic[P]):
         self.seed, self._origin = seed, origin
         self.next = 0  # the epoch of the next pass
         self._loaded: tuple[int, P] | None = None  # an epoch, and the position to resume it at
-        self._latest: tuple[int, Pass[P]] | None = None
+        self._latest: tuple[int, Progress[P]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.next = integer("epoch", epoch, 0, MAX_SEED)
@@ -57,7 +62,7 @@ class Epochs(Generic[P]):
         epoch, position = self._loaded or (None, self._origin)
         return position if epoch == self.next else self._origin
 
-    def begin(self, progress: Pass[P]) -> int:
+    def begin(self, progress: Progress[P]) -> int:
         """Use up the next epoch on a pass, and return it."""
         epoch = self.next
         self.next, self._loaded, self._latest = (epoch + 1) & MAX_SEED, None, (epoch, progress)
@@ -69,7 +74,7 @@ class Epochs(Generic[P]):
             return self._loaded or (self.next, self._origin)
         return self._latest[0], self._latest[1].position(back)
 
-    def restore(self, state: Mapping[str, Any], position: P, finished: bool) -> None:
+    def restore(self, state: SavedState, position: P, finished: bool) -> None:
         """Take on the state's seed and epoch, or raise and change nothing."""
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
@@ -78,8 +83,8 @@ class Epochs(Generic[P]):
         self.next = (epoch + finished) & MAX_SEED
 
 
-class Course(NamedTuple):
-    """What an epoch of one dataset is made of. A position means nothing on another course."""
+class EpochSpec(NamedTuple):
+    """What an epoch of one dataset is made of. A position means nothing under another spec."""
 
     order: str  # "sequential", "shuffled", "weighted", ...
     n: int  # samples in the dataset
@@ -90,7 +95,7 @@ class Course(NamedTuple):
         place = {**epochs.seeds(), "epoch": epoch, "position": position}
         return {"format": STATE_FORMAT, **self._asdict(), **place}
 
-    def load(self, epochs: Epochs[int], state: Mapping[str, Any]) -> None:
+    def load(self, epochs: Epochs[int], state: SavedState) -> None:
         check_state(state, self._asdict(), ("seed", "epoch", "position"))
         position = integer("The state's position", state["position"], 0, self.length)
         epochs.restore(state, position, finished=0 < position == self.length)
@@ -106,7 +111,7 @@ _MEANINGS = {
 }
 
 
-def check_state(state: Any, same: Mapping[str, Any], others: tuple[str, ...]) -> None:
+def check_state(state: SavedState, same: SavedState, others: tuple[str, ...]) -> None:
     """Raise unless `state` is of a known format, has the values `same`, and has the `others`."""
     if not isinstance(state, Mapping):
         raise TypeError(f"A state is the dict from state_dict(), not {type(state).__name__}.")

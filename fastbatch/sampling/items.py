@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -14,52 +14,93 @@ from torch import Tensor
 from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import CHUNK_INDICES, MAX_SAMPLES, Order, shuffled
-from .epochs import Course, Epochs, State
+from .batches import PositionSchedule
+from .epochs import Epochs, EpochSpec, SavedState, State
 from .permutation import MAX_SEED, branch, draw_seed
-from .ranks import MAX_RANKS, group_size
-from .slices import Share, Uneven
+from .ranks import MAX_RANKS, Ranks, group_size
+from .slices import RankSlice, Uneven
 
 
-class _Progress:
+class ItemProgress:
     """A pass's position, read off its list iterator, so that an index costs no Python."""
 
-    def __init__(self, share: Share) -> None:
-        self.share, self.made = share, 0
-        self.items: Iterator[int] = iter(())
+    def __init__(self, rank_slice: RankSlice) -> None:
+        self.rank_slice, self.done = rank_slice, 0
+        self.items: Iterator[int] = iter(())  # which count as done, but have not been taken yet
 
     def position(self, back: int = 0) -> int:
-        self.share.done = self.made - operator.length_hint(self.items)
-        return self.share.position(back)
+        self.rank_slice.done = self.done - operator.length_hint(self.items)
+        return self.rank_slice.position(back)
+
+
+class ItemSchedule(PositionSchedule):
+    """A batch is one index. A sampler makes one for each use, since its attributes may change."""
+
+    batch_size, drop_last = 1, False
+
+    def __init__(
+        self,
+        epochs: Epochs[int],
+        spec: EpochSpec,
+        ranks: Ranks,
+        uneven: Uneven,
+        indices: Callable[[int, int, int, int, int], Tensor],
+    ) -> None:
+        """`indices(n, seed, epoch, start, most)` gives 1 to `most` of this rank's, from `start`."""
+        self.epochs, self._spec, self.ranks, self.uneven = epochs, spec, ranks, uneven
+        self._indices = indices
+
+    @property
+    def spec(self) -> EpochSpec:
+        return self._spec
+
+    def begin(self) -> tuple[ItemProgress, Iterator[list[int]]]:
+        progress = ItemProgress(self.rank_slice(self.spec.length, self.epochs.start))
+        return progress, self._lists(
+            progress.rank_slice, self.epochs.seed, self.epochs.begin(progress)
+        )
+
+    def _lists(self, own: RankSlice, seed: int, epoch: int) -> Iterator[list[int]]:
+        made = 0
+        while made < own.count:
+            start, most = (
+                own.start + own.rank + made * own.ranks,
+                min(CHUNK_INDICES, own.count - made),
+            )
+            indices = self._indices(self.spec.n, seed, epoch, start, most).tolist()
+            made += len(indices)
+            yield indices
 
 
 class _Iterator(itertools.chain[int]):
     """Tells torchdata whether its pass had begun: if so, a finished one must resume empty."""
 
-    sampler: _Items
     opened: list[Iterator[Iterator[int]]]
+    restate: Callable[[], None]
+    reopen: Callable[[], Iterator[Iterator[int]]]
 
     def state_dict(self) -> State:
         return {"begun": bool(self.opened)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         if not state["begun"]:
-            self.sampler._restate()
+            self.restate()
         elif not self.opened:
-            self.opened.append(self.sampler._reopen())
+            self.opened.append(self.reopen())
 
 
 class _Items:
-    """What both samplers share: passes that start at their first index, and a state."""
+    """What both samplers have: passes that start at their first index, and a state."""
 
     _epochs: Epochs[int]
 
     def state_dict(self) -> State:
         """Return how far the latest pass has come, as a few plain values."""
-        return self._course().save(self._epochs)
+        return self._schedule().state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass go on from `state`, in O(1)."""
-        self._course().load(self._epochs, state)
+        self._schedule().load_state(state)
 
     def __iter__(self) -> Iterator[int]:
         opened: list[Iterator[Iterator[int]]] = []
@@ -70,7 +111,7 @@ class _Items:
             yield from opened[0]
 
         iterator = cast(_Iterator, _Iterator.from_iterable(lists()))
-        iterator.sampler, iterator.opened = self, opened
+        iterator.opened, iterator.restate, iterator.reopen = opened, self._restate, self._reopen
         return iterator
 
     def _restate(self) -> None:
@@ -83,27 +124,15 @@ class _Items:
         return self._open()
 
     def _open(self) -> Iterator[Iterator[int]]:
-        progress, course = _Progress(self._share(self._epochs.start)), self._course()
-        epoch = self._epochs.begin(progress)
-        return self._lists(progress, course.n, self._epochs.seed, epoch)
+        progress, lists = self._schedule().begin()
 
-    def _lists(self, progress: _Progress, n: int, seed: int, epoch: int) -> Iterator[Iterator[int]]:
-        share = progress.share
-        while progress.made < share.count:
-            start = share.start + share.rank + progress.made * share.ranks
-            most = min(CHUNK_INDICES, share.count - progress.made)
-            indices = self._indices(n, seed, epoch, start, most).tolist()
-            progress.items, progress.made = iter(indices), progress.made + len(indices)
-            yield progress.items
+        def counted(indices: list[int]) -> Iterator[int]:
+            progress.items, progress.done = iter(indices), progress.done + len(indices)
+            return progress.items
 
-    def _course(self) -> Course:
-        raise NotImplementedError
+        return map(counted, lists)
 
-    def _share(self, start: int) -> Share:
-        raise NotImplementedError
-
-    def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
-        """Return from 1 to `most` of this rank's indices, from position `start` on."""
+    def _schedule(self) -> ItemSchedule:
         raise NotImplementedError
 
 
@@ -128,14 +157,14 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         self._epochs = Epochs(0, 0)
         # What the generator was seeded with, and our first draw since: either shows a new seeding.
         self._marks: tuple[int | None, int | None] = None, None
-        self._course()
+        self._schedule()  # raises now
 
     def state_dict(self) -> State:
         if self._marks[0] is None:
             self._draw()
         return super().state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: SavedState) -> None:
         super().load_state_dict(state)
         self._marks = self._origin(), None
 
@@ -155,16 +184,14 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         self._draw()
         return super()._open()
 
-    def _course(self) -> Course:
+    def _schedule(self) -> ItemSchedule:
         n = integer("len(data_source)", len(self.data_source), 1, MAX_SAMPLES)
         length = integer("num_samples", self.num_samples, 1, MAX_SAMPLES)
-        return Course("with replacement" if self.replacement else "shuffled", n, length)
-
-    def _share(self, start: int) -> Share:
-        return Share(self.num_samples, start, (0, 1), 1, "pad", False)
+        spec = EpochSpec("with replacement" if self.replacement else "shuffled", n, length)
+        return ItemSchedule(self._epochs, spec, Ranks(None, 0, 1), "pad", self._indices)
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
-        # With replacement, each sample has an equal share of up to 2**62 tickets.
+        # With replacement, each sample has an equal part of up to 2**62 tickets.
         size = MAX_SAMPLES // n * n if self.replacement else n
         lap, start = divmod(start, size)
         order = shuffled(size, branch(seed, lap), epoch)
@@ -201,7 +228,7 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         self._epochs = Epochs(0, 0)
         super().__init__(dataset, size, rank, shuffle, seed, drop_last)
         self._asked: int | None = None  # by set_epoch, since the latest pass began
-        self.num_samples = self._share(0).count  # torch divides in floats, which fails past 2**53
+        self.num_samples = len(self._schedule())  # torch divides in floats, which fails past 2**53
         self.total_size = self.num_samples * size
 
     @property
@@ -235,13 +262,12 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         self._epochs.set_epoch(epoch)
         return lists
 
-    def _course(self) -> Course:
+    def _schedule(self) -> ItemSchedule:
         n = integer("len(dataset)", len(cast(Sized, self.dataset)), 0, MAX_SAMPLES)
-        return Course("shuffled" if self.shuffle else "sequential", n, n)
-
-    def _share(self, start: int) -> Share:
+        spec = EpochSpec("shuffled" if self.shuffle else "sequential", n, n)
+        ranks = Ranks(None, self.rank, self.num_replicas)
         uneven: Uneven = "drop" if self.drop_last else "pad"
-        return Share(self._course().n, start, (self.rank, self.num_replicas), 1, uneven, False)
+        return ItemSchedule(self._epochs, spec, ranks, uneven, self._indices)
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
         order = shuffled(n, seed, epoch) if self.shuffle else Order(n)

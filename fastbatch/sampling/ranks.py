@@ -48,7 +48,7 @@ class Ranks:
         if self._distributed is None and size is not None and size > 1:
             raise RuntimeError(
                 f"This process is one of {size} ranks, and each would get all of the data. Pass "
-                "distributed=True to give each its share, or distributed=False if that is meant."
+                "distributed=True to give each its slice, or distributed=False if that is meant."
             )
         if not self._distributed:
             return 0, 1

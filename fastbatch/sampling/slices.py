@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal, TypeAlias, get_args
+
+from ..kernels.order import Order, Run
 
 Uneven: TypeAlias = Literal["pad", "drop", "keep"]
 
@@ -13,7 +16,7 @@ def as_uneven(uneven: Uneven) -> Uneven:
     return uneven
 
 
-class Share:
+class RankSlice:
     """Positions `start` to `length` of an epoch, dealt to the ranks in turn.
 
     After any number of steps the ranks together have had a prefix of the epoch, so one integer
@@ -32,8 +35,8 @@ class Share:
         self.rank, self.ranks = place
         if uneven == "drop" and 0 < length < self.ranks:
             raise ValueError(
-                f"With {length} samples for {self.ranks} ranks, equal shares with no repeats would "
-                "drop them all. Let the shares be padded, or use fewer ranks."
+                f"With {length} samples for {self.ranks} ranks, equal slices with no repeats would "
+                "drop them all. Let the slices be padded, or use fewer ranks."
             )
         fewest, extra = divmod(length - start, self.ranks)
         keeps = uneven == "keep" and not drop_last
@@ -52,12 +55,15 @@ class Share:
         """This rank's batches."""
         return self.steps if self._lends else -(-self.count // self.batch_size)
 
-    def runs(self) -> list[tuple[int, int]]:
-        """This rank's samples as (first, count). In a run, only the last batch may be short."""
-        if not self._lends:
-            return [(0, self.count)] if self.count else []
-        cut = self.taken(self.steps - 1)
-        return [run for run in ((0, cut), (cut, self.count - cut)) if run[1]]
+    def runs(self, order: Order) -> Iterator[Run]:
+        """This rank's positions in `order`. Past the last, the pass counts as done."""
+        order = order if self.ranks == 1 else order._replace(step=self.ranks)
+        first, cut = self.start + self.rank, self.taken(self.steps - 1) if self._lends else 0
+        if cut:
+            yield Run(order, first, cut, self.batch_size)
+        if self.count > cut:
+            yield Run(order, first + cut * self.ranks, self.count - cut, self.batch_size)
+        self.done = self.steps  # a rank may have a step less than others
 
     def taken(self, steps: int) -> int:
         """How many samples each rank has had after some steps, short of all."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 Spans = list[range]  # of positions, in the order in which they come
 
 
-class Place(NamedTuple):
+class ShardPosition(NamedTuple):
     """How far an epoch has come. What is left starts at `position` of its shard number `shard`.
 
     Then, for each of `cuts`, that was cut among so many ranks, and each took so many samples.
@@ -20,20 +20,20 @@ class Place(NamedTuple):
     position: int = 0
     cuts: tuple[tuple[int, int], ...] = ()
 
-    def after(self, ranks: int, taken: int) -> Place:
+    def after(self, ranks: int, taken: int) -> ShardPosition:
         cuts = self.cuts
         if cuts and cuts[-1][0] == ranks:  # the same ranks are given the rest of their own spans
             cuts, taken = cuts[:-1], taken + cuts[-1][1]
         return self._replace(cuts=(*cuts, (ranks, taken))) if taken else self
 
 
-class Run:
+class ShardSequence:
     """Shards of these lengths, end to end."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self._starts = [0, *itertools.accumulate(lengths)]
 
-    def left(self, place: Place) -> Spans:
+    def left(self, place: ShardPosition) -> Spans:
         spans = [range(self._starts[place.shard] + place.position, self._starts[-1])]
         for ranks, taken in place.cuts:
             owns = [own(size(spans), rank, ranks)[taken:] for rank in range(ranks)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
 from ..packing.tensors import from_array
 
+Weights: TypeAlias = object  # real numbers: a tensor, an array, a Series or a list
 
-def first_tickets(weights: Any, n: int) -> Tensor:
+
+def first_tickets(weights: Weights, n: int) -> Tensor:
     """Return each sample's first ticket, as int64 `[n]` on the host.
 
     A sample's chance is right to about 2**-52, and none of weight 0 is ever drawn. Every sum is of
@@ -25,10 +27,10 @@ def first_tickets(weights: Any, n: int) -> Tensor:
     # A rough total first, to give the true one nearly all of an int64.
     bits = 62 - n.bit_length()
     rough = int(values.mul(2.0**bits).ceil_().long().sum())
-    shares = values.mul_(2.0 ** (bits + 62 - rough.bit_length())).ceil_().long()
-    ends = shares.cumsum(0)
+    counts = values.mul_(2.0 ** (bits + 62 - rough.bit_length())).ceil_().long()
+    ends = counts.cumsum(0)
     total = float(ends[-1])
-    return values.copy_(ends.sub_(shares)).div_(total).mul_(MAX_SAMPLES).long()
+    return values.copy_(ends.sub_(counts)).div_(total).mul_(MAX_SAMPLES).long()
 
 
 def _checked(weights: Any, n: int) -> Tensor:

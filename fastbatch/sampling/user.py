@@ -1,50 +1,50 @@
-"""A `Loader`'s order when it comes from one of torch's samplers, or from the user's own."""
+"""A `Loader`'s schedule when it comes from one of torch's samplers, or from the user's own."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler, TensorDataset
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from ..base.arguments import integer, is_array, warn
+from ..base.arguments import Indices, integer, warn
 from ..kernels.order import MAX_SAMPLES
-from ..packing.reading import is_map_style
-from ..sampling.epochs import STATE_FORMAT, Epochs, State, check_state
-from ..sampling.permutation import MAX_SEED
-from ..sampling.ranks import group_size
-from ..sampling.sampler import Sampler
+from .epochs import STATE_FORMAT, Epochs, SavedState, State, check_state
+from .permutation import MAX_SEED
+from .ranks import group_size
+from .sampler import Sampler
+from .schedule import Schedule
 
 _REPEATABLE = (SequentialSampler, DistributedSampler, Sequence)
 
 
 @dataclass
-class Progress:
+class UserProgress:
     done: int  # batches
     total: int | None
 
     def position(self, back: int = 0) -> int | None:
         """The batches so far, or None for all."""
-        return None if self.done == self.total else self.done
+        done = max(self.done - back, 0)
+        return None if done == self.total else done
 
 
-class ForeignOrder:
+class UserSchedule(Schedule[int | None]):
     """Batches of indices from a batch sampler.
 
     A sampler with a state of its own resumes by it. Any other is read again up to where it was.
     """
 
     def __init__(self, batches: Iterable[Any], distributed: bool | None) -> None:
-        self.batches, self._n, self._distributed = batches, 0, distributed
+        self.batches, self.n, self.distributed = batches, 0, distributed
         # What the indices come from. It is the one that has an epoch.
         self.source: Any = getattr(batches, "sampler", batches)
         # Another batch sampler may read ahead, so its sampler's state would skip samples.
         inner = self.source if type(batches) is BatchSampler else batches
-        self._stateful: Any = inner if _has_state(inner) else None
-        self._epochs: Epochs[int | None] = Epochs(0, 0)
+        self.stateful: Any = inner if _has_state(inner) else None
+        self.epochs = Epochs(0, 0)
         self._check_ranks()
 
     @classmethod
@@ -55,7 +55,7 @@ class ForeignOrder:
         batch_size: int,
         drop_last: bool,
         distributed: bool | None,
-    ) -> ForeignOrder:
+    ) -> UserSchedule:
         """From `DataLoader`'s arguments, of which one sampler is given."""
         name, given = (
             ("sampler", sampler) if batch_sampler is None else ("batch_sampler", batch_sampler)
@@ -72,7 +72,7 @@ class ForeignOrder:
         return cls(given, distributed)
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs.set_epoch(epoch)
+        self.epochs.set_epoch(epoch)
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -81,64 +81,44 @@ class ForeignOrder:
     def __len__(self) -> int:
         return len(self.batches)  # type: ignore[arg-type]
 
-    def one_pass(self) -> Iterator[tuple[Progress, Any]]:
-        """The caller adds each batch to `done`, just before it hands that batch out."""
+    def begin(self) -> tuple[UserProgress, Iterator[Iterable[Indices]]]:
         self._check_ranks()
         if type(epoch := getattr(self.source, "epoch", None)) is int:  # it may have been told
-            self._epochs.set_epoch(epoch)
-        start = self._epochs.start
-        progress = Progress(start or 0, self._count())
-        self._epochs.begin(progress)
+            self.epochs.set_epoch(epoch)
+        start = self.epochs.start
+        progress = UserProgress(start or 0, self._count())
+        self.epochs.begin(progress)
+        return progress, self._runs(progress, start)
+
+    def _runs(self, progress: UserProgress, start: int | None) -> Iterator[Iterable[Indices]]:
         if start is not None:
-            for indices in itertools.islice(self.batches, start, None):
-                yield progress, indices
+            yield itertools.islice(self.batches, start, None)
         progress.total = progress.done
 
     def resize(self, n: int) -> None:
         """Serve a dataset of `n` samples from now on."""
-        if n != self._n:
-            self._n = n
-            self._epochs.forget_position()
+        if n != self.n:
+            self.n = n
+            self.epochs.forget_position()
 
-    def guarded(self, collate: Callable[[Any], Any], data: Any) -> Callable[[Any], Any]:
-        """Return `collate`, refusing what the stock loader would not take for positions."""
-        # A dataset may take a tuple for a key. A list in the place of an index means more rows.
-        keyed = is_map_style(data) and not isinstance(data, tuple | Mapping)
-        nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
-
-        def checked(indices: Any) -> Any:
-            first = indices[0] if isinstance(indices, list | tuple) and indices else 0
-            rows = isinstance(first, list | range) or getattr(first, "ndim", 0) > 0
-            try:
-                if (rows and not nests) or (isinstance(first, tuple) and keyed):
-                    raise TypeError(f"It gave {first!r}.")
-                return collate(indices)
-            except (IndexError, TypeError) as error:
-                if "earlier" in str(error):  # a kernel's flag
-                    raise
-                raise type(error)(
-                    f"The sampler must yield positions, from 0 to {self._n - 1}. {error} If the "
-                    "dataset goes by other keys, pass Subset(dataset, keys), and sample from that."
-                ) from None
-
-        return checked
-
-    def state_dict(self) -> State:
-        epoch, done = self._epochs.latest()
-        state = {"format": STATE_FORMAT, **self._identity(), "epoch": epoch}
-        if self._stateful is None:
+    def state(self, back: int = 0) -> State:
+        if back:
+            self._require_count()
+        epoch, done = self.epochs.latest(back)
+        state = {"format": STATE_FORMAT, **self.settings(), "epoch": epoch}
+        if self.stateful is None:
             return {**state, "batches": done}
-        own = self._stateful.state_dict()
+        own = self.stateful.state_dict()
         return {**state, "epoch": own.get("epoch", epoch), "sampler": own}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state(self, state: SavedState) -> None:
         check_state(
-            state, self._identity(), ("epoch", "batches" if self._stateful is None else "sampler")
+            state, self.settings(), ("epoch", "batches" if self.stateful is None else "sampler")
         )
-        if self._stateful is not None:
+        if self.stateful is not None:
             epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
-            self._stateful.load_state_dict(state["sampler"])
-            self._epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
+            self.stateful.load_state_dict(state["sampler"])
+            self.epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
             return
         done = state["batches"]
         done = None if done is None else integer("The state's batches", done, 0, MAX_SAMPLES)
@@ -150,11 +130,23 @@ class ForeignOrder:
                 "epoch repeats some samples and misses others. shuffle=True and weights= resume "
                 "exactly."
             )
-        self._epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
+        self.epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
         # Both, unlike set_epoch: the epoch that was saved may have been set on either.
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(self._epochs.next)
+                sampler.set_epoch(self.epochs.next)
+
+    def steps_left(self, state: SavedState) -> int:
+        self._require_count()
+        return 0 if state["batches"] is None else len(self) - state["batches"]
+
+    def boundary(self, state: SavedState, end: bool) -> State:
+        self._require_count()
+        return {**state, "batches": None if end else 0}
+
+    def _require_count(self) -> None:
+        if self.stateful is not None:
+            raise TypeError(f"Only {type(self.stateful).__name__} itself can read its state.")
 
     def _count(self) -> int | None:
         try:
@@ -162,9 +154,9 @@ class ForeignOrder:
         except (TypeError, NotImplementedError):
             return None
 
-    def _identity(self) -> State:
-        identity: State = {"order": type(self.source).__name__, "n": self._n}
-        if self._stateful is None:  # a count of batches means nothing at other sizes
+    def settings(self) -> State:
+        identity: State = {"order": type(self.source).__name__, "n": self.n}
+        if self.stateful is None:  # a count of batches means nothing at other sizes
             identity["batch_size"] = getattr(self.batches, "batch_size", None)
             identity["num_replicas"] = getattr(self.source, "num_replicas", 1)
         return identity
@@ -172,10 +164,10 @@ class ForeignOrder:
     def _check_ranks(self) -> None:
         size = group_size() or 1
         shards = isinstance(self.source, Sampler) or hasattr(self.source, "num_replicas")
-        if size > 1 and not shards and self._distributed is not False:
+        if size > 1 and not shards and self.distributed is not False:
             raise RuntimeError(
                 f"This process is one of {size} ranks, and {type(self.source).__name__} is not "
-                "known to give each its own share. Use a DistributedSampler, or shuffle= or "
+                "known to give each its own slice. Use a DistributedSampler, or shuffle= or "
                 "weights= with distributed=True; or pass distributed=False to use it as it is."
             )
 
