@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastbatch.kernels.torch_internals import hold_gpu
+
 _HOLD_CYCLES = 4e9  # for a second of the host's work: twice what a GPU counts in that time
 
 
@@ -85,7 +87,7 @@ def _by_events(run: Callable[[], Any], device: torch.device) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         began = time.perf_counter()
         run()
-        torch.cuda._sleep(int((time.perf_counter() - began) * _HOLD_CYCLES))
+        hold_gpu(int((time.perf_counter() - began) * _HOLD_CYCLES))
         start.record()
         run()
         end.record()

@@ -17,6 +17,7 @@ import fastbatch
 from benchmarks import peers
 from benchmarks.measure import REPORT, drain, print_table, race
 from examples.data import InMemory
+from fastbatch.graphs.pyg_internals import flat_data
 
 HEADER = ["Case", "Batch, KB", "us", "GB/s", "Share of a copy", "On the fastest peer"]
 SMALL, LARGE = 2**21, 2**30  # bytes of a store: within the cache, and far beyond it
@@ -118,7 +119,7 @@ def repeated_graphs(sizes: list[int], copies: int, features: int = 16) -> Any:
         [Data(x=torch.rand(n, features), edge_index=torch.randint(n, (2, 2 * n))) for n in sizes]
     )
     flat, dataset.slices = (
-        dataset._data,
+        flat_data(dataset),
         {
             key: torch.cat([ends[:1], ends.diff().repeat(copies).cumsum(0)])
             for key, ends in dataset.slices.items()

@@ -13,11 +13,12 @@ import fastbatch
 from benchmarks.measure import drain, peak_extra_bytes, print_table, race
 from benchmarks.peers import stock_loader
 from examples.data import InMemory, random_graphs
+from fastbatch.graphs.pyg_internals import set_cache
 
 
 def _cost(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
     fresh, graphs = copy.copy(dataset), list(dataset)
-    fresh._data_list = None  # as loaded: PyG has cached no graph yet
+    set_cache(fresh, None)  # as loaded: PyG has cached no graph yet
     times = race(
         {
             "epoch": lambda: drain(stock_loader(dataset, 128)),

@@ -13,6 +13,8 @@ import torch_geometric.loader
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from fastbatch.graphs.pyg_internals import flat_data
+
 
 class ByHand:
     """Vectorized torch on flat tensors on the device. It gives bare tensors, and no strings."""
@@ -22,7 +24,7 @@ class ByHand:
         self.rows = [tensor.to(device) for tensor in getattr(dataset, "tensors", ())]
         if self.rows:
             return
-        flat = {key: dataset._data[key] for key in dataset.slices}
+        flat = {key: flat_data(dataset)[key] for key in dataset.slices}
         self.fields = {k: v.contiguous().to(device) for k, v in flat.items() if torch.is_tensor(v)}
         sizes = [] if "x" in flat else [0] + [graph.num_nodes for graph in dataset]
         nodes = torch.tensor(sizes).cumsum(0) if sizes else dataset.slices["x"]

@@ -20,6 +20,7 @@ from benchmarks.measure import Timing, drain, print_table, race
 from examples import neighbours
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
+from fastbatch.graphs.pyg_internals import set_cache
 
 STEPS = 100
 
@@ -47,9 +48,9 @@ def _loader_seconds(dataset: Any, device: torch.device, registered: bool) -> flo
 
 def _register_rows(dataset: Any, device: torch.device, rounds: int) -> Iterator[list[object]]:
     def fresh() -> Any:
-        twin = copy.copy(dataset)
-        twin._data_list = None
-        return twin
+        clone = copy.copy(dataset)
+        set_cache(clone, None)
+        return clone
 
     graphs = [graph.clone() for graph in dataset]  # which fills the cache of `dataset`
     for name, make in [

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo import lookup_backend
 from torch.nn.utils.rnn import pad_sequence
 
 import fastbatch
@@ -36,7 +37,7 @@ def _compiled(dataset: Any, device: torch.device, rounds: int) -> None:
 
     def counting(graph: Any, inputs: Any) -> Any:
         compilations.append(graph)
-        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        return lookup_backend("inductor")(graph, inputs)
 
     def epoch(loader: fastbatch.Loader, compiled: bool) -> Callable[[], None]:
         model = GIN(dataset.num_features, 2).to(device)

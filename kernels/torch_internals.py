@@ -61,6 +61,11 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def hold_gpu(cycles: int) -> None:
+    """Keep the current stream busy, as a benchmark does while it queues its work."""
+    torch.cuda._sleep(cycles)
+
+
 class IteratorPatch:
     """Makes the iterators of one subclass of `DataLoader`, however and whenever it was imported."""
 

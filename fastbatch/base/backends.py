@@ -59,7 +59,7 @@ def _triton_kernels() -> ModuleType:
         raise ImportError(f"importing it raised {error!r}") from error
     if TorchVersion(triton.__version__) < _OLDEST_TRITON:
         raise ImportError(f"it is {triton.__version__}, and {_OLDEST_TRITON} or newer is needed")
-    from ..kernels import gpu
+    from ..kernels import gpu  # noqa: PLC0415
 
     return gpu
 

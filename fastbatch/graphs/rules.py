@@ -49,4 +49,4 @@ def node_source(tensors: tuple[str, ...], others: tuple[str, ...]) -> tuple[bool
             position = (graph.num_nodes or 0) - _NODES
         except IndexError:  # it wants another dimension, as of `adj_t`
             position = -1
-    return graph._store.can_infer_num_nodes, tensors[position] if position >= 0 else None
+    return graph.stores[0].can_infer_num_nodes, tensors[position] if position >= 0 else None

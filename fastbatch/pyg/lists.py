@@ -29,7 +29,7 @@ class _ListWatch(Watch):
             if (watch := this()) is not None and watch.ids is not None:
                 watch.ids = None  # they may be another object's from now on
                 if _watches.get(key) is watch:
-                    _keepers.pop(key, None)
+                    _stores.pop(key, None)
 
         self.ids: list[int] | None = list(map(id, graphs))
         self._references = [weakref.ref(graph, end) for graph in graphs]
@@ -37,7 +37,7 @@ class _ListWatch(Watch):
 
 # Both by the list's id. Another list that gets the same id has to have the same graphs too.
 _watches: weakref.WeakValueDictionary[int, _ListWatch] = weakref.WeakValueDictionary()
-_keepers: dict[int, collections.deque[object]] = {}
+_stores: dict[int, collections.deque[object]] = {}
 
 
 def current(
@@ -45,16 +45,16 @@ def current(
 ) -> tuple[Watch, collections.deque[object]]:
     """Return a watch that is the same for as long as the graphs are, and where to keep stores."""
     key = id(graphs)
-    watch, keeper = _watches.get(key), _keepers.pop(key, None)
+    watch, stores = _watches.get(key), _stores.pop(key, None)
     if watch is None or watch.ids != list(map(id, graphs)) or not watch.unchanged():
         _watches.pop(key, None)
         before_packing()
-        watch, keeper = _ListWatch(graphs), None
+        watch, stores = _ListWatch(graphs), None
         _watches[key] = watch
-    _keepers[key] = keeper = collections.deque(maxlen=KEPT_STORES) if keeper is None else keeper
-    for old in list(_keepers)[:-_KEPT_LISTS]:
-        _keepers.pop(old, None)
-    return watch, keeper
+    _stores[key] = stores = collections.deque(maxlen=KEPT_STORES) if stores is None else stores
+    for old in list(_stores)[:-_KEPT_LISTS]:
+        _stores.pop(old, None)
+    return watch, stores
 
 
 def readable(graphs: Sequence[BaseData]) -> list[BaseData]:
@@ -66,4 +66,4 @@ def readable(graphs: Sequence[BaseData]) -> list[BaseData]:
 
 def forget() -> None:
     _watches.clear()
-    _keepers.clear()
+    _stores.clear()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 from torch_geometric.loader import DataLoader
 
 from ..base.arguments import Device, as_device
+from ..kernels.torch_internals import IteratorPatch, persistent_iterator
+from ..serving.iterators import StoreIterator, iterator_for
+from ..serving.rules import NotServedError
+from ..serving.server import Server
 from ..store import Store
 from . import sources
-from .costs import TooCostlyError
-from .iterators import LEFT_ALONE, StockIterator, StoreIterator
-from .serving import Server
-from .sources import NotServedError
+from .rules import PygRules
 
 _server: Server | None = None
 _TOO_SHORT = (
@@ -76,9 +75,8 @@ def register(device: Device | None = None, freeze: bool = False) -> Registration
     options = None if device is None else as_device(device), bool(freeze)
     if _server is None or options != (_server.device, _server.freeze):
         sources.forget()
-        _server = Server(*options)
-    # On the class, so that it reaches every loader, however and whenever it was imported or made.
-    DataLoader._get_iterator = _get_iterator
+        _server = Server(PygRules(), *options)
+    _patch.apply()
     return registration
 
 
@@ -90,13 +88,12 @@ def unregister() -> None:
     >>> fastbatch.pyg.unregister()
     """
     global _server
-    if vars(DataLoader).get("_get_iterator") is _get_iterator:
-        del DataLoader._get_iterator
+    _patch.undo()
     _server = None
     sources.forget()
 
 
-def status(loader: Any) -> Status:
+def status(loader: object) -> Status:
     """Say which path the loader's next pass takes, and why. It packs the dataset to find out.
 
     >>> print(fastbatch.pyg.status(DataLoader([Data()])))
@@ -104,11 +101,12 @@ def status(loader: Any) -> Status:
     """
     if not isinstance(loader, DataLoader):
         return Status(False, f"{type(loader).__name__} is not PyG's DataLoader.")
-    if isinstance(running := loader._iterator, StoreIterator) and running._store is not None:
-        return _served(running._store)
+    running = persistent_iterator(loader)
+    if isinstance(running, StoreIterator) and running.store is not None:
+        return _served(running.store)
     if _server is None:
         return Status(False, "fastbatch.pyg.register() has not been called.")
-    if type(loader)._get_iterator is not _get_iterator:
+    if not _patch.reaches(loader):
         return Status(False, f"{type(loader).__name__} makes its own iterators.")
     if not loader.persistent_workers and not _server.pays(loader):
         return Status(False, _TOO_SHORT)
@@ -126,22 +124,10 @@ def _served(store: Store) -> Status:
     return Status(True, f"Its {where}, with the {store.backend} backend.", store)
 
 
-def _get_iterator(loader: Any) -> Any:
-    server = _server
-    if server is None:  # another library has wrapped this function
-        return super(DataLoader, loader)._get_iterator()
-    stock = super(DataLoader, loader)._get_iterator
-    try:
-        usage, looks = server.begin(loader)
-        if loader.persistent_workers:  # one iterator is for all passes
-            return StoreIterator(loader, server, usage, server.serve(loader))
-        with contextlib.suppress(TooCostlyError):
-            if looks:
-                served = server.serve(loader, usage.before_packing)
-                return StoreIterator(loader, server, usage, served)
-    except NotServedError as refusal:
-        server.warn(LEFT_ALONE.format(refusal))
-        return stock() if server.device is None else StockIterator(stock(), server.device)
-    if loader.num_workers:
-        return StockIterator(stock(), server.device, usage)
-    return StoreIterator(loader, server, usage, None)
+def _iterator(loader: DataLoader) -> object:
+    if _server is None:  # another library has wrapped this function
+        return _patch.stock(loader)
+    return iterator_for(loader, _server, _patch.stock)
+
+
+_patch = IteratorPatch(DataLoader, _iterator)

@@ -1,7 +1,7 @@
 """Where a loader's graphs come from, and whether they have changed since the last look.
 
-Each collection of graphs has *tokens*: objects that stay the same for as long as its contents do.
-Loaders whose tokens are the same share a store. Nothing here keeps a dataset object alive.
+Each collection of graphs has *version stamps*: objects that stay the same for as long as its
+contents do. Nothing here keeps a dataset object alive.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ import collections
 import functools
 import operator
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +30,10 @@ from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
+from ..serving.rules import Look, NotServedError, Source, attached, forget_attached
 from . import lists
 from .watch import KEPT_STORES, Watch
 
-T = TypeVar("T")
 _FREEZE = (
     "If its samples never change, use fastbatch.Loader; register(freeze=True) is for all loaders."
 )
@@ -42,31 +41,6 @@ HIDDEN_EDIT = (
     "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
     "values, where PyG alone would go on serving the old ones from its cache."
 )
-
-
-class NotServedError(Exception):
-    """Says why a loader takes the stock path, and the way out."""
-
-
-class Source(NamedTuple):
-    tokens: tuple[object, ...]
-    whole: Callable[[], Any]  # all of its graphs, as something to pack
-    size: int
-    rows: Tensor | None  # which of these the loader's dataset has; None is all
-    frozen: bool  # whether a second read may give other samples
-    nbytes: int = 0  # if known
-    keeper: collections.deque[Any] | None = None  # holds stores for as long as the dataset lives
-    untouched: Callable[[], bool] | None = None  # a check that is cheap enough for every batch
-    note_served: Callable[[Tensor], None] | None = None  # takes rows of `whole`, if it wants them
-
-
-class Look(NamedTuple):
-    """How to look at a dataset."""
-
-    freeze: bool
-    warn: Callable[[str], None]
-    before_packing: Callable[[], None]  # or anything else that reads it all; it may raise
-    thorough: bool = False  # whether edits count in samples that the loader does not have
 
 
 def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
@@ -94,35 +68,25 @@ def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
             raise NotServedError(f"The {kind} does not hold graphs. {_FREEZE}")
         where = "may keep its graphs on disk" if isinstance(dataset, Dataset) else "is not known"
         raise NotServedError(f"The dataset type {kind} {where}. {_FREEZE}")
-    token, keeper = _frozen(dataset)
-    return Source((token, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, keeper)
+    version, stores = _frozen(dataset)
+    return Source((version, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, stores)
 
 
 def forget() -> None:
     """Drop every record, and the stores that they keep."""
-    _states.clear()
+    forget_attached()
     _watches.clear()
     _caches.clear()
     _held.clear()
     lists.forget()
 
 
-_states: dict[tuple[int, type], Any] = {}
 _watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
 _caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary()
 _held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
 
 
-def attached(owner: Any, kind: type[T]) -> T:
-    """Return the `kind` that lives as long as `owner`. It is no attribute: copies take those."""
-    key = id(owner), kind
-    if key not in _states:
-        weakref.finalize(owner, _states.pop, key, None).atexit = False
-        _states[key] = kind()
-    return _states[key]
-
-
-def _watch_of(root: Any) -> Watch:
+def _watch_of(root: object) -> Watch:
     """The record of a transform. It holds `root`, so that its id stays its own."""
     watch = _watches.get(id(root))
     if watch is None or not watch.unchanged():
@@ -134,46 +98,46 @@ class _Frozen:
     """A dataset or a transform that the user has declared unchanging."""
 
     def __init__(self) -> None:
-        self.token = object()
-        self.keeper: collections.deque[Any] = collections.deque(maxlen=KEPT_STORES)
+        self.version = object()
+        self.stores: collections.deque[object] = collections.deque(maxlen=KEPT_STORES)
 
 
 class _Held:
-    """The token of a frozen object that cannot be weakly referenced."""
+    """The version stamp of a frozen object that cannot be weakly referenced."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self.item = item
 
 
-def _frozen(item: Any) -> tuple[object, collections.deque[Any] | None]:
-    """Return its token, and its keeper."""
+def _frozen(item: object) -> tuple[object, collections.deque[object] | None]:
+    """Return its version stamp, and where to keep its stores."""
     try:
         record = attached(item, _Frozen)
     except TypeError:  # a list has no weak references: hold it, for as long as a loader does
         return _held.setdefault(id(item), _Held(item)), None
-    return record.token, record.keeper
+    return record.version, record.stores
 
 
 class _Flat:
     """The flat tensors that an `InMemoryDataset` shares with its slices."""
 
     def __init__(self) -> None:
-        self.keeper: collections.deque[Any] = collections.deque(maxlen=KEPT_STORES)
+        self.stores: collections.deque[object] = collections.deque(maxlen=KEPT_STORES)
         self.watch: Watch | None = None
         self.cache: _Cache | None = None  # the latest, which thus outlives a short-lived slice
-        self._slices: Any = None
+        self._slices: object = None
 
-    def current(self, dataset: Any, rows: Tensor | None, look: Look) -> Watch:
+    def current(self, dataset: InMemoryDataset, rows: Tensor | None, look: Look) -> Watch:
         data, slices, rows = flat_data(dataset), dataset.slices, None if look.thorough else rows
         if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
-            self.keeper.clear()
+            self.stores.clear()
             self.watch = None
             look.before_packing()
             self.watch, self._slices = Watch([data, slices], _cuts(dataset)), slices
         return self.watch
 
 
-def _cuts(dataset: Any) -> dict[int, tuple[int, Tensor]]:
+def _cuts(dataset: InMemoryDataset) -> dict[int, tuple[int, Tensor]]:
     """Where plain `Data`'s flat tensors are cut into samples. See `Watch`."""
     data, shape = flat_data(dataset), (dataset.len() + 1,)
     if not dataset.slices or not rules.is_plain(type(data)):
@@ -195,7 +159,7 @@ class _Cache:
         self._odd: list[int] = []
 
     @staticmethod
-    def of(dataset: Any) -> _Cache | None:
+    def of(dataset: InMemoryDataset) -> _Cache | None:
         found = cache_of(dataset)
         if found is None or dataset.len() < 2:
             return None
@@ -206,7 +170,7 @@ class _Cache:
         attached(dataset, _Reader).cache = _caches[id(graphs)] = record
         return record
 
-    def token(self, dataset: Any, flat: Watch, look: Look) -> Watch | None:
+    def version(self, dataset: InMemoryDataset, flat: Watch, look: Look) -> Watch | None:
         """None, unless some cached graph differs from the flat tensors."""
         deferred, graphs = self.deferred, self.deferred.graphs
         everywhere = range(len(graphs))
@@ -235,17 +199,17 @@ class _Reader:
     cache: _Cache | None = None
 
 
-def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> Source:
+def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look: Look) -> Source:
     rows, transform = datasets.rows_of(dataset, rows), dataset.transform
     state, record = attached(flat_data(dataset), _Flat), _Cache.of(dataset)
     flat, state.cache = state.current(dataset, rows, look), record or state.cache
-    cached = None if record is None else record.token(dataset, flat, look)
+    cached = None if record is None else record.version(dataset, flat, look)
     applied = None
     if transform is not None:
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         applied = _frozen(transform)[0] if frozen else (_watch_of(transform), autocast)
 
-    def whole() -> Any:
+    def whole() -> InMemoryDataset:
         base = unsliced(dataset, transform)
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
@@ -262,11 +226,11 @@ def _in_memory(dataset: Any, rows: Tensor | None, frozen: bool, look: Look) -> S
         served is not None and (served if rows is None else served[rows]).all()
     )
     note = None if noted else functools.partial(_note_served, dataset)
-    tokens, size = (flat, cached, applied), dataset.len()
-    return Source(tokens, whole, size, rows, frozen, flat.nbytes, state.keeper, untouched, note)
+    versions, size = (flat, cached, applied), dataset.len()
+    return Source(versions, whole, size, rows, frozen, flat.nbytes, state.stores, untouched, note)
 
 
-def _note_served(dataset: Any, rows: Tensor) -> None:
+def _note_served(dataset: InMemoryDataset, rows: Tensor) -> None:
     """Leave the cache as if `get` had read these rows."""
     if cache_of(dataset) is None:
         set_cache(dataset, [None] * dataset.len())

@@ -44,22 +44,22 @@ class Collator(DeviceCollator):
         device, extents, planned = table.device, Extents(table), table.planned
         if parent is not None:
             parent.prepare()
-        self._planned, self._table, self._index = planned, table, device.index
+        self._planned, self.table, self._index = planned, table, device.index
         planner, self._keeps_plan = cpu.planner(table), table.keeps_plan
         self._plan, self._plan_of_list = planner.at, planner.of_list
         self._storages = cpu.storages(table)
         self._flag: Tensor = cuda.new_flag(device) if flag is None else flag
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
-        self._offsets: Tensor = (
-            cuda.uploaded(table.offsets, device) if parent is None else parent._offsets
+        self.offsets: Tensor = (
+            cuda.uploaded(table.offsets, device) if parent is None else parent.offsets
         )
-        if parent is not None and parent._table.selection is table.selection:
-            self._selection: Tensor | None = parent._selection
+        if parent is not None and parent.table.selection is table.selection:
+            self.selection: Tensor | None = parent.selection
         else:
-            self._selection = _sent(table.selection, device)
+            self.selection = _sent(table.selection, device)
         self._most = _sent(torch.tensor(table.most, dtype=torch.int64, device=cpu.HOST), device)
         extras = [_sent(extra_of(column), device) for column in table.columns]
-        tables = self._offsets, self._selection, self._most, *extras
+        tables = self.offsets, self.selection, self._most, *extras
         self._fence = cuda.Fence(device, tables, [column.data for column in table.columns])
         self._launches = native.Launches(
             [_launch(table, places, extras, extents, planned) for places in _parts(table)],
@@ -68,7 +68,7 @@ class Collator(DeviceCollator):
             extents.fixed,
             extents.stacks,
             # A plan's samples are past the selection already.
-            None if planned else self._selection,
+            None if planned else self.selection,
             len(table.offsets) - 1 if planned else table.size,
             self._flag.data_ptr(),
         )
@@ -84,13 +84,13 @@ class Collator(DeviceCollator):
         self._fence.join()
 
     def sample(self, chunk: Run) -> tuple[Tensor, Tensor | None]:
-        (order, start, count, size, _), table = chunk, self._table
+        (order, start, count, size, _), table = chunk, self.table
         if not self._planned:
             return sample(order, start, count, table.device), None
         self._fence.join()
         shape = -(-count // size), plan_words(table.levels, size)
         plans = torch.empty(shape, dtype=torch.int64, device=table.device)
-        tables = _address(self._selection), self._offsets.data_ptr(), table.levels
+        tables = _address(self.selection), self.offsets.data_ptr(), table.levels
         return sample(order, start, count, table.device, size, (plans.data_ptr(), *tables)), plans
 
     def collate(
@@ -109,7 +109,7 @@ class Collator(DeviceCollator):
         if not device_plan:
             return self._send(plan, None, indices, count), plan
         if self._keeps_plan:
-            self._table.require_room(plan)
+            self.table.require_room(plan)
         return self._run(plan, None, indices, count, device_plan), plan
 
     def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> Outputs:
@@ -121,25 +121,25 @@ class Collator(DeviceCollator):
             return self.collate(indices.cpu(), out)
         self._poll()
         self.prepare()
-        table, plan = self._table, out[-1].data_ptr()
-        tables = _address(self._selection), self._offsets.data_ptr(), table.levels
+        table, plan = self.table, out[-1].data_ptr()
+        tables = _address(self.selection), self.offsets.data_ptr(), table.levels
         room = _address(self._most), plan, table.slots, self._flag.data_ptr()
         plan_launcher(table.device)(1, address, count, table.size, *tables, *room)
         return self._run(None, out, plan, count, plan, polls=False), None
 
     def batches(self, run: Run) -> Iterator[Outputs]:
         # The sample kernel knows neither padding nor budgets.
-        return self._uploaded(run) if self._table.slots or run.spans else self._sampled(run)
+        return self._uploaded(run) if self.table.slots or run.spans else self._sampled(run)
 
     def check(self) -> None:
-        cuda.synchronize(self._table.device)
+        cuda.synchronize(self.table.device)
         self._poll()
 
     def _poll(self) -> None:
         """Raise what a finished launch has flagged, once."""
         if word := self._report.value:
             self._report.value = 0
-            raise flags.error(word, self._table.size)
+            raise flags.error(word, self.table.size)
 
     def _sampled(self, run: Run) -> Iterator[Outputs]:
         """One more launch for each chunk makes its indices and its plans."""
@@ -159,7 +159,7 @@ class Collator(DeviceCollator):
 
     def _uploaded(self, run: Run) -> Iterator[Outputs]:
         """The host plans many batches ahead, for one upload."""
-        table, each = self._table, cpu.batches_of(run)
+        table, each = self.table, cpu.batches_of(run)
         most = plan_words(table.levels, table.slots or run.batch_size)
         ahead = max(min(_UPLOAD_WORDS // most, _UPLOAD_BATCHES), 1)
         while chunk := list(itertools.islice(each, ahead)):
@@ -180,10 +180,10 @@ class Collator(DeviceCollator):
         self, plan: native.Plan, out: list[Tensor] | None, indices: int, count: int
     ) -> list[Tensor]:
         """Upload one plan, and run it."""
-        self._table.require_room(plan)
-        staged = cuda.staging(plan.words, self._table.device)
+        self.table.require_room(plan)
+        staged = cuda.staging(plan.words, self.table.device)
         plan.write(staged.data_ptr())
-        sent = staged.to(self._table.device, non_blocking=True)
+        sent = staged.to(self.table.device, non_blocking=True)
         return self._run(plan, out, indices or sent.data_ptr(), count, sent.data_ptr())
 
     def _run(
@@ -202,7 +202,7 @@ class Collator(DeviceCollator):
         self._fence.join()
         if cuda.is_current(self._index):
             return self._launches.collate(plan, out, indices, count, device_plan)
-        with cuda.guard(self._table.device):
+        with cuda.guard(self.table.device):
             return self._launches.collate(plan, out, indices, count, device_plan)
 
 

@@ -12,7 +12,8 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.loader.dataloader import Collater
 
 from examples.data import InMemory, random_graphs
-from fastbatch.pyg import register, serving, status, watch
+from fastbatch.pyg import register, status, watch
+from fastbatch.serving import server
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 GRAPHS = random_graphs(2_000, nodes=3, features=2)
@@ -29,7 +30,7 @@ def work(monkeypatch):
             owner, name, lambda *a, **k: (counts.update([label]), original(*a, **k))[1]
         )
 
-    count(serving, "build", "packs")
+    count(server, "build", "packs")
     count(watch.Watch, "__init__", "records")
     count(watch.Watch, "unchanged", "looks")
     count(Collater, "__call__", "stock")

@@ -1,4 +1,4 @@
-"""Finds the store that can stand in for a PyG `DataLoader`, or the reason that none can."""
+"""Finds the store that can stand in for a `DataLoader`, or the reason that none can."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset
-from torch_geometric.loader.dataloader import Collater
 
 from ..api import build
 from ..base import memory
 from ..base.arguments import warn
-from ..graphs import compare
 from ..kernels.cpu import HOST
+from ..kernels.torch_internals import AnyLoader
 from ..packing.reading import Leaf, leaves, read
 from ..schema.builder import Options
 from ..store import Store
-from .costs import Account, TooCostlyError, Usage
-from .sources import Look, NotServedError, Source, attached, source_of
+from .costs import Account, Costs, TooCostlyError, Usage
+from .rules import Look, NotServedError, Rules, Source, attached
 
 # All that a worker_init_fn may name if it only seeds generators, which served samples do not use.
 _SEEDING = {"torch", "np", "numpy", "random", "cuda", "int", "get_state"}
@@ -52,46 +51,46 @@ class _LoaderState:
 
 
 class Request(NamedTuple):
-    """What a loader needs now. Equal keys mean equal graphs and options."""
+    """What a loader needs now. Equal keys mean equal samples and options."""
 
-    key: tuple[Any, ...]
+    key: tuple[object, ...]
     sources: list[Source]
     rows: Tensor | None  # of the sources, end to end
     options: Options
     leaves: list[tuple[Source, int]]  # each wrapped dataset, and where its source starts
 
-    def same_as(self, key: tuple[Any, ...], rows: Tensor | None) -> bool:
+    def same_as(self, key: tuple[object, ...], rows: Tensor | None) -> bool:
         return key == self.key and _same_rows(rows, self.rows)
 
 
 class Server:
     """The stores behind one call of `register`."""
 
-    def __init__(self, device: torch.device | None, freeze: bool) -> None:
-        self.device, self.freeze = device, freeze
+    def __init__(self, rules: Rules, device: torch.device | None, freeze: bool) -> None:
+        self.rules, self.device, self.freeze = rules, device, freeze
         self._warned: set[str] = set()
         self._account = Account()
-        self._packed: weakref.WeakValueDictionary[Any, _Packed] = weakref.WeakValueDictionary()
+        self._packed: weakref.WeakValueDictionary[object, _Packed] = weakref.WeakValueDictionary()
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
 
-    def pays(self, loader: Any) -> bool:
+    def pays(self, loader: AnyLoader) -> bool:
         """Whether the loader's next pass is expected to be long enough for a look."""
         return self._usage(loader).pays(_history(loader))
 
-    def begin(self, loader: Any) -> tuple[Usage, bool]:
+    def begin(self, loader: AnyLoader) -> tuple[Usage, bool]:
         """Return the record of a new pass, and whether it should start with a look."""
-        _require_stock(loader)
+        self._require_stock(loader)
         held, usage, before = attached(loader, _LoaderState), self._usage(loader), _history(loader)
         held.latest, held.before = usage, before
         unknown = before is None and held.view is None
         return usage, usage.pays(before) and not (unknown and usage.waits())
 
     def serve(
-        self, loader: Any, before_packing: Callable[[], None] = lambda: None
+        self, loader: AnyLoader, before_packing: Callable[[], None] = lambda: None
     ) -> tuple[Store, Request]:
         """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
         held = attached(loader, _LoaderState)
@@ -105,8 +104,8 @@ class Server:
         if packed is None:
             view = None  # frees the outdated store first
             packed = self._packed[request.key] = self._pack(request, loader.collate_fn)
-            if len(request.sources) == 1 and (keeper := request.sources[0].keeper) is not None:
-                keeper.append(packed)
+            if len(request.sources) == 1 and (stores := request.sources[0].stores) is not None:
+                stores.append(packed)
         if view is None or view.packed is not packed or not _same_rows(view.rows, request.rows):
             whole = packed.store
             part = whole if whole is None or request.rows is None else whole.subset(request.rows)
@@ -117,44 +116,38 @@ class Server:
         return view.store, request
 
     def request(
-        self, loader: Any, before_packing: Callable[[], None], thorough: bool = False
+        self, loader: AnyLoader, before_packing: Callable[[], None], thorough: bool = False
     ) -> Request:
-        _require_stock(loader)
+        self._require_stock(loader)
         look = Look(self.freeze, self.warn, before_packing, thorough)
         try:
-            follow = frozenset(loader.collate_fn.follow_batch or ())
-            exclude = frozenset(loader.collate_fn.exclude_keys or ())
+            options = self.rules.options(loader, self.freeze)
             with torch.inference_mode(False):
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
-                each = [source_of(f.dataset, f.rows, look) for f in found]
+                each = [self.rules.source_of(f.dataset, f.rows, look) for f in found]
                 distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
         except (NotServedError, TooCostlyError, Warning):
             raise
-        except Exception as error:  # whatever it is, PyG may not mind
+        except Exception as error:  # whatever it is, the stock loader may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
-        options = Options(
-            follow,
-            exclude,
-            self.freeze,
-            pyg_collation=True,
-            repair=False,
-            share_objects=True,
-            freezes_all=True,
-        )
-        key = *(source.tokens for source in distinct), options, torch.get_default_dtype()
+        key = *(source.versions for source in distinct), options, torch.get_default_dtype()
         return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)))
 
-    def _usage(self, loader: Any) -> Usage:
-        return Usage(self._account, loader, self.freeze, self.device)
+    def _usage(self, loader: AnyLoader) -> Usage:
+        try:
+            costs, length = self.rules.costs_of(loader.dataset, self.freeze), len(loader.dataset)  # type: ignore[arg-type]
+        except Exception:  # `serve` will say what is wrong with it
+            costs, length = Costs(0, 0, 0, None), 0
+        return Usage(self._account, loader, costs, length, self.device)
 
-    def _pack(self, request: Request, collater: Any) -> _Packed:
+    def _pack(self, request: Request, collater: Callable[..., object]) -> _Packed:
         try:
             _require_room(self.device or HOST, sum(source.nbytes for source in request.sources))
-            parts = [source.whole() for source in request.sources]
+            parts: list[Any] = [source.whole() for source in request.sources]
             data = parts[0] if len(parts) == 1 else ConcatDataset(parts)
             store = build(data, request.options, self.device)
             if not any(source.frozen for source in request.sources):
-                _require_same_batch(store, data, collater)
+                self._require_same_batch(store, data, collater)
         except Warning:  # the user has made those errors
             raise
         except Exception as error:  # a script that ran before must go on running
@@ -164,26 +157,36 @@ class Server:
             )
         return _Packed(store)
 
+    def _require_stock(self, loader: AnyLoader) -> None:
+        self.rules.require_stock_collation(loader)
+        if loader.batch_sampler is None:
+            raise NotServedError("With batch_size=None there are no batches. Pass a batch size.")
+        if loader.num_workers and not _only_seeds(loader.worker_init_fn):
+            raise NotServedError(
+                "The loader's worker_init_fn may change what the workers read. If it does not, "
+                "remove it: no workers are needed."
+            )
 
-def _history(loader: Any) -> Usage | None:
+    def _require_same_batch(
+        self, store: Store, data: object, collater: Callable[..., object]
+    ) -> None:
+        rows = torch.tensor([len(store) - 1, 0], device=HOST)
+        with torch.inference_mode(False), HOST:
+            real = collater(read("The dataset", data, rows, Options(freeze=True)))
+            if not self.rules.same_batch(store.collate(rows), real):
+                raise RuntimeError(
+                    f"This version of {self.rules.library} makes another batch than fastbatch "
+                    "does. Upgrade fastbatch."
+                )
+
+
+def _history(loader: AnyLoader) -> Usage | None:
     held = attached(loader, _LoaderState)
     return held.latest if held.latest is not None and held.latest.taken else held.before
 
 
 def _same_rows(a: Tensor | None, b: Tensor | None) -> bool:
     return a is b if a is None or b is None else torch.equal(a, b)
-
-
-def _require_stock(loader: Any) -> None:
-    if type(loader.collate_fn) is not Collater:
-        raise NotServedError("The loader's collate_fn was replaced. Leave PyG's own in place.")
-    if loader.batch_sampler is None:
-        raise NotServedError("With batch_size=None there are no batches. Pass a batch size.")
-    if loader.num_workers and not _only_seeds(loader.worker_init_fn):
-        raise NotServedError(
-            "The loader's worker_init_fn may change what the workers read. If it does not, remove "
-            "it: no workers are needed."
-        )
 
 
 def _only_seeds(function: Any) -> bool:
@@ -207,12 +210,12 @@ def _joined(each: list[Any], places: list[Any]) -> tuple[list[Source], Tensor | 
         raise NotServedError("The dataset is empty.")
     if len(each) == 1:
         return each, each[0].rows, [0]
-    distinct = {source.tokens: source for source in each}
+    distinct = {source.versions: source for source in each}
     sizes = [source.size for source in distinct.values()]
     starts = dict(zip(distinct, itertools.accumulate(sizes, initial=0), strict=False))
-    rows = torch.cat([source.rows + starts[source.tokens] for source in each])
+    rows = torch.cat([source.rows + starts[source.versions] for source in each])
     rows = torch.empty_like(rows).index_copy_(0, torch.cat(places), rows)
-    return list(distinct.values()), rows, [starts[source.tokens] for source in each]
+    return list(distinct.values()), rows, [starts[source.versions] for source in each]
 
 
 def _require_room(device: torch.device, needed: int) -> None:
@@ -223,13 +226,3 @@ def _require_room(device: torch.device, needed: int) -> None:
             f"The dataset is too large: a copy of its {needed:,} bytes would take over half of the "
             f"{free:,} that are free on {device}. fastbatch.Loader would use all of them."
         )
-
-
-def _require_same_batch(store: Store, data: Any, collater: Any) -> None:
-    rows = torch.tensor([len(store) - 1, 0], device=HOST)
-    with torch.inference_mode(False), HOST:
-        real = collater(read("The dataset", data, rows, Options(freeze=True)))
-        if not compare.same(store.collate(rows), real, compare.same_bits):
-            raise RuntimeError(
-                "This version of PyG makes another batch than fastbatch does. Upgrade fastbatch."
-            )

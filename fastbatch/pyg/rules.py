@@ -1,0 +1,40 @@
+"""What the server needs to know of PyG's loader."""
+
+from __future__ import annotations
+
+from torch_geometric.loader import DataLoader
+from torch_geometric.loader.dataloader import Collater
+
+from ..graphs import compare
+from ..schema.builder import Options
+from ..serving.rules import NotServedError
+from . import costs, sources
+
+
+class PygRules:
+    """The `Rules` of serving/rules.py."""
+
+    library = "PyG"
+    source_of = staticmethod(sources.source_of)
+    costs_of = staticmethod(costs.costs_of)
+
+    def require_stock_collation(self, loader: DataLoader) -> None:
+        if type(loader.collate_fn) is not Collater:
+            raise NotServedError("The loader's collate_fn was replaced. Leave PyG's own in place.")
+
+    def options(self, loader: DataLoader, freeze: bool) -> Options:
+        return Options(
+            frozenset(loader.collate_fn.follow_batch or ()),
+            frozenset(loader.collate_fn.exclude_keys or ()),
+            freeze,
+            pyg_collation=True,
+            repair=False,
+            share_objects=True,
+            freezes_all=True,
+        )
+
+    def same_batch(self, ours: object, stock: object) -> bool:
+        return compare.same(ours, stock, compare.same_bits)
+
+    def samples_in(self, batch: object) -> int:
+        return getattr(batch, "num_graphs", 1)

@@ -1,0 +1,153 @@
+"""What `iter(loader)` returns under `register`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..base.arguments import as_indices
+from ..kernels import cuda
+from ..kernels.torch_internals import AnyLoader, MappedIterator, SamplerIterator
+from ..store import Store, engine_of
+from .costs import TooCostlyError, Usage
+from .rules import NotServedError
+from .server import Request, Server
+
+_LEFT_ALONE = "fastbatch leaves a DataLoader on {}'s own path. {}"
+_EDITED_IN_EPOCH = (
+    "The dataset was edited during an epoch, so {} collates the rest of that epoch. "
+    "Edit it between epochs to keep the speed."
+)
+
+
+def iterator_for(loader: AnyLoader, server: Server, stock: Callable[[AnyLoader], Any]) -> object:
+    """Begin a pass: from a store if that is safe and pays. `stock` makes torch's own iterator."""
+    try:
+        usage, looks = server.begin(loader)
+        if loader.persistent_workers:  # one iterator is for all passes
+            return StoreIterator(loader, server, usage, server.serve(loader))
+        with contextlib.suppress(TooCostlyError):
+            if looks:
+                served = server.serve(loader, usage.before_packing)
+                return StoreIterator(loader, server, usage, served)
+    except NotServedError as refusal:
+        server.warn(_LEFT_ALONE.format(server.rules.library, refusal))
+        if server.device is None:
+            return stock(loader)
+        return MappedIterator(stock(loader), functools.partial(moved, device=server.device))
+    if not loader.num_workers:
+        return StoreIterator(loader, server, usage, None)
+
+    def counted(batch: object) -> object:
+        usage.collated(server.rules.samples_in(batch))
+        return moved(batch, server.device)
+
+    return MappedIterator(stock(loader), counted)
+
+
+class StoreIterator(SamplerIterator):
+    """Takes its batches from a store.
+
+    Given none, it lets the loader collate until the pass has gone on long enough to pay for one.
+    """
+
+    def __init__(
+        self, loader: AnyLoader, server: Server, usage: Usage, served: tuple[Store, Request] | None
+    ) -> None:
+        super().__init__(loader)
+        self._server, self._usage, self._waiting = server, usage, None if served else loader
+        self.store: Store | None = None
+        if served is not None:
+            self._adopt(*served)
+
+    def _adopt(self, store: Store, request: Request) -> None:
+        self.store, self._packed_as = store, (request.key, request.rows)
+        # A worker would have its own copy of the dataset, which no later edit reaches.
+        leaves = [] if self.has_workers else request.leaves
+        self._checks = [source.untouched for source, _ in leaves if source.untouched]
+        self._notes = [(s.note_served, start, s.size) for s, start in leaves if s.note_served]
+        self._copies = self.has_workers and engine_of(store).recipe.shares_objects
+        self._each = cuda.pin if self.pins and store.device.type == "cpu" else None
+
+    def restart(self, loader: AnyLoader) -> None:
+        if self._is_outdated(loader):
+            self._server.warn(
+                "The dataset was edited, but persistent workers would not see that, so fastbatch "
+                "serves it as it was. Pass persistent_workers=False to train on the edits."
+            )
+
+    def __next__(self) -> object:
+        indices = self.next_indices()
+        if self.store is None and self._usage.is_due():
+            self._look()
+        if (store := self.store) is None:
+            self._usage.collated(operator.length_hint(indices))
+            return self._from_stock(indices)
+        library = self._server.rules.library
+        for untouched in self._checks:
+            if not untouched():
+                return self._from_stock(indices, _EDITED_IN_EPOCH.format(library))
+        try:
+            batch = engine_of(store).collate(indices, self._each)
+        except (IndexError, TypeError, ValueError) as error:
+            reason = f"{library} collates a batch that fastbatch refuses: {error}"
+            return self._from_stock(indices, reason)
+        self._usage.served(operator.length_hint(indices))
+        if self._notes:
+            self._note_served(indices, len(store))
+        return copy.deepcopy(batch) if self._copies else batch
+
+    def _look(self) -> None:
+        assert self._waiting is not None
+        try:
+            self._adopt(*self._server.serve(self._waiting, self._usage.before_packing))
+        except TooCostlyError:
+            return
+        except NotServedError as refusal:
+            self._server.warn(_LEFT_ALONE.format(self._server.rules.library, refusal))
+            self._usage.next_look = math.inf
+
+    def _from_stock(self, indices: list[int], reason: str | None = None) -> object:
+        if reason is not None:
+            self._server.warn(reason)
+        return moved(self.stock_batch(indices), self._server.device)
+
+    def _note_served(self, indices: list[int], length: int) -> None:
+        rows = self._packed_as[1]
+        with torch.inference_mode(False):
+            chosen = as_indices(indices).cpu()
+            chosen = chosen % length if rows is None else rows[chosen]
+            for note, start, size in self._notes:
+                if len(own := chosen[(chosen >= start) & (chosen < start + size)]):
+                    note(own - start)
+
+    def _is_outdated(self, loader: AnyLoader) -> bool:
+        """False if the passes are too short to pay for a look."""
+        try:
+            self._usage, looks = self._server.begin(loader)
+            return looks and not self._server.request(loader, _refuse).same_as(*self._packed_as)
+        except (NotServedError, TooCostlyError):
+            return True
+
+
+def _refuse() -> None:
+    raise TooCostlyError
+
+
+def moved(batch: object, device: torch.device | None) -> object:
+    if device is None:
+        return batch
+    if isinstance(batch, dict):
+        return {key: moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [moved(item, device) for item in batch]
+        make: Callable[..., object] = type(batch)
+        return make(*items) if hasattr(batch, "_fields") else make(items)
+    return batch.to(device) if hasattr(batch, "to") else batch
