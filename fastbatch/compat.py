@@ -21,7 +21,7 @@ class _Recipe:
 def _renamed(new: type, **attributes: str) -> type:
     """Return a class that loads as `new`, with some attributes under new names."""
 
-    class Old:
+    class Old(new):  # type: ignore[misc]
         def __setstate__(self, state: dict[str, object]) -> None:
             self.__class__ = new
             vars(self).update({attributes.get(name, name): state[name] for name in state})
@@ -33,7 +33,16 @@ _MOVED: dict[str, dict[str, object]] = {
     "default": {"collate": api.collate, "use": api.use},
     "files.reading": {"load": api.load},
     "loaders.dataloader": {"Positions": adapter.Positions},
-    "loaders.orders": {"ForeignOrder": user.UserSchedule, "Progress": user.UserProgress},
+    "loaders.orders": {
+        "ForeignOrder": _renamed(
+            user.UserSchedule,
+            _n="n",
+            _distributed="distributed",
+            _stateful="stateful",
+            _epochs="epochs",
+        ),
+        "Progress": user.UserProgress,
+    },
     "loaders.shelf": {"Shelf": shard_reader.ShardReader},
     "packing.cutting": {"Packed": recipe.Packed},
     "packing.pack": {"pack": api.pack},
@@ -44,6 +53,7 @@ _MOVED: dict[str, dict[str, object]] = {
     },
     "padding.layout": {"Room": layout.Axis},
     "sampling.budgets": {"_Deal": _renamed(budgets.BudgetSlice, share="rank_slice")},
+    "sampling.chunks": {"Chunker": types.SimpleNamespace},  # which a sampler then drops
     "sampling.items": {"_Progress": _renamed(items.ItemProgress, share="rank_slice", made="done")},
     "sampling.shards": {
         "Tour": _renamed(shards.ShardProgress, share="rank_slice"),

@@ -43,7 +43,7 @@ class Engine:
             name, collator = backends.start(
                 backend if parent is None else parent.backend,
                 self.device,
-                lambda kernels: kernels.Collator(table, parent and parent.collator),
+                lambda kernels: kernels.Collator(table, parent.collator if parent else None),
             )
         self.backend: str = name
         self.collator: Collator = collator

@@ -13,7 +13,8 @@ from .kernels.order import MAX_SAMPLES
 from .loaders import lightning_internals
 from .loaders.batch_transforms import Transform
 from .loaders.changes import Changes
-from .loaders.loader import Loader, check_options, managed, pack_split
+from .loaders.like_dataloader import check_options
+from .loaders.loader import Loader, managed, pack_split
 from .loaders.shards import ShardLoader
 from .packing.reading import is_map_style
 from .padding.budget import Most

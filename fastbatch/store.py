@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -199,9 +201,8 @@ class Store:
         Store.__init__(self, Engine(Packed(table, Recipe.from_state(state["recipe"])), backend))
 
 
-def engine_of(store: Store) -> Engine:
-    """The inside of a store, for the other parts of fastbatch."""
-    return store.__dict__["_engine"]
+# The inside of a store, for the other parts of fastbatch.
+engine_of: Callable[[Store], Engine] = operator.attrgetter("_engine")
 
 
 def repacked(store: Store, device: torch.device, backend: str | None, copy: bool = False) -> Store:

@@ -20,8 +20,7 @@ class Backend(Protocol):
     """A module of kernels: `gpu`, `cpu` or `reference`."""
 
     @property
-    def Collator(self) -> Callable[..., Collator]:
-        """Takes a table, and the collator of any table that it has its data and offsets from."""
+    def Collator(self) -> type[Collator]: ...
 
     def sample(self, order: Order, start: int, count: int, device: torch.device) -> Tensor:
         """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
@@ -37,6 +36,10 @@ class Collator(abc.ABC):
 
     reads_device_indices: ClassVar[bool] = False  # or else `gather` waits for them
     alignment: ClassVar[int] = 1  # in bytes, of any `out`, besides that of its dtype
+
+    @abc.abstractmethod
+    def __init__(self, table: Table, parent: Collator | None = None) -> None:
+        """`parent` is the collator of a table that this one has its data and offsets from."""
 
     @abc.abstractmethod
     def collate(
@@ -64,9 +67,9 @@ class Collator(abc.ABC):
     def sample(self, chunk: Run) -> tuple[Tensor, Tensor | None]:
         """Return a chunk's indices on the device, and a row for each plan that is made there."""
 
-    @abc.abstractmethod
     def derived(self, table: Table) -> Collator:
         """Return the collator of other columns, such as padded ones, over this table's data."""
+        return type(self)(table, self)
 
     @abc.abstractmethod
     def prepare(self) -> None:

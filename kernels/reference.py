@@ -65,6 +65,11 @@ def as_words(data: Tensor) -> Tensor:
     return data.view(WORDS.get(data.element_size(), data.dtype))
 
 
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    a, b = (t.detach().resolve_conj().resolve_neg().cpu() for t in (a, b))
+    return torch.equal(*(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)))
+
+
 def select(data: Tensor, dim: int, rows: Tensor) -> Tensor:
     """`index_select` for every dtype."""
     out = data.new_empty((*data.shape[:dim], len(rows), *data.shape[dim + 1 :]))
@@ -132,9 +137,6 @@ class Collator(backend.Collator):
             parent.prepare()
         self._table, self._storages = table, cpu.storages(table)
         self._fence = cuda.Fence(table.device, (), [column.data for column in table.columns])
-
-    def derived(self, table: Table) -> Collator:
-        return Collator(table, parent=self)
 
     def prepare(self) -> None:
         self._storages.check()

@@ -55,11 +55,15 @@ def _saved(store):
 def test_a_store_survives_copying(pack, again):
     graphs, options = schemas.graphs(5)
     store = pack(graphs, **options).subset([-1, 0])
-    twin = again(store)
-    assert (twin.backend, twin.device, twin.nbytes) == (store.backend, store.device, store.nbytes)
+    clone = again(store)
+    assert (clone.backend, clone.device, clone.nbytes) == (
+        store.backend,
+        store.device,
+        store.nbytes,
+    )
     for column in store._engine.table.columns:
         column.data.zero_()
-    assert_same(twin.collate([0, 1]), pyg_batch(graphs, [-1, 0], **options))
+    assert_same(clone.collate([0, 1]), pyg_batch(graphs, [-1, 0], **options))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn, torch.bool, torch.cdouble])

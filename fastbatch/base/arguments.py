@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 Device: TypeAlias = "str | int | torch.device"
-Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | np.ndarray[Any, Any]"
+Array: TypeAlias = "np.ndarray[Any, Any]"
+Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | Array"
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -66,7 +67,7 @@ class Requested:
     def __init__(self, data: object, indices: list[int]) -> None:
         self.data, self.indices = data, indices
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(
             f"A DataLoader cannot read samples from a {type(self.data).__name__}. Use "
             "fastbatch.Loader, or fastbatch.pack(data).dataloader(...)."
@@ -105,13 +106,13 @@ def as_device(device: Device) -> torch.device:
     return torch.empty(0, device=resolved).device
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> TypeGuard[Array]:
     """Whether `value` is a NumPy array, without importing NumPy."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray)
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     """Whether `value` is a `Series` or a `DataFrame`, whose `[i]` is no position."""
     return hasattr(type(value), "iloc") and hasattr(type(value), "to_numpy")
 
@@ -155,7 +156,7 @@ def lie_on_device(indices: Indices, device: torch.device) -> bool:
     return isinstance(indices, Tensor) and (not indices.is_cpu or device.type == "cpu")
 
 
-def _from_array(indices: Any) -> Tensor:
+def _from_array(indices: Array) -> Tensor:
     if indices.dtype.kind not in "iu":
         raise _not_integers(indices.dtype)
     return torch.from_numpy(indices.astype(indices.dtype.kind + "8", order="C"))

@@ -18,7 +18,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..base.arguments import warn
 
@@ -58,7 +58,7 @@ def whole_set(shards: Iterable[Shard]) -> list[Shard]:
     return []
 
 
-def checked(keys: list[Any], partial: bool, local: bool) -> list[Any]:
+def checked(keys: list[object], partial: bool, local: bool) -> list[object]:
     """Return a `ShardLoader`'s keys, less what a kill has left over. Object to a part of a set.
 
     `local` says that they are files on this machine.

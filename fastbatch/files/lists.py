@@ -48,7 +48,7 @@ class Encoded(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __getitem__(self, i: int) -> Any:  # type: ignore[override]
+    def __getitem__(self, i: int) -> object:  # type: ignore[override]
         data = self._bytes[self._ends[i] : self._ends[i + 1]]
         try:
             text = str(data, "utf-8", "surrogatepass")
@@ -58,5 +58,5 @@ class Encoded(Sequence[Any]):
                 f"Cannot decode a value of sample {i} in {self._path}: {error}"
             ) from None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)

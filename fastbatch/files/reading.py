@@ -15,19 +15,9 @@ from torch import Tensor
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Conversion, Kind, Table
+from ..schema import nodes
 from ..schema.columns import check_conversion
-from ..schema.nodes import (
-    DictNode,
-    Node,
-    Objects,
-    Role,
-    ShiftsNode,
-    fields_of,
-    from_json,
-    graphs_in,
-    referred,
-    walk,
-)
+from ..schema.nodes import Node, Objects, Role, referred, walk
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
 from . import lists, values
@@ -91,7 +81,7 @@ class _Reader:
         _require(fits, f"{name} has the wrong dtype or shape")
         return cpu.prefer_huge_pages(torch.empty_like(tensor)).copy_(tensor)
 
-    def _level(self, level: Any, lowest: int = 0) -> int:
+    def _level(self, level: object, lowest: int = 0) -> int:
         return _count("a level", level, lowest, self._levels - 1)
 
     def _total(self, level: int) -> int:
@@ -154,7 +144,7 @@ class _Reader:
         return flat.as_strided((rows, width), (stride if rows > 1 else width, 1)).view(shape)
 
     def _recipe(self, table: Table) -> Recipe:
-        header, tree = self._header, from_json(self._header["tree"])
+        header, tree = self._header, nodes.from_json(self._header["tree"])
         each, notes = set(referred(tree, Role.VALUES, Role.NOTES)), set(referred(tree, Role.NOTES))
         objects = [
             self._list(entry, i in notes) if i in each else values.decode(entry.get("value"))
@@ -164,13 +154,13 @@ class _Reader:
         for node in walk(tree):
             self._check(node, table, objects, widest)
         limits = list(map(self._limit, header["limits"]))
-        per_sample = bool(each or graphs_in(tree))
+        per_sample = bool(each or nodes.graphs_in(tree))
         return Recipe(
             tree, objects, list(map(str, header["object_names"])), per_sample, False, limits
         )
 
     def _check(self, node: Node, table: Table, objects: Objects, widest: int) -> None:
-        for _, role, value in fields_of(node):
+        for _, role, value in nodes.fields_of(node):
             if role is Role.COLUMN:
                 _count("a column", value, 0, len(table.columns) - 1)
             elif role is Role.LEVEL:
@@ -180,9 +170,9 @@ class _Reader:
                     self._level(DENSE if level is None else level, DENSE)
             elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and value is not None:
                 _count("an object", value, 0, len(objects) - 1)
-        if isinstance(node, DictNode):
+        if isinstance(node, nodes.DictNode):
             _require(len(objects[node.keys]) == len(node.items), "a dict lacks keys")
-        if isinstance(node, ShiftsNode):
+        if isinstance(node, nodes.ShiftsNode):
             lanes = math.prod(_count("a size", size) for size in node.shape)
             _require(len(node.levels) in (0, lanes) and lanes <= widest, "a shift's shape is wrong")
             _require(node.dtype in values.DTYPES, "a shift's dtype is unknown")

@@ -79,7 +79,7 @@ def encode(value: Any) -> Any:
     raise TypeError(f"a {kind.__qualname__}")
 
 
-def decode(value: Any) -> Any:
+def decode(value: object) -> Any:
     if type(value) is list:
         return list(map(decode, value))
     if type(value) is not dict:
@@ -88,7 +88,7 @@ def decode(value: Any) -> Any:
     return _COLLECTIONS[tag](decode(payload)) if tag in _COLLECTIONS else _DECODERS[tag](payload)
 
 
-def _pairs(mapping: Any) -> list[Any]:
+def _pairs(mapping: Any) -> list[object]:
     return [[encode(key), encode(value)] for key, value in mapping.items()]
 
 
@@ -96,7 +96,7 @@ def _text(data: bytes | bytearray | memoryview) -> str:
     return base64.b64encode(data).decode()
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: Tensor) -> dict[str, object]:
     layout, shape = tensor.layout, list(tensor.shape)
     if layout == torch.sparse_coo:
         return {"coo": encode([*sparse_parts(tensor), shape, tensor.is_coalesced()])}
@@ -106,7 +106,7 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
     return {"tensor": [dtype_name(data.dtype), shape, _text(raw(data.data_ptr(), data.nbytes))]}
 
 
-def _mapping(mapping: MutableMapping[Any, Any]) -> dict[str, Any]:
+def _mapping(mapping: MutableMapping[object, object]) -> dict[str, object]:
     kind = type(mapping)
     if kind is collections.defaultdict:
         factory = mapping.default_factory  # type: ignore[attr-defined]
@@ -150,7 +150,7 @@ def _as_compressed(layout: str, *parts: Any) -> Tensor:
     )
 
 
-def _filled(mapping: Any, pairs: list[Any]) -> Any:
+def _filled(mapping: Any, pairs: list[Any]) -> object:
     mapping.update(dict(decode(pairs)))
     return mapping
 

@@ -84,7 +84,7 @@ class Deferred(MutableSequence[BaseData]):
         self.graphs[:] = self[:]
 
 
-def _shell(value: Any) -> Any:
+def _shell(value: object) -> Any:
     """The same contents, in containers of their own."""
     if type(value) is dict:
         return {key: _shell(item) for key, item in value.items()}

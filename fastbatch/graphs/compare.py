@@ -14,7 +14,6 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
 from ..base.arguments import is_array
-from ..kernels.reference import as_words
 from ..kernels.torch_internals import sparse_parts
 from .pyg_internals import fields_by_type, node_counts, slices_and_increments, unwrapped
 
@@ -40,11 +39,6 @@ def same(a: Any, b: Any, same_tensor: Callable[[Tensor, Tensor], bool]) -> bool:
     if is_array(a):
         return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
     return bool(a == b)
-
-
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    a, b = (t.resolve_conj().resolve_neg().cpu() for t in (a, b))
-    return torch.equal(*(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)))
 
 
 def same_memory(a: Tensor, b: Tensor) -> bool:

@@ -1,6 +1,6 @@
-"""The `GraphSupport` of schema/graph_support.py."""
+"""The `GraphSupport` of schema/graph_support.py, which names all that is imported here."""
 
-from __future__ import annotations
+# ruff: noqa: F401
 
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader.dataloader import Collater
@@ -12,24 +12,6 @@ from .datasets import add_flat, detached, reads_as_stock
 from .padded import padded_assembler, plan_of, set_origin, unpad
 from .pyg_internals import dataset_parts, empty_batch, fields_by_type
 from .samples import add_graphs
-
-__all__ = [
-    "add_flat",
-    "add_graphs",
-    "assembler",
-    "batch_class",
-    "dataset_parts",
-    "detached",
-    "fields_by_type",
-    "graph_class",
-    "graph_classes",
-    "padded_assembler",
-    "plan_of",
-    "reads_as_stock",
-    "set_origin",
-    "stock_collate",
-    "unpad",
-]
 
 graph_classes: tuple[type, ...] = Data, HeteroData, TemporalData
 

@@ -26,7 +26,7 @@ _DRAWING |= {"GaussianBlur", "ScaleJitter", "JPEG"}
 _MIXING = {"MixUp", "CutMix"}  # these are meant for batches
 
 
-def check(transform: Any) -> None:
+def check(transform: object) -> None:
     """Warn if `transform` is one for single samples, or a sequence of transforms with one in it."""
     if transform is not None and not callable(transform):
         raise TypeError(f"batch_transform must be callable, not {transform!r}.")
@@ -62,7 +62,7 @@ class Watch:
         return call
 
 
-def _is_suspect(item: Any) -> bool:
+def _is_suspect(item: object) -> bool:
     """Whether it is such a transform, or the module or the class to make one from."""
     if type(item) is types.ModuleType:
         return item.__name__.startswith(("torchvision", "torch_geometric"))
@@ -70,10 +70,10 @@ def _is_suspect(item: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _noticing(batch: Any) -> Iterator[None]:
+def _noticing(batch: object) -> Iterator[None]:
     images, found = max(_tensors(batch), key=Tensor.dim, default=None), []
 
-    def is_batch(value: Any) -> bool:
+    def is_batch(value: object) -> bool:
         if is_graph(value):
             return hasattr(type(value), "from_data_list")
         return images is not None and any(
@@ -81,7 +81,7 @@ def _noticing(batch: Any) -> Iterator[None]:
             for tensor in _tensors(value)
         )
 
-    def notice(frame: Any, event: str, _: Any) -> None:
+    def notice(frame: types.FrameType, event: str, _: object) -> None:
         if event == "call" and frame.f_code.co_name in ("forward", "__call__"):
             caller, *arguments = frame.f_locals.values() or [None]
             if _fault(caller) and any(map(is_batch, arguments)):
@@ -93,14 +93,14 @@ def _noticing(batch: Any) -> Iterator[None]:
         _warn(found[0])
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     if isinstance(value, Mapping | list | tuple):
         items = value.values() if isinstance(value, Mapping) else value
         return [tensor for item in items for tensor in _tensors(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def _parts(transform: Any) -> Iterator[Any]:
+def _parts(transform: object) -> Iterator[object]:
     """The transform, and all that it is known to pass its input on to."""
     yield transform
     listed = transform if isinstance(transform, nn.Sequential | tuple) else None
@@ -110,7 +110,7 @@ def _parts(transform: Any) -> Iterator[Any]:
         yield from _parts(part)
 
 
-def _names(transform: Any, package: str) -> list[str]:
+def _names(transform: object, package: str) -> list[str]:
     classes = type(transform).__mro__
     return [c.__name__ for c in classes if c.__module__.startswith(f"{package}transforms")]
 
@@ -128,7 +128,7 @@ def _fault(transform: Any) -> str:
     return ""
 
 
-def _warn(transform: Any) -> None:
+def _warn(transform: object) -> None:
     each = EACH_GRAPH if _names(transform, "torch_geometric.") else EACH_IMAGE
     warn(
         f"{type(transform).__name__} is written for one sample, and as batch_transform it "

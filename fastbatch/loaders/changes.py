@@ -35,13 +35,13 @@ class Changes:
     since its edits show. With `frozen`, only lengths are compared.
     """
 
-    def __init__(self, data: Any, store: Store, frozen: bool) -> None:
+    def __init__(self, data: object, store: Store, frozen: bool) -> None:
         self._frozen, self._seen = frozen, set[int]()
         self._shared = {locate(c.data) for c in engine_of(store).table.columns if c.data.numel()}
-        self._containers: list[Any] = []
+        self._containers: list[object] = []
         self._tensors: list[Tensor] = []
-        self._held: list[Any] = []  # so that their ids stay their own
-        self._looks: list[tuple[Callable[[], Any], Any]] = []
+        self._held: list[object] = []  # so that their ids stay their own
+        self._looks: list[tuple[Callable[[], object], object]] = []
         self._dataset(data, 0)
         self._contents = contents(self._containers)
         self._versions = list(map(version_of, self._tensors))
@@ -59,7 +59,7 @@ class Changes:
             self._looks.clear()
         return False
 
-    def _look(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def _look(self, function: Callable[..., object], *arguments: object) -> None:
         look = functools.partial(function, *arguments)
         try:
             self._looks.append((look, look()))
@@ -72,7 +72,7 @@ class Changes:
         except RuntimeError:  # it has no memory of its own, like a sparse tensor or an EdgeIndex
             return False
 
-    def _dataset(self, data: Any, depth: int) -> None:
+    def _dataset(self, data: object, depth: int) -> None:
         if isinstance(data, Store | range):
             return
         if isinstance(data, tuple | Mapping) and not (len(data) > _SMALL and not _is_table(data)):
@@ -140,7 +140,7 @@ def _is_plain(data: Any) -> bool:
     return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
 
 
-def _ids(value: Any, picked: Callable[[Any], Any]) -> Any:
+def _ids(value: object, picked: Callable[[object], Any]) -> object:
     size = len(value) if isinstance(value, list) else None
     try:
         return size, *map(id, picked(value))
@@ -148,7 +148,7 @@ def _ids(value: Any, picked: Callable[[Any], Any]) -> Any:
         return size
 
 
-def _read(data: Any) -> Any:
+def _read(data: object) -> object:
     data = reading.by_position("The dataset", data.column if isinstance(data, Convert) else data)
     states = [(generator, generator.get_state()) for generator in cuda.generators()]
     samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from operator import contains, delitem, getitem, setitem
 from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from ..adapter import drop_worker_options
+from ..api import pack
 from ..base.arguments import Indices, Requested, is_array
 from ..kernels import cpu
 from ..packing.reading import is_map_style
 from ..sampling.sampler import Sampler
-from ..sampling.schedule import schedule_of
+from ..sampling.schedule import Resumable, schedule_of
 from . import batch_transforms
 
 Collate: TypeAlias = Callable[[Indices], object]
@@ -24,7 +27,7 @@ NO_COLLATE_FN = (
 )
 
 
-class Fixed:
+class Fixed(Resumable):
     """Once it has its sampler, refuses to set what would then be ignored, as torch does."""
 
     _FIXED: ClassVar[tuple[str, ...]] = ()
@@ -33,7 +36,7 @@ class Fixed:
     def _watch(self) -> batch_transforms.Watch:
         return batch_transforms.Watch()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "collate_fn":
             if value is not None and getattr(value, "loader", None) is not self:
                 raise ValueError(NO_COLLATE_FN.format(type(self).__name__))
@@ -56,7 +59,7 @@ class SizedIterator(itertools.chain[Any]):
     _length: Callable[[], int]
 
     @classmethod
-    def of(cls, batches: Iterator[Any], length: Callable[[], int]) -> Iterator[Any]:
+    def of(cls, batches: Iterator[object], length: Callable[[], int]) -> Iterator[Any]:
         made = cls(batches)
         made._batches, made._length = batches, length
         return made
@@ -74,7 +77,7 @@ class SizedIterator(itertools.chain[Any]):
 class Columns:
     """A tuple or a mapping of columns, but as long as the number of samples."""
 
-    def __init__(self, columns: Any, length: int) -> None:
+    def __init__(self, columns: object, length: int) -> None:
         self.__wrapped__, self._length = columns, length
 
     @property  # type: ignore[misc]
@@ -84,25 +87,7 @@ class Columns:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.__wrapped__)
-
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.__wrapped__)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.__wrapped__
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__wrapped__[key]
-
-    def __setitem__(self, key: Any, column: Any) -> None:
-        self.__wrapped__[key] = column
-
-    def __delitem__(self, key: Any) -> None:
-        del self.__wrapped__[key]
-
-    def __or__(self, other: Any) -> Any:
+    def __or__(self, other: object) -> Any:
         return self.__wrapped__ | unwrapped(other)
 
     def __ror__(self, other: Any) -> Any:
@@ -117,14 +102,16 @@ class Columns:
     def __eq__(self, other: object) -> bool:
         return self.__wrapped__ is unwrapped(other) or bool(self.__wrapped__ == unwrapped(other))
 
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __repr__(self) -> str:
-        return repr(self.__wrapped__)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return as_dataset, (self.__wrapped__, self._length)
+
+
+def _forwarded(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda self, *arguments: function(self.__wrapped__, *arguments)
+
+
+for _each in (iter, reversed, hash, repr, contains, getitem, setitem, delitem):
+    setattr(Columns, f"__{_each.__name__}__", _forwarded(_each))
 
 
 class _ColumnTuple(Columns, tuple[Any, ...]):
@@ -200,3 +187,16 @@ def guarded(collate: Collate, data: object, n: int) -> Collate:
             ) from None
 
     return checked
+
+
+def check_options(name: str, transform: object, options: dict[str, Any]) -> None:
+    """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
+    if options.pop("collate_fn", None) is not None:
+        raise TypeError(NO_COLLATE_FN.format(name))
+    batch_transforms.check(transform)
+    drop_worker_options(options)
+    if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
+        raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")
+    for key in {"follow_batch", "exclude_keys"} & options.keys():  # they are read again later
+        if isinstance(options[key], Iterator):
+            options[key] = list(options[key])

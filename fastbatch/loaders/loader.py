@@ -10,7 +10,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
-from ..adapter import drop_worker_options
 from ..api import pack
 from ..base.arguments import Requested, warn
 from ..kernels import cuda
@@ -21,18 +20,26 @@ from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
 from ..sampling.batches import BatchSchedule
 from ..sampling.budgets import BudgetSampler, BudgetSchedule
-from ..sampling.chunks import Chunker
-from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler
 from ..sampling.schedule import sampler_of, schedule_of
 from ..sampling.slices import Uneven
 from ..sampling.user import UserSchedule
 from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
-from . import accelerate_internals, batch_transforms, lightning_internals, like_dataloader
+from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
 from .changes import Changes
-from .like_dataloader import Collate
+from .like_dataloader import (
+    Batches,
+    Collate,
+    CollateFn,
+    Fixed,
+    SizedIterator,
+    as_dataset,
+    check_options,
+    guarded,
+    unwrapped,
+)
 
 _CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
 _REFRESH = "Call loader.refresh() after each change, to pack it again."
@@ -65,7 +72,7 @@ class _Options(NamedTuple):
     pad: Pad
 
 
-class Loader(like_dataloader.Fixed):
+class Loader(Fixed):
     """Packs the data once, then yields the batches of torch's or PyG's `DataLoader`.
 
     It is not a `DataLoader` subclass, since frameworks rebuild or replace those.
@@ -109,7 +116,7 @@ class Loader(like_dataloader.Fixed):
 
     def __init__(
         self,
-        data_or_store: Any = None,
+        data_or_store: object = None,
         batch_size: int = 1,
         shuffle: bool | None = False,
         *,
@@ -122,21 +129,21 @@ class Loader(like_dataloader.Fixed):
         uneven: Uneven = "pad",
         weights: Weights | None = None,
         num_samples: int | None = None,
-        sampler: Iterable[Any] | None = None,
-        batch_sampler: Iterable[Any] | None = None,
+        sampler: Iterable[object] | None = None,
+        batch_sampler: Iterable[object] | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
         pad: Pad = False,
         pin_memory: bool = False,
         batch_transform: Transform | None = None,
-        **pack_options: Any,
+        **pack_options: object,
     ) -> None:
         if data_or_store is None:
             data_or_store = pack_options.pop("dataset", None)  # DataLoader's name for it
         check_options("Loader", batch_transform, pack_options)
         self.batch_transform = batch_transform
         self.generator, self.pin_memory = generator, bool(pin_memory)
-        vars(self)["dataset"] = like_dataloader.unwrapped(data_or_store)
+        vars(self)["dataset"] = unwrapped(data_or_store)
         ordering: dict[str, Any] = {
             "seed": seed,
             "rank": rank,
@@ -162,25 +169,21 @@ class Loader(like_dataloader.Fixed):
     def dataset(self) -> Any:
         if accelerate_internals.skips_batches():
             return self.store  # which, unlike the dataset, hands `collate_fn` the indices
-        return like_dataloader.as_dataset(vars(self)["dataset"], len(self.store))
+        return as_dataset(vars(self)["dataset"], len(self.store))
 
     @dataset.setter
-    def dataset(self, data: Any) -> None:  # only before `__init__`, by a subclass
+    def dataset(self, data: object) -> None:  # only before `__init__`, by a subclass
         vars(self)["dataset"] = data
 
     @property
     def batch_sampler(self) -> Any:
         if self._recorder is not None:
             return self._recorder
-        return (
-            like_dataloader.Batches(self.sampler)
-            if self._foreign is None
-            else self._foreign.batches
-        )
+        return Batches(self.sampler) if self._foreign is None else self._foreign.batches
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
-        return like_dataloader.CollateFn(self, self._collate_samples)
+        return CollateFn(self, self._collate_samples)
 
     @property
     def batch_size(self) -> int | None:
@@ -215,18 +218,6 @@ class Loader(like_dataloader.Fixed):
             _refuse_beside_a_sampler(weights=weights)
         self._pack(options._replace(packing=packing, ordering=ordering))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
-        self._schedule.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return how far the latest pass has come. See `Sampler.state_dict`."""
-        return self._schedule.state()
-
-    def load_state_dict(self, state: SavedState) -> None:
-        """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
-        self._schedule.load_state(state)
-
     def __len__(self) -> int:
         return len(self._schedule)
 
@@ -243,9 +234,9 @@ class Loader(like_dataloader.Fixed):
         if transform is not None:
             transform = self._watch.around(transform)
         batches = cuda.unbroken(self._pass(transform), self.store.device)
-        return like_dataloader.SizedIterator.of(batches, self.__len__)
+        return SizedIterator.of(batches, self.__len__)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         ours = (
             name == "sampler" and isinstance(value, Sampler) and vars(self).get("_foreign") is None
         )
@@ -321,26 +312,22 @@ class Loader(like_dataloader.Fixed):
     def _batches_of(self, schedule: Any) -> Callable[[Any], Iterable[object]]:
         """Return the function from one of the schedule's runs to its batches."""
         store, recorder = self.store, self._recorder
-        if (
-            self._foreign is None
-            and schedule.store is store
-            and (not self._on_device or schedule.device == store.device)
-            and not (
-                (self.pin_memory and self._pins) or recorder is not None or is_dynamo_compiling()
-            )
-        ):  # the kernels read each batch's indices where they were made: they need no tensor
+        own = self._foreign is None and schedule.store is store
+        needs_indices = (self.pin_memory and self._pins) or recorder is not None
+        in_place = own and (not self._on_device or schedule.device == store.device)
+        if in_place and not needs_indices and not is_dynamo_compiling():
+            # The kernels read each batch's indices where they were made: they need no tensor.
             return (self._padder if self._shapes else engine_of(store)).batches
         collate = self._collater()
         if recorder is not None:
             collate = lightning_internals.recording(collate, recorder)
         if self._foreign is not None:
-            collate = like_dataloader.guarded(collate, vars(self)["dataset"], schedule.n)
+            collate = guarded(collate, vars(self)["dataset"], schedule.n)
             return lambda run: (collate(indices) for indices in run)
-        chunker = Chunker(schedule.store, schedule.device)
-        return lambda run: (collate(indices) for indices in chunker.batches(run))
+        return lambda run: (collate(indices) for indices in schedule.indices_of(run))
 
     def _collate_samples(self, samples: Any) -> object:
-        """See `like_dataloader.CollateFn`."""
+        """See `CollateFn`."""
         own = self.store, vars(self)["dataset"]
         if isinstance(samples, Requested) and any(samples.data is each for each in own):
             batch = self._collater()(samples.indices)
@@ -348,11 +335,8 @@ class Loader(like_dataloader.Fixed):
             raise TypeError("A padded Loader cannot collate samples that were read one by one.")
         else:
             packing = {} if self._options is None else self._options.packing
-            placing: dict[str, Any] = {
-                "device": self.store.device,
-                "backend": engine_of(self.store).asked,
-            }
-            batch = pack(list(samples), **packing | placing).collate(range(len(samples)))
+            placing = {"device": self.store.device, "backend": engine_of(self.store).asked}
+            batch = pack_split(list(samples), **packing | placing).collate(range(len(samples)))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     @property
@@ -389,7 +373,7 @@ def managed(loader: Loader, changes: Changes | None, remedy: str) -> Loader:
     return loader
 
 
-def pack_split(data: Any, **options: Any) -> Store:
+def pack_split(data: object, **options: Any) -> Store:
     """`pack`, except that a dataset with no samples gives a store with none."""
     no_columns = type(data) in (tuple, dict) and not data
     if isinstance(data, Store) or no_columns or not is_empty(data):
@@ -412,16 +396,3 @@ def _shapes(
 def _refuse_beside_a_sampler(**options: object) -> None:
     if clashes := [f"{name}=" for name, value in options.items() if value is not None]:
         raise ValueError(f"A sampler decides the order, so it excludes {', '.join(clashes)}.")
-
-
-def check_options(name: str, batch_transform: object, options: dict[str, Any]) -> None:
-    """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
-    if options.pop("collate_fn", None) is not None:
-        raise TypeError(like_dataloader.NO_COLLATE_FN.format(name))
-    batch_transforms.check(batch_transform)
-    drop_worker_options(options)
-    if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
-        raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")
-    for key in {"follow_batch", "exclude_keys"} & options.keys():  # they are read again later
-        if isinstance(options[key], Iterator):
-            options[key] = list(options[key])

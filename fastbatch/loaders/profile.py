@@ -77,7 +77,7 @@ class Profile(Generic[T]):
     def __bool__(self) -> bool:
         return True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ("loader", "_quiet", "waits", "waited", "elapsed"):
             super().__setattr__(name, value)
         else:

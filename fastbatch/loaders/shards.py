@@ -15,7 +15,6 @@ from ..engine import Engine
 from ..kernels import cpu, cuda
 from ..kernels.order import Run
 from ..kernels.torch_internals import is_tracing
-from ..sampling.epochs import SavedState, State
 from ..sampling.ranks import Ranks
 from ..sampling.schedule import sampler_of, schedule_of
 from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler, ShardSchedule
@@ -26,14 +25,15 @@ from ..schema.recipe import Packed
 from ..store import NO_TRACING, Store, engine_of
 from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
-from .like_dataloader import Fixed, SizedIterator
-from .loader import check_options
+from .like_dataloader import Fixed, SizedIterator, check_options
 from .prefetch import Prefetcher
 from .shard_reader import Opened, ShardReader
 
 
 class ShardLoader(Fixed):
     """Loads each shard in turn, trains on it, and frees it. Batches are full across shards.
+
+    A loaded state goes on at any batch size and world size, and loads no finished shard.
 
     Args:
         shards: Paths of saved stores, or keys for `load`.
@@ -116,21 +116,13 @@ class ShardLoader(Fixed):
     def drop_last(self) -> bool:
         return self.sampler.drop_last
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
-        self.sampler.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return how far the latest pass has come. See `Sampler.state_dict`."""
-        return self.sampler.state_dict()
-
-    def load_state_dict(self, state: SavedState) -> None:
-        """Go on from `state`, at any batch size and world size. No finished shard is loaded."""
-        self.sampler.load_state_dict(state)
+    @property
+    def _schedule(self) -> ShardSchedule:
+        return schedule_of(self.sampler)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A `TypeError` where lengths are unknown."""
-        return len(schedule_of(self.sampler))
+        return len(self._schedule)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_straggler": None}
@@ -142,13 +134,13 @@ class ShardLoader(Fixed):
 
     def __iter__(self) -> Iterator[Any]:
         if lightning_internals.cycles():
-            schedule_of(self.sampler).repeat()
+            self._schedule.repeat()
         return SizedIterator.of(lightning_internals.watched(self._pass()), self.__len__)
 
     def _pass(self) -> Generator[object, None, None]:
         _refuse_capture()
         device = None if self._device is None else as_device(self._device)
-        reader, schedule = self._reader, schedule_of(self.sampler)
+        reader, schedule = self._reader, self._schedule
         schedule.device = device or cpu.HOST
         progress, loads = schedule.begin()
         progress.read_ahead = lightning_internals.reads_ahead()

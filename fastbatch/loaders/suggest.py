@@ -18,7 +18,7 @@ from ..store import engine_of
 _ROUNDING = 8  # rows; matrix units like multiples of it
 
 
-def suggest_budget(store: Any, mean_batch_size: int) -> dict[str, Any]:
+def suggest_budget(store: object, mean_batch_size: int) -> dict[str, Any]:
     """Return `batch_size`, `max_nodes` and `max_edges` for a shuffled `Loader`, padded or not.
 
     They are about the least with which an epoch has `len(store) / mean_batch_size` batches,

@@ -100,7 +100,7 @@ def is_empty(data: Any) -> bool:
     )
 
 
-def _iterates_over_keys(data: Mapping[Any, Any]) -> bool:
+def _iterates_over_keys(data: Mapping[Any, object]) -> bool:
     return next(iter(data), None) is next(iter(data.keys()), None)
 
 
@@ -136,7 +136,7 @@ def _require_one_length(name: str, tensors: tuple[Tensor, ...]) -> None:
             )
 
 
-def _unknown(name: str, data: Any) -> TypeError:
+def _unknown(name: str, data: object) -> TypeError:
     kind = type(data).__name__
     if isinstance(data, str | os.PathLike):
         return TypeError(

@@ -15,7 +15,7 @@ from ..schema.objects import ATOMS
 _CONTAINERS = 64  # at most are opened; this also ends a cycle, which packing then reports
 
 
-def fingerprint(sample: Any) -> Any:
+def fingerprint(sample: object) -> object:
     """Return a value that differs if the sample's numbers, strings or host tensors do."""
     opened: set[int] = set()
 

@@ -7,6 +7,7 @@ import functools
 import os
 import random
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +22,9 @@ _FAR = 2**48  # an offset of a GPU's generator that no seeding leaves it at
 class RandomnessWatch:
     """Watches the global generators, and private ones that datasets or their code refer to."""
 
-    def __init__(self, datasets: Sequence[Any]) -> None:
+    def __init__(self, datasets: Sequence[object]) -> None:
         kinds: tuple[type, ...] = (random.Random, torch.Generator)
-        generators: list[Any] = [random, torch.default_generator]
+        generators: list[object] = [random, torch.default_generator]
         if numpy := sys.modules.get("numpy"):
             kinds += (numpy.random.Generator, numpy.random.RandomState)
             generators.append(numpy.random)
@@ -59,7 +60,7 @@ class RandomnessWatch:
     def closely(self) -> Iterator[None]:
         """Also see a generator that the block seeds from the system, as `default_rng()` does."""
 
-        def notice(frame: Any, event: str, function: Any) -> None:
+        def notice(frame: types.FrameType, event: str, function: object) -> None:
             if event == "c_call":
                 reseeds = getattr(function, "__qualname__", "") == "Generator.seed"  # torch's
                 self._fresh_entropy |= reseeds or function is os.urandom
@@ -80,7 +81,7 @@ class RandomnessWatch:
             generator.set_offset(self._on_gpus[-1][2])
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[object], object]]:
     if not hasattr(generator, "get_state") and hasattr(generator, "bit_generator"):
         bits = generator.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")
@@ -89,7 +90,7 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]
     return generator.get_state, generator.set_state
 
 
-def _comparable(state: Any) -> Any:
+def _comparable(state: object) -> object:
     if isinstance(state, dict):
         return {key: _comparable(value) for key, value in state.items()}
     if isinstance(state, tuple):

@@ -15,9 +15,9 @@ _SEARCH_LIMIT = 2000  # objects for each root; what matters is close to it
 _SMALL = 32  # items; a longer container holds samples
 
 
-def reachable(roots: Sequence[Any], kinds: tuple[type, ...]) -> Iterator[Any]:
+def reachable(roots: Sequence[object], kinds: tuple[type, ...]) -> Iterator[object]:
     """Search breadth first through attributes, small containers, closures and used globals."""
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     for root in roots:
         queue = [] if id(root) in seen else [seen.setdefault(id(root), root)]
         for item in queue:
@@ -57,7 +57,7 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 @contextlib.contextmanager
-def profiled(notice: Callable[[Any, str, Any], None]) -> Iterator[None]:
+def profiled(notice: Callable[[types.FrameType, str, object], None]) -> Iterator[None]:
     """Show `notice` each call of the block, unless a profiler has that place."""
     free = sys.getprofile() is None
     if free:

@@ -32,12 +32,12 @@ class Leaf(NamedTuple):
     places: Tensor | None  # where they go among the samples asked for; None is everywhere
 
 
-def is_map_style(data: Any) -> bool:
+def is_map_style(data: object) -> bool:
     sized = hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
     return sized and not isinstance(data, str | bytes | IterableDataset) and not is_graph(data)
 
 
-def is_positional(data: Any) -> bool:
+def is_positional(data: object) -> bool:
     """Whether an index into `data` can only be a position, counted from the end if negative."""
     stock = (list, TensorDataset, Subset, ConcatDataset)
     return (
@@ -48,7 +48,7 @@ def is_positional(data: Any) -> bool:
     )
 
 
-def subset_rows(name: str, subset: Subset[Any]) -> Tensor | None:
+def subset_rows(name: str, subset: Subset[object]) -> Tensor | None:
     """Return a `Subset`'s indices, checked; or None if they are its dataset's own keys."""
     parent: Any = subset.dataset
     if isinstance(parent, tuple) and not is_graph(parent[0]):
@@ -91,7 +91,7 @@ def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
         yield leaf
 
 
-def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list[Any]:
+def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list[object]:
     """Return these samples, or all. Unless frozen, refuse what may differ at the next read."""
     found = list(leaves(name, Leaf(dataset, rows, None)))
     sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
@@ -99,7 +99,7 @@ def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list
         transforms.require_deterministic(name, source)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
     watched = sources and (options.freezes_all or not options.freeze)
-    samples: list[Any] = [None] * len(dataset if rows is None else rows)
+    samples: list[object] = [None] * len(dataset if rows is None else rows)
     with Progress(len(samples)) as progress, contextlib.ExitStack() as stack:
         watch = stack.enter_context(RandomnessWatch(sources)) if watched else None
         for number, (data, own, places) in enumerate(found):
@@ -115,7 +115,9 @@ def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list
     return samples
 
 
-def _object_to_draws(name: str, sources: list[Any], watch: RandomnessWatch, frozen: bool) -> None:
+def _object_to_draws(
+    name: str, sources: list[object], watch: RandomnessWatch, frozen: bool
+) -> None:
     if frozen:
         odd = next(filter(None, map(transforms.unknown_of, sources)), sources[0])
         warn(
@@ -133,12 +135,12 @@ def _object_to_draws(name: str, sources: list[Any], watch: RandomnessWatch, froz
 
 def _read_leaf(
     name: str,
-    data: Any,
+    data: object,
     rows: list[int],
     progress: Progress,
     watch: RandomnessWatch | None,
     stops: bool,
-) -> list[Any]:
+) -> list[object]:
     if is_in_memory(data) and graph_support().reads_as_stock(data):
         data = graph_support().detached(name, data)
     data = by_position(name, data)

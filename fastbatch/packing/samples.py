@@ -25,7 +25,7 @@ _COMPARED = 4  # samples
 
 
 def add_samples(
-    builder: Builder, name: str, samples: Sequence[Any], depth: int = 0, in_tuple: bool = False
+    builder: Builder, name: str, samples: Sequence[object], depth: int = 0, in_tuple: bool = False
 ) -> Node:
     """Add one or more samples of one structure."""
     pyg = builder.options.pyg_collation or _holds_graph(samples[0], set())
@@ -40,7 +40,7 @@ def add_samples(
     return node
 
 
-def _compare_with_stock(name: str, samples: Sequence[Any], options: Options, pyg: bool) -> None:
+def _compare_with_stock(name: str, samples: Sequence[object], options: Options, pyg: bool) -> None:
     """Pack a few samples once more, on the host, so that this needs no device and no kernel."""
     few = [samples[at] for at in spread(len(samples), _COMPARED)]
     builder = Builder(options)
@@ -51,7 +51,7 @@ def _compare_with_stock(name: str, samples: Sequence[Any], options: Options, pyg
         stock.compare(name, few, lambda rows: assemble(*collator.collate(as_indices(rows))), pyg)
 
 
-def _holds_graph(value: Any, seen: set[int], depth: int = 0) -> bool:
+def _holds_graph(value: object, seen: set[int], depth: int = 0) -> bool:
     if is_graph(value):
         return True
     if id(value) in seen or depth > MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
@@ -61,7 +61,7 @@ def _holds_graph(value: Any, seen: set[int], depth: int = 0) -> bool:
     return any(_holds_graph(item, seen, depth + 1) for item in items)
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     numpy = sys.modules.get("numpy")
     if is_graph(value):
         return "a graph"
@@ -104,7 +104,7 @@ class _Walk:
             "arrays, numbers, strings and graphs, in tuples, lists and dicts."
         )
 
-    def _dtype(self, values: Sequence[Any]) -> torch.dtype | None:
+    def _dtype(self, values: Sequence[object]) -> torch.dtype | None:
         """That of the stock batches, if it is the same whichever number comes first."""
 
         def of(value: Any) -> torch.dtype | None:

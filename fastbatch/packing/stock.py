@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ..base.arguments import is_array, is_stock, warn
-from ..kernels.reference import as_words
+from ..kernels.reference import same_bits
 from ..kernels.torch_internals import collate_rules
 from ..schema.graph_support import graph_support
 from ..schema.objects import ATOMS, spread
@@ -31,7 +30,9 @@ def own_rules() -> str:
     )
 
 
-def compare(name: str, samples: Sequence[Any], ours: Callable[[list[int]], Any], pyg: bool) -> None:
+def compare(
+    name: str, samples: Sequence[object], ours: Callable[[list[int]], object], pyg: bool
+) -> None:
     """Raise where `ours`, from positions in `samples` to a batch, differs from the stock loader."""
     collate = graph_support().stock_collate if pyg else default_collate
     # Each has another first sample, which is the one that the stock collation goes by.
@@ -97,8 +98,5 @@ def _equal(a: Any, b: Any) -> bool:
     if a is b or _outline(a) != _outline(b):
         return a is b
     if isinstance(a, Tensor):
-        a, b = (t.detach().resolve_conj().resolve_neg().cpu() for t in (a, b))
-        return torch.equal(
-            *(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b))
-        )
+        return same_bits(a, b)
     return a.tobytes() == b.tobytes() if is_array(a) else repr(a) == repr(b) or bool(a == b)  # NaN

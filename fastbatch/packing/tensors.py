@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from ..base import memory
 from ..base.arguments import running_sum
 from ..kernels.cpu import HOST, prefer_huge_pages
 from ..schema.builder import Builder
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
 
 _TRAITS = operator.attrgetter(
     "dtype", "device", "layout", "requires_grad", "is_nested", "__class__"
@@ -56,7 +59,7 @@ def from_array(name: str, array: Any) -> Tensor:
         raise TypeError(f"{name} has the NumPy dtype {array.dtype}, which torch lacks.") from None
 
 
-def from_numbers(name: str, values: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+def from_numbers(name: str, values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
     """Return Python or NumPy numbers as a tensor `[N]`. They must have one type, or one `dtype`."""
     if dtype is None:
         require_same(name, values, type, lambda kind: kind.__name__, "Convert them to one type.")
@@ -69,9 +72,9 @@ def from_numbers(name: str, values: Sequence[Any], dtype: torch.dtype | None = N
 
 def require_same(
     name: str,
-    values: Sequence[Any],
-    trait: Callable[[Any], Hashable],
-    show: Callable[[Any], str] = str,
+    values: Sequence[T],
+    trait: Callable[[T], H],
+    show: Callable[[H], str] = str,
     way_out: str = "",
 ) -> None:
     """Raise unless all samples agree in `trait`."""

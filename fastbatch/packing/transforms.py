@@ -52,7 +52,7 @@ def unknown(transform: Any) -> Any | None:
     return next((odd for odd in map(unknown, parts) if odd is not None), None)
 
 
-def unknown_of(dataset: Any) -> Any | None:
+def unknown_of(dataset: object) -> object | None:
     """Return the first of the dataset's transforms that is not known to be deterministic."""
     while isinstance(dataset, Subset):  # one that goes by keys
         dataset = dataset.dataset
@@ -64,11 +64,11 @@ def unknown_of(dataset: Any) -> Any | None:
     return None
 
 
-def describe(transform: Any) -> str:
+def describe(transform: object) -> str:
     return getattr(transform, "__name__", type(transform).__name__)
 
 
-def require_deterministic(name: str, dataset: Any) -> None:
+def require_deterministic(name: str, dataset: object) -> None:
     if (odd := unknown_of(dataset)) is not None:
         raise ValueError(
             f"{name} has the transform {describe(odd)}, which may give another result each time, "

@@ -89,7 +89,7 @@ def add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None)
     return SequencesNode((values, ends), ragged.flat)
 
 
-def _as_sequence(name: str, row: Any) -> Tensor:
+def _as_sequence(name: str, row: object) -> Tensor:
     row = unlabelled(row)
     if isinstance(row, Tensor) or is_array(row):
         return row if isinstance(row, Tensor) else from_array(name, row)

@@ -10,23 +10,10 @@ from torch import Tensor
 
 from ..kernels import reference
 from ..kernels.table import Plan
+from ..schema import nodes
 from ..schema.batches import FlatSequences, Sequences
 from ..schema.graph_support import graph_support, is_graph
-from ..schema.nodes import (
-    Assemble,
-    CallNode,
-    ColumnNode,
-    CountsNode,
-    DictNode,
-    GraphNode,
-    IndexNode,
-    ListNode,
-    Node,
-    NoneNode,
-    ObjectsNode,
-    SequencesNode,
-    unknown,
-)
+from ..schema.nodes import Assemble, Node
 from ..schema.origin import Origin
 from ..schema.recipe import Context, compile_node, list_like, mapping_like
 from .layout import Layout
@@ -55,26 +42,30 @@ class Padding(NamedTuple):
 
     def node(self, node: Node) -> Node:
         """The node of a value with its padding."""
-        if isinstance(node, IndexNode):  # its sizes and order would be the first batch's for ever
+        if isinstance(
+            node, nodes.IndexNode
+        ):  # its sizes and order would be the first batch's for ever
             return self.node(node.value)
-        if isinstance(node, ObjectsNode):
-            return CallNode(padded_objects(node, self.origin.context))
-        if isinstance(node, GraphNode):
-            return CallNode(self._graph(node))
-        if isinstance(node, ListNode):
+        if isinstance(node, nodes.ObjectsNode):
+            return nodes.CallNode(padded_objects(node, self.origin.context))
+        if isinstance(node, nodes.GraphNode):
+            return nodes.CallNode(self._graph(node))
+        if isinstance(node, nodes.ListNode):
             return dataclasses.replace(node, items=tuple(map(self.node, node.items)))
-        if isinstance(node, DictNode):
+        if isinstance(node, nodes.DictNode):
             return dataclasses.replace(node, items=tuple(map(self.node, node.items)), orders=None)
-        if isinstance(node, ColumnNode | SequencesNode | CountsNode | NoneNode):
+        if isinstance(
+            node, nodes.ColumnNode | nodes.SequencesNode | nodes.CountsNode | nodes.NoneNode
+        ):
             return node
-        raise unknown(node)
+        raise nodes.unknown(node)
 
-    def _graph(self, node: GraphNode) -> Assemble:
+    def _graph(self, node: nodes.GraphNode) -> Assemble:
         objects, parts = self.origin.context.objects, {}
         for key, part in node.parts_by_key(objects).items():
             masks = self.layout.masks[id(part)]
             items = {name: self.node(item) for name, item in part.values.children(objects).items()}
-            items |= {name: ColumnNode(column) for name, column in masks.items()}
+            items |= {name: nodes.ColumnNode(column) for name, column in masks.items()}
             if part.counted:
                 if "node_mask" not in masks:
                     raise TypeError("These graphs cannot be padded: their nodes cannot be counted.")
@@ -87,10 +78,10 @@ class Padding(NamedTuple):
 
 
 def _constant(value: int) -> Node:
-    return CallNode(lambda outputs, plan: value)
+    return nodes.CallNode(lambda outputs, plan: value)
 
 
-def padded_objects(node: ObjectsNode, context: Context) -> Assemble:
+def padded_objects(node: nodes.ObjectsNode, context: Context) -> Assemble:
     """Padding is an empty string among strings, and None among other objects."""
     real, values = compile_node(node, context), context.objects[node.values]
     first = values[0] if len(values) else None

@@ -117,11 +117,7 @@ class Padders:
         padder = self.of(*layout.measured(tensors))
         table = padder.table
         refill.check(
-            table,
-            tensors,
-            padder.outputs + [padder.plan] * plans,
-            indices,
-            self.collator.alignment,
+            table, tensors, padder.outputs + [padder.plan] * plans, indices, self.collator.alignment
         )
         outputs = tensors[: count + 1]
         if table.keeps_plan and not plans:  # only a graph has somewhere to keep their plan

@@ -10,22 +10,9 @@ from torch import Tensor
 
 from ..base import addresses
 from ..kernels.table import Table
+from ..schema import nodes
 from ..schema.graph_support import graph_support, is_graph
-from ..schema.nodes import (
-    ColumnNode,
-    CountsNode,
-    DictNode,
-    GraphNode,
-    IndexNode,
-    ListNode,
-    Node,
-    NoneNode,
-    Objects,
-    ObjectsNode,
-    SequencesNode,
-    SparseNode,
-    unknown,
-)
+from ..schema.nodes import Node, Objects
 from ..schema.origin import Origin
 from .batches import Padded
 from .layout import MASKS
@@ -40,7 +27,7 @@ class Contents:
         self.masks: list[Tensor] = []
         self.plans: list[Tensor] = []
         self.graphs: list[object] = []
-        self.lists: list[tuple[ObjectsNode, Any, object]] = []  # in a container, at a key
+        self.lists: list[tuple[nodes.ObjectsNode, Any, object]] = []  # in a container, at a key
 
     def read(self, tree: Node, batch: object, name: str = "out") -> Contents:
         if isinstance(batch, Padded):
@@ -61,32 +48,34 @@ class Contents:
 
     def _find(self, node: Node, parent: Any, key: object, name: str) -> None:
         value = parent[key]
-        if isinstance(node, ColumnNode):
+        if isinstance(node, nodes.ColumnNode):
             self.columns[node.column] = value
-        elif isinstance(node, IndexNode):
+        elif isinstance(node, nodes.IndexNode):
             self._find(node.value, parent, key, name)
-        elif isinstance(node, ObjectsNode):
+        elif isinstance(node, nodes.ObjectsNode):
             if not isinstance(value, list) and not (
                 isinstance(parent, list | MutableMapping) and name != "out.data"
             ):
                 raise TypeError(f"{name} holds Python objects, but cannot be changed in place.")
             self.lists.append((node, parent, key))
-        elif isinstance(node, ListNode | SequencesNode):
+        elif isinstance(node, nodes.ListNode | nodes.SequencesNode):
             if not isinstance(value, list | tuple) or len(value) != len(node.items):
                 raise _unlike(name, f"a sequence of {len(node.items)}")
             for i, item in enumerate(node.items):
                 self._find(item, value, i, f"{name}[{i}]")
-        elif isinstance(node, DictNode):
+        elif isinstance(node, nodes.DictNode):
             for each, item in zip(self._objects[node.keys], node.items):  # noqa: B905
                 if not isinstance(value, Mapping) or each not in value:
                     raise _unlike(name, f"a mapping with the key {each!r}")
                 self._find(item, value, each, f"{name}[{each!r}]")
-        elif isinstance(node, GraphNode):
+        elif isinstance(node, nodes.GraphNode):
             self._graph(node, value, name)
-        elif not isinstance(node, CountsNode | NoneNode | SparseNode):  # padding refuses the last
-            raise unknown(node)
+        elif not isinstance(
+            node, nodes.CountsNode | nodes.NoneNode | nodes.SparseNode
+        ):  # padding refuses the last
+            raise nodes.unknown(node)
 
-    def _graph(self, node: GraphNode, graph: object, name: str) -> None:
+    def _graph(self, node: nodes.GraphNode, graph: object, name: str) -> None:
         plan = graph_support().plan_of(graph) if is_graph(graph) else None
         if plan is None:
             raise _unlike(name, "a batch of graphs from a Loader with pad=True, and not pickled")

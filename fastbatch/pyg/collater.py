@@ -23,7 +23,7 @@ class Collater:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: object,
         follow_batch: Iterable[str] | None = None,
         exclude_keys: Iterable[str] | None = None,
         **pack_options: Any,

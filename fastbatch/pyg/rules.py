@@ -6,6 +6,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.loader.dataloader import Collater
 
 from ..graphs import compare
+from ..kernels.reference import same_bits
 from ..schema.builder import Options
 from ..serving.rules import NotServedError
 from . import costs, sources
@@ -34,7 +35,7 @@ class PygRules:
         )
 
     def same_batch(self, ours: object, stock: object) -> bool:
-        return compare.same(ours, stock, compare.same_bits)
+        return compare.same(ours, stock, same_bits)
 
     def samples_in(self, batch: object) -> int:
         return getattr(batch, "num_graphs", 1)

@@ -17,15 +17,8 @@ from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
 from ..base.arguments import is_stock
-from ..graphs import cache, datasets, rules
-from ..graphs.pyg_internals import (
-    cache_of,
-    dataset_parts,
-    fields_by_type,
-    flat_data,
-    set_cache,
-    unsliced,
-)
+from ..graphs import cache, datasets, pyg_internals, rules
+from ..graphs.pyg_internals import cache_of, flat_data, set_cache
 from ..kernels.cpu.watch import contents, same_contents
 from ..packing import transforms
 from ..packing.reading import is_map_style
@@ -210,15 +203,18 @@ def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look
         applied = _frozen(transform)[0] if frozen else (_watch_of(transform), autocast)
 
     def whole() -> InMemoryDataset:
-        base = unsliced(dataset, transform)
+        base = pyg_internals.unsliced(dataset, transform)
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    mappings, parts = list(fields_by_type(flat_data(dataset)).values()), dataset_parts(dataset)
+    mappings, parts = (
+        list(pyg_internals.fields_by_type(flat_data(dataset)).values()),
+        pyg_internals.dataset_parts(dataset),
+    )
     then = contents(mappings)
 
     def untouched() -> bool:
-        same_parts = all(map(operator.is_, dataset_parts(dataset), parts))
+        same_parts = all(map(operator.is_, pyg_internals.dataset_parts(dataset), parts))
         return same_parts and same_contents(mappings, then) and flat.unwritten()
 
     served = None if record is None else record.deferred.served

@@ -19,6 +19,7 @@ from ..base.arguments import as_indices, is_array
 from ..graphs import compare
 from ..graphs.pyg_internals import fields_of_data, node_counts, storage_of
 from ..kernels.cpu import watch as native
+from ..kernels.reference import same_bits
 from ..kernels.table import reach, span
 from ..schema.objects import ATOMS
 
@@ -41,15 +42,15 @@ class Watch:
 
     def __init__(
         self,
-        roots: Iterable[Any],
+        roots: Iterable[object],
         cuts: Mapping[int, tuple[int, Tensor]] | None = None,
-        views: Iterable[Any] = (),
+        views: Iterable[object] = (),
     ) -> None:
-        self._containers: list[Any] = []
+        self._containers: list[object] = []
         self._tensors: list[Tensor] = []
         self._views: list[Tensor] = []
         self._versioned: list[Tensor] = []
-        self._copies: list[tuple[Any, Any]] = []
+        self._copies: list[tuple[object, object]] = []
         # For each way to reach a graph's state: the graphs, and what it gave.
         self._states_of: dict[Any, tuple[list[Any], list[Any]]] = {
             fields_of_data: ([], []),
@@ -85,7 +86,7 @@ class Watch:
             native.same_contents(self._containers, self._contents)
             and self._same_graphs()
             and self.unwritten()
-            and all(compare.same(now, then, compare.same_bits) for now, then in self._copies)
+            and all(compare.same(now, then, same_bits) for now, then in self._copies)
             and _intact(self._whole)
             and all(
                 _intact(r if rows is None else r.index_select(1, rows)) for r in self._by_sample
@@ -107,7 +108,7 @@ class Watch:
         except (AttributeError, TypeError):  # one has been freed
             return False
 
-    def _state(self, graph: Any, state_of: Any) -> Any:
+    def _state(self, graph: object, state_of: Any) -> Any:
         graphs, states = self._states_of[state_of]
         graphs.append(weakref.ref(graph))
         states.append(state_of(graph))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
+from ..base import backends, host_indices
 from ..base.arguments import Device, as_device, integer
+from ..kernels.backend import Backend
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
-from ..store import Store
+from ..store import Store, engine_of
 from .epochs import CountedProgress, EpochSpec, SavedState, State
 from .ranks import Ranks, Settings
 from .schedule import Schedule
@@ -108,6 +112,8 @@ class BatchSchedule(PositionSchedule):
         if weights is not None:
             tickets = first_tickets(weights, self.n)
             self.tickets = {HOST: tickets, self.device: tickets.to(self.device)}
+        if self.store is None or self.store.device != self.device:
+            self._backend()  # compiles now, and not in the loop
         if self.ranks.known:
             len(self)  # raises now what the first batch would
         self._start(0, seed, generator, self.shuffle or weights is not None)
@@ -133,6 +139,23 @@ class BatchSchedule(PositionSchedule):
             for batch in batches_of(run):
                 progress.done += 1
                 yield batch
+
+    def indices_of(self, run: Run) -> Iterator[Tensor]:
+        """Yield each batch's indices, ready for the current stream and known to `collate`."""
+        return itertools.chain.from_iterable(self._chunk(each).batches() for each in run.chunks())
+
+    def _chunk(self, run: Run) -> host_indices.Chunk:
+        engine = None if self.store is None else engine_of(self.store)
+        with torch.inference_mode(False):
+            if engine is not None and engine.device == self.device:
+                made = engine.collator.sample(run)  # with their plans, if it uses such
+            else:
+                made = self._backend().sample(run.order, run.start, run.length, self.device), None
+        return host_indices.Chunk(run, *made, engine and engine.identity)
+
+    def _backend(self) -> Backend:
+        """The kernels that make indices away from the store."""
+        return backends.start(None, self.device, lambda kernels: kernels)[1]
 
     def settings(self) -> Settings:
         checksum = self.tickets and int(self.tickets[HOST].sum())

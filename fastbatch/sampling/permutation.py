@@ -89,34 +89,17 @@ def branch(seed: int, number: int) -> int:
     return (seed + number * 0xD1B54A32D192ED03) & MAX_SEED
 
 
-def _permutation(
-    epoch: Tensor,
-    start: Tensor,
-    n: int,
-    seed: list[int],
-    count: int,
-    device: torch.device,
-    backend: str | None,
+def _operator(
+    epoch: Tensor, start: Tensor, n: int, seed: list[int], count: int, device: Device, backend: str
 ) -> Tensor:
+    whole = seed[0] * 2**32 + seed[1]
     return permutation(
-        n,
-        seed=seed[0] * 2**32 + seed[1],
-        epoch=epoch,
-        start=start,
-        count=count,
-        device=device,
-        backend=backend,
+        n, seed=whole, epoch=epoch, start=start, count=count, device=device, backend=backend
     )
 
 
-def _permutation_fake(
-    epoch: Tensor,
-    start: Tensor,
-    n: int,
-    seed: list[int],
-    count: int,
-    device: torch.device,
-    backend: str | None,
+def _fake(
+    epoch: Tensor, start: Tensor, n: int, seed: list[int], count: int, device: Device, backend: str
 ) -> Tensor:
     return torch.empty(count, dtype=torch.int64, device=device)
 
@@ -126,5 +109,5 @@ _library.define(
     "permutation(Tensor epoch, Tensor start, SymInt n, SymInt[] seed, "
     "SymInt count, Device device, str? backend) -> Tensor"
 )
-_library.impl("permutation", _permutation, "CompositeExplicitAutograd")
-torch.library.register_fake("fastbatch::permutation", _permutation_fake, lib=_library)
+_library.impl("permutation", _operator, "CompositeExplicitAutograd")
+torch.library.register_fake("fastbatch::permutation", _fake, lib=_library)

@@ -12,7 +12,6 @@ from ..base.arguments import Device, warn_of_len
 from ..kernels import cuda
 from ..store import Store
 from .batches import BatchSchedule
-from .chunks import Chunker
 from .schedule import Scheduled, forwarded
 from .slices import Uneven
 from .weights import Weights
@@ -87,7 +86,6 @@ class Sampler(Scheduled):
             weights=weights,
             num_samples=num_samples,
         )
-        Chunker(self._schedule.store, self.device)  # compiles now, and not in the loop
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
@@ -96,6 +94,4 @@ class Sampler(Scheduled):
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Tensor]:
-        schedule = self._schedule
-        batches = schedule.deliver(Chunker(schedule.store, schedule.device).batches)
-        return cuda.unbroken(batches, schedule.device)
+        return cuda.unbroken(self._schedule.deliver(self._schedule.indices_of), self.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -82,10 +82,6 @@ class Schedule(abc.ABC, Generic[P]):
     def _group_device(self) -> torch.device:
         return self.device
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # The first release had underscores before these names.
-        vars(self).update({name.lstrip("_"): value for name, value in state.items()})
-
 
 def forwarded(name: str) -> Any:
     """An attribute of a sampler that is its schedule's."""
@@ -95,8 +91,32 @@ def forwarded(name: str) -> Any:
     )
 
 
-class Scheduled:
-    """The public side of a schedule of batches."""
+class Resumable:
+    """The public methods of a sampler or a loader that has a `_schedule`."""
+
+    _schedule: Any
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the epoch of the next pass to deliver a batch. Later ones count on.
+
+        A loaded state keeps its position if it is of this epoch, and loses it otherwise.
+        """
+        self._schedule.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """Return how far the latest pass has come: a few plain values, the same on every rank."""
+        return self._schedule.state()
+
+    def load_state_dict(self, state: SavedState) -> None:
+        """Make the next pass go on from `state`, in O(1), at any batch size and world size.
+
+        A finished pass resumes empty under `set_epoch` of its epoch, and otherwise at the next.
+        """
+        self._schedule.load_state(state)
+
+
+class Scheduled(Resumable):
+    """A sampler of batches, which is the public side of its schedule."""
 
     _SCHEDULE: ClassVar[type[Schedule[Any]]]
     _schedule: Schedule[Any]
@@ -122,28 +142,11 @@ class Scheduled:
     def epoch(self, epoch: int) -> None:
         self._schedule.set_epoch(epoch)
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the epoch of the next pass to deliver a batch. Later ones count on.
-
-        A loaded state keeps its position if it is of this epoch, and loses it otherwise.
-        """
-        self._schedule.set_epoch(epoch)
-
-    def state_dict(self) -> State:
-        """Return how far the latest pass has come: a few plain values, the same on every rank."""
-        return self._schedule.state()
-
-    def load_state_dict(self, state: SavedState) -> None:
-        """Make the next pass go on from `state`, in O(1), at any batch size and world size.
-
-        A finished pass resumes empty under `set_epoch` of its epoch, and otherwise at the next.
-        """
-        self._schedule.load_state(state)
-
     def __setstate__(self, state: dict[str, object]) -> None:
         if "_schedule" not in state:  # the first release kept the schedule's attributes here
             self._schedule = object.__new__(self._SCHEDULE)
-            self._schedule.__setstate__({name: state.pop(name) for name in _MOVED & state.keys()})
+            moved = {name.lstrip("_"): state.pop(name) for name in _MOVED & state.keys()}
+            vars(self._schedule).update(moved)
             state.pop("_chunker", None)
         vars(self).update(state)
 
@@ -155,9 +158,8 @@ _MOVED = {
 }
 
 
-def schedule_of(sampler: Scheduled) -> Any:
-    """The inside of a sampler, for the other parts of fastbatch. It is of its `_SCHEDULE`."""
-    return sampler.__dict__["_schedule"]
+# The inside of a sampler, for the other parts of fastbatch. It is of the sampler's `_SCHEDULE`.
+schedule_of: Callable[[Scheduled], Any] = operator.attrgetter("_schedule")
 
 
 def sampler_of(cls: type[S], schedule: Schedule[P], old: S | None = None) -> S:

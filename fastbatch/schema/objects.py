@@ -24,7 +24,7 @@ def deeper(depth: int, name: str) -> int:
     return depth + 1
 
 
-def snapshot(value: Any, name: str = "", depth: int = 0) -> Any:
+def snapshot(value: Any, name: str = "", depth: int = 0) -> object:
     """Copy built-in containers, arrays and tensors, so that an edit of one reaches no other.
 
     Objects of other classes are shared, as PyG shares them: they may not be copyable.
@@ -43,13 +43,13 @@ def snapshot(value: Any, name: str = "", depth: int = 0) -> Any:
     return copy.copy(value) if kind is set or kind is bytearray or is_array(value) else value
 
 
-def copy_mapping(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+def copy_mapping(mapping: MutableMapping[object, object]) -> MutableMapping[object, object]:
     """Copy a mapping but not its values. `copy.copy` alone would share a dict that it wraps."""
-    twin = copy.copy(mapping)
-    for name, value in list(getattr(twin, "__dict__", {}).items()):
+    clone = copy.copy(mapping)
+    for name, value in list(getattr(clone, "__dict__", {}).items()):
         if isinstance(value, dict | list):
-            vars(twin)[name] = copy.copy(value)
-    return twin
+            vars(clone)[name] = copy.copy(value)
+    return clone
 
 
 def spread(count: int, most: int) -> list[int]:

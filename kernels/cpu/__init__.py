@@ -136,9 +136,6 @@ class Collator(backend.Collator):
         )
         self._run, self._collate_at = columns.collate, columns.collate_at
 
-    def derived(self, table: Table) -> Collator:
-        return Collator(table)
-
     def prepare(self) -> None:
         self._storages.check()
 

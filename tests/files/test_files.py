@@ -138,7 +138,7 @@ def test_a_class_is_found_by_name_and_never_imported(path, tmp_path, monkeypatch
         fastbatch.load(path)
     assert not (tmp_path / "rare_graphs.py.ran").exists()
     module = __import__("rare_graphs")
-    assert module.Rare in fastbatch.load(path)._recipe.objects
+    assert module.Rare in fastbatch.load(path)._engine.recipe.objects
     del sys.modules["rare_graphs"]
 
 

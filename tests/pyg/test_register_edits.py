@@ -235,7 +235,7 @@ def test_without_an_edit_nothing_is_packed_again(kind):
     assert status(loader).store is store
 
 
-def test_a_dataset_that_is_mended_is_served_again():
+def test_a_dataset_that_is_repaired_is_served_again():
     fastbatch.pyg.register()
     loader = DataLoader(dataset := graphs())
     dataset[3].odd = 1

@@ -116,7 +116,7 @@ assert len(list(fastbatch.DistributedSampler(range(9), 2, 1))) == 5
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_shares_and_epochs_are_as_with_torchs_distributed_sampler(drop_last):
+def test_slices_and_epochs_are_as_with_torchs_distributed_sampler(drop_last):
     for n, world in [(10, 3), (9, 3), (40_001, 2)] + [(2, 5)] * (not drop_last):
         for rank in range(world):
             stock = data.DistributedSampler(range(n), world, rank, False, drop_last=drop_last)

@@ -1,4 +1,4 @@
-"""Shares of ranks, all in one process. test_distributed.py has real process groups."""
+"""Slices of ranks, all in one process. test_distributed.py has real process groups."""
 
 import itertools
 
@@ -23,7 +23,7 @@ def lists(batches):
 
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("uneven", ["pad", "drop"])
-def test_shares_are_those_of_torchs_distributed_sampler(uneven, drop_last):
+def test_slices_are_those_of_torchs_distributed_sampler(uneven, drop_last):
     for n, world, size in SHAPES:
         if uneven == "drop" and n < world:
             continue
@@ -38,13 +38,13 @@ def test_shares_are_those_of_torchs_distributed_sampler(uneven, drop_last):
 def test_keep_gives_each_sample_once_in_equal_steps_wherever_that_can_be():
     for n, world, size in SHAPES:
         samplers = ranks(n, world, size, uneven="keep")
-        shares = list(map(lists, samplers))
-        for rank, share in enumerate(shares):
-            assert [i for batch in share for i in batch] == list(range(rank, n, world))
-            assert all(0 < len(batch) <= size for batch in share)
-            assert len(share) == len(samplers[rank])
+        slices = list(map(lists, samplers))
+        for rank, own in enumerate(slices):
+            assert [i for batch in own for i in batch] == list(range(rank, n, world))
+            assert all(0 < len(batch) <= size for batch in own)
+            assert len(own) == len(samplers[rank])
         if size > 1 and n >= world:
-            assert {len(share) for share in shares} == {-(-n // (world * size))}
+            assert {len(own) for own in slices} == {-(-n // (world * size))}
 
 
 def test_keep_with_drop_last_gives_only_full_steps():
@@ -63,7 +63,7 @@ def test_every_backend_gives_a_rank_the_same_graphs(target, n, world, size, unev
     store.check()
 
 
-def test_a_share_runs_on_across_chunks(pack):
+def test_a_ranks_slice_runs_on_across_chunks(pack):
     sampler = fastbatch.Sampler(pack(torch.zeros(1000)), 2, True, seed=1, rank=2, world_size=3)
     order = fastbatch.permutation(1000, seed=1).tolist()
     assert torch.cat(list(sampler)).tolist() == (order + order)[2:1002:3]

@@ -105,8 +105,8 @@ def test_indices_are_plain_tensors_that_leave_nothing_behind():
 def test_a_copy_goes_on_from_the_same_epoch(pack):
     sampler = fastbatch.Sampler(pack(torch.zeros(300)), 200, shuffle=True, seed=1)
     next(iter(sampler))
-    for twin in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
-        assert order(twin) == expected(300, 1)
+    for clone in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
+        assert order(clone) == expected(300, 1)
 
 
 @pytest.mark.parametrize(
