@@ -1,0 +1,185 @@
+"""What sampling/schedule.py promises, of every schedule."""
+
+import itertools
+import json
+import pickle
+
+import pytest
+import torch
+from torch_geometric.data import Data
+
+import fastbatch
+from fastbatch.kernels import cpu
+from fastbatch.kernels.order import Run
+from fastbatch.sampling import batches, budgets, items, shards, user
+from fastbatch.sampling.schedule import Schedule, schedule_of
+
+N, LENGTHS = 11, [4, 2, 5]
+GRAPHS = [Data(num_nodes=1 + i % 4) for i in range(N)]
+
+
+def sampler(**options):
+    return schedule_of(fastbatch.Sampler(N, 3, seed=5, **options))
+
+
+def random_items():
+    made = fastbatch.RandomSampler(range(N), generator=torch.Generator().manual_seed(5))
+    made.state_dict()  # draws its seed
+    return made._schedule()
+
+
+def sharded(**options):
+    loader = fastbatch.ShardLoader(LENGTHS, 3, True, load=range, lengths=LENGTHS, seed=5, **options)
+    return schedule_of(loader.sampler)
+
+
+def budgeted(**options):
+    return schedule_of(fastbatch.Loader(GRAPHS, 4, True, seed=5, max_nodes=7, **options).sampler)
+
+
+def users(rank=0, world_size=1):
+    inner = torch.utils.data.DistributedSampler(range(N), world_size, rank, seed=5)
+    return fastbatch.Loader(range(N), 3, sampler=inner)._schedule
+
+
+def distributed_items(rank=0, world_size=1):
+    return fastbatch.DistributedSampler(range(N), world_size, rank, seed=5)._schedule()
+
+
+WITH_RANKS = {
+    "in order": sampler,
+    "shuffled": lambda **ranks: sampler(shuffle=True, **ranks),
+    "weighted": lambda **ranks: sampler(weights=range(1, N + 1), **ranks),
+    "budgeted": budgeted,
+    "shards": sharded,
+    "distributed items": distributed_items,
+    "the user's": users,
+}
+MAKERS = {**WITH_RANKS, "random items": random_items}
+
+
+@pytest.fixture(params=MAKERS)
+def make(request):
+    return MAKERS[request.param]
+
+
+def one_pass(schedule):
+    """Yield each batch's samples, and count it, as a loader does."""
+    progress, runs = schedule.begin()
+    if isinstance(schedule, shards.ShardSchedule):
+        left = []
+        for load in runs:
+            order = progress.order(load.shard, LENGTHS[load.shard])
+            for span in load.rows:
+                left += (
+                    cpu.sample(order, span.start, len(span)) + sum(LENGTHS[: load.shard])
+                ).tolist()
+        while left:
+            batch, left = left[: progress.next_size()], left[progress.next_size() :]
+            progress.delivered(0, 0)
+            yield batch
+        return progress.finish()
+    for run in runs:
+        for indices in cpu.batches_of(run) if isinstance(run, Run) else run:
+            progress.done += 1
+            yield torch.as_tensor(indices).view(-1).tolist()
+
+
+def taken(schedule, count=None):
+    return list(itertools.islice(one_pass(schedule), count))
+
+
+def test_every_schedule_is_under_this_contract():
+    def concrete(cls):
+        own = set() if cls.__abstractmethods__ or cls.__module__ == "fastbatch.compat" else {cls}
+        return own.union(*map(concrete, cls.__subclasses__()))
+
+    known = batches.BatchSchedule, budgets.BudgetSchedule, items.ItemSchedule
+    assert concrete(Schedule) == {*known, shards.ShardSchedule, user.UserSchedule}
+    assert concrete(Schedule) == {type(make()) for make in MAKERS.values()}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_pass_has_len_batches_and_each_sample_once(name):
+    schedule = MAKERS[name]()
+    found = taken(schedule)
+    samples = sorted(itertools.chain(*found))
+    assert len(found) == len(schedule)
+    assert len(samples) == N and (name == "weighted" or samples == list(range(N)))
+
+
+@pytest.mark.parametrize("name", WITH_RANKS)
+def test_ranks_take_equal_steps_over_all_samples_and_save_one_state(name):
+    schedules = [WITH_RANKS[name](rank=rank, world_size=2) for rank in range(2)]
+    passes = [one_pass(schedule) for schedule in schedules]
+    seen = []
+    for step in zip(*passes, strict=True):
+        seen += itertools.chain(*step)
+        assert schedules[0].state() == schedules[1].state()
+    assert set(seen) >= set(itertools.chain(*taken(WITH_RANKS[name]())))
+    assert schedules[0].settings() == schedules[1].settings()
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_set_epoch_alone_decides_the_order(name):
+    def order(schedule, epoch):
+        schedule.set_epoch(epoch)
+        return taken(schedule)
+
+    used, fresh = MAKERS[name](), MAKERS[name]()
+    first = order(used, 0)
+    assert order(used, 3) == order(fresh, 3)
+    assert order(used, 0) == first
+    assert (order(used, 1) == first) == (name == "in order")
+
+
+def test_a_state_is_plain_and_resumes_after_any_batch(make):
+    whole = taken(make())
+    for count in range(1, len(whole)):
+        first, second = make(), make()
+        taken(first, count)
+        state = json.loads(json.dumps(first.state()))
+        second.load_state(state)
+        assert (second.state(), len(second)) == (state, len(whole))
+        assert second.steps_left(state) == len(whole) - count
+        assert taken(second) == whole[count:]
+
+
+def test_an_earlier_state_can_be_asked_for(make):
+    schedule, states = make(), []
+    for _ in one_pass(schedule):
+        states.append(schedule.state())
+        assert len(states) < 2 or schedule.state(back=1) == states[-2]
+    assert len(states) > 2
+
+
+@pytest.mark.parametrize("end", [False, True])
+def test_a_boundary_is_the_start_or_the_end_of_the_same_epoch(make, end):
+    first, second, whole = make(), make(), taken(make())
+    taken(first, 2)
+    state = first.boundary(first.state(), end)
+    assert first.steps_left(state) == (0 if end else len(whole))
+    second.load_state(state)
+    second.set_epoch(0)
+    assert taken(second) == ([] if end else whole)
+
+
+@pytest.mark.parametrize("edit", [{"n": N + 1}, {"format": 2}, {"epoch": -1}], ids=str)
+def test_a_state_that_does_not_fit_changes_nothing(make, edit):
+    other, schedule = make(), make()
+    taken(other, 2)
+    with pytest.raises(ValueError, match="state"):
+        schedule.load_state({**other.state(), **edit})
+    assert taken(schedule) == taken(make())
+
+
+def test_a_schedule_pickles_in_mid_pass(make):
+    schedule = make()
+    taken(schedule, 2)
+    assert pickle.loads(pickle.dumps(schedule)).state() == schedule.state()
+
+
+def test_the_state_of_a_users_sampler_is_not_guessed_at():
+    schedule = fastbatch.Loader(range(N), 3, sampler=fastbatch.RandomSampler(range(N)))._schedule
+    with pytest.raises(TypeError, match="Only RandomSampler itself"):
+        schedule.steps_left(schedule.state())

@@ -1,0 +1,42 @@
+import json
+import re
+
+import pytest
+import torch
+from samples_of_every_kind import datasets
+
+import fastbatch
+from fastbatch.padding.batches import Padding
+from fastbatch.padding.refill import Contents
+from fastbatch.schema import nodes
+from fastbatch.schema.recipe import Context, compile_node
+from fastbatch.store import engine_of
+
+
+def test_every_kind_of_node_survives_json():
+    trees = [
+        engine_of(fastbatch.pack(d, **options)).recipe.tree for d, options in datasets().values()
+    ]
+    for tree in trees:
+        assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree
+    met = {type(node) for tree in trees for node in nodes.walk(tree)}
+    assert met == set(nodes.Node.__subclasses__()) - {nodes.CallNode}
+
+
+@pytest.mark.parametrize("kind", ["call", "tree"])
+def test_a_file_cannot_name_another_kind(kind):
+    with pytest.raises(ValueError, match=re.escape(f"unknown kind {kind!r}")):
+        nodes.from_json({"kind": kind, "function": "print"})
+
+
+@pytest.mark.parametrize(
+    "match",
+    [
+        lambda node: compile_node(node, Context([], torch.device("cpu"))),
+        lambda node: Contents([]).read(node, None),
+        lambda node: Padding(None, None, []).node(node),
+    ],
+)
+def test_no_match_passes_over_a_kind_that_it_does_not_know(match):
+    with pytest.raises(TypeError, match="A Node has no meaning"):
+        match(nodes.Node())
