@@ -113,11 +113,11 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[A
     return [name, size, workers, *timings, gains["stock"], gains["hand"], third]
 
 
-def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
+def _cloning(name: str, dataset: Any, size: int, device: torch.device, rounds: int) -> list[object]:
     """No loader that gives new tensors can beat cloning batches that are finished."""
-    loader = fastbatch.Loader(dataset, 128, shuffle=True, device=device)
+    loader = fastbatch.Loader(dataset, size, shuffle=True, device=device)
     finished = [[t for t in batch.values() if torch.is_tensor(t)] for batch in loader]
-    stock = peers.stock_loader(dataset, 128)
+    stock = peers.stock_loader(dataset, size)
 
     def clone(batches: list[list[torch.Tensor]]) -> None:
         drain([tensor.clone() for tensor in batch] for batch in batches)
@@ -133,6 +133,7 @@ def _cloning(name: str, dataset: Any, device: torch.device, rounds: int) -> list
     megabytes = sum(tensor.nbytes for batch in finished for tensor in batch) / 1e6
     return [
         name,
+        size,
         f"{megabytes:.1f}",
         times["ours"],
         times["each"],
@@ -207,11 +208,14 @@ def _graph_sets(datasets: dict[str, Any]) -> list[str]:
 def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool) -> None:
     wanted = {name: dataset for name, dataset in datasets.items() if REPORT.wants(name)}
     _print_epochs(wanted, device, rounds if quick else 3 * rounds)
+    cases = [(name, wanted[name], 128) for name in _graph_sets(wanted)]
+    if not quick and REPORT.wants(name := "128 graphs of 3,000 nodes"):
+        cases += [(name, InMemory(random_graphs(128, nodes=3_000)), size) for size in (8, 32)]
     ratios = ["Ours over that", "Over cloning one, cached", "Cloning each, on stock"]
     print_table(
         "An epoch against cloning finished batches, in ms",
-        ["Dataset", "MB", "fastbatch", "Cloning each", *ratios],
-        (_cloning(name, wanted[name], device, rounds) for name in _graph_sets(wanted)),
+        ["Dataset", "Batch", "MB", "fastbatch", "Cloning each", *ratios],
+        (_cloning(*case, device, rounds) for case in cases),
     )
     times = ["Stock, no workers", "fastbatch", "Collated beforehand"]
     print_table(

@@ -156,20 +156,6 @@ def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[o
     )
 
 
-def _large_row(device: torch.device, rounds: int, batch_size: int) -> list[object]:
-    store = _store(InMemory(random_graphs(128, nodes=3_000)), device)
-    loader = fastbatch.Loader(store, batch_size, shuffle=True)
-    batches = list(loader)
-    contenders = {
-        "ours": lambda: drain(loader),
-        "each": lambda: drain(batch.clone() for batch in batches),
-        "one": lambda: drain(batches[0].clone() for _ in batches),
-    }
-    times = race(contenders, device, rounds)
-    ratios = [f"{times['ours'].over(times[name]).median:.2f}" for name in ("each", "one")]
-    return [batch_size, *times.values(), *ratios]
-
-
 def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
     print_table(
         f"`register()`: the loader and `to` in a GIN epoch on {dataset!r}, in ms",
@@ -185,9 +171,4 @@ def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
         "A shuffled epoch of other graphs, generated and in a list, in ms",
         ["Graphs", "Batch", "Stock", "fastbatch", "Gain"],
         _kind_rows(device, rounds, count),
-    )
-    print_table(
-        "An epoch of 128 graphs of about 3,000 nodes, against cloning finished batches, in ms",
-        ["Batch", "`Loader`", "Cloning each", "Cloning one again and again", "On each", "On one"],
-        (_large_row(device, rounds, batch_size) for batch_size in (8, 32)),
     )
