@@ -21,10 +21,10 @@ class _Recipe:
 def _renamed(new: type, **attributes: str) -> type:
     """Return a class that loads as `new`, with some attributes under new names."""
 
-    class Old(new):  # type: ignore[misc]
+    class Old(new):
         def __setstate__(self, state: dict[str, object]) -> None:
             self.__class__ = new
-            vars(self).update({attributes.get(name, name): state[name] for name in state})
+            self.__dict__.update({attributes.get(name, name): state[name] for name in state})
 
     return Old
 

@@ -210,7 +210,7 @@ def test_lightning_shows_on_the_stack_what_it_does_with_a_loader(lightning):
     assert alone.read_ahead
     trainer().predict(model, predicted)
     recorder = predicted.seen[-1][2](torch.utils.data.BatchSampler(range(2), 2, False))
-    assert recorder.seen_batch_indices == []
+    assert list(recorder) == recorder.seen_batch_indices == [[0, 1]]
     list(plain := Spy(1))
     assert (plain.seen, plain.read_ahead) == ([(False, False, None)], False)
 
