@@ -5,7 +5,7 @@ import types
 
 from . import adapter, api
 from .base import memory
-from .loaders import shard_reader, suggest
+from .loaders import like_dataloader, shard_reader, suggest
 from .padding import layout
 from .sampling import budgets, items, shards, slices, spans, user
 from .schema import batches, recipe
@@ -33,6 +33,7 @@ _MOVED: dict[str, dict[str, object]] = {
     "default": {"collate": api.collate, "use": api.use},
     "files.reading": {"load": api.load},
     "loaders.dataloader": {"Positions": adapter.Positions},
+    "loaders.face": {"Batches": like_dataloader.Batches, "as_dataset": like_dataloader.as_dataset},
     "loaders.orders": {
         "ForeignOrder": _renamed(
             user.UserSchedule,
@@ -53,7 +54,7 @@ _MOVED: dict[str, dict[str, object]] = {
     },
     "padding.layout": {"Room": layout.Axis},
     "sampling.budgets": {"_Deal": _renamed(budgets.BudgetSlice, share="rank_slice")},
-    "sampling.chunks": {"Chunker": types.SimpleNamespace},  # which a sampler then drops
+    "sampling.chunks": {"Chunker": types.SimpleNamespace},  # which nothing reads now
     "sampling.items": {"_Progress": _renamed(items.ItemProgress, share="rank_slice", made="done")},
     "sampling.shards": {
         "Tour": _renamed(shards.ShardProgress, share="rank_slice"),
@@ -69,3 +70,7 @@ for _path, _names in _MOVED.items():
     _name = f"{__package__}.{_path}"
     vars(sys.modules.setdefault(_name, types.ModuleType(_name))).update(_names)
 sys.modules[f"{__package__}.memory"] = memory  # which scripts in bug reports import
+
+
+# `torch.load(weights_only=True)` allows a class by its module, so batches keep their old one.
+batches.Sequences.__module__ = batches.FlatSequences.__module__ = f"{__package__}.packing.recipe"

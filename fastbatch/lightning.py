@@ -22,7 +22,7 @@ from .padding.layout import Pad
 from .sampling.epochs import SavedState, State
 from .sampling.permutation import MAX_SEED, draw_seed
 from .sampling.ranks import agree
-from .sampling.schedule import schedule_of
+from .sampling.sampler import continue_from
 from .sampling.slices import Uneven, as_uneven
 from .sampling.weights import Weights
 from .store import Store
@@ -154,8 +154,8 @@ class DataModule(_Base):
         if "train" in stores:
             seed = draw_seed(None) if self._seed is None else self._seed
             self._seed = seed if self.trainer is None else self.trainer.strategy.broadcast(seed)
-            schedule = schedule_of(self._train_loader(anew=True).sampler)
-            settings |= schedule.settings() | {"seed": self._asked_seed}
+            schedule = self._train_loader(anew=True).sampler.__schedule__()
+            settings |= {**schedule.settings(), "seed": self._asked_seed}
         if self.trainer is not None and self.trainer.world_size > 1:
             agree(0, settings, self.trainer.strategy.root_device)
 
@@ -178,7 +178,7 @@ class DataModule(_Base):
         cut_short = self.trainer is not None and lightning_internals.holds_a_batch_back(
             self.trainer
         )
-        return {**schedule_of(self._loader.sampler).state(int(cut_short)), "cut_short": cut_short}
+        return {**self._loader.sampler.__schedule__().state(int(cut_short)), "cut_short": cut_short}
 
     def load_state_dict(self, state_dict: SavedState) -> None:
         """Go on from `state_dict`, and correct the loop counters that Lightning will load next."""
@@ -186,7 +186,7 @@ class DataModule(_Base):
         if not state_dict or (trainer is not None and trainer.state.fn not in (None, "fit")):
             return
         loader = self._train_loader()
-        schedule, cut_short = schedule_of(loader.sampler), state_dict.get("cut_short", False)
+        schedule, cut_short = loader.sampler.__schedule__(), state_dict.get("cut_short", False)
         loader.load_state_dict(state_dict)
         self._seed = loader.sampler.seed
         if trainer is None or (loop := lightning_internals.loaded_fit_loop(trainer)) is None:
@@ -297,7 +297,7 @@ class DataModule(_Base):
             options.update(shuffle=False, weights=None, num_samples=None)
         self._loader = loader = self._watching("train", Loader(made, self.batch_size, **options))
         if isinstance(old, Loader):
-            schedule_of(loader.sampler).continue_from(schedule_of(old.sampler))
+            continue_from(loader.sampler, old.sampler)
             if self._seed is not None:
                 loader.sampler.seed = self._seed
         return loader

@@ -24,7 +24,7 @@ from ..schema.nodes import Assemble, DictNode, ListNode, Node, ObjectsNode, colu
 from ..schema.origin import Origin
 from ..schema.recipe import compile_node
 from . import batch
-from .pyg_internals import LazyStorage, RefilledStorage, fields_by_type, maker, parent_of
+from .pyg_internals import LazyStorage, RefilledStorage, fields_by_type, fields_of, maker, parent_of
 
 _OURS = "_plan", "_origin", "_number", "_shapes"
 
@@ -39,7 +39,9 @@ class _Padded(RefilledStorage):
     def _slices(self) -> Fields:
         node, context = self._origin.graphs[self._number], self._origin.context
         slices = batch.slicer(node, context)([], self._origin.plan(self._plan, padded=True))
-        fields = fields_by_type(parent_of(self))
+        graph = parent_of(self)
+        fields = {} if graph is None else fields_by_type(graph)
+        fields[None] = fields_of(self)
         for key, part in node.parts_by_key(context.objects).items():
             own = slices if key is None else slices.get(key, {})
             _stretch(part.values, own, fields.get(key, {}), self._origin)

@@ -16,8 +16,8 @@ from ..api import pack
 from ..base.arguments import Indices, Requested, is_array
 from ..kernels import cpu
 from ..packing.reading import is_map_style
-from ..sampling.sampler import Sampler
-from ..sampling.schedule import Resumable, schedule_of
+from ..sampling.epochs import SavedState, State
+from ..sampling.sampler import Sampler, one_pass
 from . import batch_transforms
 
 Collate: TypeAlias = Callable[[Indices], object]
@@ -27,10 +27,27 @@ NO_COLLATE_FN = (
 )
 
 
-class Fixed(Resumable):
-    """Once it has its sampler, refuses to set what would then be ignored, as torch does."""
+class BaseLoader:
+    """Has its sampler's state. It refuses to set what would then be ignored, as torch does."""
 
     _FIXED: ClassVar[tuple[str, ...]] = ()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the epoch of the next pass. See `Sampler.set_epoch`."""
+        self._order.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """Return how far the latest pass has come. See `Sampler.state_dict`."""
+        return self._order.state_dict()
+
+    def load_state_dict(self, state: SavedState) -> None:
+        """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
+        self._order.load_state_dict(state)
+
+    @property
+    def _order(self) -> Any:
+        """What has the schedule."""
+        return vars(self)["sampler"]
 
     @functools.cached_property
     def _watch(self) -> batch_transforms.Watch:
@@ -146,10 +163,10 @@ class Batches:
         raise AttributeError(f"batch_sampler.{name} cannot be set. Make a new Loader.")
 
     def __len__(self) -> int:
-        return len(schedule_of(self.sampler))
+        return len(self.sampler.__schedule__())
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(Tensor.tolist, schedule_of(self.sampler).deliver(cpu.batches_of))
+        return one_pass(self.sampler, lambda _, run: map(Tensor.tolist, cpu.batches_of(run)))
 
 
 class CollateFn:

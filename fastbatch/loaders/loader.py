@@ -18,10 +18,8 @@ from ..packing.datasets import is_empty
 from ..padding.budget import Limit, Most, limits_of
 from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
-from ..sampling.batches import BatchSchedule
-from ..sampling.budgets import BudgetSampler, BudgetSchedule
-from ..sampling.sampler import Sampler
-from ..sampling.schedule import sampler_of, schedule_of
+from ..sampling.budgets import BudgetSampler
+from ..sampling.sampler import Sampler, adopted, is_adopted
 from ..sampling.slices import Uneven
 from ..sampling.user import UserSchedule
 from ..sampling.weights import Weights
@@ -30,10 +28,10 @@ from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
 from .changes import Changes
 from .like_dataloader import (
+    BaseLoader,
     Batches,
     Collate,
     CollateFn,
-    Fixed,
     SizedIterator,
     as_dataset,
     check_options,
@@ -53,15 +51,6 @@ class _InOrderUnderBudget(BudgetSampler, SequentialSampler):  # type: ignore[mis
     pass
 
 
-# By whether the order is random, and whether there is a budget.
-_SAMPLERS: dict[tuple[bool, bool], type[Sampler]] = {
-    (True, False): Sampler,
-    (True, True): BudgetSampler,
-    (False, False): _InOrder,
-    (False, True): _InOrderUnderBudget,
-}
-
-
 class _Options(NamedTuple):
     """What `refresh` needs."""
 
@@ -72,7 +61,7 @@ class _Options(NamedTuple):
     pad: Pad
 
 
-class Loader(Fixed):
+class Loader(BaseLoader):
     """Packs the data once, then yields the batches of torch's or PyG's `DataLoader`.
 
     It is not a `DataLoader` subclass, since frameworks rebuild or replace those.
@@ -151,14 +140,14 @@ class Loader(Fixed):
             "weights": weights,
             "num_samples": num_samples,
         }
-        foreign = None
+        custom = None
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
             _refuse_beside_a_sampler(**ordering, max_nodes=max_nodes, max_edges=max_edges)
-            foreign = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
+            custom = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
         ordering.update(generator=generator, distributed=distributed, uneven=uneven)
-        self._foreign: UserSchedule | None = foreign
+        self._custom: UserSchedule | None = custom  # from sampler= or batch_sampler=
         self.store: Store
         self.sampler: Any
         self._shapes: tuple[int, dict[Axis, int]] | None
@@ -179,7 +168,7 @@ class Loader(Fixed):
     def batch_sampler(self) -> Any:
         if self._recorder is not None:
             return self._recorder
-        return Batches(self.sampler) if self._foreign is None else self._foreign.batches
+        return Batches(self.sampler) if self._custom is None else self._custom.batches
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -210,7 +199,7 @@ class Loader(Fixed):
         if (options := self._options) is None:
             raise RuntimeError("An older fastbatch pickled this loader without its options.")
         packing, ordering = {**options.packing, "device": self.store.device}, {**options.ordering}
-        if self._foreign is None and schedule_of(self.sampler).of_loader:
+        if self._custom is None and is_adopted(self.sampler):
             own = ("seed", "batch_size", "shuffle", "drop_last")
             ordering |= {name: getattr(self.sampler, name) for name in own}
             ordering |= {} if weights is None else {"weights": weights}
@@ -219,7 +208,7 @@ class Loader(Fixed):
         self._pack(options._replace(packing=packing, ordering=ordering))
 
     def __len__(self) -> int:
-        return len(self._schedule)
+        return len(self._order.__schedule__())
 
     def __iter__(self) -> Iterator[Any]:
         transform, recorder = self.batch_transform, None
@@ -227,8 +216,8 @@ class Loader(Fixed):
             return self._pass(transform)
         if lightning_internals.is_lightning():
             recorder = lightning_internals.index_recorder()
-            if self._foreign is None and lightning_internals.cycles():
-                self._schedule.repeat()
+            if self._custom is None and lightning_internals.cycles():
+                self._order.__schedule__().repeat()
         if recorder or self._recorder is not None:
             self._recorder = recorder and recorder(self._batcher)
         if transform is not None:
@@ -238,7 +227,7 @@ class Loader(Fixed):
 
     def __setattr__(self, name: str, value: object) -> None:
         ours = (
-            name == "sampler" and isinstance(value, Sampler) and vars(self).get("_foreign") is None
+            name == "sampler" and isinstance(value, Sampler) and vars(self).get("_custom") is None
         )
         if ours:
             vars(self)[name] = value
@@ -248,9 +237,14 @@ class Loader(Fixed):
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_changes": None, "_recorder": None}
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if "_foreign" in state:  # the first release's name
+            state["_custom"] = state.pop("_foreign")
+        vars(self).update(state)
+
     def _pack(self, options: _Options) -> None:
         """Make all that depends on the data, and only then take it on."""
-        data, foreign, ordering = vars(self)["dataset"], self._foreign, options.ordering
+        data, custom, ordering = vars(self)["dataset"], self._custom, options.ordering
         store = pack_split(data, **options.packing)
         pad, budget = options.pad and len(store) > 0, (options.max_nodes, options.max_edges)
         budgeted = budget != (None, None) and len(store) > 0
@@ -260,24 +254,18 @@ class Loader(Fixed):
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
         on_device, shapes = engine_of(store).reads_device_indices and not pad and not limits, None
         weighted, old = ordering["weights"] is not None, vars(self).get("sampler")
-        if foreign is None:
-            order = {**ordering, "device": None if on_device else "cpu"}
-            schedule = (
-                BudgetSchedule(store, limits, **order) if limits else BatchSchedule(store, **order)
-            )
-            schedule.of_loader = True
+        if custom is None:
+            make = _sampler_maker(ordering["shuffle"] or weighted, limits)
+            sampler = make(store, device=None if on_device else "cpu", **ordering)
         if pad:
-            size = getattr(schedule if foreign is None else foreign.batches, "batch_size", None)
-            shapes = _shapes(store, size, limits, weighted or foreign is not None, options.pad)
-        if foreign is not None:
-            foreign.resize(len(store))
-            vars(self).setdefault("sampler", foreign.source)
-        elif old is None or schedule_of(old).of_loader:
-            if old is not None:
-                schedule.continue_from(schedule_of(old))
-            cls = _SAMPLERS[bool(ordering["shuffle"] or weighted), bool(limits)]
-            vars(self)["sampler"] = sampler_of(cls, schedule, old)
-        elif (n := schedule_of(old).n) != len(store):
+            size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
+            shapes = _shapes(store, size, limits, weighted or custom is not None, options.pad)
+        if custom is not None:
+            custom.resize(len(store))
+            vars(self).setdefault("sampler", custom.source)
+        elif old is None or is_adopted(old):
+            vars(self)["sampler"] = adopted(sampler, old)
+        elif (n := old.__schedule__().spec.n) != len(store):
             raise ValueError(
                 f"The dataset has {len(store)} samples now, but the Sampler that you have set is "
                 f"for {n}. Set one for {len(store)} first."
@@ -298,7 +286,7 @@ class Loader(Fixed):
     def _pass(self, transform: Transform | None) -> Iterator[object]:
         if not is_dynamo_compiling():
             self._look_for_changes()
-        schedule = self._schedule
+        schedule = self._order.__schedule__()
         batches_of, (progress, runs) = self._batches_of(schedule), schedule.begin()
         for run in runs:
             for batch in batches_of(run):
@@ -312,7 +300,7 @@ class Loader(Fixed):
     def _batches_of(self, schedule: Any) -> Callable[[Any], Iterable[object]]:
         """Return the function from one of the schedule's runs to its batches."""
         store, recorder = self.store, self._recorder
-        own = self._foreign is None and schedule.store is store
+        own = self._custom is None and schedule.store is store
         needs_indices = (self.pin_memory and self._pins) or recorder is not None
         in_place = own and (not self._on_device or schedule.device == store.device)
         if in_place and not needs_indices and not is_dynamo_compiling():
@@ -321,7 +309,7 @@ class Loader(Fixed):
         collate = self._collater()
         if recorder is not None:
             collate = lightning_internals.recording(collate, recorder)
-        if self._foreign is not None:
+        if self._custom is not None:
             collate = guarded(collate, vars(self)["dataset"], schedule.n)
             return lambda run: (collate(indices) for indices in run)
         return lambda run: (collate(indices) for indices in schedule.indices_of(run))
@@ -340,12 +328,12 @@ class Loader(Fixed):
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
     @property
-    def _schedule(self) -> BatchSchedule | UserSchedule:
-        return schedule_of(self.sampler) if self._foreign is None else self._foreign
+    def _order(self) -> Any:
+        return self.sampler if self._custom is None else self._custom
 
     @property
     def _batcher(self) -> object:
-        return self.sampler if self._foreign is None else self._foreign.batches
+        return self.sampler if self._custom is None else self._custom.batches
 
     @property
     def _padder(self) -> Padder:
@@ -391,6 +379,12 @@ def _shapes(
     shapes = size + layout.dummy, layout.capacities(size, limits, repeats, pad)
     engine_of(store).padders.of(*shapes)  # compiles now, and raises now
     return shapes
+
+
+def _sampler_maker(random: bool, limits: Sequence[Limit]) -> Callable[..., Sampler]:
+    if limits:
+        return functools.partial(BudgetSampler if random else _InOrderUnderBudget, limits=limits)
+    return Sampler if random else _InOrder
 
 
 def _refuse_beside_a_sampler(**options: object) -> None:

@@ -119,16 +119,14 @@ class ShardReader:
         few = load.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
-            store = Store(
-                Engine(
-                    cutting.smallest(engine_of(store).readable(), indices), engine_of(store).asked
-                )
-            )
+            engine = engine_of(store)
+            store = Store(Engine(cutting.smallest(engine.readable(), indices), engine.asked))
             order, rows = Order(len(store)), [range(len(store))]
         stays = device in (None, store.device)
         store = api.pack(store, device=device, backend=self._backend)
         if stays and self._load is not None:  # which may fill the same buffer again meanwhile
-            store = Store(engine_of(store).unshared())
+            engine = engine_of(store).unshared()
+            store = store if engine is engine_of(store) else Store(engine)
         memory.touch(column.data for column in engine_of(store).table.columns)
         return Opened(store, order, rows)
 

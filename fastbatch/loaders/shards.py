@@ -16,8 +16,7 @@ from ..kernels import cpu, cuda
 from ..kernels.order import Run
 from ..kernels.torch_internals import is_tracing
 from ..sampling.ranks import Ranks
-from ..sampling.schedule import sampler_of, schedule_of
-from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler, ShardSchedule
+from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler
 from ..sampling.slices import Uneven
 from ..schema import cutting
 from ..schema.joining import join
@@ -25,12 +24,12 @@ from ..schema.recipe import Packed
 from ..store import NO_TRACING, Store, engine_of
 from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
-from .like_dataloader import Fixed, SizedIterator, check_options
+from .like_dataloader import BaseLoader, SizedIterator, check_options
 from .prefetch import Prefetcher
 from .shard_reader import Opened, ShardReader
 
 
-class ShardLoader(Fixed):
+class ShardLoader(BaseLoader):
     """Loads each shard in turn, trains on it, and frees it. Batches are full across shards.
 
     A loaded state goes on at any batch size and world size, and loads no finished shard.
@@ -89,7 +88,7 @@ class ShardLoader(Fixed):
         self._straggler: threading.Event | None = None
         self.shards, lengths = self._reader.keys, self._reader.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
-        schedule = ShardSchedule(
+        self.sampler = ShardSampler(
             self._reader.names,
             lengths,
             batch_size,
@@ -101,7 +100,6 @@ class ShardLoader(Fixed):
             uneven=uneven,
             device=home,
         )
-        self.sampler = sampler_of(ShardSampler, schedule)
 
     @property
     def batch_sampler(self) -> None:
@@ -116,13 +114,9 @@ class ShardLoader(Fixed):
     def drop_last(self) -> bool:
         return self.sampler.drop_last
 
-    @property
-    def _schedule(self) -> ShardSchedule:
-        return schedule_of(self.sampler)
-
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A `TypeError` where lengths are unknown."""
-        return len(self._schedule)
+        return len(self.sampler.__schedule__())
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_straggler": None}
@@ -134,13 +128,13 @@ class ShardLoader(Fixed):
 
     def __iter__(self) -> Iterator[Any]:
         if lightning_internals.cycles():
-            self._schedule.repeat()
+            self.sampler.__schedule__().repeat()
         return SizedIterator.of(lightning_internals.watched(self._pass()), self.__len__)
 
     def _pass(self) -> Generator[object, None, None]:
         _refuse_capture()
         device = None if self._device is None else as_device(self._device)
-        reader, schedule = self._reader, self._schedule
+        reader, schedule = self._reader, self.sampler.__schedule__()
         schedule.device = device or cpu.HOST
         progress, loads = schedule.begin()
         progress.read_ahead = lightning_internals.reads_ahead()

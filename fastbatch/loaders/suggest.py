@@ -41,14 +41,14 @@ def suggest_budget(store: object, mean_batch_size: int) -> dict[str, Any]:
         zip((sizes.sum(0) / batches).tolist(), costs.amax(0).tolist(), measures, strict=True)
     )
 
-    def rooms(slack: float) -> list[int]:
+    def capacities(slack: float) -> list[int]:
         rows = (
             max(math.ceil(even * (1 + slack)), largest) + m.reserve for even, largest, m in needs
         )
         return [-(-count // _ROUNDING) * _ROUNDING for count in rows]
 
     def suffices(slack: float) -> bool:
-        budgets = [rows - m.reserve for rows, m in zip(rooms(slack), measures, strict=True)]
+        budgets = [rows - m.reserve for rows, m in zip(capacities(slack), measures, strict=True)]
         orders = (shuffled(n, 0, epoch) for epoch in trials(n))
         return all(
             len(cpu.fill(o, range(n), batch_size, costs, budgets)) <= batches + 1 for o in orders
@@ -61,7 +61,7 @@ def suggest_budget(store: object, mean_batch_size: int) -> dict[str, Any]:
         middle = (low + high) / 2
         low, high = (low, middle) if suffices(middle) else (middle, high)
     found: dict[str, dict[Any, int]] = {"nodes": {}, "edges": {}}
-    for rows, m in zip(rooms(high), measures, strict=True):
+    for rows, m in zip(capacities(high), measures, strict=True):
         found[m.unit][m.type] = max(rows, found[m.unit].get(m.type, 0))
     budgets = {f"max_{unit}": by_type.get(None, by_type or None) for unit, by_type in found.items()}
     return {"batch_size": batch_size, **budgets}

@@ -70,6 +70,12 @@ class Padders:
     def layout(self) -> Layout:
         return Layout(self.packed)
 
+    @functools.cached_property
+    def _rows(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
+        """Of a dense table: each output's name and dtype, and the shape of its rows."""
+        table = self.packed.table
+        return [(c.name, c.dtype, table.fixed_shape(c)) for c in table.columns]
+
     def of(self, slots: int, capacities: dict[Axis, int]) -> Padder:
         key = slots, frozenset(capacities.items())
         if key not in self._known:
@@ -99,7 +105,7 @@ class Padders:
                 f"Python objects take indices of shape [B], not {list(indices.shape)}."
             )
         refill.require_tensors(table, tensors)
-        wanted = [(c.name, c.dtype, table.fixed_shape(c, indices.shape)) for c in table.columns]
+        wanted = [(name, dtype, (*indices.shape, *row)) for name, dtype, row in self._rows]
         refill.check(table, tensors, wanted, indices, self.collator.alignment)
         if on_device:
             return self.collator.gather(indices.to(table.device).view(-1), tensors)[1]

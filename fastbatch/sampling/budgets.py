@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base.arguments import integer, warn
 from ..kernels import cpu
@@ -17,7 +18,7 @@ from ..kernels.order import Order, Run
 from ..padding.budget import Limit, cost_of
 from ..store import Store, engine_of
 from .batches import BatchSchedule
-from .epochs import CountedProgress, EpochSpec, SavedState, State, check_state
+from .epochs import CountedProgress, SavedState, State, check_state
 from .permutation import branch
 from .ranks import Settings
 from .sampler import Sampler
@@ -51,6 +52,14 @@ class BudgetSlice:
         self.done = own.steps
 
 
+@dataclass(eq=False)
+class Budget:
+    costs: Tensor  # int64 [samples, limits]
+    limits: list[int]
+    batches: int | None = None  # of an epoch, on all ranks together, once that is known
+
+
+@dataclass(eq=False)
 class BudgetSchedule(BatchSchedule):
     """Cuts the epoch's order where the next sample would break a limit, or `batch_size` is reached.
 
@@ -58,29 +67,18 @@ class BudgetSchedule(BatchSchedule):
     A shorter epoch has its largest batches halved. A longer one is drawn again.
     """
 
-    def __init__(self, store: Store, limits: Sequence[Limit], **options: Any) -> None:
-        if options["drop_last"]:
-            raise ValueError("Under a budget every sample comes once, so drop_last does not apply.")
-        table = engine_of(store).table
-        self.costs = torch.stack([cost_of(table, limit.measures) for limit in limits], 1)
-        self.budgets, self.draw = [limit.most for limit in limits], 0
-        super().__init__(store, **options)
-
-    @property
-    def spec(self) -> EpochSpec:
-        spec = super().spec
-        return spec._replace(order=f"{spec.order}, under a budget")
+    budget: Budget
 
     def begin(self) -> tuple[CountedProgress, Iterable[Run]]:
-        self._agree()
+        self.agree()
         start, seed, epoch = self.epochs.start, self.epochs.seed, self.epochs.next
-        draws: Iterable[int] = [self.draw] if start else range(_REDRAWS + 1)
+        draws: Iterable[int] = [self.epochs.draw] if start else range(_REDRAWS + 1)
         for draw in draws:
             order = self._drawn(seed, epoch, draw)
             bounds = self._cut(order, 0)
             if len(bounds) - 1 <= self.most:
                 break
-        own, self.draw = self._dealt(order, start, bounds), draw
+        own, self.epochs.draw = self._dealt(order, start, bounds), draw
         if len(own.rank_slice) > len(self):  # only if a state's order was drawn for another budget
             warn(
                 f"This epoch still takes {len(own.rank_slice)} batches, but len() is {len(self)}. "
@@ -90,44 +88,43 @@ class BudgetSchedule(BatchSchedule):
         return own, own.runs(order)
 
     def __len__(self) -> int:
-        return len(self._slice_of(self._batches(self.most, self.length), 0))
+        return len(self._slice_of(self._batches(self.most, self.spec.length), 0))
 
     def state(self, back: int = 0) -> State:
-        return {**super().state(back), "draw": self.draw}
+        return {**super().state(back), "draw": self.epochs.draw}
 
     def load_state(self, state: SavedState) -> None:
         check_state(state, self.spec._asdict(), ("draw",))
         draw = integer("The state's draw", state["draw"], 0, _REDRAWS)
         super().load_state(state)
-        self.draw = draw
+        self.epochs.draw = draw
 
     def steps_left(self, state: SavedState) -> int:
         order = self._drawn(state["seed"], state["epoch"], state["draw"])
         return self._dealt(order, state["position"]).rank_slice.steps
 
     def settings(self) -> Settings:
-        sizes = int(self.costs.sum())
-        return {**super().settings(), "the budget": self.budgets, "the samples' sizes": sizes}
+        sizes = int(self.budget.costs.sum())
+        return {**super().settings(), "the budget": self.budget.limits, "the samples' sizes": sizes}
 
-    def continue_from(self, other: BatchSchedule) -> None:
-        super().continue_from(other)
-        self.draw = other.draw if isinstance(other, BudgetSchedule) else 0
-
-    @functools.cached_property
+    @property
     def most(self) -> int:
-        """The batches of an epoch, of all ranks together."""
-        random = self.shuffle or self.tickets
-        epochs = trials(self.length) if random else range(1)
-        most = max(len(self._cut(self.order(0, epoch), 0)) - 1 for epoch in epochs)
-        # Few trials say little, but so long an epoch varies by far less than this.
-        margin = math.isqrt(most) if random and len(epochs) < _TRIALS else 0
-        return min(most + margin, self.length)
+        """The batches of an epoch, on all ranks together."""
+        if self.budget.batches is None:
+            random = self.shuffle or self.tickets
+            epochs = trials(self.spec.length) if random else range(1)
+            most = max(len(self._cut(self.order(0, epoch), 0)) - 1 for epoch in epochs)
+            # Few trials say little, but so long an epoch varies by far less than this.
+            margin = math.isqrt(most) if random and len(epochs) < _TRIALS else 0
+            self.budget.batches = min(most + margin, self.spec.length)
+        return self.budget.batches
 
     def _drawn(self, seed: int, epoch: int, draw: int) -> Order:
         return self.order(0, 0) if draw == _REDRAWS else self.order(branch(seed, draw), epoch)
 
     def _cut(self, order: Order, start: int) -> list[int]:
-        return cpu.fill(order, range(start, self.length), self.batch_size, self.costs, self.budgets)
+        positions, budget = range(start, self.spec.length), self.budget
+        return cpu.fill(order, positions, self.batch_size, budget.costs, budget.limits)
 
     def _batches(self, fewest: int, samples: int) -> int:
         """So many batches, rounded up for the ranks as far as the samples go."""
@@ -139,19 +136,35 @@ class BudgetSchedule(BatchSchedule):
 
     def _dealt(self, order: Order, start: int, bounds: list[int] | None = None) -> BudgetSlice:
         """The unbroken epoch's batches if `start` is at one of its steps, and else new ones."""
-        bounds = _split(bounds or self._cut(order, 0), self._batches(self.most, self.length))
+        bounds = _split(bounds or self._cut(order, 0), self._batches(self.most, self.spec.length))
         steps = bounds[:-1][:: self.ranks.place()[1]]
-        if start in steps or start == self.length:
+        if start in steps or start == self.spec.length:
             return BudgetSlice(bounds, self._slice_of(len(bounds) - 1, bounds.index(start)))
         rest = self._cut(order, start)
-        rest = _split(rest, self._batches(len(rest) - 1, self.length - start))
+        rest = _split(rest, self._batches(len(rest) - 1, self.spec.length - start))
         return BudgetSlice(rest, self._slice_of(len(rest) - 1, 0))
 
 
 class BudgetSampler(Sampler):
     """The `sampler` of a `Loader` that has a budget."""
 
-    _SCHEDULE = BudgetSchedule
+    def __init__(self, store: Store, limits: Sequence[Limit], **options: Any) -> None:
+        if options["drop_last"]:
+            raise ValueError("Under a budget every sample comes once, so drop_last does not apply.")
+        costs = [cost_of(engine_of(store).table, limit.measures) for limit in limits]
+        self._budget = Budget(torch.stack(costs, 1), [limit.most for limit in limits])
+        super().__init__(store, **options)
+
+    def __schedule__(self) -> BudgetSchedule:
+        plain = super().__schedule__()
+        plain.spec = plain.spec._replace(order=f"{plain.spec.order}, under a budget")
+        return BudgetSchedule(**vars(plain), budget=self._budget)
+
+    def __setstate__(self, state: State) -> None:
+        if "_budget" not in state:  # as the first release pickled it
+            parts = state.pop("_costs"), state.pop("_budgets"), state.pop("_most", None)
+            state["_budget"], state["_epochs"].draw = Budget(*parts), state.pop("_draw")
+        vars(self).update(state)
 
 
 def _split(bounds: list[int], count: int) -> list[int]:

@@ -26,6 +26,7 @@ class CountedProgress(Progress[Any], Protocol):
 
 class Epochs(Generic[P]):
     lap = 0  # how often the epoch has begun again. Each lap has a seed of its own.
+    draw = 0  # under a budget: how often the latest epoch's order was drawn again
 
     def __init__(self, seed: int, origin: P) -> None:
         self.seed, self._origin = seed, origin

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from .batches import PositionSchedule
 from .epochs import Epochs, EpochSpec, SavedState, State
 from .permutation import MAX_SEED, branch, draw_seed
 from .ranks import MAX_RANKS, Ranks, group_size
+from .schedule import Resumable
 from .slices import RankSlice, Uneven
 
 
@@ -33,43 +35,26 @@ class ItemProgress:
         return self.rank_slice.position(back)
 
 
+@dataclass(eq=False)
 class ItemSchedule(PositionSchedule):
-    """A batch is one index. A sampler makes one for each use, since its attributes may change."""
+    """A batch is one index."""
 
-    batch_size, drop_last = 1, False
-
-    def __init__(
-        self,
-        epochs: Epochs[int],
-        spec: EpochSpec,
-        ranks: Ranks,
-        uneven: Uneven,
-        indices: Callable[[int, int, int, int, int], Tensor],
-    ) -> None:
-        """`indices(n, seed, epoch, start, most)` gives 1 to `most` of this rank's, from `start`."""
-        self.epochs, self._spec, self.ranks, self.uneven = epochs, spec, ranks, uneven
-        self._indices = indices
-
-    @property
-    def spec(self) -> EpochSpec:
-        return self._spec
+    # Takes n, seed, epoch, start and most. Gives 1 to `most` of this rank's, from `start` on.
+    indices: Callable[[int, int, int, int, int], Tensor]
 
     def begin(self) -> tuple[ItemProgress, Iterator[list[int]]]:
-        progress = ItemProgress(self.rank_slice(self.spec.length, self.epochs.start))
-        return progress, self._lists(
-            progress.rank_slice, self.epochs.seed, self.epochs.begin(progress)
-        )
+        progress = ItemProgress(self.rank_slice(self.epochs.start))
+        epoch = self.epochs.begin(progress)
+        return progress, self._lists(progress.rank_slice, self.epochs.seed, epoch)
 
     def _lists(self, own: RankSlice, seed: int, epoch: int) -> Iterator[list[int]]:
         made = 0
         while made < own.count:
-            start, most = (
-                own.start + own.rank + made * own.ranks,
-                min(CHUNK_INDICES, own.count - made),
-            )
-            indices = self._indices(self.spec.n, seed, epoch, start, most).tolist()
+            start = own.start + own.rank + made * own.ranks
+            most = min(CHUNK_INDICES, own.count - made)
+            indices = self.indices(self.spec.n, seed, epoch, start, most)
             made += len(indices)
-            yield indices
+            yield indices.tolist()
 
 
 class _Iterator(itertools.chain[int]):
@@ -89,18 +74,10 @@ class _Iterator(itertools.chain[int]):
             self.opened.append(self.reopen())
 
 
-class _Items:
+class _Items(Resumable[int]):
     """What both samplers have: passes that start at their first index, and a state."""
 
     _epochs: Epochs[int]
-
-    def state_dict(self) -> State:
-        """Return how far the latest pass has come, as a few plain values."""
-        return self._schedule().state()
-
-    def load_state_dict(self, state: SavedState) -> None:
-        """Make the next pass go on from `state`, in O(1)."""
-        self._schedule().load_state(state)
 
     def __iter__(self) -> Iterator[int]:
         opened: list[Iterator[Iterator[int]]] = []
@@ -124,7 +101,7 @@ class _Items:
         return self._open()
 
     def _open(self) -> Iterator[Iterator[int]]:
-        progress, lists = self._schedule().begin()
+        progress, lists = self.__schedule__().begin()
 
         def counted(indices: list[int]) -> Iterator[int]:
             progress.items, progress.done = iter(indices), progress.done + len(indices)
@@ -132,7 +109,7 @@ class _Items:
 
         return map(counted, lists)
 
-    def _schedule(self) -> ItemSchedule:
+    def __schedule__(self) -> ItemSchedule:
         raise NotImplementedError
 
 
@@ -157,7 +134,7 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         self._epochs = Epochs(0, 0)
         # What the generator was seeded with, and our first draw since: either shows a new seeding.
         self._marks: tuple[int | None, int | None] = None, None
-        self._schedule()  # raises now
+        self.__schedule__()  # raises now
 
     def state_dict(self) -> State:
         if self._marks[0] is None:
@@ -184,11 +161,14 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         self._draw()
         return super()._open()
 
-    def _schedule(self) -> ItemSchedule:
+    def __schedule__(self) -> ItemSchedule:
         n = integer("len(data_source)", len(self.data_source), 1, MAX_SAMPLES)
         length = integer("num_samples", self.num_samples, 1, MAX_SAMPLES)
         spec = EpochSpec("with replacement" if self.replacement else "shuffled", n, length)
-        return ItemSchedule(self._epochs, spec, Ranks(None, 0, 1), "pad", self._indices)
+        ranks = Ranks(None, 0, 1)
+        return ItemSchedule(
+            self._epochs, ranks, cpu.HOST, None, 1, "pad", False, spec, self._indices
+        )
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
         # With replacement, each sample has an equal part of up to 2**62 tickets.
@@ -228,7 +208,9 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         self._epochs = Epochs(0, 0)
         super().__init__(dataset, size, rank, shuffle, seed, drop_last)
         self._asked: int | None = None  # by set_epoch, since the latest pass began
-        self.num_samples = len(self._schedule())  # torch divides in floats, which fails past 2**53
+        self.num_samples = len(
+            self.__schedule__()
+        )  # torch divides in floats, which fails past 2**53
         self.total_size = self.num_samples * size
 
     @property
@@ -262,12 +244,14 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         self._epochs.set_epoch(epoch)
         return lists
 
-    def _schedule(self) -> ItemSchedule:
+    def __schedule__(self) -> ItemSchedule:
         n = integer("len(dataset)", len(cast(Sized, self.dataset)), 0, MAX_SAMPLES)
         spec = EpochSpec("shuffled" if self.shuffle else "sequential", n, n)
         ranks = Ranks(None, self.rank, self.num_replicas)
         uneven: Uneven = "drop" if self.drop_last else "pad"
-        return ItemSchedule(self._epochs, spec, ranks, uneven, self._indices)
+        return ItemSchedule(
+            self._epochs, ranks, cpu.HOST, None, 1, uneven, False, spec, self._indices
+        )
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
         order = shuffled(n, seed, epoch) if self.shuffle else Order(n)

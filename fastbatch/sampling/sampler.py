@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import Device, warn_of_len
+from ..base import backends
+from ..base.arguments import Device, as_device, integer, warn_of_len
 from ..kernels import cuda
+from ..kernels.cpu import HOST
+from ..kernels.order import MAX_SAMPLES, Run
 from ..store import Store
 from .batches import BatchSchedule
-from .schedule import Scheduled, forwarded
-from .slices import Uneven
-from .weights import Weights
+from .epochs import EpochSpec
+from .ranks import Ranks
+from .schedule import Scheduled
+from .slices import Uneven, as_uneven
+from .weights import Weights, first_tickets
+
+T = TypeVar("T")
 
 
-class Sampler(Scheduled):
+class Sampler(Scheduled[int]):
     """Yields int64 index tensors `[batch_size]`: consecutive slices of the epoch's order.
 
     Each pass that delivers a batch uses up an epoch, finished or not, so the next pass has a new
@@ -49,10 +56,7 @@ class Sampler(Scheduled):
     [tensor([2, 3, 4])]
     """
 
-    _SCHEDULE: ClassVar[type[BatchSchedule]] = BatchSchedule
-    _schedule: BatchSchedule
-
-    device: torch.device = forwarded("device")
+    _of_loader = False
 
     def __init__(
         self,
@@ -71,27 +75,84 @@ class Sampler(Scheduled):
         weights: Weights | None = None,
         num_samples: int | None = None,
     ) -> None:
-        self._schedule = BatchSchedule(
-            store_or_n,
-            batch_size,
-            shuffle,
-            seed=seed,
-            drop_last=drop_last,
-            device=device,
-            generator=generator,
-            distributed=distributed,
-            rank=rank,
-            world_size=world_size,
-            uneven=uneven,
-            weights=weights,
-            num_samples=num_samples,
-        )
+        if isinstance(store_or_n, Store):
+            self._store: Store | None = store_or_n
+            self._n = len(store_or_n)
+            self.device = store_or_n.device if device is None else as_device(device)
+        elif hasattr(store_or_n, "__len__") and getattr(store_or_n, "ndim", None) != 0:
+            raise TypeError(
+                f"A Sampler takes a Store or a number of samples, not {type(store_or_n).__name__}."
+                " Pass fastbatch.pack(data) or len(data)."
+            )
+        else:
+            self._store, self._n = None, integer("n", store_or_n, 0, MAX_SAMPLES)
+            self.device = as_device("cpu" if device is None else device)
+        self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
+        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self._uneven, self._ranks = as_uneven(uneven), Ranks(distributed, rank, world_size)
+        self._length, self._tickets = self._n, None
+        if num_samples is not None:
+            if weights is None:
+                raise ValueError("num_samples counts weighted draws. Pass weights= too.")
+            self._length = integer("num_samples", num_samples, 1, MAX_SAMPLES)
+        if weights is not None:
+            tickets = first_tickets(weights, self._n)
+            self._tickets = {HOST: tickets, self.device: tickets.to(self.device)}
+        if self._store is None or self._store.device != self.device:
+            backends.start(
+                None, self.device, lambda kernels: None
+            )  # compiles now, and not in the loop
+        self._start(0, seed, generator, self.shuffle or weights is not None)
+        if self._ranks.known:
+            len(self.__schedule__())  # raises now what the first batch would
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also after a resume."""
-        if self._schedule.of_loader:
+        if self._of_loader:
             warn_of_len()
-        return len(self._schedule)
+        return len(self.__schedule__())
 
     def __iter__(self) -> Iterator[Tensor]:
-        return cuda.unbroken(self._schedule.deliver(self._schedule.indices_of), self.device)
+        return cuda.unbroken(one_pass(self, BatchSchedule.indices_of), self.device)
+
+    def __schedule__(self) -> BatchSchedule:
+        order = "weighted" if self._tickets else "shuffled" if self.shuffle else "sequential"
+        base = self._epochs, self._ranks, self.device, self._asked_seed
+        sizes = (
+            self.batch_size,
+            self._uneven,
+            self.drop_last,
+            EpochSpec(order, self._n, self._length),
+        )
+        return BatchSchedule(*base, *sizes, self._store, self.shuffle, self._tickets)
+
+
+def one_pass(sampler: Sampler, batches: Callable[[BatchSchedule, Run], Iterable[T]]) -> Iterator[T]:
+    """Yield the `batches` of each run. Nothing is read or changed before the first `next`."""
+    progress, runs = (schedule := sampler.__schedule__()).begin()
+    for run in runs:
+        for batch in batches(schedule, run):
+            progress.done += 1
+            yield batch
+
+
+def continue_from(new: Sampler, old: Sampler) -> None:
+    """Give `new` the seed and the epochs of the sampler that it replaces."""
+    before = old.__schedule__()
+    if before.spec != new.__schedule__().spec:
+        before.epochs.forget_position()
+    vars(new)["_epochs"] = before.epochs
+
+
+def adopted(new: Sampler, old: Sampler | None) -> Sampler:
+    """Return `new` as a loader's own sampler: in the very object `old`, if there is one."""
+    vars(new)["_of_loader"] = True
+    if old is None:
+        return new
+    continue_from(new, old)
+    old.__class__, old.__dict__ = type(new), vars(new)
+    return old
+
+
+def is_adopted(sampler: Sampler) -> bool:
+    return "_of_loader" in vars(sampler)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from . import spans
 from .epochs import STATE_FORMAT, SavedState, State, check_state
 from .permutation import MAX_SEED, branch
 from .ranks import MAX_RANKS, Ranks, Settings
-from .schedule import Schedule, Scheduled, forwarded
+from .schedule import Schedule, Scheduled
 from .slices import RankSlice, Uneven, as_uneven
 from .spans import ShardPosition, ShardSequence, Spans
 
@@ -91,40 +92,24 @@ class ShardProgress:
         return self._start.after(self.rank_slice.ranks, self.rank_slice.taken(steps))
 
 
+@dataclass(eq=False)
 class ShardSchedule(Schedule[ShardPosition]):
     """Each rank takes one contiguous span of the epoch's shards, laid end to end."""
 
-    def __init__(
-        self,
-        names: Sequence[str | None],
-        lengths: list[int] | None,
-        batch_size: int,
-        shuffle: bool,
-        *,
-        seed: int | None,
-        drop_last: bool,
-        generator: torch.Generator | None,
-        ranks: Ranks,
-        uneven: Uneven,
-        device: torch.device,
-    ) -> None:
-        """`names` are the shards', where all processes have the same. They go to `device`."""
-        self.names, self.lengths, self.ranks = names, lengths, ranks
-        self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
-        self.shuffle, self.drop_last, self.uneven = (
-            bool(shuffle),
-            bool(drop_last),
-            as_uneven(uneven),
-        )
-        self.end = ShardPosition(len(names))
-        self.checksums = [zlib.crc32(ascii(each).encode()) for each in (names, lengths)]
-        if ranks.known:
-            self._rank_slice()  # raises now what the first batch would
-        self.device = device
-        self._start(ShardPosition(), seed, generator, self.shuffle)
+    names: Sequence[str | None]
+    lengths: list[int] | None
+    checksums: list[int]  # of those two
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    uneven: Uneven
+
+    @property
+    def end(self) -> ShardPosition:
+        return ShardPosition(len(self.names))
 
     def __len__(self) -> int:
-        if (own := self._rank_slice()) is None:
+        if (own := self.rank_slice()) is None:
             raise TypeError("These shards' lengths are unknown. Pass lengths= to get a len().")
         return len(own)
 
@@ -137,11 +122,11 @@ class ShardSchedule(Schedule[ShardPosition]):
         self.epochs.restore(state, place, finished=place == self.end)
 
     def begin(self) -> tuple[ShardProgress, list[ShardLoad]]:
-        self._agree()
+        self.agree()
         seed, start = self.epochs.seed, self.epochs.start
         turns = self._turns(seed, self.epochs.next)
         if self.lengths is None:
-            own = self._rank_slice()
+            own = self.rank_slice()
             loads = [ShardLoad(shard, turn, None) for turn, shard in enumerate(turns)][
                 start.shard :
             ]
@@ -149,7 +134,7 @@ class ShardSchedule(Schedule[ShardPosition]):
         else:
             run = ShardSequence([self.lengths[shard] for shard in turns])
             left = run.left(start)
-            own = self._rank_slice(spans.size(left))
+            own = self.rank_slice(spans.size(left))
             assert own is not None
             # Ranks that go on with their own spans pad as they would have.
             same_ranks = start.cuts and start.cuts[-1][0] == own.ranks
@@ -166,7 +151,7 @@ class ShardSchedule(Schedule[ShardPosition]):
             shuffled(count, seed, epoch) if self.shuffle else Order(count), 0, count
         ).tolist()
 
-    def _rank_slice(self, left: int | None = None) -> RankSlice | None:
+    def rank_slice(self, left: int | None = None) -> RankSlice | None:
         """This rank's slice of so many samples, by default all. None if lengths are unknown."""
         place = self.ranks.place()
         if self.lengths is not None:
@@ -204,7 +189,7 @@ class ShardSchedule(Schedule[ShardPosition]):
         return {**state, **(self.end if end else ShardPosition())._asdict()}
 
     def steps_left(self, state: SavedState) -> int:
-        own = self._rank_slice(spans.size(self._run(state).left(self._place(state))))
+        own = self.rank_slice(spans.size(self._run(state).left(self._place(state))))
         return 0 if own is None else own.steps
 
     def _run(self, state: SavedState) -> ShardSequence:
@@ -241,16 +226,43 @@ class ShardSchedule(Schedule[ShardPosition]):
         }
 
 
-class ShardSampler(Scheduled):
+class ShardSampler(Scheduled[ShardPosition]):
     """The `sampler` of a `ShardLoader`."""
 
-    _SCHEDULE = ShardSchedule
+    _device = cpu.HOST  # which a pickle may lack
 
-    lengths: list[int] | None = forwarded("lengths")
+    def __init__(
+        self,
+        names: Sequence[str | None],
+        lengths: list[int] | None,
+        batch_size: int,
+        shuffle: bool,
+        *,
+        seed: int | None,
+        drop_last: bool,
+        generator: torch.Generator | None,
+        ranks: Ranks,
+        uneven: Uneven,
+        device: torch.device,
+    ) -> None:
+        """`names` are the shards', where all processes have the same. They go to `device`."""
+        self._names, self.lengths, self._ranks, self._device = names, lengths, ranks, device
+        self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
+        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self._uneven = as_uneven(uneven)
+        self._checksums = [zlib.crc32(ascii(each).encode()) for each in (names, lengths)]
+        self._start(ShardPosition(), seed, generator, self.shuffle)
+        if ranks.known:
+            self.__schedule__().rank_slice()  # raises now what the first batch would
 
     def __len__(self) -> int:
         warn_of_len()
-        return len(self._schedule)
+        return len(self.__schedule__())
+
+    def __schedule__(self) -> ShardSchedule:
+        base = self._epochs, self._ranks, self._device, self._asked_seed
+        sizes = self.batch_size, self.shuffle, self.drop_last, self._uneven
+        return ShardSchedule(*base, self._names, self.lengths, self._checksums, *sizes)
 
 
 def _mine(left: Spans, whole: Spans, own: RankSlice) -> Spans:

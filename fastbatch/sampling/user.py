@@ -10,12 +10,13 @@ from typing import Any
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from ..base.arguments import Indices, integer, warn
+from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
 from .epochs import STATE_FORMAT, Epochs, SavedState, State, check_state
 from .permutation import MAX_SEED
-from .ranks import group_size
+from .ranks import Ranks, group_size
 from .sampler import Sampler
-from .schedule import Schedule
+from .schedule import Resumable, Schedule
 
 _REPEATABLE = (SequentialSampler, DistributedSampler, Sequence)
 
@@ -31,7 +32,7 @@ class UserProgress:
         return None if done == self.total else done
 
 
-class UserSchedule(Schedule[int | None]):
+class UserSchedule(Schedule[int | None], Resumable[int | None]):
     """Batches of indices from a batch sampler.
 
     A sampler with a state of its own resumes by it. Any other is read again up to where it was.
@@ -44,7 +45,7 @@ class UserSchedule(Schedule[int | None]):
         # Another batch sampler may read ahead, so its sampler's state would skip samples.
         inner = self.source if type(batches) is BatchSampler else batches
         self.stateful: Any = inner if _has_state(inner) else None
-        self.epochs = Epochs(0, 0)
+        super().__init__(Epochs(0, 0), Ranks(False, None, None), HOST, None)
         self._check_ranks()
 
     @classmethod
@@ -77,6 +78,9 @@ class UserSchedule(Schedule[int | None]):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
                 return
+
+    def __schedule__(self) -> UserSchedule:
+        return self
 
     def __len__(self) -> int:
         return len(self.batches)  # type: ignore[arg-type]

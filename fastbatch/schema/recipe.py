@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -13,31 +12,10 @@ from torch import Tensor
 
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Plan, Table
+from . import nodes
 from .batches import FlatSequences, Sequences
 from .graph_support import graph_support
-from .nodes import (
-    Assemble,
-    CallNode,
-    ColumnNode,
-    CountsNode,
-    DictNode,
-    GraphNode,
-    IndexNode,
-    Json,
-    ListNode,
-    Node,
-    NoneNode,
-    Objects,
-    ObjectsNode,
-    SequencesNode,
-    ShiftsNode,
-    SparseNode,
-    SparseStartsNode,
-    StartsNode,
-    from_json,
-    to_json,
-    unknown,
-)
+from .nodes import Assemble, Json, Node, Objects
 from .objects import copy_mapping, snapshot
 from .overflow import Limit
 
@@ -53,12 +31,12 @@ class Recipe(NamedTuple):
     def state(self) -> Json:
         """Plain containers, for a pickle."""
         limits = [limit._asdict() for limit in self.limits]
-        return {**self._asdict(), "tree": to_json(self.tree), "limits": limits}
+        return {**self._asdict(), "tree": nodes.to_json(self.tree), "limits": limits}
 
     @classmethod
     def from_state(cls, state: Json) -> Recipe:
         limits = [Limit(**limit) for limit in state["limits"]]
-        return cls(**state)._replace(tree=from_json(state["tree"]), limits=limits)
+        return cls(**state)._replace(tree=nodes.from_json(state["tree"]), limits=limits)
 
 
 class Packed(NamedTuple):
@@ -83,19 +61,38 @@ def assembler(recipe: Recipe, device: torch.device) -> Assemble:
     return compile_node(recipe.tree, Context(recipe.objects, device))
 
 
-@functools.singledispatch
 def compile_node(node: Node, context: Context) -> Assemble:
-    raise unknown(node)
+    match node:
+        case nodes.ColumnNode(position):
+            return lambda outputs, plan: outputs[position]
+        case nodes.ObjectsNode():
+            return _objects(node, context)
+        case nodes.ListNode():
+            return _list(node, context)
+        case nodes.DictNode():
+            return _dict(node, context)
+        case nodes.SequencesNode():
+            return _sequences(node, context)
+        case nodes.CountsNode(level):
+            return lambda outputs, plan: plan.counts(level)
+        case nodes.StartsNode(level):
+            return lambda outputs, plan: torch.tensor(starts_of(plan, level), device=HOST)
+        case nodes.SparseStartsNode(levels):
+            return lambda outputs, plan: torch.stack(
+                [torch.tensor(starts_of(plan, each), device=HOST) for each in levels], 1
+            )
+        case nodes.ShiftsNode():
+            return _shifts(node, context)
+        case nodes.NoneNode():
+            return lambda outputs, plan: None
+        case nodes.CallNode(function):
+            return function
+        case nodes.GraphNode() | nodes.IndexNode() | nodes.SparseNode():
+            return graph_support().assembler(node, context)
+    raise nodes.unknown(node)
 
 
-@compile_node.register
-def _column(node: ColumnNode, context: Context) -> Assemble:
-    position = node.column
-    return lambda outputs, plan: outputs[position]
-
-
-@compile_node.register
-def _objects(node: ObjectsNode, context: Context) -> Assemble:
+def _objects(node: nodes.ObjectsNode, context: Context) -> Assemble:
     values, container = context.objects[node.values], tuple if node.tuple else list
     if node.mutable:
         return lambda outputs, plan: container(map(snapshot, plan.take(values)))
@@ -104,25 +101,24 @@ def _objects(node: ObjectsNode, context: Context) -> Assemble:
     return lambda outputs, plan: plan.take(values)
 
 
-def _consecutive(nodes: Sequence[Node]) -> tuple[int, int] | None:
+def _consecutive(items: Sequence[Node]) -> tuple[int, int] | None:
     """The first and the end, if the nodes are just columns that follow one another."""
-    columns = [node.column if isinstance(node, ColumnNode) else -1 for node in nodes]
+    columns = [node.column if isinstance(node, nodes.ColumnNode) else -1 for node in items]
     first = max([0, *columns[:1]])
-    end = first + len(nodes)
+    end = first + len(items)
     return (first, end) if columns and columns == list(range(first, end)) else None
 
 
-def _items(nodes: Sequence[Node], context: Context) -> Assemble:
+def _items(items: Sequence[Node], context: Context) -> Assemble:
     """Return a function that gives the nodes' values as a new list."""
-    if (run := _consecutive(nodes)) is not None:
+    if (run := _consecutive(items)) is not None:
         first, end = run
         return lambda outputs, plan: outputs[first:end]  # torch.compile cannot trace an itemgetter
-    items = [compile_node(node, context) for node in nodes]
-    return lambda outputs, plan: [item(outputs, plan) for item in items]
+    each = [compile_node(item, context) for item in items]
+    return lambda outputs, plan: [item(outputs, plan) for item in each]
 
 
-@compile_node.register
-def _list(node: ListNode, context: Context) -> Assemble:
+def _list(node: nodes.ListNode, context: Context) -> Assemble:
     items = _items(node.items, context)
     if node.type is None:
         return items
@@ -139,8 +135,7 @@ def list_like(like: Any, items: list[object]) -> list[object]:
     return made
 
 
-@compile_node.register
-def _sequences(node: SequencesNode, context: Context) -> Assemble:
+def _sequences(node: nodes.SequencesNode, context: Context) -> Assemble:
     first, second = (item.column for item in node.items)
 
     def flat(outputs: list[Tensor], plan: Plan) -> FlatSequences:
@@ -151,8 +146,7 @@ def _sequences(node: SequencesNode, context: Context) -> Assemble:
     return flat if node.flat else lambda outputs, plan: Sequences(outputs[first], outputs[second])
 
 
-@compile_node.register
-def _dict(node: DictNode, context: Context) -> Assemble:
+def _dict(node: nodes.DictNode, context: Context) -> Assemble:
     keys, items = context.objects[node.keys], _items(node.items, context)
     like, orders = (None if at is None else context.objects[at] for at in (node.like, node.orders))
 
@@ -182,12 +176,6 @@ def mapping_like(like: Any, values: dict[Hashable, object]) -> Mapping[Hashable,
     return mapping
 
 
-@compile_node.register
-def _counts(node: CountsNode, context: Context) -> Assemble:
-    level = node.level
-    return lambda outputs, plan: plan.counts(level)
-
-
 def starts_of(plan: Plan, level: int) -> list[int]:
     """Where each sample starts in the batch on `level`, and the total."""
     if level == DENSE:
@@ -195,14 +183,7 @@ def starts_of(plan: Plan, level: int) -> list[int]:
     return [0, *itertools.accumulate(plan.counts(level))]
 
 
-@compile_node.register
-def _starts(node: StartsNode, context: Context) -> Assemble:
-    level = node.level
-    return lambda outputs, plan: torch.tensor(starts_of(plan, level), device=HOST)
-
-
-@compile_node.register
-def _shifts(node: ShiftsNode, context: Context) -> Assemble:
+def _shifts(node: nodes.ShiftsNode, context: Context) -> Assemble:
     levels, shape, dtype = node.levels, node.shape, getattr(torch, node.dtype)
 
     def shifts(outputs: list[Tensor], plan: Plan) -> Tensor:
@@ -212,29 +193,3 @@ def _shifts(node: ShiftsNode, context: Context) -> Assemble:
         return out
 
     return shifts
-
-
-@compile_node.register
-def _sparse_starts(node: SparseStartsNode, context: Context) -> Assemble:
-    def starts(outputs: list[Tensor], plan: Plan) -> Tensor:
-        columns = [starts_of(plan, level) for level in node.levels]
-        return torch.tensor(list(zip(*columns, strict=True)), device=HOST)
-
-    return starts
-
-
-@compile_node.register
-def _none(node: NoneNode, context: Context) -> Assemble:
-    return lambda outputs, plan: None
-
-
-@compile_node.register
-def _call(node: CallNode, context: Context) -> Assemble:
-    return node.function
-
-
-@compile_node.register(GraphNode)
-@compile_node.register(IndexNode)
-@compile_node.register(SparseNode)
-def _of_pyg(node: Node, context: Context) -> Assemble:
-    return graph_support().assembler(node, context)

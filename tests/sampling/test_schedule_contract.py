@@ -12,38 +12,38 @@ import fastbatch
 from fastbatch.kernels import cpu
 from fastbatch.kernels.order import Run
 from fastbatch.sampling import batches, budgets, items, shards, user
-from fastbatch.sampling.schedule import Schedule, schedule_of
+from fastbatch.sampling.schedule import Schedule
 
 N, LENGTHS = 11, [4, 2, 5]
 GRAPHS = [Data(num_nodes=1 + i % 4) for i in range(N)]
 
 
 def sampler(**options):
-    return schedule_of(fastbatch.Sampler(N, 3, seed=5, **options))
+    return fastbatch.Sampler(N, 3, seed=5, **options).__schedule__()
 
 
 def random_items():
     made = fastbatch.RandomSampler(range(N), generator=torch.Generator().manual_seed(5))
     made.state_dict()  # draws its seed
-    return made._schedule()
+    return made.__schedule__()
 
 
 def sharded(**options):
     loader = fastbatch.ShardLoader(LENGTHS, 3, True, load=range, lengths=LENGTHS, seed=5, **options)
-    return schedule_of(loader.sampler)
+    return loader.sampler.__schedule__()
 
 
 def budgeted(**options):
-    return schedule_of(fastbatch.Loader(GRAPHS, 4, True, seed=5, max_nodes=7, **options).sampler)
+    return fastbatch.Loader(GRAPHS, 4, True, seed=5, max_nodes=7, **options).sampler.__schedule__()
 
 
 def users(rank=0, world_size=1):
     inner = torch.utils.data.DistributedSampler(range(N), world_size, rank, seed=5)
-    return fastbatch.Loader(range(N), 3, sampler=inner)._schedule
+    return fastbatch.Loader(range(N), 3, sampler=inner)._custom
 
 
 def distributed_items(rank=0, world_size=1):
-    return fastbatch.DistributedSampler(range(N), world_size, rank, seed=5)._schedule()
+    return fastbatch.DistributedSampler(range(N), world_size, rank, seed=5).__schedule__()
 
 
 WITH_RANKS = {
@@ -173,6 +173,30 @@ def test_a_state_that_does_not_fit_changes_nothing(make, edit):
     assert taken(schedule) == taken(make())
 
 
+@pytest.mark.parametrize("name", ["shuffled", "weighted", "budgeted", "shards", "random items"])
+def test_a_repeat_is_the_same_epoch_in_another_order(name):
+    schedule = MAKERS[name]()
+    first = taken(schedule)
+    schedule.repeat()
+    assert taken(schedule) != first
+    assert schedule.state()["epoch"] == 0
+
+
+def test_settings_tell_all_schedules_apart():
+    settings = [repr(make().settings()) for name, make in MAKERS.items() if name != "random items"]
+    assert len(set(settings)) == len(settings)
+    assert sampler(drop_last=True).settings() != sampler().settings()
+
+
+def test_a_budgets_state_keeps_which_draw_its_order_is():
+    schedule = budgeted()
+    taken(schedule, 1)
+    state = schedule.state()
+    schedule.load_state({**state, "draw": state["draw"] + 1})
+    assert schedule.state()["draw"] == state["draw"] + 1
+    assert taken(schedule) != taken(budgeted())[1:]
+
+
 def test_a_schedule_pickles_in_mid_pass(make):
     schedule = make()
     taken(schedule, 2)
@@ -180,6 +204,6 @@ def test_a_schedule_pickles_in_mid_pass(make):
 
 
 def test_the_state_of_a_users_sampler_is_not_guessed_at():
-    schedule = fastbatch.Loader(range(N), 3, sampler=fastbatch.RandomSampler(range(N)))._schedule
+    schedule = fastbatch.Loader(range(N), 3, sampler=fastbatch.RandomSampler(range(N)))._custom
     with pytest.raises(TypeError, match="Only RandomSampler itself"):
         schedule.steps_left(schedule.state())
