@@ -15,7 +15,7 @@ from ..kernels.table import Plan
 from ..schema.builder import Options
 from ..schema.nodes import Assemble, GraphNode
 from ..schema.recipe import Context, compile_node
-from .pyg_internals import construct, layout, maker
+from .pyg_internals import State, construct, layout, maker
 
 PartLayout = tuple[Hashable, tuple[str, ...], bool]  # a part's key, its values' keys, and `counted`
 
@@ -29,22 +29,24 @@ def assembler(node: GraphNode, context: Context) -> Assemble:
     counted, fields = [key for key, part in parts.items() if part.counted], values[None]
     orders = None if node.orders is None else context.objects[node.orders]
 
-    def general(outputs: list[Tensor], plan: Plan) -> Batch:
+    def homogeneous(outputs: list[Tensor], plan: Plan) -> Batch:
+        own = fields(outputs, plan)
+        counts: dict[Hashable, list[int]] = {}
+        if counted:
+            counts[None] = each = own["num_nodes"]
+            own["num_nodes"] = sum(each)
+        return make(own, {}, counts, plan.slots, {"_recipe": (slices, increments, plan)})
+
+    def heterogeneous(outputs: list[Tensor], plan: Plan) -> Batch:
         keys = orders[samples[0]] if orders is not None and (samples := plan.samples()) else values
         typed, counts = {key: values[key](outputs, plan) for key in keys}, {}
         for key in counted:
-            counts[key] = typed[key]["num_nodes"]
-            typed[key]["num_nodes"] = sum(counts[key])
-        return make(
-            typed.pop(None), typed, counts, plan.slots, {"_recipe": (slices, increments, plan)}
-        )
+            counts[key] = each = typed[key]["num_nodes"]
+            typed[key]["num_nodes"] = sum(each)
+        state: State = {"_recipe": (slices, increments, plan)}
+        return make(typed.pop(None), typed, counts, plan.slots, state)
 
-    def homogeneous(outputs: list[Tensor], plan: Plan) -> Batch:
-        return make(
-            fields(outputs, plan), {}, {}, plan.slots, {"_recipe": (slices, increments, plan)}
-        )
-
-    return general if counted or len(parts) > 1 else homogeneous
+    return heterogeneous if len(parts) > 1 else homogeneous
 
 
 def slicer(node: GraphNode, context: Context) -> Assemble:

@@ -213,7 +213,7 @@ class Loader(BaseLoader):
     def __iter__(self) -> Iterator[Any]:
         transform, recorder = self.batch_transform, None
         if is_dynamo_compiling():
-            return self._pass(transform)
+            return self._pass(transform, traced=True)
         if lightning_internals.is_lightning():
             recorder = lightning_internals.index_recorder()
             if self._custom is None and lightning_internals.cycles():
@@ -265,7 +265,7 @@ class Loader(BaseLoader):
             vars(self).setdefault("sampler", custom.source)
         elif old is None or is_adopted(old):
             vars(self)["sampler"] = adopted(sampler, old)
-        elif (n := old.__schedule__().spec.n) != len(store):
+        elif (n := old.__schedule__().n) != len(store):
             raise ValueError(
                 f"The dataset has {len(store)} samples now, but the Sampler that you have set is "
                 f"for {n}. Set one for {len(store)} first."
@@ -283,11 +283,11 @@ class Loader(BaseLoader):
             self._warned = True
             warn(f"{_CHANGED} {self._remedy or _REFRESH}")
 
-    def _pass(self, transform: Transform | None) -> Iterator[object]:
-        if not is_dynamo_compiling():
+    def _pass(self, transform: Transform | None, traced: bool = False) -> Iterator[object]:
+        if not (traced and is_dynamo_compiling()):
             self._look_for_changes()
-        schedule = self._order.__schedule__()
-        batches_of, (progress, runs) = self._batches_of(schedule), schedule.begin()
+        schedule = (self.sampler if self._custom is None else self._custom).__schedule__()
+        batches_of, (progress, runs) = self._batches_of(schedule, traced), schedule.begin()
         for run in runs:
             for batch in batches_of(run):
                 if is_tracing():
@@ -297,13 +297,13 @@ class Loader(BaseLoader):
                 progress.done += 1  # only now that it exists, so one that raises is not lost
                 yield batch
 
-    def _batches_of(self, schedule: Any) -> Callable[[Any], Iterable[object]]:
+    def _batches_of(self, schedule: Any, traced: bool) -> Callable[[Any], Iterable[object]]:
         """Return the function from one of the schedule's runs to its batches."""
         store, recorder = self.store, self._recorder
         own = self._custom is None and schedule.store is store
-        needs_indices = (self.pin_memory and self._pins) or recorder is not None
+        needs_indices = traced or (self.pin_memory and self._pins) or recorder is not None
         in_place = own and (not self._on_device or schedule.device == store.device)
-        if in_place and not needs_indices and not is_dynamo_compiling():
+        if in_place and not needs_indices:
             # The kernels read each batch's indices where they were made: they need no tensor.
             return (self._padder if self._shapes else engine_of(store)).batches
         collate = self._collater()

@@ -26,11 +26,17 @@ class PositionSchedule(Schedule[int]):
     batch_size: int
     uneven: Uneven
     drop_last: bool
-    spec: EpochSpec
+    name: str  # these three are as in `EpochSpec`
+    n: int
+    length: int
+
+    @property
+    def spec(self) -> EpochSpec:
+        return EpochSpec(self.name, self.n, self.length)
 
     def rank_slice(self, start: int) -> RankSlice:
-        length, place = self.spec.length, self.ranks.place()
-        return RankSlice(length, start, place, self.batch_size, self.uneven, self.drop_last)
+        place = self.ranks.place()
+        return RankSlice(self.length, start, place, self.batch_size, self.uneven, self.drop_last)
 
     def __len__(self) -> int:
         return len(self.rank_slice(0))
@@ -45,13 +51,13 @@ class PositionSchedule(Schedule[int]):
         return self.rank_slice(state["position"]).steps
 
     def boundary(self, state: SavedState, end: bool) -> State:
-        return {**state, "position": self.spec.length if end else 0}
+        return {**state, "position": self.length if end else 0}
 
     def settings(self) -> Settings:
         return {
-            "the number of samples": self.spec.n,
-            "the order": self.spec.order,
-            "num_samples": self.spec.length,
+            "the number of samples": self.n,
+            "the order": self.name,
+            "num_samples": self.length,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
             "uneven": self.uneven,
@@ -97,7 +103,7 @@ class BatchSchedule(PositionSchedule):
     def order(self, seed: int, epoch: int) -> Order:
         if self.tickets is not None:
             return shuffled(MAX_SAMPLES, seed, epoch)._replace(tickets=self.tickets)
-        return shuffled(self.spec.n, seed, epoch) if self.shuffle else Order(self.spec.n)
+        return shuffled(self.n, seed, epoch) if self.shuffle else Order(self.n)
 
     def _group_device(self) -> torch.device:
         # The indices may be made on the host, while the data say which GPU is this rank's.

@@ -88,7 +88,7 @@ class BudgetSchedule(BatchSchedule):
         return own, own.runs(order)
 
     def __len__(self) -> int:
-        return len(self._slice_of(self._batches(self.most, self.spec.length), 0))
+        return len(self._slice_of(self._batches(self.most, self.length), 0))
 
     def state(self, back: int = 0) -> State:
         return {**super().state(back), "draw": self.epochs.draw}
@@ -112,18 +112,18 @@ class BudgetSchedule(BatchSchedule):
         """The batches of an epoch, on all ranks together."""
         if self.budget.batches is None:
             random = self.shuffle or self.tickets
-            epochs = trials(self.spec.length) if random else range(1)
+            epochs = trials(self.length) if random else range(1)
             most = max(len(self._cut(self.order(0, epoch), 0)) - 1 for epoch in epochs)
             # Few trials say little, but so long an epoch varies by far less than this.
             margin = math.isqrt(most) if random and len(epochs) < _TRIALS else 0
-            self.budget.batches = min(most + margin, self.spec.length)
+            self.budget.batches = min(most + margin, self.length)
         return self.budget.batches
 
     def _drawn(self, seed: int, epoch: int, draw: int) -> Order:
         return self.order(0, 0) if draw == _REDRAWS else self.order(branch(seed, draw), epoch)
 
     def _cut(self, order: Order, start: int) -> list[int]:
-        positions, budget = range(start, self.spec.length), self.budget
+        positions, budget = range(start, self.length), self.budget
         return cpu.fill(order, positions, self.batch_size, budget.costs, budget.limits)
 
     def _batches(self, fewest: int, samples: int) -> int:
@@ -136,12 +136,12 @@ class BudgetSchedule(BatchSchedule):
 
     def _dealt(self, order: Order, start: int, bounds: list[int] | None = None) -> BudgetSlice:
         """The unbroken epoch's batches if `start` is at one of its steps, and else new ones."""
-        bounds = _split(bounds or self._cut(order, 0), self._batches(self.most, self.spec.length))
+        bounds = _split(bounds or self._cut(order, 0), self._batches(self.most, self.length))
         steps = bounds[:-1][:: self.ranks.place()[1]]
-        if start in steps or start == self.spec.length:
+        if start in steps or start == self.length:
             return BudgetSlice(bounds, self._slice_of(len(bounds) - 1, bounds.index(start)))
         rest = self._cut(order, start)
-        rest = _split(rest, self._batches(len(rest) - 1, self.spec.length - start))
+        rest = _split(rest, self._batches(len(rest) - 1, self.length - start))
         return BudgetSlice(rest, self._slice_of(len(rest) - 1, 0))
 
 
@@ -157,7 +157,7 @@ class BudgetSampler(Sampler):
 
     def __schedule__(self) -> BudgetSchedule:
         plain = super().__schedule__()
-        plain.spec = plain.spec._replace(order=f"{plain.spec.order}, under a budget")
+        plain.name += ", under a budget"
         return BudgetSchedule(**vars(plain), budget=self._budget)
 
     def __setstate__(self, state: State) -> None:

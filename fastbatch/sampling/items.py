@@ -52,7 +52,7 @@ class ItemSchedule(PositionSchedule):
         while made < own.count:
             start = own.start + own.rank + made * own.ranks
             most = min(CHUNK_INDICES, own.count - made)
-            indices = self.indices(self.spec.n, seed, epoch, start, most)
+            indices = self.indices(self.n, seed, epoch, start, most)
             made += len(indices)
             yield indices.tolist()
 
@@ -167,7 +167,7 @@ class RandomSampler(_Items, torch.utils.data.RandomSampler):
         spec = EpochSpec("with replacement" if self.replacement else "shuffled", n, length)
         ranks = Ranks(None, 0, 1)
         return ItemSchedule(
-            self._epochs, ranks, cpu.HOST, None, 1, "pad", False, spec, self._indices
+            self._epochs, ranks, cpu.HOST, None, 1, "pad", False, *spec, self._indices
         )
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:
@@ -250,7 +250,7 @@ class DistributedSampler(_Items, torch.utils.data.DistributedSampler[int]):
         ranks = Ranks(None, self.rank, self.num_replicas)
         uneven: Uneven = "drop" if self.drop_last else "pad"
         return ItemSchedule(
-            self._epochs, ranks, cpu.HOST, None, 1, uneven, False, spec, self._indices
+            self._epochs, ranks, cpu.HOST, None, 1, uneven, False, *spec, self._indices
         )
 
     def _indices(self, n: int, seed: int, epoch: int, start: int, most: int) -> Tensor:

@@ -15,7 +15,6 @@ from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Run
 from ..store import Store
 from .batches import BatchSchedule
-from .epochs import EpochSpec
 from .ranks import Ranks
 from .schedule import Scheduled
 from .slices import Uneven, as_uneven
@@ -118,13 +117,8 @@ class Sampler(Scheduled[int]):
     def __schedule__(self) -> BatchSchedule:
         order = "weighted" if self._tickets else "shuffled" if self.shuffle else "sequential"
         base = self._epochs, self._ranks, self.device, self._asked_seed
-        sizes = (
-            self.batch_size,
-            self._uneven,
-            self.drop_last,
-            EpochSpec(order, self._n, self._length),
-        )
-        return BatchSchedule(*base, *sizes, self._store, self.shuffle, self._tickets)
+        sizes = self.batch_size, self._uneven, self.drop_last, order, self._n, self._length
+        return BatchSchedule(*(base + sizes), self._store, self.shuffle, self._tickets)
 
 
 def one_pass(sampler: Sampler, batches: Callable[[BatchSchedule, Run], Iterable[T]]) -> Iterator[T]:
