@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
-from ..base.arguments import is_stock
+from ..base.arguments import as_indices, is_stock
 from ..graphs import cache, datasets, pyg_internals, rules
 from ..graphs.pyg_internals import cache_of, flat_data, set_cache
 from ..kernels.cpu.watch import contents, same_contents
@@ -150,6 +150,7 @@ class _Cache:
         self._flat: Watch | None = None
         self._watch: Watch | None = None
         self._odd: list[int] = []
+        self._filled: list[int] = []
 
     @staticmethod
     def of(dataset: InMemoryDataset) -> _Cache | None:
@@ -177,13 +178,21 @@ class _Cache:
                 deferred.restart(dataset)
         if self._watch is None or not self._watch.unchanged():
             self._watch = None
-            if any(graph is not None for graph in graphs):
+            self._filled = [i for i in everywhere if graphs[i] is not None]
+            if self._filled:
                 look.before_packing()
             self._odd = list(
                 cache.differing(graphs, flat_data(dataset), dataset.slices, everywhere)
             )
             self._watch = Watch([graphs[i] for i in self._odd], views=[graphs])
         return self._watch if self._odd else None
+
+    def covers(self, rows: Tensor | None) -> bool:
+        """Whether serving these rows, or all, would add nothing to the cache."""
+        served = self.deferred.served
+        if not (own := served if rows is None else served[rows]).all() and own.any():
+            served = served.index_fill(0, as_indices(self._filled), True)  # PyG has read those
+        return bool((served if rows is None else served[rows]).all())
 
 
 class _Reader:
@@ -207,20 +216,15 @@ def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    mappings, parts = (
-        list(pyg_internals.fields_by_type(flat_data(dataset)).values()),
-        pyg_internals.dataset_parts(dataset),
-    )
+    mappings = list(pyg_internals.fields_by_type(flat_data(dataset)).values())
+    parts = pyg_internals.dataset_parts(dataset)
     then = contents(mappings)
 
     def untouched() -> bool:
         same_parts = all(map(operator.is_, pyg_internals.dataset_parts(dataset), parts))
         return same_parts and same_contents(mappings, then) and flat.unwritten()
 
-    served = None if record is None else record.deferred.served
-    noted = dataset.len() < 2 or (
-        served is not None and (served if rows is None else served[rows]).all()
-    )
+    noted = dataset.len() < 2 or (record is not None and record.covers(rows))
     note = None if noted else functools.partial(_note_served, dataset)
     versions, size = (flat, cached, applied), dataset.len()
     return Source(versions, whole, size, rows, frozen, flat.nbytes, state.stores, untouched, note)

@@ -12,7 +12,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.loader.dataloader import Collater
 
 from examples.data import InMemory, random_graphs
-from fastbatch.pyg import register, status, watch
+from fastbatch.pyg import register, sources, status, watch
 from fastbatch.serving import server
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -174,3 +174,13 @@ def test_status_says_that_a_pass_is_too_short():
     assert "few batches" in status(loader).reason
     list(loader)
     assert status(loader)
+
+
+def test_a_second_epoch_notes_nothing_though_pyg_made_the_first_batch(work, monkeypatch):
+    loader = DataLoader(InMemory(GRAPHS * 5), 128, shuffle=True)
+    with register():
+        list(loader)
+        assert work["stock"] > work["packs"] == 1  # packing compares one batch with PyG's
+        monkeypatch.setattr(sources, "_note_served", lambda *_: work.update(["notes"]))
+        list(loader)
+    assert work["notes"] == 0
