@@ -78,6 +78,9 @@ def main(devices: int) -> None:
     trainer.fit(model := GPT(), data)
     loss = trainer.test(model, data, verbose=False)[0]["test_loss"]
     trainer.print(f"Test loss {loss:.2f}; the best possible is {math.log(2):.2f}")
+    if torch.distributed.is_initialized():  # Lightning leaves gloo's threads running into the exit
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
     if loss > 1:
         raise SystemExit("The model has not learnt to count.")
 
