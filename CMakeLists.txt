@@ -18,12 +18,15 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/convert.cpp
   kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp
+  kernels/cpu/images.cpp
   kernels/cpu/plan.cpp
+  kernels/cpu/points.cpp
   kernels/cpu/sample.cpp
   kernels/cpu/threads.cpp)
 target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT MSVC)
-  target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra)
+  # Fused multiply-adds round differently from torch.
+  target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
 endif()
 
 # At the top level, where a checkout's source folder cannot shadow it.

@@ -21,6 +21,7 @@ from .files import splitting, writing
 from .kernels import cpu, reference
 from .kernels.table import Column, Table, dtype_name
 from .kernels.torch_internals import is_tracing
+from .kernels.words import as_words
 from .schema import columns as encoding
 from .schema import cutting
 from .schema.recipe import Packed, Recipe
@@ -220,5 +221,5 @@ def _picklable(table: Table) -> list[Column]:
 def _column_state(column: Column) -> dict[str, object]:
     """torch cannot unpickle uint16, float8 and their like, so those go as integers."""
     dtype = column.data.dtype
-    data = column.data if dtype in _PICKLABLE else reference.as_words(column.data)
+    data = column.data if dtype in _PICKLABLE else as_words(column.data)
     return {**encoding.encode(column), "data": data}

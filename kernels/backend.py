@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import ClassVar, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .draws import Draws
 from .order import Order, Run, shuffled
 from .table import Plan, Table
 
@@ -34,8 +35,8 @@ class Backend(Protocol):
 class Collator(abc.ABC):
     """A table joined to one backend's collate kernel. Indices are contiguous int64 `[B]`."""
 
-    reads_device_indices: ClassVar[bool] = False  # or else `gather` waits for them
-    alignment: ClassVar[int] = 1  # in bytes, of any `out`, besides that of its dtype
+    reads_device_indices = False  # or else `gather` waits for them
+    alignment = 1  # in bytes, of any `out`, besides that of its dtype
 
     @abc.abstractmethod
     def __init__(self, table: Table, parent: Collator | None = None) -> None:
@@ -43,20 +44,25 @@ class Collator(abc.ABC):
 
     @abc.abstractmethod
     def collate(
-        self, indices: Tensor, out: list[Tensor] | None = None
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
         """Return one tensor a column, for indices on the host.
 
         They are new, unless `out` has some of the right shapes. A table that `keeps_plan` has
-        one more: its plan, as int64 of the table's `plan_shape`.
+        one more: its plan, as int64 of the table's `plan_shape`. Only one that `augments` reads `draws`.
         """
 
-    def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> Outputs:
+    def gather(
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
+    ) -> Outputs:
         """The same for indices on the device. There is no plan if the host has not seen them."""
-        return self.collate(indices.cpu(), out)
+        return self.collate(indices.cpu(), out, draws)
 
     def collate_list(self, indices: list[int]) -> Outputs | None:
-        """The same with no tensor in between, or None unless that is quicker. Not if padded."""
+        """The same with no tensor in between, or None unless that is quicker.
+
+        The table is not padded, and does not augment.
+        """
         return None
 
     @abc.abstractmethod
@@ -85,7 +91,9 @@ class DeviceCollator(Collator):
     reads_device_indices = True
 
     @abc.abstractmethod
-    def collate_at(self, host: int, count: int, indices: int, device_plan: int) -> Outputs:
+    def collate_at(
+        self, host: int, count: int, indices: int, device_plan: int, draws: Draws | None = None
+    ) -> Outputs:
         """Collate the int64 indices at the address `host`. The other addresses are on the device.
 
         `indices` should equal the host's, and the kernel flags any that does not. A plan starts

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from . import backend, cpu, cuda
+from . import backend, cpu, cuda, images, points
+from .augment import Images, Points
 from .backend import permute_from_host
-from .order import Order, Run
-from .table import DENSE, NO_SAMPLE, Column, Kind, Table
+from .draws import Draws, draws_of
+from .order import Order, Run, feistel
+from .table import DENSE, NO_SAMPLE, Column, Kind, Table, strides
+from .words import as_words, converted, select
 
 T = TypeVar("T")
-
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LOW_32 = 2**32 - 1
 
 
 def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor:
@@ -26,7 +27,7 @@ def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor
     values = (start + torch.arange(count, device="cpu") * order.step) % max(order.n, 1)
     walking = torch.arange(count if order.keys else 0, device="cpu")
     while len(walking):
-        values[walking] = moved = _feistel(order, values[walking])
+        values[walking] = moved = feistel(values[walking], order.low_bits, order.radix, order.keys)
         walking = walking[moved >= order.n]
     if order.tickets is not None:
         values = torch.searchsorted(order.tickets[values.device], values, right=True) - 1
@@ -34,21 +35,6 @@ def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor
 
 
 permute = functools.partial(permute_from_host, sample)
-
-
-def _feistel(order: Order, values: Tensor) -> Tensor:
-    mask = 2**order.low_bits - 1
-    low, high = values & mask, values >> order.low_bits
-    for even, odd in zip(order.keys[::2], order.keys[1::2], strict=True):
-        low = (low + _mix(high ^ even)) & mask
-        high = (high + (_mix(low ^ odd) * order.radix >> 32)) % order.radix
-    return high << order.low_bits | low
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ x >> 16) * 0x85EBCA6B & _LOW_32
-    x = (x ^ x >> 13) * 0xC2B2AE35 & _LOW_32
-    return x ^ x >> 16
 
 
 def resolve(indices: Tensor, size: int) -> Tensor:
@@ -60,21 +46,9 @@ def resolve(indices: Tensor, size: int) -> Tensor:
     return torch.where(indices < 0, indices + size, indices)
 
 
-def as_words(data: Tensor) -> Tensor:
-    """View `data` as integers of its size: torch cannot index or copy every dtype as itself."""
-    return data.view(WORDS.get(data.element_size(), data.dtype))
-
-
 def same_bits(a: Tensor, b: Tensor) -> bool:
     a, b = (t.detach().resolve_conj().resolve_neg().cpu() for t in (a, b))
     return torch.equal(*(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)))
-
-
-def select(data: Tensor, dim: int, rows: Tensor) -> Tensor:
-    """`index_select` for every dtype."""
-    out = data.new_empty((*data.shape[:dim], len(rows), *data.shape[dim + 1 :]))
-    torch.index_select(as_words(data), dim, rows, out=as_words(out))
-    return out
 
 
 def first_rows(data: Tensor, dim: int, count: int) -> Tensor:
@@ -136,7 +110,8 @@ class Collator(backend.Collator):
         if parent is not None:
             parent.prepare()
         self._table, self._storages = table, cpu.storages(table)
-        self._fence = cuda.Fence(table.device, (), [column.data for column in table.columns])
+        data = [tensor for column in table.columns for tensor in (column.data, *column.tables)]
+        self._fence = cuda.Fence(table.device, (), data)
 
     def prepare(self) -> None:
         self._storages.check()
@@ -146,10 +121,10 @@ class Collator(backend.Collator):
         return sample(chunk.order, chunk.start, chunk.length, self._table.device), None
 
     def batches(self, run: Run) -> Iterator[tuple[list[Tensor], Plan]]:
-        return map(self.collate, cpu.batches_of(run))
+        return map(self.collate, cpu.batches_of(run), itertools.repeat(None), draws_of(run))
 
     def collate(
-        self, indices: Tensor, out: list[Tensor] | None = None
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
         table = self._table
         plan, device, levels = Plan(table, indices), table.device, table.levels
@@ -157,10 +132,11 @@ class Collator(backend.Collator):
         self.prepare()
         upload = torch.cat([plan.rows[None], plan.sources, plan.sizes]).to(device)
         rows, sources, counts = upload[0], upload[1 : 1 + levels], upload[1 + levels :]
+        keys = (draws or Draws()).keys(len(rows), device) if table.augments else rows
         outputs = [
-            _dense(column, rows)
+            _dense(column, rows, keys)
             if column.level == DENSE
-            else _ragged(column, sources, counts, plan)
+            else _ragged(column, sources, counts, plan, keys)
             for column in table.columns
         ]
         if table.slots:
@@ -172,23 +148,16 @@ class Collator(backend.Collator):
         return outputs if out is None else out, plan
 
 
-def _dense(column: Column, rows: Tensor) -> Tensor:
+def _dense(column: Column, rows: Tensor, keys: Tensor) -> Tensor:
     if column.kind == Kind.MASK:
         return column.data.new_ones(len(rows))
-    return _converted(column, select(column.data, 0, rows))
+    values = select(column.data, 0, rows)
+    if isinstance(column.augment, Images):
+        return images.augmented(column.augment, column.convert, values, keys)
+    return converted(column.convert, values)
 
 
-def _converted(column: Column, values: Tensor) -> Tensor:
-    if column.convert is None:
-        return values
-    dtype, moments = column.convert
-    if moments is None:
-        return values.to(dtype)
-    mean, std = moments.to(values.device).view(2, *values.shape[1:])
-    return values.to(moments.dtype).sub_(mean).div_(std).to(dtype)
-
-
-def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan) -> Tensor:
+def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: Tensor) -> Tensor:
     own, total = counts[column.level], plan.totals[column.level]
     if column.kind == Kind.PTR:
         return torch.cat([own.new_zeros(1), own.cumsum(0)]).to(column.dtype)
@@ -198,8 +167,15 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan) -> Tens
         return column.data.new_ones(total)
     if column.kind == Kind.BATCH:
         return torch.repeat_interleave(own, output_size=total)
+    if isinstance(augment := column.augment, Points):
+        level = column.level if augment.pick is None else augment.source
+        sample = torch.repeat_interleave(own, output_size=total)
+        rows, picks = spans(torch.zeros_like(own), own, total), (sources[level], counts[level])
+        return points.augmented(
+            augment, column.data, keys[sample], rows, *(t[sample] for t in picks)
+        )
     out = select(column.data, column.dim, spans(sources[column.level], own, total))
-    out = _converted(column, out)
+    out = converted(column.convert, out)
     if column.kind == Kind.STACK:
         longest = max(plan.counts(column.level), default=0)
         stacked = out.new_empty(len(own), longest, *out.shape[1:])
@@ -225,7 +201,8 @@ def _by_lane(column: Column, shifts: Tensor) -> Tensor:
 
 
 def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
-    out = real.new_empty(table.fixed_shape(column))
+    shape = table.fixed_shape(column)
+    out = real.new_empty_strided(shape, strides(shape, column.channels_last))
     as_words(out).zero_()
     if column.filler is not None:
         out.copy_(column.filler)

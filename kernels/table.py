@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from .augment import Augment, Batched, Images, Points
+
 T = TypeVar("T")
 
 DENSE = -1  # the level "one row a sample", which needs no offsets
@@ -35,6 +37,16 @@ def reach(tensor: Tensor) -> int:
     return (
         int(tensor.storage_offset()) * tensor.element_size() + span(tensor) if tensor.numel() else 0
     )
+
+
+def strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
+    """Of a dense tensor. With `channels_last`, its third dimension from the end is innermost."""
+    dims, steps, step = list(range(len(shape))), [0] * len(shape), 1
+    if channels_last:
+        dims.append(dims.pop(-3))
+    for dim in reversed(dims):
+        steps[dim], step = step, step * max(shape[dim], 1)
+    return tuple(steps)
 
 
 def plan_words(levels: int, slots: int) -> int:
@@ -83,6 +95,7 @@ class Column(NamedTuple):
     convert: Conversion | None = None  # never with shifts
     capacity: int | None = None
     filler: Tensor | None = None  # on the host, and contiguous in the output's shape and dtype
+    augment: Augment | None = None  # only for `COPY`, and never with shifts
 
     @property
     def has_data(self) -> bool:
@@ -91,7 +104,27 @@ class Column(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the output."""
+        if isinstance(self.augment, Images | Batched):
+            return self.augment.dtype
         return self.data.dtype if self.convert is None else self.convert.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the output, were it to have all rows."""
+        if isinstance(self.augment, Images | Batched):
+            return len(self.data), *self.augment.shape
+        return self.data.shape
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether the output's third dimension from the end is the innermost in memory."""
+        return isinstance(self.augment, Images | Batched) and self.augment.channels_last
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        """What the kernel reads to augment it."""
+        augment = self.augment
+        return (augment.values, augment.choices) if isinstance(augment, Images | Points) else ()
 
     @property
     def outer(self) -> int:
@@ -128,6 +161,10 @@ class Table(NamedTuple):
         return next((c.data.device for c in self.columns if c.has_data), self.device)
 
     @property
+    def augments(self) -> bool:
+        return any(column.augment is not None for column in self.columns)
+
+    @property
     def levels(self) -> int:
         return self.offsets.shape[1]
 
@@ -151,7 +188,7 @@ class Table(NamedTuple):
 
         Extents are those of a batch: each level's rows, each level's longest sample, its samples.
         """
-        sizes = [(size, FIXED) for size in column.data.shape]
+        sizes = [(size, FIXED) for size in column.shape]
         count = (self.slots, FIXED) if self.slots else (0, DENSE)
         if column.kind in (Kind.PTR, Kind.COUNTS):
             return [(count[0] + (column.kind == Kind.PTR), count[1])]

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernels import cpu, cuda, reference
+from ..kernels import cpu, cuda
 from ..kernels.table import Column, span
+from ..kernels.words import as_words, select
 from .addresses import Span, View, is_ready, shared_spans, view_of
 
 _ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
@@ -124,7 +125,7 @@ def copy_to(data: Tensor, rows: Tensor | None, device: torch.device) -> Tensor:
     """Return a contiguous copy of these rows of `data`, or of all."""
     data = data.resolve_conj().resolve_neg()
     if rows is not None:
-        return cuda.uploaded(reference.select(data, 0, cuda.uploaded(rows, data.device)), device)
+        return cuda.uploaded(select(data, 0, cuda.uploaded(rows, data.device)), device)
     out = _empty(data.shape, data.dtype, device)
     _fill(out, data)
     return out
@@ -135,7 +136,7 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
 
 
 def _fill(out: Tensor, data: Tensor) -> None:
-    out, data = reference.as_words(out), reference.as_words(data)
+    out, data = as_words(out), as_words(data)
     if out.is_cuda and data.is_cpu:
         cuda.upload(out, data)
     else:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..base import addresses, memory
 from ..kernels.cpu import HOST
-from ..kernels.reference import WORDS
 from ..kernels.table import DENSE, Column, Kind, dtype_name
+from ..kernels.words import WORDS
 from ..schema.columns import encode
 from ..schema.nodes import Role, referred, to_json
 from ..schema.overflow import Limit

@@ -14,6 +14,7 @@ from ..base import memory
 from ..base.arguments import as_indices, is_array, running_sum
 from ..kernels import cpu, reference
 from ..kernels.table import Column, Table
+from ..kernels.words import select
 from ..packing import tensors
 from ..schema.builder import Builder
 from ..schema.nodes import CountsNode, Node
@@ -179,7 +180,7 @@ class _Flat:
             return cpu.Collator(table).collate(rows)[0][0]
         counts = slices.diff()[rows]
         spans = reference.spans(slices[rows], counts, int(counts.sum()))
-        return reference.select(data, column.dim, spans)
+        return select(data, column.dim, spans)
 
 
 def _are_offsets(slices: Tensor, total: int) -> bool:

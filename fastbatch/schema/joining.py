@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..base.arguments import running_sum
-from ..kernels import reference
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
+from ..kernels.words import as_words
 from . import overflow
 from .columns import describe
 from .nodes import DictNode, GraphNode, Node, Objects, Role, fields_of
@@ -138,7 +138,7 @@ class _Joiner:
         _same(first.name, list(map(describe, columns)))
         data = first.data
         if first.has_data:
-            words = [reference.as_words(column.data) for column in columns]
+            words = [as_words(column.data) for column in columns]
             data = torch.cat(words, first.dim).contiguous().view(data.dtype)
         level = self._level(tuple(column.level for column in columns))
         shifts = self._lanes(first.name, [column.shifts for column in columns])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import _fastbatch_cpu as native
@@ -11,7 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import backend, torch_internals
+from ..augment import Images, Points
 from ..backend import Outputs, permute_from_host
+from ..draws import Draws, draws_of
 from ..order import ROUNDS, Order, Run
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
 
@@ -69,7 +73,7 @@ def fill(
 
 
 def _fields(order: Order) -> tuple[object, ...]:
-    n, low_bits, radix, keys, step, tickets = order
+    n, low_bits, radix, keys, step, tickets, _, _, _ = order
     address, holders = (0, 0) if tickets is None else order.holders(HOST)
     return n, low_bits, radix, keys or (0,) * ROUNDS, step, address, holders
 
@@ -118,9 +122,9 @@ def storages(table: Table) -> native.Storages:
 def allocator(table: Table) -> native.Outputs:
     """Return what makes a batch's uninitialized tensors, while the table's device is current."""
     empty = torch_internals.allocator(table.device)
-    outputs = [(column.dtype, table.shape(column)) for column in table.columns]
+    outputs = [(c.dtype, table.shape(c), c.channels_last) for c in table.columns]
     if table.keeps_plan:
-        outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape]))
+        outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape], False))
     return native.Outputs(empty or functools.partial(_empty, device=table.device), outputs)
 
 
@@ -128,7 +132,7 @@ class Collator(backend.Collator):
     """Allocates and collates all columns in one call into C++."""
 
     def __init__(self, table: Table, parent: backend.Collator | None = None) -> None:
-        self._table, self._keeps_plan = table, table.keeps_plan
+        self._table, self._keeps_plan, self._augments = table, table.keeps_plan, table.augments
         self._planner, self._storages = planner(table), storages(table)
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
         columns = native.Columns(
@@ -143,23 +147,26 @@ class Collator(backend.Collator):
         return sample(chunk.order, chunk.start, chunk.length), None
 
     def collate(
-        self, indices: Tensor, out: list[Tensor] | None = None
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
-        if out is None and not self._keeps_plan:
+        if out is None and draws is None and not self._keeps_plan:
             return self._collate_at(indices.data_ptr(), indices.numel(), True)
         plan = self._planner.at(indices.data_ptr(), indices.numel())
+        fields = None if draws is None else draws.fields()
         if not self._keeps_plan:
-            return self._run(plan, out), plan
+            return self._run(plan, out, fields), plan
         self._table.require_room(plan)
-        outputs = self._run(plan, out)
+        outputs = self._run(plan, out, fields)
         plan.write(outputs[-1].data_ptr())
         return outputs, plan
 
     def collate_list(self, indices: list[int]) -> Outputs | None:
         plan = self._planner.of_list(indices)
-        return None if plan is None else (self._run(plan, None), plan)
+        return None if plan is None else (self._run(plan, None, None), plan)
 
     def batches(self, run: Run) -> Iterator[Outputs]:
+        if self._augments:
+            return map(self.collate, batches_of(run), itertools.repeat(None), draws_of(run))
         if self._keeps_plan:
             return map(self.collate, batches_of(run))
         return itertools.chain.from_iterable(self._chunks(run))
@@ -186,7 +193,8 @@ def _describe(column: Column) -> tuple[object, ...]:
             else (convert.moments.data_ptr(), convert.moments.nbytes)
         )
         conversion = _CONVERTED.index(convert.dtype), *moments
-    sizes = column.width * size, column.stride * size, column.width * column.dtype.itemsize
+    width = math.prod(column.shape[column.dim + 1 :])
+    sizes = column.width * size, column.stride * size, width * column.dtype.itemsize
     capacity = -1 if column.capacity is None else column.capacity
     return (
         int(column.kind),
@@ -194,8 +202,25 @@ def _describe(column: Column) -> tuple[object, ...]:
         column.outer,
         *sizes,
         number,
+        width,
         column.shifts,
         capacity,
         conversion,
         (0, 0) if column.filler is None else (column.filler.data_ptr(), column.filler.nbytes),
+        _describe_augment(column),
     )
+
+
+def _describe_augment(column: Column) -> tuple[object, ...] | None:
+    augment, sizes = column.augment, (column.data.element_size(), column.dtype.itemsize)
+    if isinstance(augment, Images):
+        steps, shape = augment.steps, (augment.channels, *augment.shape[-2:])
+        entries = augment.values.shape[1], augment.lookups
+        rest = -1, shape, augment.strides, *sizes, *entries, augment.channels_last
+    elif isinstance(augment, Points):
+        pick = augment.pick
+        steps = augment.steps if pick is None else (pick, *augment.steps)
+        rest = -1 if pick is None else augment.source, (0, 0, 0), (0, 0, 0), *sizes, 0, 0, False
+    else:
+        return None
+    return list(map(dataclasses.astuple, steps)), *(t.data_ptr() for t in column.tables), *rest

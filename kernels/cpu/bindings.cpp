@@ -2,9 +2,12 @@
 #include "bindings.h"
 
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 
 #include <cstring>
 #include <optional>
+
+#include "augment.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -16,8 +19,14 @@ namespace {
 
 using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, i64>;
 using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
-using ColumnFields = std::tuple<int, i64, i64, i64, i64, i64, int, std::vector<i64>, i64,
-                                ConversionFields, std::pair<Address, i64>>;
+using StepFields = std::tuple<int, u32, std::vector<u32>, int, Step::Pair, Step::Pair, Step::Pair,
+                              int, Step::Pair, Step::Pair, bool>;
+using AugmentFields = std::tuple<std::vector<StepFields>, Address, Address, i64, std::array<i64, 3>,
+                                 std::array<i64, 3>, i64, i64, i64, i64, bool>;
+using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
+using ColumnFields =
+    std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
+               std::pair<Address, i64>, std::optional<AugmentFields>>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -74,9 +83,24 @@ Order order_of(const OrderFields& fields) {
   return {n, low_bits, radix, keys, step, at<i64>(tickets), holders};
 }
 
+// Its tables stay where they are, so Python keeps them alive.
+std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
+  const auto& [each, values, choices, source, shape, strides, data_bytes, value_bytes, entries,
+               lookups, channels_last] = fields;
+  std::vector<Step> steps;
+  for (const auto& [op, word, gates, axis, size, corner, corners, padding, own_values, own_choices,
+                    by_source] : each) {
+    steps.push_back({Op(op), word, gates, axis, size, corner, corners, Padding(padding), own_values,
+                     own_choices, by_source});
+  }
+  return std::make_shared<Augment>(Augment{steps, at<char>(values), at<std::int32_t>(choices),
+                                           source, shape, strides, data_bytes, value_bytes, entries,
+                                           lookups, channels_last});
+}
+
 Column column_of(const ColumnFields& fields) {
-  const auto& [kind, level, outer, row, stride, out_row, number, shifts, capacity, conversion,
-               filler] = fields;
+  const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, capacity,
+               conversion, filler, augment] = fields;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
                 level,
@@ -85,11 +109,13 @@ Column column_of(const ColumnFields& fields) {
                 stride,
                 out_row,
                 Number(number),
+                width,
                 shifts,
                 capacity,
                 nullptr,
                 std::vector<double>((bytes + 7) / 8),
-                std::vector<char>(at<char>(filler.first), at<char>(filler.first) + filler.second)};
+                std::vector<char>(at<char>(filler.first), at<char>(filler.first) + filler.second),
+                augment ? augment_of(*augment) : nullptr};
   if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
     throw std::invalid_argument("No such conversion.");
   }
@@ -111,7 +137,10 @@ class Columns {
   }
 
   // `out` is a list of tensors of the right shapes, or None.
-  nb::list collate(const Plan& plan, nb::handle out) const {
+  nb::list collate(const Plan& plan, nb::handle out,
+                   const std::optional<DrawsFields>& fields) const {
+    const auto [key, start, step, offsets, stride] = fields.value_or(DrawsFields{0, 0, 1, 0, 0});
+    const Draws draws{key, start, step, at<i64>(offsets), stride};
     const auto total = [&](i64 extent) {
       return extent < plan.levels() ? plan.total(extent) : plan.longest(extent - plan.levels());
     };
@@ -122,7 +151,7 @@ class Columns {
       const Column& column = columns_[i];
       const i64 rows = column.level < 0 ? plan.real() : plan.total(column.level);
       const bool reads = column.kind == Kind::kCopy || column.kind == Kind::kStack;
-      tasks[i] = {&column, nullptr, at<char>(address_of(tensors[i]))};
+      tasks[i] = {&column, nullptr, at<char>(address_of(tensors[i])), &draws};
       if (reads && rows && column.outer && column.row_bytes) {
         tasks[i].source = at<char>(address_of(sources_[i]));
       }
@@ -136,7 +165,7 @@ class Columns {
   // Plans and collates int64 indices. Returns the tensors and the plan, or None if it is unwanted.
   nb::tuple collate_at(Address indices, i64 count, bool wants_plan) const {
     Plan plan = planner_(at<i64>(indices), count);
-    const nb::list tensors = collate(plan, nb::none());
+    const nb::list tensors = collate(plan, nb::none(), std::nullopt);
     return nb::make_tuple(tensors, wants_plan ? nb::cast(std::move(plan)) : nb::none());
   }
 
@@ -221,7 +250,7 @@ NB_MODULE(_fastbatch_cpu, m) {
   nb::class_<Columns>(m, "Columns")
       .def(nb::init<const std::vector<ColumnFields>&, std::vector<nb::object>, Storages, Outputs,
                     Planner, nb::object>())
-      .def("collate", &Columns::collate, nb::arg(), nb::arg().none())
+      .def("collate", &Columns::collate, nb::arg(), nb::arg().none(), nb::arg().none())
       .def("collate_at", &Columns::collate_at);
 
   bind_launch(m);

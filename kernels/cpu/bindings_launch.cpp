@@ -60,6 +60,7 @@ struct Launch {
   std::vector<Tiling> tilings;
   i64 check_tile;  // indices for a program, or 0 if none are checked apart
   i64 kept_words;  // of the plan, which those programs copy into the last output
+  bool draws;      // whether it takes them
 
   i64 programs(const std::vector<i64>& extents) const {
     const i64 slots = extents.back();
@@ -101,7 +102,7 @@ struct Launches {
 
   // `out` is a list of tensors of the right shapes, or None. The addresses are on the device.
   nb::list collate(const Plan* plan, nb::handle out, Address indices, i64 count,
-                   Address device_plan) const {
+                   Address device_plan, const std::vector<i64>& draws) const {
     storages.check();
     const std::vector<i64> sizes = extents(plan, count);
     const nb::list tensors = out.is_none() ? allocate(sizes) : nb::cast<nb::list>(out);
@@ -118,6 +119,7 @@ struct Launches {
       const Address kept = launch.kept_words ? address_of(tensors[tensors.size() - 1]) : 0;
       arguments.insert(arguments.end(), {i64(indices), count, i64(device_plan), i64(kept),
                                          i64(address_of(selection)), size, i64(flag)});
+      if (launch.draws) arguments.insert(arguments.end(), draws.begin(), draws.end());
       launch.kernel(programs, arguments);
     }
     return tensors;
@@ -135,7 +137,7 @@ void bind_launch(nb::module_& m) {
 
   nb::class_<Launch>(m, "Launch")
       .def(nb::init<Kernel, std::vector<nb::object>, Sizes, Sizes, std::vector<Launch::Tiling>, i64,
-                    i64>());
+                    i64, bool>());
 
   nb::class_<Launches>(m, "Launches")
       .def(
@@ -143,7 +145,7 @@ void bind_launch(nb::module_& m) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
           nb::arg())
       .def("collate", &Launches::collate, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg());
+           nb::arg(), nb::arg());
 }
 
 }  // namespace fastbatch

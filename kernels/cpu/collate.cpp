@@ -3,7 +3,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels.h"
+#include "augment.h"
 #include "spans.h"
 
 namespace fastbatch {
@@ -191,7 +191,10 @@ void tabulate(const Plan& plan, const Column& column, char* out) {
 
 }  // namespace
 
-void collate(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
+void collate(const Plan& plan, Part part, const Task& task) {
+  const Column& column = *task.column;
+  const char* source = task.source;
+  char* out = task.out;
   const i64 rows = extent(plan, column), row = column.out_row_bytes;
   if (column.kind == Kind::kPtr || column.kind == Kind::kCounts || column.kind == Kind::kMask) {
     if (part.last) tabulate(plan, column, out);
@@ -204,13 +207,16 @@ void collate(const Plan& plan, Part part, const Column& column, const char* sour
     number_rows(plan.starts(column.level), part, to);
     if (part.last) std::fill(to + plan.total(column.level), to + rows, plan.count() - 1);
   } else if (column.level < 0) {
-    gather(plan, part, column, source, out);
+    column.augment ? augment_images(plan, part, task) : gather(plan, part, column, source, out);
     if (part.last) std::fill(out + plan.real() * row, out + rows * row, 0);
   } else {
     for (i64 piece = 0; piece < column.outer; ++piece) {
       const char* from = source + piece * column.stride_bytes;
       char* to = out + piece * rows * row;
-      if (column.shifts.empty()) {
+      if (column.augment) {
+        augment_points(plan, part, task);
+        if (part.last) std::fill(to + plan.total(column.level) * row, to + rows * row, 0);
+      } else if (column.shifts.empty()) {
         concatenate(plan, part, column, from, to);
       } else {
         dispatch(column.number, [&](auto zero) {

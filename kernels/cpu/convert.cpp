@@ -103,13 +103,14 @@ FASTBATCH_VECTORIZED void convert(const Column& column, const char* source, char
   using Exact = std::conditional_t<std::is_arithmetic_v<To>, To, float>;
   const From* __restrict from = reinterpret_cast<const From*>(source);
   To* __restrict to = reinterpret_cast<To*>(out);
-  const i64 width = column.row_bytes / i64(sizeof(From));
+  const i64 width = column.width;
   if (column.moments.empty() || std::is_integral_v<To>) {
     return store_all<From>(to, rows * width, later, [=](i64 k) { return Exact(from[k]); });
   }
   const Exact* __restrict mean = reinterpret_cast<const Exact*>(column.moments.data());
   for (i64 row = 0; row < rows; ++row, from += width, to += width) {
-    store_all<From>(to, width, later, [=](i64 k) { return (Exact(from[k]) - mean[k]) / mean[width + k]; });
+    store_all<From>(to, width, later,
+                    [=](i64 k) { return (Exact(from[k]) - mean[k]) / mean[width + k]; });
   }
 }
 

@@ -145,7 +145,9 @@ struct Span {
   i64 bytes;
 };
 
+struct Augment;
 struct Column;
+struct Draws;
 // Moves some rows, and meanwhile prefetches `later`.
 using Move = void (*)(const Column& column, const char* source, char* out, i64 rows, Span later);
 
@@ -154,11 +156,13 @@ struct Column {
   Kind kind;
   i64 level, outer, row_bytes, stride_bytes, out_row_bytes;
   Number number;
+  i64 width;  // numbers in a row of the output
   std::vector<i64> shifts;
   i64 capacity;                 // or -1
   Move convert;                 // or null
   std::vector<double> moments;  // the bytes of the means and then the deviations, or none
   std::vector<char> filler;     // as large as the output, or none
+  std::shared_ptr<const Augment> augment;  // or null
 };
 
 // Null where `to` is no type to convert `from` to.
@@ -170,14 +174,15 @@ struct Part {
   bool last;
 };
 
-void collate(const Plan& plan, Part part, const Column& column, const char* source, char* out);
-
 // A column, and where it is read and written for one batch.
 struct Task {
   const Column* column;
   const char* source;
   char* out;
+  const Draws* draws;
 };
+
+void collate(const Plan& plan, Part part, const Task& task);
 
 // The bytes that the first `samples` of the batch come to.
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);

@@ -89,7 +89,7 @@ struct Job {
   void work() {
     for (i64 k; (k = taken++) < parts;) {
       const Part part{bound(k), bound(k + 1), k + 1 == parts};
-      for (const Task& task : tasks) collate(plan, part, *task.column, task.source, task.out);
+      for (const Task& task : tasks) collate(plan, part, task);
     }
   }
 };

@@ -7,18 +7,19 @@ the square of the code's size.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ..table import NO_SAMPLE, Kind
-from .flags import EDITED, NO_FAULT, OUT_OF_RANGE, fault, flag, report
+from ..table import Kind
+from .flags import EDITED, NO_FAULT, OUT_OF_RANGE, fault, flag
+from .images import gather_image
 from .launch import pointer
+from .points import gather_points
 from .sample import owner_bits
+from .tiles import Batch, Member, divide, read, sample_at, words_at
 
-ABSENT = tl.constexpr(NO_SAMPLE)
 CHECK_TILE = tl.constexpr(512)
 _WINDOW = tl.constexpr(128)  # samples; one for each thread
 _COPY = tl.constexpr(int(Kind.COPY))
@@ -27,31 +28,6 @@ _PTR = tl.constexpr(int(Kind.PTR))
 _STACK = tl.constexpr(int(Kind.STACK))
 _COUNTS = tl.constexpr(int(Kind.COUNTS))
 _MASK = tl.constexpr(int(Kind.MASK))
-
-
-@dataclass(frozen=True)  # Triton 3.6 cannot read a constant namedtuple's fields
-class Group:
-    kind: int
-    dense: bool
-    padded: bool  # whether it has a capacity
-    word: tl.dtype
-    out_word: tl.dtype  # another only if it is converted
-    normalized: bool
-    filled: bool  # whether its padding comes from a filler
-    extra: int  # the place among the sources of its moments or its filler, or else 0
-    words: int  # in an item
-    tile: int  # items for a program
-    lanes: int  # shifts in a column
-    lanes_in_row: bool  # whether they differ within one outer part
-    huge: bool  # whether a row has too many items for 32-bit arithmetic
-    checks: bool = False  # whether it flags indices that are out of range
-    # The rest has an entry for each column; `shifts` has `lanes` of them.
-    places: tuple[int, ...] = ()  # among the kernel's arguments
-    levels: tuple[int, ...] = ()
-    extents: tuple[int, ...] = ()  # among its totals: the rows, or for STACK those of a sample
-    outers: tuple[int, ...] = ()
-    widths: tuple[int, ...] = ()  # items in a row
-    shifts: tuple[int, ...] = ()
 
 
 class _Arguments(NamedTuple):
@@ -63,48 +39,8 @@ class _Arguments(NamedTuple):
     totals: tl.tuple
 
 
-class _Batch(NamedTuple):
-    plan_ptr: tl.tensor
-    samples_ptr: tl.tensor  # the plan's samples, or with no plan the indices
-    selection: tl.tensor  # an address, or 0
-    slots: tl.tensor  # the batch's samples, padding included
-    size: tl.tensor  # of the table
-    given: tl.tensor  # how many indices there are
-    flag_address: tl.tensor
-
-
-class _Column(NamedTuple):
-    """One column of a group, as it is in this batch."""
-
-    source: tl.tensor
-    stride: tl.tensor
-    rows: tl.tensor  # its extent: all rows, or for STACK the longest sample's, or its capacity
-    out: tl.tensor
-    width: tl.tensor  # items in a row
-    outer: tl.tensor
-    level: tl.tensor
-    items: tl.tensor  # in one outer part
-    member: tl.tensor  # its number in the group
-    extra: tl.tensor  # the address of its moments or its filler
-
-
-class _Place(NamedTuple):
-    row: tl.tensor
-    lane: tl.tensor  # the item within that row
-
-
 @triton.jit
-def _words(address: tl.tensor, items: tl.tensor, WORD: tl.constexpr, G: tl.constexpr) -> tl.tensor:
-    """Pointers `[tile, words]` to the given items."""
-    # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
-    base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(WORD))
-    if G.words > 1:
-        base_ptr = tl.multiple_of(base_ptr, min(G.words * WORD.primitive_bitwidth // 8, 16))
-    return base_ptr + (items[:, None] * G.words + tl.arange(0, G.words)[None, :])
-
-
-@triton.jit
-def _check(indices: tl.tensor, batch: _Batch, tile: tl.tensor, PLANNED: tl.constexpr) -> None:
+def _check(indices: tl.tensor, batch: Batch, tile: tl.tensor, PLANNED: tl.constexpr) -> None:
     """Flag an index that differs from its plan or, with no plan, lies outside the table."""
     i, size = tile * CHECK_TILE + tl.arange(0, CHECK_TILE), batch.size
     live = i < batch.given
@@ -125,76 +61,38 @@ def _keep(plan: tl.tensor, kept: tl.tensor, words: tl.tensor, tile: tl.tensor) -
 
 
 @triton.jit
-def _read(
-    column: _Column, items: tl.tensor, lane: tl.tensor, valid: tl.tensor, G: tl.constexpr
-) -> tl.tensor:
-    """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
-    width, moments = column.width, column.extra
-    values = tl.load(_words(column.source, items, G.word, G), valid[:, None], 0)
-    if G.out_word != G.word or G.normalized:
-        if G.out_word.is_floating():
-            values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
-        if G.normalized:
-            lane = lane if G.dense else lane.to(tl.int64) % width
-            mean = tl.load(_words(moments, lane, values.dtype, G))
-            std = tl.load(_words(moments, width + lane, values.dtype, G))
-            # Triton's own float32 division is approximate.
-            values = (
-                (values - mean) / std if G.out_word == tl.float64 else tl.div_rn(values - mean, std)
-            )
-            values = tl.where(valid[:, None], values, 0)
-        values = values.to(G.out_word)
-    return values
-
-
-@triton.jit
-def _divide(first: tl.tensor, width: tl.tensor, G: tl.constexpr) -> _Place:
-    """Return the row of each item of the tile that starts at `first`, and its place in that row."""
-    item, skipped, divisor = tl.arange(0, G.tile), first % width, width
-    if not G.huge:  # dividing each item in 64 bits would cost more than its copy
-        skipped, divisor = skipped.to(tl.uint32), width.to(tl.uint32)
-    return _Place(first // width + (skipped + item) // divisor, (skipped + item) % divisor)
-
-
-@triton.jit
-def _gather(column: _Column, batch: _Batch, tile: tl.tensor, G: tl.constexpr) -> None:
+def _gather(column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> None:
     """Copy one tile of a dense column. Padding, and a row whose index is out of range, is zeros."""
-    place, size, given = _divide(tile * G.tile, column.width, G), batch.size, batch.given
+    place = divide(tile * G.tile, column.width, G)
     row, lane = place.row, place.lane
-    index = tl.load(batch.samples_ptr + row, row < given, ABSENT)
-    sample = tl.where(index < 0, index + size, index)
-    valid = (sample >= 0) & (sample < size)
-    if G.checks:  # here, where the indices are read anyway
-        flag(batch.flag_address, report(index, OUT_OF_RANGE), ~valid & (row < given) & (lane == 0))
+    sample = sample_at(batch, row, lane == 0, G)
     if G.kind == _MASK:
-        values = valid.to(G.word)[:, None]
+        values = (sample >= 0).to(G.word)[:, None]
     else:
-        if batch.selection != 0:
-            sample = tl.load(pointer(batch.selection, tl.int64) + sample, valid, 0)
-        values = _read(column, sample * column.stride + lane, lane, valid, G)
+        values = read(column, sample * column.stride + lane, lane, sample >= 0, G)
     items = tile * G.tile + tl.arange(0, G.tile)
-    tl.store(_words(column.out, items, G.out_word, G), values, (row < batch.slots)[:, None])
+    tl.store(words_at(column.out, items, G.out_word, G), values, (row < batch.slots)[:, None])
 
 
 @triton.jit
 def _stack(
-    column: _Column, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of `[count, longest, width]`: each sample's rows, and then zeros."""
     longest, width = column.rows, column.width
-    place = _divide(tile * G.tile, longest * width, G)
+    place = divide(tile * G.tile, longest * width, G)
     row, lane = place.row, place.lane
     live = row < count
     rows = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
     source = tl.load(starts_ptr + count + 1 + row, live, 0)
-    values = _read(column, source * width + lane, lane, lane < rows * width, G)
+    values = read(column, source * width + lane, lane, lane < rows * width, G)
     items = tile * G.tile + tl.arange(0, G.tile)
-    tl.store(_words(column.out, items, G.out_word, G), values, live[:, None])
+    tl.store(words_at(column.out, items, G.out_word, G), values, live[:, None])
 
 
 @triton.jit
 def _tabulate(
-    column: _Column, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of a column that only restates the plan."""
     capacity, items = column.rows, column.items
@@ -230,7 +128,7 @@ def _slots(begins: tl.tensor, item: tl.tensor, last: tl.tensor) -> tl.tensor:
 @triton.jit
 def _shift(
     values: tl.tensor,
-    batch: _Batch,
+    batch: Batch,
     sample: tl.tensor,
     final: tl.tensor,
     member: tl.tensor,
@@ -256,8 +154,8 @@ def _shift(
 
 @triton.jit
 def _concatenate(
-    column: _Column,
-    batch: _Batch,
+    column: Member,
+    batch: Batch,
     starts_ptr: tl.tensor,
     part: tl.tensor,
     tile: tl.tensor,
@@ -291,20 +189,20 @@ def _concatenate(
         else:
             sources = tl.load(starts_ptr + count + 1 + samples, wanted, 0)
             moves = part * stride + first + (sources - starts) * width
-            values = _read(column, tl.gather(moves, slot, 0) + item, first + item, live, G)
+            values = read(column, tl.gather(moves, slot, 0) + item, first + item, live, G)
         if G.lanes > 0:
-            lane = part * width + _divide(first, width, G).lane if G.lanes_in_row else part
+            lane = part * width + divide(first, width, G).lane if G.lanes_in_row else part
             values = _shift(values, batch, window + slot, final, column.member, lane, G)
         tl.store(
-            _words(column.out, part * items + first + item, G.out_word, G), values, live[:, None]
+            words_at(column.out, part * items + first + item, G.out_word, G), values, live[:, None]
         )
         window, left, done = window + _WINDOW, left - _WINDOW, stop
 
 
 @triton.jit
 def _pad(
-    column: _Column,
-    batch: _Batch,
+    column: Member,
+    batch: Batch,
     part: tl.tensor,
     first: tl.tensor,
     filled: tl.tensor,
@@ -318,15 +216,30 @@ def _pad(
     if G.kind == _BATCH:
         values += slot
     if G.filled:
-        values = tl.load(_words(column.extra, part * items + at, G.out_word, G), live[:, None])
+        values = tl.load(words_at(column.extra, part * items + at, G.out_word, G), live[:, None])
     elif G.lanes > 0:
-        lane = part * width + _divide(first, width, G).lane if G.lanes_in_row else part
+        lane = part * width + divide(first, width, G).lane if G.lanes_in_row else part
         values = _shift(values, batch, tl.zeros_like(at) + slot, slot, column.member, lane, G)
-    tl.store(_words(column.out, part * items + at, G.out_word, G), values, live[:, None])
+    tl.store(words_at(column.out, part * items + at, G.out_word, G), values, live[:, None])
 
 
 @triton.jit
-def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.constexpr) -> _Column:
+def _augment(
+    sources: tl.tuple, column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr
+) -> None:
+    """Fill one tile of a column of images or points."""
+    values, choices_ptr = (
+        sources[G.augment.tables],
+        pointer(sources[G.augment.tables + 1], tl.int32),
+    )
+    if G.dense:
+        gather_image(column, batch, pointer(values, G.out_word), choices_ptr, tile, G)
+    else:
+        gather_points(column, batch, pointer(values, G.out_word), choices_ptr, tile, G)
+
+
+@triton.jit
+def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.constexpr) -> Member:
     """Describe the group's column number `M`."""
     width, outer = tl.cast(G.widths[M], tl.int64), tl.cast(G.outers[M], tl.int64)
     rows = tl.cast(arguments.totals[G.extents[M]], tl.int64)
@@ -339,12 +252,12 @@ def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.cons
     out = tl.cast(arguments.outputs[G.places[M]], tl.int64)
     level, member = tl.cast(G.levels[M], tl.int64), tl.cast(M, tl.int64)
     extra = arguments.sources[G.extra]
-    return _Column(source, stride, rows, out, width, outer, level, items, member, extra)
+    return Member(source, stride, rows, out, width, outer, level, items, member, extra)
 
 
 @triton.jit
-def _choose(later: tl.tensor, other: _Column, column: _Column) -> _Column:
-    return _Column(
+def _choose(later: tl.tensor, other: Member, column: Member) -> Member:
+    return Member(
         tl.where(later, other.source, column.source),
         tl.where(later, other.stride, column.stride),
         tl.where(later, other.rows, column.rows),
@@ -359,7 +272,7 @@ def _choose(later: tl.tensor, other: _Column, column: _Column) -> _Column:
 
 
 @triton.jit
-def _group(arguments: _Arguments, batch: _Batch, tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """Fill the group's tile number `tile`, if it has one. Return how many tiles it has."""
     column, at = _member(arguments, batch.slots, 0, G), tile
     tiles = tl.cdiv(column.items, G.tile) * column.outer
@@ -370,7 +283,9 @@ def _group(arguments: _Arguments, batch: _Batch, tile: tl.tensor, G: tl.constexp
         tiles += more
     if (tile >= 0) & (tile < tiles):
         starts_ptr = batch.plan_ptr + (2 + 3 * column.level) * (batch.slots + 1)
-        if G.dense:
+        if G.augment is not None:
+            _augment(arguments.sources, column, batch, at, G)
+        elif G.dense:
             _gather(column, batch, at, G)
         elif G.kind == _STACK:
             _stack(column, starts_ptr, batch.slots, at, G)
@@ -395,6 +310,7 @@ def collate_kernel(
     selection: tl.tensor,
     size: tl.tensor,
     flag_address: tl.tensor,
+    draws: tl.tuple,
     GROUPS: tl.constexpr,
     PLANNED: tl.constexpr,
     KEPT_LINES: tl.constexpr,
@@ -408,7 +324,7 @@ def collate_kernel(
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
     given = tl.cast(given, tl.int64)
-    batch = _Batch(plan_ptr, samples_ptr, selection, count, size, given, flag_address)
+    batch = Batch(plan_ptr, samples_ptr, selection, count, size, given, flag_address, draws)
     tile = tl.program_id(0).to(tl.int64)
     # Where a gather checks the indices, this is 0 tiles. Were that known when compiling, LLVM
     # would read the arguments through computed addresses, which ptxsim cannot follow.

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import cpu, cuda
 from ..backend import DeviceCollator, Outputs
+from ..draws import Draws, draws_of
 from ..order import Run
 from ..table import DENSE, Kind, Plan, Table, plan_words
 from . import flags
@@ -22,7 +23,7 @@ from .launch import load
 from .plan import plan_launcher
 from .sample import sample
 
-# A column takes 24 bytes of a launch's 4 KB of arguments; an extent, moments and a filler take 8.
+# A column takes 24 bytes of a launch's 4 KB of arguments; an extent or another source takes 8.
 MAX_COLUMNS = 128
 # The host's plans are uploaded so many at a time, but in no more words than this.
 _UPLOAD_BATCHES = 1_024
@@ -47,7 +48,7 @@ class Collator(DeviceCollator):
         self._planned, self.table, self._index = planned, table, device.index
         planner, self._keeps_plan = cpu.planner(table), table.keeps_plan
         self._plan, self._plan_of_list = planner.at, planner.of_list
-        self._storages = cpu.storages(table)
+        self._storages, self._augments = cpu.storages(table), table.augments
         self._flag: Tensor = cuda.new_flag(device) if flag is None else flag
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
         self.offsets: Tensor = (
@@ -60,7 +61,8 @@ class Collator(DeviceCollator):
         self._most = _sent(torch.tensor(table.most, dtype=torch.int64, device=cpu.HOST), device)
         extras = [_sent(extra_of(column), device) for column in table.columns]
         tables = self.offsets, self.selection, self._most, *extras
-        self._fence = cuda.Fence(device, tables, [column.data for column in table.columns])
+        data = [tensor for column in table.columns for tensor in (column.data, *column.tables)]
+        self._fence = cuda.Fence(device, tables, data)
         self._launches = native.Launches(
             [_launch(table, places, extras, extents, planned) for places in _parts(table)],
             cpu.allocator(table),
@@ -94,42 +96,47 @@ class Collator(DeviceCollator):
         return sample(order, start, count, table.device, size, (plans.data_ptr(), *tables)), plans
 
     def collate(
-        self, indices: Tensor, out: list[Tensor] | None = None
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
         """Collate host indices, at the cost of one upload."""
         plan = self._plan(indices.data_ptr(), indices.numel())
-        return self._send(plan, out, 0, indices.numel()), plan
+        return self._send(plan, out, 0, indices.numel(), draws), plan
 
     def collate_list(self, indices: list[int]) -> Outputs | None:
         plan = self._plan_of_list(indices)
-        return None if plan is None else (self._send(plan, None, 0, len(indices)), plan)
+        return None if plan is None else (self._send(plan, None, 0, len(indices), None), plan)
 
-    def collate_at(self, host: int, count: int, indices: int, device_plan: int) -> Outputs:
+    def collate_at(
+        self, host: int, count: int, indices: int, device_plan: int, draws: Draws | None = None
+    ) -> Outputs:
         plan = self._plan(host, count)
         if not device_plan:
-            return self._send(plan, None, indices, count), plan
+            return self._send(plan, None, indices, count, draws), plan
         if self._keeps_plan:
             self.table.require_room(plan)
-        return self._run(plan, None, indices, count, device_plan), plan
+        return self._run(plan, None, indices, count, device_plan, draws), plan
 
-    def gather(self, indices: Tensor, out: list[Tensor] | None = None) -> Outputs:
+    def gather(
+        self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
+    ) -> Outputs:
         """A planned table waits for the indices, unless `out` is a padded batch."""
         address, count = indices.data_ptr(), indices.numel()
         if not self._planned:
-            return self._run(None, out, address, count, 0), None
+            return self._run(None, out, address, count, 0, draws), None
         if out is None or not self._keeps_plan:
-            return self.collate(indices.cpu(), out)
+            return self.collate(indices.cpu(), out, draws)
         self._poll()
         self.prepare()
         table, plan = self.table, out[-1].data_ptr()
         tables = _address(self.selection), self.offsets.data_ptr(), table.levels
         room = _address(self._most), plan, table.slots, self._flag.data_ptr()
         plan_launcher(table.device)(1, address, count, table.size, *tables, *room)
-        return self._run(None, out, plan, count, plan, polls=False), None
+        return self._run(None, out, plan, count, plan, draws, polls=False), None
 
     def batches(self, run: Run) -> Iterator[Outputs]:
         # The sample kernel knows neither padding nor budgets.
-        return self._uploaded(run) if self.table.slots or run.spans else self._sampled(run)
+        draws = draws_of(run) if self._augments else itertools.repeat(None)
+        return (self._uploaded if self.table.slots or run.spans else self._sampled)(run, draws)
 
     def check(self) -> None:
         cuda.synchronize(self.table.device)
@@ -141,7 +148,7 @@ class Collator(DeviceCollator):
             self._report.value = 0
             raise flags.error(word, self.table.size)
 
-    def _sampled(self, run: Run) -> Iterator[Outputs]:
+    def _sampled(self, run: Run, draws: Iterator[Draws | None]) -> Iterator[Outputs]:
         """One more launch for each chunk makes its indices and its plans."""
         for chunk in run.chunks():
             (indices, plans), (order, start, count, size, _) = self.sample(chunk), chunk
@@ -149,15 +156,16 @@ class Collator(DeviceCollator):
             if plans is None:
                 for at in range(0, count, size):
                     join()
-                    yield self._run(None, None, first + 8 * at, min(size, count - at), 0), None
+                    given = min(size, count - at)
+                    yield self._run(None, None, first + 8 * at, given, 0, next(draws)), None
                 continue
             on_host = cpu.sample(order, start, count)
             host, each = on_host.data_ptr(), itertools.count(plans.data_ptr(), 8 * plans.stride(0))
             for at, plan in zip(range(0, count, size), each, strict=False):
                 join()
-                yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan)
+                yield self.collate_at(host + 8 * at, min(size, count - at), plan, plan, next(draws))
 
-    def _uploaded(self, run: Run) -> Iterator[Outputs]:
+    def _uploaded(self, run: Run, draws: Iterator[Draws | None]) -> Iterator[Outputs]:
         """The host plans many batches ahead, for one upload."""
         table, each = self.table, cpu.batches_of(run)
         most = plan_words(table.levels, table.slots or run.batch_size)
@@ -174,17 +182,22 @@ class Collator(DeviceCollator):
             join, first = cuda.Fence(table.device, [plans]).join, plans.data_ptr()
             for count, at in zip(counts, starts, strict=True):
                 join()
-                yield self.collate_at(host + at, count, first + at, first + at)
+                yield self.collate_at(host + at, count, first + at, first + at, next(draws))
 
     def _send(
-        self, plan: native.Plan, out: list[Tensor] | None, indices: int, count: int
+        self,
+        plan: native.Plan,
+        out: list[Tensor] | None,
+        indices: int,
+        count: int,
+        draws: Draws | None,
     ) -> list[Tensor]:
         """Upload one plan, and run it."""
         self.table.require_room(plan)
         staged = cuda.staging(plan.words, self.table.device)
         plan.write(staged.data_ptr())
         sent = staged.to(self.table.device, non_blocking=True)
-        return self._run(plan, out, indices or sent.data_ptr(), count, sent.data_ptr())
+        return self._run(plan, out, indices or sent.data_ptr(), count, sent.data_ptr(), draws)
 
     def _run(
         self,
@@ -193,17 +206,20 @@ class Collator(DeviceCollator):
         indices: int,
         count: int,
         device_plan: int,
+        draws: Draws | None,
         polls: bool = True,
     ) -> list[Tensor]:
         if is_dynamo_compiling():  # compiled code has called next() on a pass
-            return torch.compiler.disable(self._run)(plan, out, indices, count, device_plan, polls)
+            run = torch.compiler.disable(self._run)
+            return run(plan, out, indices, count, device_plan, draws, polls)
         if self._report.value and polls:
             self._poll()
         self._fence.join()
+        fields = (draws or Draws()).fields() if self._augments else ()
         if cuda.is_current(self._index):
-            return self._launches.collate(plan, out, indices, count, device_plan)
+            return self._launches.collate(plan, out, indices, count, device_plan, fields)
         with cuda.guard(self.table.device):
-            return self._launches.collate(plan, out, indices, count, device_plan)
+            return self._launches.collate(plan, out, indices, count, device_plan, fields)
 
 
 def _launch(
@@ -222,23 +238,24 @@ def _launch(
         for g in compiled.constants[0]
         for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
     ]
+    others = [t for i in places for t in (extras[i], *table.columns[i].tables) if t is not None]
     return native.Launch(
         load(compiled, table.device),
-        [c.data for c in columns] + [extras[i] for i in places if extras[i] is not None],
+        [c.data for c in columns] + others,
         [c.stride * c.data.element_size() // item_bytes(c) for c in columns],
         places,
         tilings,
         CHECK_TILE.value if planned or not columns else 0,
         kept,
+        any(column.tables for column in columns),
     )
 
 
 def _parts(table: Table) -> list[range]:
     """The columns of each launch."""
     columns = range(len(table.columns))
-    size = (
-        MAX_COLUMNS * 3 // 4 if any(extra_of(c) is not None for c in table.columns) else MAX_COLUMNS
-    )
+    others = max(((extra_of(c) is not None) + len(c.tables) for c in table.columns), default=0)
+    size = MAX_COLUMNS * 3 // (3 + others)
     return [columns[first : first + size] for first in range(0, max(len(columns), 1), size)]
 
 

@@ -13,9 +13,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..augment import Images, Op, Points
 from ..table import DENSE, Column, Kind, Table, dtype_name
-from .collate import Group, collate_kernel
+from .collate import collate_kernel
 from .launch import Variant
+from .tiles import Code, Group
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
 _FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
@@ -62,8 +64,9 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
     sources = len(columns)
     for place, column in enumerate(columns):
         has_extra = extra_of(column) is not None
-        members.setdefault(_code(column, sources if has_extra else 0), []).append(place)
-        sources += has_extra
+        code = _code(column, sources if has_extra else 0)
+        members.setdefault(_augmented(code, column, sources + has_extra), []).append(place)
+        sources += has_extra + len(column.tables)
     groups = tuple(
         dataclasses.replace(
             code,
@@ -72,13 +75,14 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
             levels=tuple(max(columns[i].level, 0) for i in places),
             extents=tuple(extents.place(columns[i]) for i in places),
             outers=tuple(columns[i].outer for i in places),
-            widths=tuple(_items_in_row(columns[i]) for i in places),
+            widths=tuple(_items_in_row(columns[i], code.tile) for i in places),
             shifts=tuple(level for i in places for level in columns[i].shifts),
         )
         for code, places in members.items()
     )
     each = ("i64",) * len(columns)
-    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 7)
+    draws = ("i64",) * 5 * any(column.tables for column in columns)
+    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 7, draws)
     return Variant(collate_kernel, types, (groups, planned, kept), TUNING.warps)
 
 
@@ -119,18 +123,47 @@ def _code(column: Column, extra: int) -> Group:
     )
 
 
+def _augmented(code: Group, column: Column, tables: int) -> Group:
+    """The same with what augments the column, whose tables have this place among the sources."""
+    augment, data = column.augment, column.data
+    if isinstance(augment, Images):
+        shape, entries = (augment.channels, *augment.shape[-2:]), augment.values.shape[1]
+        layout = shape, augment.strides, entries, augment.lookups, augment.channels_last
+        out_word = _WORDS[column.dtype.itemsize] if column.convert is None else code.out_word
+        images = Code(augment.steps, tables, *layout)
+        return dataclasses.replace(code, augment=images, out_word=out_word, tile=TUNING.dense_tile)
+    if isinstance(augment, Points):
+        dims = column.width * _moves(augment)
+        points = Code(augment.steps, tables, pick=augment.pick, source=augment.source, dims=dims)
+        word = _FLOATS[data.dtype] if dims else code.word
+        # An item holds a key, a point and perhaps a shuffle's network, so a thread has only one.
+        tile = 32 * TUNING.warps
+        return dataclasses.replace(code, augment=points, word=word, out_word=word, tile=tile)
+    return code
+
+
+def _moves(points: Points) -> bool:
+    return bool(points.steps) or (points.pick is not None and points.pick.op == Op.SURFACE)
+
+
 def _exactly(dtype: torch.dtype) -> tl.dtype:
     return tl.uint8 if dtype == torch.bool else getattr(tl, dtype_name(dtype))
 
 
-def _items_in_row(column: Column) -> int:
+def _items_in_row(column: Column, tile: int = 1) -> int:
+    if isinstance(column.augment, Images):  # no tile spans two
+        return -(-math.prod(column.augment.shape) // tile) * tile
+    if isinstance(column.augment, Points) and _moves(column.augment):
+        return 1
     return column.width * column.data.element_size() // item_bytes(column)
 
 
 def item_bytes(column: Column) -> int:
     """The widest piece of the data that every row of the column starts and ends on."""
     data, size = column.data, column.data.element_size()
-    if column.shifts or not column.has_data:
+    augment = column.augment
+    apart = isinstance(augment, Images) or (isinstance(augment, Points) and _moves(augment))
+    if column.shifts or apart or not column.has_data:
         return size
     # The offset counts besides the address, so that the answer holds if the storage moves.
     elements = math.gcd(column.width, column.stride, int(data.storage_offset()))

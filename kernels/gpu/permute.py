@@ -12,20 +12,12 @@ from torch import Tensor
 
 from ..backend import Counter, permute_from_host
 from ..order import GOLDEN, ROUNDS, mix, shuffled
+from .draws import mix64
 from .launch import Variant, launcher, pointer
 from .sample import BLOCK, sample, shuffle
 
 _GOLDEN = tl.constexpr(GOLDEN)
 _ROUNDS = tl.constexpr(ROUNDS)
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    """`mix` of kernels/order.py."""
-    x += tl.full([], _GOLDEN, tl.uint64)
-    x = (x ^ (x >> 30)) * tl.full([], 0xBF58476D1CE4E5B9, tl.uint64)
-    x = (x ^ (x >> 27)) * tl.full([], 0x94D049BB133111EB, tl.uint64)
-    return x ^ (x >> 31)
 
 
 @triton.jit
@@ -54,10 +46,10 @@ def permute_kernel(
     """Derive the keys as `shuffled` does, and write one block. Positions wrap round at `n`."""
     n = tl.cast(n, tl.int64)
     state = tl.cast(mixed_seed, tl.int64).to(tl.uint64) + _value(epoch, epoch_address).to(tl.uint64)
-    state = _mix(_mix(state) + n.to(tl.uint64))
+    state = mix64(mix64(state) + n.to(tl.uint64))
     keys = ()
     for _ in tl.static_range(_ROUNDS):
-        keys = keys + (_mix(state) >> 32,)  # type: ignore[assignment]  # noqa: RUF005
+        keys = keys + (mix64(state) >> 32,)  # type: ignore[assignment]  # noqa: RUF005
         state += tl.full([], _GOLDEN, tl.uint64)
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     first = (_value(start, start_address) % n + n) % n

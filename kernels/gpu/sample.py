@@ -18,8 +18,8 @@ BLOCK = 256
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
+def mix32(x: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B ^ salt
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
@@ -31,8 +31,8 @@ def _feistel(values: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.
     mask = ((1 << bits) - 1).to(tl.uint32)
     low, high = values.to(tl.uint32) & mask, (values >> bits).to(tl.uint32)
     for i in tl.static_range(0, len(keys), 2):
-        low = (low + _mix(high ^ tl.cast(keys[i], tl.uint32))) & mask
-        hashed = _mix(low ^ tl.cast(keys[i + 1], tl.uint32))
+        low = (low + mix32(high ^ tl.cast(keys[i], tl.uint32), 0)) & mask
+        hashed = mix32(low ^ tl.cast(keys[i + 1], tl.uint32), 0)
         high += ((hashed.to(tl.uint64) * modulus) >> 32).to(tl.uint32)
         high = tl.where(high >= modulus, high - modulus, high)
     return (high.to(tl.int64) << bits) | low.to(tl.int64)
@@ -44,13 +44,13 @@ def shuffle(
 ) -> tl.tensor:
     """Positions below `n` -> samples."""
     values = _feistel(values, low_bits, radix, keys)
-    while tl.max(values, 0) >= n:
+    while tl.max(values - n, 0) >= 0:
         values = tl.where(values >= n, _feistel(values, low_bits, radix, keys), values)
     return values
 
 
 @triton.jit
-def _holders(values: tl.tensor, starts_ptr: tl.tensor, count: tl.tensor) -> tl.tensor:
+def holders_of(values: tl.tensor, starts_ptr: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Tickets or rows -> those of `count` samples that hold them, by binary search."""
     found, span = tl.zeros_like(values), tl.cast(count, tl.int64)
     while span > 1:
@@ -100,7 +100,7 @@ def plan_level(
     bits, done = owner_bits(total, size), tl.cast(0, tl.int64)
     while done <= size:
         i = done + tl.arange(0, BLOCK)
-        owners = _holders(tl.minimum(i << bits, total - 1), starts_ptr, size)
+        owners = holders_of(tl.minimum(i << bits, total - 1), starts_ptr, size)
         tl.store(starts_ptr + 2 * (size + 1) + i, owners, i <= size)
         done += BLOCK
     return total
@@ -141,7 +141,7 @@ def sample_kernel(
         if radix != 0:
             values = shuffle(values, n, low_bits, radix, keys)
         if tickets != 0:
-            values = _holders(values, pointer(tickets, tl.int64), holders)
+            values = holders_of(values, pointer(tickets, tl.int64), holders)
         tl.store(pointer(out, tl.int64) + first + i, values, live)
         if plans != 0:
             tl.store(plan_ptr + i, values, live)

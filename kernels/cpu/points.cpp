@@ -1,0 +1,194 @@
+// Picks, rotates, scales and jitters the points of graphs while it gathers them.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "augment.h"
+
+namespace fastbatch {
+namespace {
+
+constexpr int kAreaBits = 30;
+constexpr i64 kFaceWords = 4;
+
+// One order of a sample's `count` rows after another. See `shuffled` in kernels/order.py.
+void shuffle(Key key, i64 count, i64 rows, i64* picked) {
+  const i64 last = std::max<i64>(count, 256) - 1;
+  u32 bits = 0;
+  while (last >> bits) ++bits;
+  Order order{count, bits / 2, u32(last >> bits / 2) + 1, {}, 1, nullptr, 0};
+  for (u32 number = 0; rows > 0; rows -= count, picked += count) {
+    for (u32& each : order.keys) each = key.word(number++);
+    sample(order, 0, std::min(rows, count), picked);
+  }
+}
+
+// A level at a time for all rows, so that their cache misses overlap.
+void find_faces(Key key, const std::int32_t* faces, i64 count, i64 rows, i64* picked) {
+  std::vector<std::int32_t> shares(rows);
+  for (i64 j = 0; j < rows; ++j) shares[j] = key.word(u32(3 * j)) >> (32 - kAreaBits);
+  std::fill_n(picked, rows, 0);
+  for (i64 half; (half = count / 2); count -= half) {
+    for (i64 j = 0; j < rows; ++j) {
+      picked[j] += half & -i64(faces[(picked[j] + half) * kFaceWords] <= shares[j]);
+    }
+  }
+}
+
+template <i64 kBytes>
+void take(const char* from, char* to, i64 bytes, const i64* picked, i64 rows) {
+  const i64 size = kBytes ? kBytes : bytes;
+  for (i64 j = 0; j < rows; ++j) std::memcpy(to + j * size, from + picked[j] * size, size);
+}
+
+template <class T, int D>
+void place_on_faces(Key key, const T* data, const std::int32_t* faces, const i64* picked, i64 rows,
+                    T* out) {
+  for (i64 j = 0; j < rows; ++j, out += D) {
+    const std::int32_t* face = faces + picked[j] * kFaceWords;
+    const T *a = data + i64(face[1]) * D, *b = data + i64(face[2]) * D,
+            *c = data + i64(face[3]) * D;
+    int u = key.word(u32(3 * j + 1)) >> 8, v = key.word(u32(3 * j + 2)) >> 8;
+    const int outside = -(u + v > 1 << 24);  // no branch: it would be guessed wrong half the time
+    u += outside & ((1 << 24) - 2 * u), v += outside & ((1 << 24) - 2 * v);
+    const T s = T(u) * T(0x1p-24), t = T(v) * T(0x1p-24);
+    for (int d = 0; d < D; ++d) out[d] = a[d] + s * (b[d] - a[d]) + t * (c[d] - a[d]);
+  }
+}
+
+// A block of points, a coordinate at a time, so that each step is a few vector instructions.
+constexpr int kBlock = 256;
+
+template <class T, int D>
+FASTBATCH_INLINE void apply(const Step& step, const T* values, Key key, const u32* rows, int count,
+                            T (&p)[D][kBlock]) {
+  const auto drawn = [&](u32 k) { return values[0] + values[1] * key.uniform<T>(step.word + k); };
+  if (step.op == Op::kRotate) {
+    const T* angle = values + 2 * key.below(step.word, step.values[1]);
+    const T cos = angle[0], sin = angle[1];
+    T* __restrict a = p[(step.axis + 1) % 3], * __restrict b = p[(step.axis + 2) % 3];
+    for (int j = 0; j < count; ++j) {
+      const T x = a[j], y = b[j];
+      a[j] = cos * x + sin * y, b[j] = cos * y - sin * x;
+    }
+  } else if (step.op == Op::kScale) {
+    const T scale = drawn(0);
+    for (int d = 0; d < D; ++d) {
+      for (int j = 0; j < count; ++j) p[d][j] *= scale;
+    }
+  } else if (step.op == Op::kShear) {
+    T matrix[D][D];
+    for (int k = 0; k < D * D; ++k) matrix[k / D][k % D] = drawn(k / D * 3 + k % D);
+    for (int j = 0; j < count; ++j) {
+      T old[D];
+      for (int d = 0; d < D; ++d) old[d] = p[d][j];
+      for (int d = 0; d < D; ++d) {
+        for (int e = 0; e < D; ++e) p[d][j] = e == d ? p[d][j] : p[d][j] + matrix[d][e] * old[e];
+      }
+    }
+  } else if (step.op == Op::kNegate) {
+    for (int j = 0; j < count; ++j) p[step.axis][j] = -p[step.axis][j];
+  } else {
+    const Key noise = key.stream(step.word);
+    for (int d = 0; d < D; ++d) {
+      const T low = values[2 * d], span = values[2 * d + 1];
+      for (int j = 0; j < count; ++j) p[d][j] += low + span * noise.uniform<T>(rows[j] * D + d);
+    }
+  }
+}
+
+// `from` may be `to`.
+template <class T, int D>
+FASTBATCH_VECTORIZED void apply_all(const Augment& points, Key key, const i64* picked, i64 rows,
+                                    const T* from, T* to, Span later) {
+  T p[D][kBlock];
+  u32 own[kBlock], source[kBlock];
+  for (i64 first = 0; first < rows; first += kBlock, from += kBlock * D, to += kBlock * D) {
+    const int count = int(std::min<i64>(kBlock, rows - first));
+    const i64 row = D * sizeof(T), end = std::min((first + kBlock) * row, later.bytes);
+    for (i64 at = first * row; at < end; at += kLine) FASTBATCH_PREFETCH(later.data + at);
+    for (int j = 0; j < count; ++j) {
+      own[j] = u32(first + j);
+      for (int d = 0; d < D; ++d) p[d][j] = from[j * D + d];
+    }
+    if (picked) std::copy_n(picked + first, count, source);
+    for (const Step& step : points.steps) {
+      if (step.op >= Op::kChoose || !key.passes(step.gates)) continue;
+      const T* values = reinterpret_cast<const T*>(points.values) + step.values[0];
+      apply<T, D>(step, values, key, picked && step.by_source ? source : own, count, p);
+    }
+    for (int j = 0; j < count; ++j) {
+      for (int d = 0; d < D; ++d) to[j * D + d] = p[d][j];
+    }
+  }
+}
+
+// Calls `f` with a zero of the coordinates' type, and with how many a point has.
+template <class F>
+void with_point(const Column& column, F&& f) {
+  const auto typed = [&](auto zero) {
+    if (column.row_bytes == 2 * sizeof(zero)) return f(zero, std::integral_constant<int, 2>{});
+    f(zero, std::integral_constant<int, 3>{});
+  };
+  column.augment->data_bytes == 4 ? typed(float{}) : typed(double{});
+}
+
+// Picks `rows` of the `count` that start at `first`.
+void pick(const Task& task, Key key, i64 first, i64 count, i64 rows, i64* picked, char* to) {
+  const Augment& points = *task.column->augment;
+  const Op op = points.steps[0].op;
+  const std::int32_t* faces = op >= Op::kFace ? points.choices + first * kFaceWords : nullptr;
+  const i64 bytes = task.column->row_bytes;
+  if (op == Op::kChoose) {
+    for (i64 j = 0; j < rows; ++j) picked[j] = key.below(u32(j), count);
+  } else {
+    faces ? find_faces(key, faces, count, rows, picked) : shuffle(key, count, rows, picked);
+  }
+  if (op != Op::kSurface) {
+    const auto each = bytes == 4    ? take<4>
+                      : bytes == 8  ? take<8>
+                      : bytes == 12 ? take<12>
+                                    : take<0>;
+    return each(task.source + first * bytes, to, bytes, picked, rows);
+  }
+  with_point(*task.column, [&](auto zero, auto dims) {
+    using T = decltype(zero);
+    const T* data = reinterpret_cast<const T*>(task.source);
+    place_on_faces<T, dims>(key, data, faces, picked, rows, reinterpret_cast<T*>(to));
+  });
+}
+
+}  // namespace
+
+void augment_points(const Plan& plan, Part part, const Task& task) {
+  const Column& column = *task.column;
+  const Augment& points = *column.augment;
+  const bool picks = points.source >= 0;
+  const i64 level = picks ? points.source : column.level, bytes = column.row_bytes;
+  const i64 *starts = plan.starts(column.level), *sources = plan.sources(level);
+  const auto count = [&](i64 i) { return plan.starts(level)[i + 1] - plan.starts(level)[i]; };
+  std::vector<i64> picked;
+  for (i64 i = part.begin; i < part.end; ++i) {
+    const i64 rows = starts[i + 1] - starts[i], next = std::min(i + 1, part.end - 1);
+    if (!rows) continue;
+    const Key key = (*task.draws)[i];
+    char* to = task.out + starts[i] * bytes;
+    const char* from = to;
+    Span later{to, 0};
+    if (picks) {
+      picked.resize(rows);
+      pick(task, key.stream(points.steps[0].word), sources[i], count(i), rows, picked.data(), to);
+      if (points.steps.size() == 1) continue;
+    } else {
+      from = task.source + sources[i] * bytes;
+      later = {task.source + sources[next] * bytes, count(next) * bytes};
+    }
+    with_point(column, [&](auto zero, auto dims) {
+      using T = decltype(zero);
+      apply_all<T, dims>(points, key, picks ? picked.data() : nullptr, rows,
+                         reinterpret_cast<const T*>(from), reinterpret_cast<T*>(to), later);
+    });
+  }
+}
+
+}  // namespace fastbatch
