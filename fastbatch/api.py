@@ -8,17 +8,24 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .base import host_indices
-from .base.arguments import Device, Indices, as_device
+from .base import backends, host_indices
+from .base.arguments import Device, Indices, as_device, warn
 from .engine import Engine
 from .files import reading
 from .files.header import Path
 from .kernels import cpu
+from .kernels.draws import Draws
 from .packing import stock
 from .packing.datasets import add_dataset
+from .packing.pending import split
 from .packing.reading import is_map_style
 from .schema.builder import Builder, Options
+from .schema.nodes import GraphNode
 from .store import Store, engine_of, repacked
+from .transforms import attaching
+from .transforms.attaching import Transform
+from .transforms.graph import Draft, Graph
+from .transforms.known import steps_of
 
 _default: Store | None = None
 
@@ -32,6 +39,8 @@ def pack(
     follow_batch: Iterable[str] | None = None,
     exclude_keys: Iterable[str] | None = None,
     freeze: bool = False,
+    transform: Transform | None = None,
+    memory_format: torch.memory_format | None = None,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
@@ -42,22 +51,26 @@ def pack(
         backend: "triton", "cpu" or "torch"; `None` picks by device.
         copy: Snapshot dense tensors that are on the device already, rather than share them.
         follow_batch, exclude_keys: As for PyG's `DataLoader`.
-        freeze: Keep one result of a transform, or one draw of a random dataset, for all epochs.
-            Without it these are refused, except transforms known to be deterministic.
+        freeze: Keep one result of the dataset's own transform, or one draw of a random dataset,
+            for all epochs. Without it that transform is applied as `transform` is, and before it.
+        transform: torchvision's, PyG's or any other, for each sample of each batch, with new draws.
+            Of a tuple it gets the first item. For dicts, it is a dict of transforms by key.
+        memory_format: `torch.channels_last` lays out every `[B, C, H, W]` of a batch that way.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
     """
     target = None if device is None else as_device(device)
-    follow, exclude = _keys("follow_batch", follow_batch), _keys("exclude_keys", exclude_keys)
-    if isinstance(data, Store):
-        if follow or exclude:
-            raise ValueError(
-                "follow_batch and exclude_keys act when a dataset is packed. Pass them with the "
-                "dataset, not with its store."
-            )
-        return repacked(data, target or data.device, backend, copy)
-    return build(data, Options(follow, exclude, freeze), target, backend, copy=copy)
+    follow, exclude = keys_of("follow_batch", follow_batch), keys_of("exclude_keys", exclude_keys)
+    options = Options(follow, exclude, freeze, augment="none" if freeze else "all")
+    store = build(
+        data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
+    )
+    if engine_of(store).per_sample and (transform is not None or not isinstance(data, Store)):
+        if len(store):
+            engine_of(store).collate([0], None, Draws())  # so that it fails now, if it does
+        warn_of_python(store)
+    return store
 
 
 def build(
@@ -67,19 +80,61 @@ def build(
     backend: str | None = None,
     *,
     copy: bool = False,
+    transform: Transform | None = None,
+    memory_format: torch.memory_format | None = None,
 ) -> Store:
-    """`pack`, once its arguments are checked."""
+    """`pack`, once its arguments are checked. It runs no transform that is left to Python."""
+    attaching.check(transform)
+    if isinstance(data, Store):
+        if options.follow_batch or options.exclude_keys:
+            raise ValueError(
+                "follow_batch and exclude_keys act when a dataset is packed. Pass them with the "
+                "dataset, not with its store."
+            )
+        engine, device = engine_of(data), device or data.device
+        if transform is None and memory_format is None:
+            return repacked(data, device, backend, copy)
+        tree = engine.source.recipe.tree
+        if not (isinstance(tree, GraphNode) and len(data) and split(steps_of(transform))[0]):
+            recipe = attaching.in_format(
+                attaching.attached(engine.source, transform), memory_format
+            ).recipe
+            return Store(engine.moved(device, backend, copy=copy, recipe=recipe))
+        # Its first steps run once, so the graphs are packed anew.
+        options = options._replace(
+            follow_batch=frozenset(Graph(Draft(engine.source), tree).followed)
+        )
+        backend = backend or backends.carried(engine.asked, engine.device, device)
+        data = data.collate(range(len(data))).cpu().to_data_list()
     # With grad on, so that a sample that would carry a gradient is seen to.
     with torch.inference_mode(False), torch.enable_grad():
         builder = Builder(options)
-        packed = builder.finish(add_dataset(builder, data), device, copy=copy)
-    store = Store(Engine(packed, backend))
-    if stock.own_rules() and is_map_style(data) and not isinstance(data, tuple | Mapping):
+        packed = builder.finish(add_dataset(builder, data, transform=transform), device, copy=copy)
+    store = Store(Engine(attaching.in_format(packed, memory_format), backend))
+    if (
+        stock.own_rules()
+        and transform is None
+        and is_map_style(data)
+        and not isinstance(data, tuple | Mapping)
+    ):
         stock.compare_rows(data, len(store), store.collate)
     return store
 
 
-def _keys(name: str, keys: Iterable[str] | None) -> frozenset[str]:
+def warn_of_python(store: Store) -> None:
+    for name, reason in engine_of(store).per_sample:
+        why = (
+            f"cannot be fused here: {reason.rstrip('.')}"
+            if reason
+            else "is no transform that fastbatch knows"
+        )
+        warn(
+            f"{name} {why}. It runs on each sample in Python, which is right, but about as slow as "
+            "the stock loader."
+        )
+
+
+def keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:
     if isinstance(keys, str):  # PyG would take its letters for keys
         raise TypeError(f"{name} must be a list of keys. Pass [{keys!r}].")
     return frozenset(keys or ())

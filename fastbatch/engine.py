@@ -5,22 +5,28 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .base import addresses, backends, host_indices, memory
 from .base.arguments import Indices, as_indices, lie_on_device
+from .base.counter import Counter
 from .kernels.backend import Collator, DeviceCollator, Outputs
+from .kernels.batched import collator_of
+from .kernels.draws import Draws, draws_of
 from .kernels.order import Run
-from .kernels.table import DENSE, Plan
+from .kernels.table import DENSE, Plan, strides
 from .padding.batches import padded_objects
 from .padding.padder import Padders
 from .padding.refill import Contents
 from .schema import overflow
 from .schema.nodes import Assemble
 from .schema.origin import Origin
-from .schema.recipe import Packed, assembler
+from .schema.recipe import Packed, Recipe, assembler
+from .transforms.applying import Applied, applied
+from .transforms.per_sample import Request
 
 
 class Engine:
@@ -29,13 +35,24 @@ class Engine:
     `finish(*outputs_of(indices))` is a whole batch, for contiguous int64 `[B]` indices where the
     collator reads them. Both are chosen once, so that a batch pays for no dispatch. Neither refers
     to the engine, whose memory is thus freed without the garbage collector.
+
+    `source` is what is stored, and `packed` the same with its transforms worked in. If they are
+    `random`, only the methods make a batch, since it needs draws.
     """
 
-    def __init__(self, packed: Packed, backend: str | None, parent: Engine | None = None) -> None:
+    def __init__(self, source: Packed, backend: str | None, parent: Engine | None = None) -> None:
         """`backend` is what the user has asked for. A subset has its `parent`'s data."""
-        self.table = table = packed.table._replace(planned=packed.planned)
-        self.recipe, self.device, self.asked = packed.recipe, table.device, backend
+        with torch.inference_mode(False):
+            self._applied: Applied = applied(source) if parent is None else parent._applied
+            packed, device = self._applied.packed, source.table.device
+            self._counter = Counter(device) if self._applied.random else None
+        self.random, self.per_sample = self._applied.random, self._applied.per_sample
+        self.table = table = packed.table._replace(
+            selection=source.table.selection, planned=packed.planned
+        )
+        self.recipe, self.device, self.asked = packed.recipe, device, backend
         self.packed = packed = packed._replace(table=table)
+        self.source = source._replace(table=source.table._replace(planned=source.planned))
         self.identity = object()  # stands for this engine where it must not be kept alive
         self.assemble = assembler(self.recipe, self.device)
         self.finish = _checked(self.assemble, self.recipe.limits)
@@ -43,54 +60,85 @@ class Engine:
             name, collator = backends.start(
                 backend if parent is None else parent.backend,
                 self.device,
-                lambda kernels: kernels.Collator(table, parent.collator if parent else None),
+                lambda kernels: collator_of(
+                    kernels.Collator, table, parent.collator if parent else None
+                ),
             )
         self.backend: str = name
         self.collator: Collator = collator
         self.reads_device_indices = collator.reads_device_indices
         self.origin: Origin = Origin(packed) if parent is None else parent.origin
-        self.padders = Padders(packed, collator, self.origin)
-        self.outputs_of: Callable[[Tensor], Outputs] = collator.collate
-        if isinstance(collator, DeviceCollator):
+        self.padders = Padders(packed, collator, self.origin, [name for name, _ in self.per_sample])
+        self.outputs_of: Callable[..., Outputs] = collator.collate
+        if isinstance(collator, DeviceCollator) and self.reads_device_indices:
             known = functools.partial(host_indices.collate, collator, self.identity, self.device)
             self.outputs_of = known if table.planned else collator.gather
 
     def batches(self, run: Run) -> Iterator[object]:
         """Yield the batches of a run over these samples, with no tensor of indices."""
-        return itertools.starmap(self.finish, self.collator.batches(run))
+        made = self.collator.batches(run)
+        if self.per_sample:
+            return map(self._finish_in_python, made, map(Request, draws_of(run)))
+        return itertools.starmap(self.finish, made)
 
-    def collate(self, indices: Indices, each: Callable[[Tensor], Tensor] | None = None) -> object:
+    def draws_for(self, indices: Indices) -> Draws | None:
+        """Those of a Sampler's positions, or else new ones; or None if nothing is random."""
+        if self._counter is None:
+            return None
+        return host_indices.draws_of(indices) or self._counter.draws()
+
+    def collate(
+        self,
+        indices: Indices,
+        each: Callable[[Tensor], Tensor] | None = None,
+        draws: Draws | None = None,
+    ) -> object:
         """Collate indices of any kind, and pass every output through `each`."""
-        if type(indices) is list and each is None:
+        if type(indices) is list and each is None and not self.random:
             made = self.collator.collate_list(indices)
             if made is not None:
                 return self.finish(*made)
-        outputs, plan = self.outputs(indices)
+        draws = draws or self.draws_for(indices)
+        outputs, plan = self.outputs(indices, draws)
+        if self.per_sample and draws is not None:
+            outputs = outputs if each is None else list(map(each, outputs))
+            return self._finish_in_python((outputs, plan), Request(draws, each))
         return self.finish(outputs if each is None else list(map(each, outputs)), plan)
 
-    def outputs(self, indices: Indices) -> Outputs:
+    def _finish_in_python(self, made: Outputs, request: Request) -> object:
+        outputs: list[Any] = [*made[0], request]
+        return self.finish(outputs, made[1])
+
+    def outputs(self, indices: Indices, draws: Draws | None) -> Outputs:
         """The kernel's tensors, for indices of any kind."""
         tensor, planned = as_indices(indices), self.table.planned
         shape = tensor.shape
-        if len(shape) != 1 and planned:
+        if len(shape) != 1 and (planned or self.per_sample):
             raise ValueError(
                 f"Graphs and Python objects take indices of shape [B], not {list(shape)}. "
                 "Pass indices.flatten(), or call collate once for each row."
             )
         if self.reads_device_indices and lie_on_device(indices, self.device):
-            outputs, plan = self.outputs_of(tensor if planned else tensor.to(self.device).view(-1))
+            outputs, plan = self.outputs_of(
+                tensor if planned else tensor.to(self.device).view(-1), draws=draws
+            )
         else:
-            outputs, plan = self.collator.collate(tensor.cpu().view(-1))
+            outputs, plan = self.collator.collate(tensor.cpu().view(-1), None, draws)
         if len(shape) != 1:  # in place: a view would not own its storage
-            outputs = [out.resize_(*shape, *out.shape[1:]) for out in outputs]
+            for out, column in zip(outputs, self.table.columns, strict=True):
+                sizes = *shape, *out.shape[1:]
+                out.as_strided_(sizes, strides(sizes, column.channels_last))
         return outputs, plan
 
     def contents_of(self, out: object) -> Contents:
         return Contents(self.recipe.objects).read(self.recipe.tree, out)
 
     def refill(self, indices: Indices, out: object) -> object:
+        self.padders.require_shapes()
         contents = self.contents_of(out)
-        plan = self.padders.fill(indices, contents.tensors(len(self.table.columns)))
+        plan = self.padders.fill(
+            indices, contents.tensors(len(self.table.columns)), self.draws_for(indices)
+        )
         contents.belong_to(self.origin)
         for node, parent, key in contents.lists:
             items = padded_objects(node, self.origin.context)([], plan)
@@ -103,32 +151,41 @@ class Engine:
     def readable(self) -> Packed:
         """The contents, for code that reads the data on the current stream."""
         self.collator.prepare()
-        return self.packed
+        return self.source
 
     def subset(self, rows: Tensor) -> Engine:
         """`rows` are in range, and on the host."""
         outer = self.table.selection
-        table = self.table._replace(selection=rows if outer is None else outer[rows])
-        return Engine(Packed(table, self.recipe), self.asked, parent=self)
+        table = self.source.table._replace(selection=rows if outer is None else outer[rows])
+        return Engine(self.source._replace(table=table), self.asked, parent=self)
 
-    def moved(self, device: torch.device, backend: str | None, *, copy: bool = False) -> Engine:
-        """This engine if it is as asked already, and else another."""
-        if device == self.device and backend in (None, self.backend) and not copy:
+    def moved(
+        self,
+        device: torch.device,
+        backend: str | None,
+        *,
+        copy: bool = False,
+        recipe: Recipe | None = None,
+    ) -> Engine:
+        """This engine if it is as asked already, and else another, perhaps with a new `recipe`."""
+        if device == self.device and backend in (None, self.backend) and not copy and not recipe:
             return self
         columns = self.readable().table.columns
         columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
         backend = backend or backends.carried(self.asked, self.device, device)
-        table = self.table._replace(columns=columns, device=device)
-        return Engine(Packed(table, self.recipe), backend)
+        table = self.source.table._replace(columns=columns, device=device)
+        return Engine(Packed(table, recipe or self.source.recipe), backend)
 
     def unshared(self) -> Engine:
         """This engine, or one with copies of the tensors that somebody else could still write."""
-        columns = self.table.columns
+        columns = self.source.table.columns
         held = addresses.held_elsewhere([column.data for column in columns])
         if not (shared := [i for i in held if columns[i].level == DENSE]):  # as no others are
             return self
         columns = memory.place(self.readable().table.columns, self.table.data_device, copied=shared)
-        return Engine(Packed(self.table._replace(columns=columns), self.recipe), self.asked)
+        return Engine(
+            self.source._replace(table=self.source.table._replace(columns=columns)), self.asked
+        )
 
 
 def _checked(assemble: Assemble, limits: list[overflow.Limit]) -> Assemble:

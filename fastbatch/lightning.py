@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -25,7 +26,9 @@ from .sampling.ranks import agree
 from .sampling.sampler import continue_from
 from .sampling.slices import Uneven, as_uneven
 from .sampling.weights import Weights
-from .store import Store
+from .store import Store, engine_of
+from .transforms import attaching, known
+from .transforms.applying import steps_in
 
 __all__ = ["DataModule"]
 
@@ -81,6 +84,7 @@ class DataModule(_Base):
         shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`, which
             is shuffled unless `shuffle=False`.
         max_nodes, max_edges, pad: As for `Loader`, for every split.
+        transform: For each sample of `train`, as for `Loader`. `eval_transform` is for the others.
         train_transform: Runs on each training batch, on the device.
         batch_transform: Runs on each batch of every split, after `train_transform`.
         device: By default the one that the rank trains on.
@@ -90,6 +94,8 @@ class DataModule(_Base):
     >>> list(data.train_dataloader())
     [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
+
+    _transforms: tuple[attaching.Transform | None, ...] = None, None  # a pickle may lack them
 
     def __init__(
         self,
@@ -109,14 +115,19 @@ class DataModule(_Base):
         max_nodes: Most = None,
         max_edges: Most = None,
         pad: Pad = False,
+        transform: attaching.Transform | None = None,
+        eval_transform: attaching.Transform | None = None,
         train_transform: Transform | None = None,
         batch_transform: Transform | None = None,
         device: Device | None = None,
         **pack_options: Any,
     ) -> None:
         super().__init__()
-        for transform in (train_transform, batch_transform):
-            check_options("DataModule", transform, pack_options)
+        for each in (train_transform, batch_transform):
+            check_options("DataModule", each, pack_options)
+        attaching.check(transform)
+        attaching.check(eval_transform, "eval_transform")
+        self._transforms = transform, eval_transform
         self.batch_size: Any = _size("batch_size", batch_size)  # the Tuner sets it
         self.eval_batch_size = _size("eval_batch_size", eval_batch_size)
         self._asked_seed = None if seed is None else integer("seed", seed, 0, MAX_SEED)
@@ -214,7 +225,10 @@ class DataModule(_Base):
         fresh = data is None or (epoch is not None and (self._record(split).epoch or 0) != epoch)
         changes = None
         if fresh:
-            data, options = self._data[split], self._pack_options
+            data, options = (
+                self._data[split],
+                {**self._pack_options, "transform": self._transform(split)},
+            )
             data = data() if callable(data) and not is_map_style(data) else data
         if self._data[split] is None:
             raise ValueError(f"This DataModule has no {split} data. Pass {split}= to make one.")
@@ -224,6 +238,8 @@ class DataModule(_Base):
             raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
         else:
             given, data = data, pack_split(data, device=device, **options)
+            if fresh and split != "train":
+                self._check_evaluation(split, data)
             if fresh and given is self._data[split]:  # what a function has made is not kept
                 changes = Changes(given, data, bool(options.get("freeze") or options.get("copy")))
         if fresh:
@@ -231,6 +247,28 @@ class DataModule(_Base):
             self._records[split] = _Record(epoch, changes)
         self._made[split] = data
         return data
+
+    def _transform(self, split: str) -> attaching.Transform | None:
+        return self._transforms[split != "train"]
+
+    def _check_evaluation(self, split: str, store: Store) -> None:
+        """Warn if its samples are augmented, or are not prepared as the training samples are."""
+        own, (training, given) = steps_in(engine_of(store).source.recipe), self._transforms
+        if given is not None:
+            return
+        if random := [step for step in own if known.is_random(step) and known.is_known(step)]:
+            warn(
+                f"The {split} dataset has the random transform {known.describe(random[0])} of its "
+                "own, so it is augmented too. Make the datasets without it, and pass the "
+                "DataModule transform= for training and eval_transform= for the rest."
+            )
+        steps = known.steps_of(*training.values() if isinstance(training, Mapping) else [training])
+        if not own and (lacking := [step for step in steps if not known.is_random(step)]):
+            warn(
+                f"transform= is for training only, so the {split} data do not get its "
+                f"{known.describe(lacking[-1])}. Pass eval_transform= with the steps that they "
+                "need, or an empty Compose if they need none."
+            )
 
     @functools.cached_property
     def _records(self) -> dict[str, _Record]:
@@ -263,6 +301,7 @@ class DataModule(_Base):
             raise ValueError("To be resumed exactly, the ShardLoader for train needs lengths=.")
         size = self.batch_size if split == "train" else self.eval_batch_size
         asked = {**(self._training if split == "train" else self._every), "batch_size": size}
+        asked["transform"] = self._transform(split)
         asked |= {"seed": self._asked_seed, "shuffle": self._shuffle} if split == "train" else {}
         its = {
             "batch_size": shards.batch_size,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .engine import Engine
+from .kernels.table import strides
 
 _engines: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -23,7 +24,7 @@ _library.define("collate_into(Tensor indices, str store, Tensor(a!)[] out) -> ()
 
 def register(engine: Engine) -> str:
     """Return a new name. Compiled code is cached on disk under it, so it tells the shapes."""
-    shapes = [(c.dtype, c.data.shape[1:]) for c in engine.table.columns], engine.device
+    shapes = [(c.dtype, c.shape[1:], c.channels_last) for c in engine.table.columns], engine.device
     name = f"{next(_numbers)}-{zlib.crc32(repr(shapes).encode()):08x}"
     _engines[name] = engine
     return name
@@ -32,7 +33,11 @@ def register(engine: Engine) -> str:
 def can_trace(engine: Engine, indices: object, out: object) -> bool:
     """Whether the batch is tensors of fixed shapes. Any other takes a graph break."""
     fixed = out is not None or not engine.table.planned
-    return isinstance(indices, Tensor) and fixed and not engine.recipe.object_names
+    return (
+        isinstance(indices, Tensor)
+        and fixed
+        and not (engine.recipe.object_names or engine.per_sample)
+    )
 
 
 def collate(engine: Engine, name: str, indices: object, out: object) -> object:
@@ -54,19 +59,24 @@ def _find(name: str) -> Engine:
 
 
 def _collate(indices: Tensor, store: str) -> list[Tensor]:
-    return _find(store).outputs(indices)[0]
+    engine = _find(store)
+    return engine.outputs(indices, engine.draws_for(indices))[0]
 
 
 def _collate_fake(indices: Tensor, store: str) -> list[Tensor]:
     table = _find(store).table
+    shapes = [table.fixed_shape(c, indices.shape) for c in table.columns]
     return [
-        torch.empty(table.fixed_shape(c, indices.shape), dtype=c.dtype, device=table.device)
-        for c in table.columns
+        torch.empty_strided(
+            shape, strides(shape, c.channels_last), dtype=c.dtype, device=table.device
+        )
+        for c, shape in zip(table.columns, shapes, strict=True)
     ]
 
 
 def _collate_into(indices: Tensor, store: str, out: list[Tensor]) -> None:
-    _find(store).padders.fill(indices, out)
+    engine = _find(store)
+    engine.padders.fill(indices, out, engine.draws_for(indices))
 
 
 _library.impl("collate", _collate, "CompositeExplicitAutograd")

@@ -25,9 +25,11 @@ from .kernels.words import as_words
 from .schema import columns as encoding
 from .schema import cutting
 from .schema.recipe import Packed, Recipe
+from .transforms.applying import transforms_in
+from .transforms.saving import without_transforms
 
 NO_TRACING = "torch.jit.trace cannot record collate. Trace the model alone."
-_PICKLE_FORMAT = 2  # 1 has no conversions or sequences
+_PICKLE_FORMAT = 3  # 2 has no transforms, and 1 no conversions or sequences either
 _PICKLABLE = {
     *(*cpu.NUMBERS, torch.bool, torch.float16, torch.bfloat16),
     *(torch.complex64, torch.complex128),
@@ -61,8 +63,8 @@ class Store:
     def nbytes(self) -> int:
         """The bytes of the packed tensors, shared ones once. A subset has all of its parent's."""
         return (
-            addresses.nbytes(c.data for c in self._engine.table.columns)
-            + self._engine.table.offsets.nbytes
+            addresses.nbytes(c.data for c in self._engine.source.table.columns)
+            + self._engine.source.table.offsets.nbytes
         )
 
     def __len__(self) -> int:
@@ -93,6 +95,7 @@ class Store:
             return engine.refill(indices, out)
         if (
             type(indices) is Tensor
+            and not engine.random
             and indices.dtype is torch.int64
             and indices.dim() == 1
             and indices.is_contiguous()
@@ -126,7 +129,8 @@ class Store:
 
         An old file is replaced in one step, or not at all. A subset saves its own samples.
         """
-        writing.Layout(cutting.smallest(self._engine.readable(), range(len(self)))).write(path)
+        contents = without_transforms(self._engine.readable())
+        writing.Layout(cutting.smallest(contents, range(len(self)))).write(path)
 
     def save_shards(
         self, folder: str | os.PathLike[str], max_bytes: int = 2**30, *, overwrite: bool = False
@@ -137,7 +141,10 @@ class Store:
         `overwrite` says to replace them all. After an error or a kill, one of the sets is whole.
         """
         return splitting.save_shards(
-            self._engine.readable(), folder, integer("max_bytes", max_bytes, 1, 2**63), overwrite
+            without_transforms(self._engine.readable()),
+            folder,
+            integer("max_bytes", max_bytes, 1, 2**63),
+            overwrite,
         )
 
     def dataloader(
@@ -163,24 +170,29 @@ class Store:
         head = f"{len(self):,} samples, {self.nbytes:,} bytes, {self.device}, {self.backend!r}"
         lines = [
             f"  {c.name}: {dtype_name(c.data.dtype)}{list(c.data.shape)}, {c.data.nbytes:,} bytes"
-            for c in self._engine.table.columns
+            for c in self._engine.source.table.columns
             if c.has_data
         ]
         lines += [
             f"  {name}: Python objects, on the host" for name in self._engine.recipe.object_names
+        ]
+        lines += [
+            f"  {n.name}: transformed by {n.summary}"
+            for n in transforms_in(self._engine.source.recipe.tree)
+            if n.summary
         ]
         return "\n".join([f"Store({head})", *lines])
 
     def __getstate__(self) -> dict[str, object]:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
-            "format": _PICKLE_FORMAT,
+            "format": _PICKLE_FORMAT if transforms_in(self._engine.source.recipe.tree) else 2,
             "columns": list(map(_column_state, _picklable(self._engine.readable().table))),
-            "offsets": self._engine.table.offsets,
+            "offsets": self._engine.source.table.offsets,
             "selection": self._engine.table.selection,
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
             "device": str(self.device),
-            "recipe": self._engine.recipe.state(),
+            "recipe": self._engine.source.recipe.state(),
             "backend": self._engine.asked,
         }
 

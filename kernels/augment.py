@@ -15,6 +15,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from .draws import Draws
+
 AREA_BITS = 30  # of a mesh's area, in `Op.FACE`
 
 
@@ -93,7 +95,7 @@ class Images(NamedTuple):
 
 
 class Points(NamedTuple):
-    """For a column on a level, along `dim` 0. With steps, it is float32 or float64 `[rows, 2 or 3]`.
+    """For a column on a level, along `dim` 0. Steps take float32 or float64 `[rows, 2 or 3]`.
 
     If its rows are picked, its level is the output's, and `source` is the level to pick from.
     """
@@ -110,7 +112,7 @@ class Batched(NamedTuple):
     """For a `DENSE` column: torch's operators go on where the kernel has ended."""
 
     first: Images | None
-    function: Callable[[Tensor, Tensor], Tensor]  # of a batch and its samples' keys
+    function: Callable[[Tensor, Draws], Tensor]
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False

@@ -49,7 +49,7 @@ class Collator(abc.ABC):
         """Return one tensor a column, for indices on the host.
 
         They are new, unless `out` has some of the right shapes. A table that `keeps_plan` has
-        one more: its plan, as int64 of the table's `plan_shape`. Only one that `augments` reads `draws`.
+        one more: its plan, as int64 of the table's `plan_shape`.
         """
 
     def gather(

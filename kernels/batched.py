@@ -94,7 +94,6 @@ class _Collator(DeviceCollator):
         self, tensors: list[Tensor], count: int, out: list[Tensor] | None, draws: Draws | None
     ) -> list[Tensor]:
         device = self._table.device
-        keys = (draws or Draws()).keys(count, device)
         for place, batched in self._batched.items():
             given = tensors[place]
             shape = len(given), *batched.shape
@@ -107,5 +106,5 @@ class _Collator(DeviceCollator):
             made[count:].zero_()
             if count:
                 with torch.autocast(device.type, enabled=False):
-                    made[:count] = batched.function(given[:count], keys)
+                    made[:count] = batched.function(given[:count], draws or Draws())
         return tensors

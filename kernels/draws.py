@@ -10,7 +10,7 @@ Keys and words are int64 tensors here, whose products wrap round.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ from torch import Tensor
 from .order import GOLDEN, LOW_32, Order, Run, mix, mix32
 
 GOLDEN_32 = GOLDEN >> 32
-CERTAIN = 2**31  # the threshold of a probability of 1
 _SALT = 0x6175676D656E74  # keeps these keys apart from the shuffle's
 
 
@@ -29,7 +28,7 @@ class Draws(NamedTuple):
     key: int = 0  # as a signed number
     start: int = 0
     step: int = 1
-    offsets: Tensor | None = None  # int64 [samples] of any stride, on the batch's device
+    offsets: Tensor | None = None  # int64 [samples], or [1] for all alike, on the batch's device
 
     @classmethod
     def of(cls, seed: int, epoch: int, start: int = 0, step: int = 1) -> Draws:
@@ -45,7 +44,7 @@ class Draws(NamedTuple):
         key, start, step, offsets = self
         if offsets is None:
             return key, start, step, 0, 0
-        return key, start, step, offsets.data_ptr(), offsets.stride(0)
+        return key, start, step, offsets.data_ptr(), int(len(offsets) > 1)
 
     def keys(self, count: int, device: torch.device) -> Tensor:
         """The keys of the first `count` samples."""
@@ -83,6 +82,15 @@ def below(words: Tensor, count: Tensor | int) -> Tensor:
 def uniform(words: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Multiples of 2**-24 in [0, 1)."""
     return (words >> 8).to(dtype) * 2**-24
+
+
+def between(words: Tensor, bounds: Sequence[float]) -> Tensor:
+    """Float32 from the first bound to the second."""
+    return uniform(words) * float(bounds[1] - bounds[0]) + float(bounds[0])
+
+
+def gate(number: int, probability: float) -> tuple[int, int]:
+    return number, round(min(max(float(probability), 0), 1) * 2**31)
 
 
 def passes(keys: Tensor, gates: tuple[int, ...]) -> Tensor:

@@ -58,16 +58,16 @@ def _back(
             inside.append((at[axis] >= start) & (at[axis] < start + size))
         return at, inside[0] & inside[1]
     outside = []
-    for axis, size in enumerate(step.size):
+    for axis, side in enumerate(step.size):
         moved = (
             at[axis] + step.corner[axis] + below(word(keys, step.word + axis), step.corners[axis])
         )
-        outside.append((moved < 0) | (moved >= size))
+        outside.append((moved < 0) | (moved >= side))
         if step.padding in (Padding.REFLECT, Padding.SYMMETRIC):
             edge = int(step.padding == Padding.SYMMETRIC)
             moved = torch.where(moved < 0, -edge - moved, moved)
-            moved = torch.where(moved >= size, 2 * size - 2 + edge - moved, moved)
-        at[axis] = moved.clamp(0, size - 1)
+            moved = torch.where(moved >= side, 2 * side - 2 + edge - moved, moved)
+        at[axis] = moved.clamp(0, side - 1)
     return at, outside[0] | outside[1] if step.fills else None
 
 

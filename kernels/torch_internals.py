@@ -107,6 +107,11 @@ class SamplerIterator(_BaseDataLoaderIter):
         if self._depth:
             self._reset(loader, first_iter=True)
 
+    @property
+    def seed(self) -> int:
+        """The one that torch has drawn for the workers."""
+        return int(self._base_seed)
+
     def restart(self, loader: AnyLoader) -> None:
         """Called before each later pass, if the workers are persistent."""
 
@@ -154,3 +159,8 @@ class MappedIterator(Iterator[object]):
 
     def _reset(self, loader: AnyLoader) -> None:
         self._stock._reset(loader)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it may do more than its `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)

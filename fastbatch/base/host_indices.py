@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..kernels import cpu, cuda
 from ..kernels.backend import DeviceCollator, Outputs
+from ..kernels.draws import Draws
 from ..kernels.order import Run
 from ..kernels.torch_internals import version_of
 from .arguments import as_indices
@@ -50,6 +51,10 @@ class Chunk:
             entry.chunk, entry.place = self, place
             yield indices
 
+    def draws(self, first: int) -> Draws:
+        """Of the batch that starts so many indices into the chunk."""
+        return Draws.at(self._run.order, self._run.start + first * self._run.order.step)
+
     @functools.cached_property
     def on_host(self) -> Tensor:
         """The same indices."""
@@ -69,8 +74,28 @@ _known: dict[int, HostIndices] = {}
 find = _known.get  # takes id(indices)
 
 
+def draws_of(indices: object) -> Draws | None:
+    """Those of the indices' positions in their epoch, if a Sampler made them.
+
+    Not in a capture: its replays read whatever has been copied into the tensor by then.
+    """
+    entry = find(id(indices))
+    if (
+        entry is None
+        or not isinstance(indices, Tensor)
+        or version_of(indices)
+        or cuda.is_capturing()
+    ):
+        return None
+    return entry.chunk.draws(entry.place[0] // 8)
+
+
 def collate(
-    collator: DeviceCollator, identity: object, device: torch.device, indices: Tensor
+    collator: DeviceCollator,
+    identity: object,
+    device: torch.device,
+    indices: Tensor,
+    draws: Draws | None = None,
 ) -> Outputs:
     """Collate a planned table's indices: with no wait, if a Sampler made them."""
     entry = find(id(indices))
@@ -82,5 +107,5 @@ def collate(
             if ours or chunk.device == device:
                 chunk.fence.join()
                 host = chunk.on_host.data_ptr() + offset
-                return collator.collate_at(host, count, address, plan if ours else 0)
-    return collator.collate(as_indices(indices.cpu()))
+                return collator.collate_at(host, count, address, plan if ours else 0, draws)
+    return collator.collate(as_indices(indices.cpu()), None, draws)

@@ -160,6 +160,7 @@ class _Reader:
         )
 
     def _check(self, node: Node, table: Table, objects: Objects, widest: int) -> None:
+        _require(not isinstance(node, nodes.TransformNode), "its recipe has a transform")
         for _, role, value in nodes.fields_of(node):
             if role is Role.COLUMN:
                 _count("a column", value, 0, len(table.columns) - 1)

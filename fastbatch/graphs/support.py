@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+from collections.abc import Sequence
+
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader.dataloader import Collater
 
@@ -25,8 +27,10 @@ def batch_class(cls: type) -> type:
     return type(empty_batch(cls))
 
 
-def stock_collate(samples: list[object]) -> object:
-    return Collater([])(samples)
+def stock_collate(
+    samples: list[object], follow_batch: Sequence[str] = (), exclude_keys: Sequence[str] = ()
+) -> object:
+    return Collater([], follow_batch, exclude_keys)(samples)
 
 
 def assembler(node: Node, context: Context) -> Assemble:

@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 from ..base.arguments import warn
 from ..kernels.torch_internals import is_compiled
 from ..packing.reachable import profiled, reachable
-from ..packing.transforms import EACH_GRAPH, EACH_IMAGE
 from ..schema.graph_support import is_graph
 
 Transform = Callable[[Any], Any]
@@ -129,8 +128,7 @@ def _fault(transform: Any) -> str:
 
 
 def _warn(transform: object) -> None:
-    each = EACH_GRAPH if _names(transform, "torch_geometric.") else EACH_IMAGE
     warn(
         f"{type(transform).__name__} is written for one sample, and as batch_transform it "
-        f"{_fault(transform)}. To apply a transform t to each sample, pass batch_transform={each}."
+        f"{_fault(transform)}. To apply it to each sample, pass it as transform=."
     )

@@ -16,7 +16,7 @@ from ..base.arguments import is_array, is_pandas, is_stock
 from ..kernels import cuda
 from ..kernels.cpu.watch import contents, same_contents
 from ..kernels.torch_internals import version_of
-from ..packing import reading
+from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
 from ..packing.wrappers import Convert, Ragged
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
@@ -37,7 +37,9 @@ class Changes:
 
     def __init__(self, data: object, store: Store, frozen: bool) -> None:
         self._frozen, self._seen = frozen, set[int]()
-        self._shared = {locate(c.data) for c in engine_of(store).table.columns if c.data.numel()}
+        self._shared = {
+            locate(c.data) for c in engine_of(store).source.table.columns if c.data.numel()
+        }
         self._containers: list[object] = []
         self._tensors: list[Tensor] = []
         self._held: list[object] = []  # so that their ids stay their own
@@ -150,6 +152,7 @@ def _ids(value: object, picked: Callable[[object], Any]) -> object:
 
 def _read(data: object) -> object:
     data = reading.by_position("The dataset", data.column if isinstance(data, Convert) else data)
+    data = data if own_transforms.unknown_of(data) is None else own_transforms.deferred(data)
     states = [(generator, generator.get_state()) for generator in cuda.generators()]
     samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))
     for generator, state in states:  # which a dataset that seeds torch for itself leaves seeded

@@ -49,12 +49,12 @@ def index_recorder() -> Any:
     return None
 
 
-def recording(collate: Callable[[Any], object], recorder: Any) -> Callable[[Any], object]:
+def recording(collate: Callable[..., object], recorder: Any) -> Callable[..., object]:
     """Return `collate`, noting each batch's indices in an instance of `index_recorder()`."""
     recorder.seen_batch_indices = []
 
-    def recorded(indices: Iterable[int]) -> object:
-        batch = collate(indices)
+    def recorded(indices: Iterable[int], *draws: object) -> object:
+        batch = collate(indices, *draws)
         recorder.seen_batch_indices.append(list(map(int, indices)))
         return batch
 

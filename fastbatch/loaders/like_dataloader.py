@@ -15,12 +15,13 @@ from ..adapter import drop_worker_options
 from ..api import pack
 from ..base.arguments import Indices, Requested, is_array
 from ..kernels import cpu
+from ..kernels.draws import Draws
 from ..packing.reading import is_map_style
 from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler, one_pass
 from . import batch_transforms
 
-Collate: TypeAlias = Callable[[Indices], object]
+Collate: TypeAlias = Callable[..., object]  # of indices, and perhaps their draws
 NO_COLLATE_FN = (
     "{} does not take collate_fn=. Batches are those of the stock collation: pass batch_transform= "
     "to change them."
@@ -188,13 +189,13 @@ def guarded(collate: Collate, data: object, n: int) -> Collate:
     keyed = is_map_style(data) and not isinstance(data, tuple | Mapping)
     nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
 
-    def checked(indices: Indices) -> object:
+    def checked(indices: Indices, *draws: Draws) -> object:
         first: object = indices[0] if isinstance(indices, list | tuple) and indices else 0
         rows = isinstance(first, list | range) or getattr(first, "ndim", 0) > 0
         try:
             if (rows and not nests) or (isinstance(first, tuple) and keyed):
                 raise TypeError(f"It gave {first!r}.")
-            return collate(indices)
+            return collate(indices, *draws)
         except (IndexError, TypeError) as error:
             if "earlier" in str(error):  # a kernel's flag
                 raise

@@ -11,8 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..api import pack
-from ..base.arguments import Requested, warn
+from ..base.arguments import Indices, Requested, warn
+from ..base.host_indices import draws_of
 from ..kernels import cuda
+from ..kernels.draws import Draws
 from ..kernels.torch_internals import is_tracing
 from ..packing.datasets import is_empty
 from ..padding.budget import Limit, Most, limits_of
@@ -24,6 +26,7 @@ from ..sampling.slices import Uneven
 from ..sampling.user import UserSchedule
 from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
+from ..transforms import attaching
 from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
 from .changes import Changes
@@ -79,6 +82,8 @@ class Loader(BaseLoader):
             `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`. A
             dict also says whether a field has rows for "nodes", "edges" or "graphs".
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
+        transform: For each sample, as for `pack`. Its draws depend only on the seed, the epoch and
+            the sample's position in the epoch.
         batch_transform: Runs on each whole batch, on the device; what it returns is yielded.
         **pack_options: Those of `pack`. `num_workers` and its like are accepted and ignored.
 
@@ -124,12 +129,14 @@ class Loader(BaseLoader):
         max_edges: Most = None,
         pad: Pad = False,
         pin_memory: bool = False,
+        transform: attaching.Transform | None = None,
         batch_transform: Transform | None = None,
         **pack_options: object,
     ) -> None:
         if data_or_store is None:
             data_or_store = pack_options.pop("dataset", None)  # DataLoader's name for it
         check_options("Loader", batch_transform, pack_options)
+        pack_options |= {} if transform is None else {"transform": transform}
         self.batch_transform = batch_transform
         self.generator, self.pin_memory = generator, bool(pin_memory)
         vars(self)["dataset"] = unwrapped(data_or_store)
@@ -143,7 +150,9 @@ class Loader(BaseLoader):
         custom = None
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
-            _refuse_beside_a_sampler(**ordering, max_nodes=max_nodes, max_edges=max_edges)
+            _refuse_beside_a_sampler(
+                **ordering | {"seed": None}, max_nodes=max_nodes, max_edges=max_edges
+            )
             custom = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
         ordering.update(generator=generator, distributed=distributed, uneven=uneven)
@@ -246,8 +255,12 @@ class Loader(BaseLoader):
         """Make all that depends on the data, and only then take it on."""
         data, custom, ordering = vars(self)["dataset"], self._custom, options.ordering
         store = pack_split(data, **options.packing)
+        if custom is not None and not engine_of(store).random and len(store):
+            _refuse_beside_a_sampler(seed=ordering["seed"])
         pad, budget = options.pad and len(store) > 0, (options.max_nodes, options.max_edges)
         budgeted = budget != (None, None) and len(store) > 0
+        if budgeted:
+            engine_of(store).padders.require_shapes()
         limits = limits_of(engine_of(store).packed, *budget, bool(pad)) if budgeted else []
         if limits and ordering["batch_size"] == 1:
             warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
@@ -261,6 +274,8 @@ class Loader(BaseLoader):
             size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
             shapes = _shapes(store, size, limits, weighted or custom is not None, options.pad)
         if custom is not None:
+            if engine_of(store).random:
+                custom.augment(ordering["seed"], ordering["generator"])
             custom.resize(len(store))
             vars(self).setdefault("sampler", custom.source)
         elif old is None or is_adopted(old):
@@ -309,10 +324,12 @@ class Loader(BaseLoader):
         collate = self._collater()
         if recorder is not None:
             collate = lightning_internals.recording(collate, recorder)
-        if self._custom is not None:
-            collate = guarded(collate, vars(self)["dataset"], schedule.n)
+        if self._custom is None:
+            return lambda run: (collate(indices) for indices in schedule.indices_of(run))
+        collate = guarded(collate, vars(self)["dataset"], schedule.n)
+        if self._custom.draws is None:
             return lambda run: (collate(indices) for indices in run)
-        return lambda run: (collate(indices) for indices in schedule.indices_of(run))
+        return lambda run: (collate(indices, draws_of(indices) or own) for indices, own in run)
 
     def _collate_samples(self, samples: Any) -> object:
         """See `CollateFn`."""
@@ -348,11 +365,19 @@ class Loader(BaseLoader):
         return self.pin_memory and self.store.device.type == "cpu" and cuda.available()
 
     def _collater(self) -> Collate:
-        """Return the function from indices to a batch."""
-        if self._pins:
-            maker = self._padder if self._shapes else engine_of(self.store)
-            return functools.partial(maker.collate, each=cuda.pin)
-        return self._padder.collate if self._shapes else self.store.collate
+        """Return the function from indices, and perhaps their draws, to a batch."""
+        engine, each = engine_of(self.store), cuda.pin if self._pins else None
+        make = self._padder.collate if self._shapes else engine.collate
+        if engine.random or (self._custom is not None and self._custom.draws is not None):
+
+            @torch.compiler.disable
+            def with_draws(indices: Indices, draws: Draws | None = None) -> object:
+                return make(indices, each, draws or engine.draws_for(indices))
+
+            return with_draws
+        if each is not None:
+            return functools.partial(make, each=each)
+        return make if self._shapes else self.store.collate
 
 
 def managed(loader: Loader, changes: Changes | None, remedy: str) -> Loader:
@@ -366,6 +391,7 @@ def pack_split(data: object, **options: Any) -> Store:
     no_columns = type(data) in (tuple, dict) and not data
     if isinstance(data, Store) or no_columns or not is_empty(data):
         return pack(data, **options)
+    attaching.check(options.pop("transform", None))
     return pack([0], **options).subset([])
 
 

@@ -21,17 +21,18 @@ from ..packing.datasets import is_empty
 from ..sampling import spans
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting
+from ..schema.builder import Options
 from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
 from ..store import Store, engine_of
+from ..transforms import attaching
 
 
 class Opened(NamedTuple):
-    """A shard, and the positions of an order of it that this rank takes."""
+    """A shard, and the positions of its orders that this rank takes."""
 
     store: Store | None  # None if it is empty
-    order: Order
-    rows: spans.Spans
+    rows: list[tuple[Order, range]]
 
 
 class ShardReader:
@@ -51,8 +52,8 @@ class ShardReader:
                 f"shards must be a list of paths or keys, not a {type(shards).__name__}. For a "
                 'folder, pass sorted(Path(folder).glob("*.safetensors")).'
             )
-        self.keys, self._load, self._verify = list(shards), load, bool(verify)
-        if not self.keys:
+        keys, self._load, self._verify = list(shards), load, bool(verify)
+        if not keys:
             raise ValueError("There are no shards: the list is empty.")
         if load is not None and not callable(load):
             raise TypeError(f"load must be callable, not {load!r}.")
@@ -60,18 +61,35 @@ class ShardReader:
             raise ValueError(
                 "verify= checks saved stores. With load=, verify inside that function."
             )
-        if load is None and (odd := [k for k in self.keys if not isinstance(k, str | os.PathLike)]):
+        if load is None and (odd := [k for k in keys if not isinstance(k, str | os.PathLike)]):
             raise TypeError(f"The shard {odd[0]!r} is no path. Pass load= to turn it into data.")
-        self.keys = folders.checked(self.keys, partial, local=load is None)
+        self.keys: list[Any] = folders.checked(keys, partial, local=load is None)
         self._backend = pack_options.pop("backend", None)
-        # A shard is read anew in each epoch, so nothing random in it stays frozen.
-        self._pack_options = {**pack_options, "freeze": True}
+        self._pack_options = pack_options
+        attaching.check(pack_options.get("transform"))
         self.lengths = self._lengths(lengths)
         # No pass needs a shard that is said to be empty, but what is said must be checked.
         self.unchecked = (
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
         self._model: tuple[object, Packed] | None = None  # a shard's key and its schema
+        if load is None and self._transforms and (first := api.load(os.fspath(self.keys[0]))):
+            few = cutting.smallest(engine_of(first).source, range(min(len(first), 2)))
+            api.pack(Store(Engine(few, None)), **self._transforms)  # raises now, and warns now
+            self._warned = True
+
+    _warned = False
+
+    @property
+    def _transforms(self) -> dict[str, Any]:
+        given = {key: self._pack_options.get(key) for key in ("transform", "memory_format")}
+        return {key: value for key, value in given.items() if value is not None}
+
+    def warn_once(self, store: Store) -> None:
+        """Of transforms that run in Python."""
+        if engine_of(store).per_sample and not self._warned:
+            self._warned = True
+            api.warn_of_python(store)
 
     @property
     def names(self) -> list[str | None]:
@@ -114,29 +132,43 @@ class ShardReader:
         order = progress.order(load.shard, length)
         rows = [range(load.skipped, length)] if load.rows is None else load.rows
         if store is None or not spans.size(rows):
-            return Opened(None, order, [])
+            return Opened(None, [])
         self._check(key, store)
+        own = [(order, each) for each in rows]
         few = load.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
             engine = engine_of(store)
             store = Store(Engine(cutting.smallest(engine.readable(), indices), engine.asked))
-            order, rows = Order(len(store)), [range(len(store))]
+            plain = Order(len(store), seed=order.seed, epoch=order.epoch)
+            starts = itertools.accumulate(map(len, rows), initial=0)
+            own = [
+                (plain._replace(base=order.base + each.start - at), range(at, at + len(each)))
+                for each, at in zip(rows, starts, strict=False)
+            ]
         stays = device in (None, store.device)
-        store = api.pack(store, device=device, backend=self._backend)
+        later = self._transforms if self._load is None else {}  # so only where the data end up
+        store = api.build(store, Options(), device, self._backend, **later)
         if stays and self._load is not None:  # which may fill the same buffer again meanwhile
             engine = engine_of(store).unshared()
             store = store if engine is engine_of(store) else Store(engine)
-        memory.touch(column.data for column in engine_of(store).table.columns)
-        return Opened(store, order, rows)
+        memory.touch(column.data for column in engine_of(store).source.table.columns)
+        return Opened(store, own)
 
     def _read(self, key: Any) -> Store | None:
         data = api.load(key, None, self._verify) if self._load is None else self._load(key)
-        return None if is_empty(data) else api.pack(data, **self._pack_options)
+        if is_empty(data):
+            return None
+        given = self._pack_options
+        keys = (api.keys_of(name, given.get(name)) for name in ("follow_batch", "exclude_keys"))
+        # A shard is read anew in each epoch, so nothing random in it stays frozen.
+        options = Options(next(keys), next(keys), freeze=True, augment="known")
+        now = {} if self._load is None else self._transforms
+        return api.build(data, options, None, copy=given.get("copy", False), **now)
 
     def _check(self, key: object, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
-        schema = cutting.schema_of(engine_of(store).packed)
+        schema = cutting.schema_of(engine_of(store).source)
         self._model = name, model = self._model or (key, schema)
         try:
             require_one_schema([model, schema])

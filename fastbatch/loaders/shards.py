@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.arguments import Device, as_device, integer
+from ..base.arguments import Device, Indices, as_device, as_indices, integer
 from ..engine import Engine
 from ..kernels import cpu, cuda
+from ..kernels.draws import Draws
 from ..kernels.order import Run
 from ..kernels.torch_internals import is_tracing
 from ..sampling.ranks import Ranks
@@ -22,6 +23,7 @@ from ..schema import cutting
 from ..schema.joining import join
 from ..schema.recipe import Packed
 from ..store import NO_TRACING, Store, engine_of
+from ..transforms import attaching
 from . import accelerate_internals, lightning_internals
 from .batch_transforms import Transform
 from .like_dataloader import BaseLoader, SizedIterator, check_options
@@ -46,7 +48,7 @@ class ShardLoader(BaseLoader):
         device: Where shards go; `None` is where they are. It is resolved as each pass starts.
         verify: Check each saved store's data, as `fastbatch.load` can.
         partial: The paths are meant to be only a part of what `save_shards` wrote.
-        batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven,
+        batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven, transform,
             batch_transform, **pack_options: As for `Loader`. Each rank takes one contiguous span
             of the epoch's run of shards.
 
@@ -75,10 +77,12 @@ class ShardLoader(BaseLoader):
         rank: int | None = None,
         world_size: int | None = None,
         uneven: Uneven = "pad",
+        transform: attaching.Transform | None = None,
         batch_transform: Transform | None = None,
         **pack_options: Any,
     ) -> None:
         check_options("ShardLoader", batch_transform, pack_options)
+        pack_options |= {} if transform is None else {"transform": transform}
         # Neither starts CUDA, nor asks which GPU is current: a launcher may set that later.
         named = ("cuda", device) if isinstance(device, int) else (device,)
         home = cpu.HOST if device in (None, "auto") else torch.device(*named)
@@ -151,7 +155,7 @@ class ShardLoader(BaseLoader):
         transform = (lambda batch: batch) if given is None else self._watch.around(given)
         try:
             for load in loads:
-                batches, freed = _batches(prefetcher.take(), progress, leftover), False
+                batches, freed = _batches(prefetcher.take(), reader, progress, leftover), False
                 for batch, position in batches:
                     if position is None:  # now, since the loop may never ask for another batch
                         batches.close()
@@ -188,30 +192,40 @@ class _Leftover:
     def __init__(self) -> None:
         self.size, self._backend = 0, ""
         self._pieces: list[Packed] = []
+        self._positions: list[int] = []  # of their draws, if they have any
 
-    def add(self, store: Store, indices: Tensor) -> None:
-        self._pieces.append(
-            cutting.copied(engine_of(store).packed, indices, engine_of(store).collator)
-        )
-        self.size, self._backend = self.size + len(indices), store.backend
+    def add(self, store: Store, indices: Tensor, draws: Draws) -> None:
+        engine = engine_of(store)
+        self._pieces.append(cutting.copied(engine.source, indices, engine.collator))
+        self.size, self._backend, self._draws = self.size + len(indices), store.backend, draws
+        self._positions += range(draws.start, draws.start + len(indices)) if engine.random else ()
 
     def collate(self) -> object:
         """Return them as one batch, and forget them."""
         with torch.inference_mode(False):
-            store = Store(Engine(join(self._pieces), self._backend))
-        self.size, self._pieces = 0, []
-        return store.collate(range(len(store)))
+            engine, draws = Engine(join(self._pieces), self._backend), None
+            if self._positions:
+                positions = cuda.uploaded(as_indices(self._positions), engine.device)
+                draws = Draws(self._draws.key, 0, 0, positions)
+        self.size, self._pieces, self._positions = 0, [], []
+        return _collate(Store(engine), range(engine.table.size), draws)
+
+
+def _collate(store: Store, indices: Indices, draws: Draws | None) -> object:
+    engine = engine_of(store)
+    return engine.collate(indices, None, draws) if engine.random else store.collate(indices)
 
 
 def _batches(
-    opened: Opened, progress: ShardProgress, leftover: _Leftover
+    opened: Opened, reader: ShardReader, progress: ShardProgress, leftover: _Leftover
 ) -> Generator[tuple[object, int | None], None, None]:
     """Yield each batch that this shard completes, and where the shard goes on, if it does."""
-    store, order, spans = opened
+    store, spans = opened
     if store is None:
         return
+    reader.warn_once(store)
     size = progress.batch_size
-    for number, span in enumerate(spans, 1):
+    for number, (order, span) in enumerate(spans, 1):
         at, end = span.start, span.stop if number == len(spans) else None
         while at < span.stop:
             if not leftover.size and (full := progress.full_batches(span.stop - at)) > 0:
@@ -223,9 +237,9 @@ def _batches(
                 continue
             wanted = progress.next_size() - leftover.size
             indices = cpu.sample(order, at, min(wanted, span.stop - at))
-            at += len(indices)
+            draws, at = Draws.at(order, at), at + len(indices)
             if leftover.size or len(indices) < wanted:
-                leftover.add(store, indices)
+                leftover.add(store, indices, draws)
             if len(indices) == wanted:
-                batch = leftover.collate() if leftover.size else store.collate(indices)
+                batch = leftover.collate() if leftover.size else _collate(store, indices, draws)
                 yield batch, None if at == end else at

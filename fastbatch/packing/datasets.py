@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +15,15 @@ from ..schema.builder import Builder
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.nodes import ColumnNode, Node, SequencesNode
 from ..schema.objects import deeper
+from ..transforms import forms, known
+from ..transforms.attaching import Transform, by_key
+from ..transforms.forms import Form
+from . import own_transforms
+from .pending import Deferred, can_fuse, deferring, split, with_steps
 from .reading import by_position, is_map_style, read, subset_rows
 from .samples import add_samples
 from .tensors import from_array, plain
+from .vision import arrays_of
 from .wrappers import Convert, Ragged, add_ragged, converted
 
 
@@ -28,13 +34,20 @@ def add_dataset(
     rows: Tensor | None = None,
     depth: int = 0,
     in_tuple: bool = False,
+    transform: Transform | None = None,
 ) -> Node:
     """Add these `rows` of `data`, or all. `in_tuple` says that its samples are items of tuples."""
     if type(data) is not data.__class__:  # a loader's `dataset`, which stands for its columns
         data = getattr(data, "__wrapped__", data)
     if is_stock(data, Subset) and (chosen := subset_rows(name, data)) is not None:
         rows = chosen if rows is None else chosen[rows]
-        return add_dataset(builder, data.dataset, name, rows, deeper(depth, name), in_tuple)
+        return add_dataset(
+            builder, data.dataset, name, rows, deeper(depth, name), in_tuple, transform
+        )
+    if transform is not None and isinstance(
+        getattr(data, "__dict__", {}).get("column", data), Ragged
+    ):
+        raise TypeError(f"{name} is Ragged, which takes no transform. Use batch_transform=.")
     if isinstance(data, Ragged):
         return add_ragged(builder, name, data, rows)
     if isinstance(data, Convert):
@@ -43,8 +56,9 @@ def add_dataset(
         if not isinstance(values, ColumnNode):
             raise TypeError(f"Convert takes one column of numbers, which {name} is not.")
         builder.edit(values, lambda column: converted(name, column, data))
-        return node
+        return with_steps(builder, name, node, _steps(name, transform), "tensor")
     data = by_position(name, data)
+    form: Form = "array" if is_array(data) else "tensor"
     if isinstance(data, Mapping) and name == "data" and _holds_samples(data):
         data = [data[i] for i in range(len(data))]
     if isinstance(data, range):
@@ -58,32 +72,95 @@ def add_dataset(
     if isinstance(data, Tensor):
         if data.dim() == 0:
             raise ValueError(f"{name} has no dimension to count samples along. Pass [N, ...].")
-        return builder.borrowed(name, plain(name, data), rows)
+        return _add_tensor(builder, name, plain(name, data), rows, _steps(name, transform), form)
     if is_stock(data, list) or (isinstance(data, tuple) and data and is_graph(data[0])):
         samples = data if rows is None else [data[i] for i in rows.tolist()]
         builder.expect(name, len(samples))
-        return add_samples(builder, name, samples, depth, in_tuple)
+        return _add_read(builder, name, samples, depth, in_tuple, transform)
     if is_stock(data, TensorDataset):
         data = tuple(data.tensors)
         _require_one_length(name, data)
     if isinstance(data, tuple):
         depth = deeper(depth, name)
         items = [
-            add_dataset(builder, item, f"{name}[{i}]", rows, depth, True)
+            add_dataset(builder, item, f"{name}[{i}]", rows, depth, True, None if i else transform)
             for i, item in enumerate(data)
         ]
         return builder.sequence(items, data)
     if isinstance(data, Mapping):
         depth = deeper(depth, name)
         keys = list(data.keys())  # a table may count and iterate over its rows instead
-        fields = {k: add_dataset(builder, data[k], f"{name}[{k!r}]", rows, depth) for k in keys}
+        each = by_key(name, transform, keys)
+        fields = {
+            k: add_dataset(builder, data[k], f"{name}[{k!r}]", rows, depth, False, each.get(k))
+            for k in keys
+        }
         return builder.mapping(fields, data if _iterates_over_keys(data) else None)
     if not is_map_style(data):
         raise _unknown(name, data)
     builder.expect(name, len(data if rows is None else rows))
-    if is_in_memory(data) and (flat := graph_support().add_flat(builder, name, data, rows)):
+    if is_in_memory(data) and (flat := _add_flat(builder, name, data, rows, transform)):
         return flat
-    return add_samples(builder, name, read(name, data, rows, builder.options), depth, in_tuple)
+    if arrays := arrays_of(name, data, rows, builder.options):
+        steps = [*arrays.steps, *_steps(f"{name}[0]", transform)]
+        images = _add_tensor(builder, f"{name}[0]", arrays.images, arrays.rows, steps, "PIL")
+        return builder.sequence(
+            [images, builder.borrowed(f"{name}[1]", arrays.labels, arrays.rows)]
+        )
+    return _add_read(
+        builder, name, read(name, data, rows, builder.options), depth, in_tuple, transform
+    )
+
+
+def _steps(name: str, transform: Transform | None) -> list[Any]:
+    """Of one value, which is no mapping."""
+    by_key(name, transform, None)
+    return known.steps_of(transform)
+
+
+def _add_read(
+    builder: Builder,
+    name: str,
+    samples: Sequence[Any],
+    depth: int,
+    in_tuple: bool,
+    transform: Transform | None,
+) -> Node:
+    if transform is not None:
+        samples = list(map(deferring(name, samples[0], transform), samples))
+    return add_samples(builder, name, samples, depth, in_tuple)
+
+
+def _add_tensor(
+    builder: Builder, name: str, data: Tensor, rows: Tensor | None, steps: list[Any], form: Form
+) -> Node:
+    if form == "array" and data.dim() == 1:  # NumPy gives numbers, not arrays
+        form = "tensor"
+    if form == "tensor" and steps:
+        form = forms.expected(name, data, steps)
+    if not split(steps, one_size=True)[0]:
+        return with_steps(builder, name, builder.borrowed(name, data, rows), steps, form)
+    builder.expect(name, len(data if rows is None else rows))
+    builder.found_on(name, data.device)
+    deferred, each = Deferred(*steps), data.cpu() if rows is None else data.cpu()[rows]
+    return add_samples(builder, name, [deferred(forms.restored(row, form)) for row in each])
+
+
+def _add_flat(
+    builder: Builder, name: str, data: Any, rows: Tensor | None, transform: Transform | None
+) -> Node | None:
+    """Add an `InMemoryDataset` from its flat tensors, unless each graph has to be read."""
+    own, options = known.steps_of(data.transform), builder.options
+    steps = [*own, *_steps(name, transform)]
+    if (
+        (own and not own_transforms.is_wanted(data, options))
+        or split(steps)[0]
+        or not can_fuse(steps, options)
+    ):
+        return None
+    bare = own_transforms.replaced(data, lambda transform: None)
+    node = graph_support().add_flat(builder, name, bare, rows)
+    return node and with_steps(builder, name, node, steps, "object")
 
 
 def is_empty(data: Any) -> bool:

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..kernels.cpu.watch import digest
 from ..schema.graph_support import is_graph
 from ..schema.objects import ATOMS
+from ..transforms.known import summary
+from .pending import Pending
 
 _CONTAINERS = 64  # at most are opened; this also ends a cycle, which packing then reports
 
@@ -24,6 +26,8 @@ def fingerprint(sample: object) -> object:
             return repr(value)  # NaN would differ from itself
         if hasattr(value, "tobytes") and hasattr(value, "dtype"):  # NumPy's arrays and numbers
             return value.shape, hash(value.tobytes())
+        if isinstance(value, Pending):
+            return visit(value.value), summary(value.steps)
         if type(value) is Tensor:
             return _digest(value)
         is_container = is_graph(value) or isinstance(value, Mapping | list | tuple)

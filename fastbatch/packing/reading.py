@@ -15,7 +15,8 @@ from ..kernels import reference
 from ..schema.builder import Options
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
-from . import transforms
+from ..transforms.known import describe
+from . import own_transforms
 from .fingerprint import fingerprint
 from .progress import Progress
 from .randomness import RandomnessWatch
@@ -93,10 +94,10 @@ def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
 
 def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list[object]:
     """Return these samples, or all. Unless frozen, refuse what may differ at the next read."""
-    found = list(leaves(name, Leaf(dataset, rows, None)))
+    found = [_taken_out(name, leaf, options) for leaf in leaves(name, Leaf(dataset, rows, None))]
     sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
     for source in () if options.freeze else sources:
-        transforms.require_deterministic(name, source)
+        own_transforms.require_deterministic(name, source)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
     watched = sources and (options.freezes_all or not options.freeze)
     samples: list[object] = [None] * len(dataset if rows is None else rows)
@@ -115,13 +116,20 @@ def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list
     return samples
 
 
+def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
+    def first(data: Any) -> object:
+        return fetch(name, data, [0 if leaf.rows is None else int(leaf.rows[0])])[0]
+
+    return leaf._replace(dataset=own_transforms.taken_out(leaf.dataset, options, first))
+
+
 def _object_to_draws(
     name: str, sources: list[object], watch: RandomnessWatch, frozen: bool
 ) -> None:
     if frozen:
-        odd = next(filter(None, map(transforms.unknown_of, sources)), sources[0])
+        odd = next(filter(None, map(own_transforms.unknown_of, sources)), sources[0])
         warn(
-            f"{transforms.describe(odd)} draws random numbers, and under register(freeze=True) "
+            f"{describe(odd)} draws random numbers, and under register(freeze=True) "
             "fastbatch keeps one draw for all epochs, which ends that augmentation. Drop "
             "freeze=True, and give the loaders that need it fastbatch.Loader(..., freeze=True)."
         )
@@ -129,7 +137,7 @@ def _object_to_draws(
     watch.undo()
     raise ValueError(
         f"Reading a sample of {name} draws random numbers, and packing would keep one draw for all "
-        f"epochs. Pass freeze=True if you mean that. {transforms.ADVICE}"
+        f"epochs. Pass freeze=True if you mean that. {own_transforms.ADVICE}"
     )
 
 

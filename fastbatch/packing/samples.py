@@ -19,6 +19,7 @@ from ..schema.nodes import Node
 from ..schema.objects import MAX_DEPTH, deeper, spread
 from ..schema.recipe import assembler
 from . import stock
+from .pending import Pending, add_pending, unlike
 from .tensors import from_array, from_numbers, key_orders, require_same, stack
 
 _COMPARED = 4  # samples
@@ -29,13 +30,14 @@ def add_samples(
 ) -> Node:
     """Add one or more samples of one structure."""
     pyg = builder.options.pyg_collation or _holds_graph(samples[0], set())
+    walk = _Walk(builder, pyg)
     try:
-        node = _Walk(builder, pyg).add(name, samples, depth, in_tuple)
+        node = walk.add(name, samples, depth, in_tuple)
     except (TypeError, ValueError) as error:
         if rules := stock.own_rules():
             error.args = (f"{error}{rules}",)
         raise
-    if not is_graph(samples[0]):
+    if not is_graph(samples[0]) and not walk.transformed:
         _compare_with_stock(name, samples, builder.options, pyg)
     return node
 
@@ -52,7 +54,7 @@ def _compare_with_stock(name: str, samples: Sequence[object], options: Options, 
 
 
 def _holds_graph(value: object, seen: set[int], depth: int = 0) -> bool:
-    if is_graph(value):
+    if is_graph(value.value if isinstance(value, Pending) else value):
         return True
     if id(value) in seen or depth > MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
         return False
@@ -80,11 +82,26 @@ class _Walk:
     """With graphs among the samples, the stock loader is PyG's, whose rules differ a little."""
 
     def __init__(self, builder: Builder, pyg: bool) -> None:
-        self._builder, self._pyg = builder, pyg
+        self._builder, self._pyg, self.transformed = builder, pyg, False
 
     def add(self, name: str, values: Sequence[Any], depth: int, in_tuple: bool) -> Node:
         builder, kind = self._builder, _kind(values[0])
-        if len(set(map(type, values))) > 1:
+        types = set(map(type, values))
+        if Pending in types:
+            if len(types) > 1:
+                raise unlike(
+                    name,
+                    next(
+                        i
+                        for i, v in enumerate(values)
+                        if (type(v) is Pending) != (type(values[0]) is Pending)
+                    ),
+                )
+            self.transformed = True
+            return add_pending(
+                builder, name, values, lambda own: self.add(name, own, depth, in_tuple)
+            )
+        if len(types) > 1:
             require_same(name, values, _kind)
         if kind == "a graph":
             return graph_support().add_graphs(builder, name, values)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..base.arguments import Indices, as_indices, lie_on_device
 from ..kernels.backend import Collator, Outputs
+from ..kernels.draws import Draws
 from ..kernels.order import Run
 from ..kernels.table import DENSE, Plan
 from ..schema.origin import Origin
@@ -33,11 +34,16 @@ class Padder:
         self._assemble = padding.assembler(recipe.tree)
         self.plan = "The plan", torch.int64, table.plan_shape
 
-    def collate(self, indices: Indices, each: Callable[[Tensor], Tensor] | None = None) -> object:
+    def collate(
+        self,
+        indices: Indices,
+        each: Callable[[Tensor], Tensor] | None = None,
+        draws: Draws | None = None,
+    ) -> object:
         """Return a new batch, with every output passed through `each`."""
         if torch.compiler.is_dynamo_compiling():  # as in Store.collate
-            return torch.compiler.disable(self.collate)(indices, each)
-        outputs, plan = self.run(as_indices(indices), False, None)
+            return torch.compiler.disable(self.collate)(indices, each, draws)
+        outputs, plan = self.run(as_indices(indices), False, None, draws)
         return self._assemble(outputs if each is None else list(map(each, outputs)), plan)
 
     def batches(self, run: Run) -> Iterator[object]:
@@ -45,11 +51,13 @@ class Padder:
         self._require_slots((min(run.batch_size, run.length),))
         return itertools.starmap(self._assemble, self._collator.batches(run))
 
-    def run(self, indices: Tensor, on_device: bool, out: list[Tensor] | None) -> Outputs:
+    def run(
+        self, indices: Tensor, on_device: bool, out: list[Tensor] | None, draws: Draws | None
+    ) -> Outputs:
         self._require_slots(indices.shape)
         if on_device and not self._has_objects:
-            return self._collator.gather(indices.to(self.table.device), out)
-        return self._collator.collate(indices.cpu(), out)
+            return self._collator.gather(indices.to(self.table.device), out, draws)
+        return self._collator.collate(indices.cpu(), out, draws)
 
     def _require_slots(self, shape: Sequence[int]) -> None:
         if len(shape) != 1 or shape[0] > self.batch_size:
@@ -62,12 +70,24 @@ class Padder:
 class Padders:
     """A store's padders, by their shapes."""
 
-    def __init__(self, packed: Packed, collator: Collator, origin: Origin) -> None:
+    def __init__(
+        self, packed: Packed, collator: Collator, origin: Origin, per_sample: list[str]
+    ) -> None:
+        """`per_sample` names the transforms that run in Python."""
+        self._per_sample = per_sample
         self.packed, self.collator, self.origin = packed, collator, origin
         self._known: dict[tuple[object, ...], Padder] = {}
 
+    def require_shapes(self) -> None:
+        if self._per_sample:
+            raise TypeError(
+                f"{self._per_sample[0]} runs on each sample in Python, so a batch's shapes are not "
+                "known ahead, as pad=, out=, max_nodes= and max_edges= need. Leave those out."
+            )
+
     @functools.cached_property
     def layout(self) -> Layout:
+        self.require_shapes()
         return Layout(self.packed)
 
     @functools.cached_property
@@ -83,18 +103,20 @@ class Padders:
                 self._known[key] = Padder(self, slots, capacities)
         return self._known[key]
 
-    def fill(self, indices: Indices, tensors: list[Tensor]) -> Plan | None:
+    def fill(self, indices: Indices, tensors: list[Tensor], draws: Draws | None) -> Plan | None:
         """Collate into the tensors of `Contents`, or raise and write none of them."""
         table, given = self.packed.table, as_indices(indices)
         on_device = lie_on_device(indices, table.device)
         if len(tensors) == len(table.columns):
-            plan = self._fill_dense(given, on_device, tensors)
+            plan = self._fill_dense(given, on_device, tensors, draws)
         else:
-            plan = self._fill_padded(given, on_device, tensors)
+            plan = self._fill_padded(given, on_device, tensors, draws)
         torch.autograd.graph.increment_version(tensors)  # so that a pending backward() raises
         return plan
 
-    def _fill_dense(self, indices: Tensor, on_device: bool, tensors: list[Tensor]) -> Plan | None:
+    def _fill_dense(
+        self, indices: Tensor, on_device: bool, tensors: list[Tensor], draws: Draws | None
+    ) -> Plan | None:
         table, recipe = self.packed
         if any(column.level != DENSE for column in table.columns):
             raise TypeError(
@@ -108,10 +130,12 @@ class Padders:
         wanted = [(name, dtype, (*indices.shape, *row)) for name, dtype, row in self._rows]
         refill.check(table, tensors, wanted, indices, self.collator.alignment)
         if on_device:
-            return self.collator.gather(indices.to(table.device).view(-1), tensors)[1]
-        return self.collator.collate(indices.cpu().view(-1), tensors)[1]
+            return self.collator.gather(indices.to(table.device).view(-1), tensors, draws)[1]
+        return self.collator.collate(indices.cpu().view(-1), tensors, draws)[1]
 
-    def _fill_padded(self, indices: Tensor, on_device: bool, tensors: list[Tensor]) -> Plan | None:
+    def _fill_padded(
+        self, indices: Tensor, on_device: bool, tensors: list[Tensor], draws: Draws | None
+    ) -> Plan | None:
         layout = self.layout
         count, graphs = len(layout.columns), len(self.origin.graphs)
         plans = len(tensors) - count
@@ -131,7 +155,7 @@ class Padders:
                 *outputs,
                 torch.empty(padder.plan[2], dtype=torch.int64, device=table.device),
             ]
-        _, plan = padder.run(indices, on_device, outputs)
+        _, plan = padder.run(indices, on_device, outputs, draws)
         for other in tensors[count + 1 :]:
             other.copy_(tensors[count])
         return plan

@@ -110,7 +110,8 @@ def check(
     alignment: int,
 ) -> None:
     """Raise unless the kernels may write `tensors`, which are of the `wanted` names and kinds."""
-    for (name, dtype, shape), tensor in zip(wanted, tensors, strict=True):
+    for i, ((name, dtype, shape), tensor) in enumerate(zip(wanted, tensors, strict=True)):
+        last = i < len(table.columns) and table.columns[i].channels_last
         if (tensor.dtype, tensor.shape, tensor.device) != (dtype, shape, table.device):
             raise ValueError(
                 f"{name} of out is {tensor.dtype}{list(tensor.shape)} on {tensor.device}, but must "
@@ -120,12 +121,12 @@ def check(
             tensor.requires_grad
             or tensor.is_conj()
             or tensor.is_neg()
-            or not tensor.is_contiguous()
+            or not (tensor.movedim(-3, -1) if last else tensor).is_contiguous()
         )
         if odd or tensor.data_ptr() % max(alignment, tensor.element_size()):
             raise ValueError(
-                f"{name} of out must be contiguous and aligned, as a new tensor is, and not "
-                "require grad."
+                f"{name} of out must be {'channels-last' if last else 'contiguous'} and aligned, "
+                "as a new batch is, and not require grad."
             )
         if not addresses.is_backed(tensor):
             raise ValueError(f"The storage of {name} of out was freed or shrunk. Pass a new batch.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch_geometric.loader import DataLoader
 
 from ..base.arguments import Device, as_device
@@ -41,7 +42,7 @@ class Registration:
     """Undoes one `register` at the end of a `with` block."""
 
     def __init__(self, before: Server | None) -> None:
-        self._before = None if before is None else (before.device, before.freeze)
+        self._before = None if before is None else _options_of(before)
 
     def __enter__(self) -> Registration:
         return self
@@ -50,10 +51,17 @@ class Registration:
         if self._before is None:
             unregister()
         else:
-            register(*self._before)
+            device, freeze, augment = self._before
+            register(device, freeze, augment=augment)
 
 
-def register(device: Device | None = None, freeze: bool = False) -> Registration:
+def _options_of(server: Server) -> tuple[torch.device | None, bool, bool]:
+    return server.device, server.freeze, server.augment
+
+
+def register(
+    device: Device | None = None, freeze: bool = False, *, augment: bool = False
+) -> Registration:
     """Serve PyG's `DataLoader`s from stores, from their next `iter()` on, wherever that is safe.
 
     Batches and random numbers stay the same. Any other loader takes the stock path, with a warning.
@@ -64,6 +72,8 @@ def register(device: Device | None = None, freeze: bool = False) -> Registration
         device: Keep the stores, and deliver all batches, on this device. "auto" is the current
             GPU, or else the CPU.
         freeze: Serve any map-style dataset and any transform too, by reading each sample once.
+        augment: Serve an `InMemoryDataset` whose random transforms fastbatch fuses. Their draws
+            have the same distribution as PyG's, but are other numbers.
 
     >>> loader = DataLoader([Data(x=torch.ones(2, 1))] * 3, batch_size=2)
     >>> with fastbatch.pyg.register():
@@ -72,8 +82,8 @@ def register(device: Device | None = None, freeze: bool = False) -> Registration
     """
     global _server
     registration = Registration(_server)
-    options = None if device is None else as_device(device), bool(freeze)
-    if _server is None or options != (_server.device, _server.freeze):
+    options = None if device is None else as_device(device), bool(freeze), bool(augment)
+    if _server is None or options != _options_of(_server):
         sources.forget()
         _server = Server(PygRules(), *options)
     _patch.apply()

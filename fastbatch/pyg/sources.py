@@ -20,10 +20,11 @@ from ..base.arguments import as_indices, is_stock
 from ..graphs import cache, datasets, pyg_internals, rules
 from ..graphs.pyg_internals import cache_of, flat_data, set_cache
 from ..kernels.cpu.watch import contents, same_contents
-from ..packing import transforms
+from ..packing import own_transforms
 from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
 from ..serving.rules import Look, NotServedError, Source, attached, forget_attached
+from ..transforms import known
 from . import lists
 from .watch import KEPT_STORES, Watch
 
@@ -44,10 +45,20 @@ def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
         whole = functools.partial(lists.readable, dataset)
         return Source((watch,), whole, len(dataset), rows, False, watch.nbytes, kept)
     if datasets.reads_as_stock(dataset):
-        odd = transforms.unknown_of(dataset)
+        odd, steps = own_transforms.unknown_of(dataset), list(own_transforms.steps_in(dataset))
+        if odd is not None and all(map(known.is_known, steps)):
+            if look.augment:
+                return _in_memory(dataset, rows, False, look)
+            if not freeze:
+                raise NotServedError(
+                    f"{kind} has the random transform {known.describe(odd)}. fastbatch would draw "
+                    "other numbers for it than PyG does. If that will do, pass augment=True to "
+                    "register()."
+                )
+        odd = next((step for step in steps if not known.is_known(step)), odd)
         if odd is not None and not freeze:
             raise NotServedError(
-                f"{kind} has the transform {transforms.describe(odd)}, which may give another "
+                f"{kind} has the transform {known.describe(odd)}, which may give another "
                 "result each time. If it is random, this is the right path. If it is not, use "
                 "fastbatch.Loader(..., freeze=True); register(freeze=True) is for all loaders."
             )

@@ -103,7 +103,9 @@ class BatchSchedule(PositionSchedule):
     def order(self, seed: int, epoch: int) -> Order:
         if self.tickets is not None:
             return shuffled(MAX_SAMPLES, seed, epoch)._replace(tickets=self.tickets)
-        return shuffled(self.n, seed, epoch) if self.shuffle else Order(self.n)
+        return (
+            shuffled(self.n, seed, epoch) if self.shuffle else Order(self.n, seed=seed, epoch=epoch)
+        )
 
     def _group_device(self) -> torch.device:
         # The indices may be made on the host, while the data say which GPU is this rank's.

@@ -120,7 +120,8 @@ class BudgetSchedule(BatchSchedule):
         return self.budget.batches
 
     def _drawn(self, seed: int, epoch: int, draw: int) -> Order:
-        return self.order(0, 0) if draw == _REDRAWS else self.order(branch(seed, draw), epoch)
+        order = self.order(0, 0) if draw == _REDRAWS else self.order(branch(seed, draw), epoch)
+        return order._replace(seed=seed, epoch=epoch)
 
     def _cut(self, order: Order, start: int) -> list[int]:
         positions, budget = range(start, self.length), self.budget

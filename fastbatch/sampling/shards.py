@@ -20,6 +20,8 @@ from .schedule import Schedule, Scheduled
 from .slices import RankSlice, Uneven, as_uneven
 from .spans import ShardPosition, ShardSequence, Spans
 
+_SHARD_POSITIONS = 2**40
+
 
 class ShardLoad(NamedTuple):
     """One load of a shard."""
@@ -46,14 +48,13 @@ class ShardProgress:
         self._marks = start, start  # after the last batch but one, and the last
         self.is_whole = start == ShardPosition()
         self.read_ahead = False  # whether the consumer holds a batch back
-        self.seed: int | None = None  # if it shuffles
-        self.epoch = 0
+        self.seed, self.epoch, self.shuffle = 0, 0, False
 
     def order(self, shard: int, length: int) -> Order:
-        """The order within a shard."""
-        if self.seed is None:
-            return Order(length)
-        return shuffled(length, branch(self.seed, shard + 1), self.epoch)
+        """The order within a shard. Its draws do not depend on the lengths of the others."""
+        seed, epoch = self.seed, self.epoch
+        order = shuffled(length, branch(seed, shard + 1), epoch) if self.shuffle else Order(length)
+        return order._replace(seed=seed, epoch=epoch, base=shard * _SHARD_POSITIONS)
 
     def next_size(self) -> int:
         return (
@@ -142,7 +143,8 @@ class ShardSchedule(Schedule[ShardPosition]):
             mine = _mine(left, whole, own)
             loads = [ShardLoad(turns[t], t, rows) for t, rows in run.by_shard(mine)]
         progress = ShardProgress(own, start, self.end, self.batch_size)
-        progress.seed, progress.epoch = seed if self.shuffle else None, self.epochs.begin(progress)
+        progress.seed, progress.shuffle = seed, self.shuffle
+        progress.epoch = self.epochs.begin(progress)
         return progress, loads
 
     def _turns(self, seed: int, epoch: int) -> list[int]:

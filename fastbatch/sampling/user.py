@@ -7,16 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from ..base.arguments import Indices, integer, warn
+from ..base.arguments import integer, warn
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
 from .epochs import STATE_FORMAT, Epochs, SavedState, State, check_state
-from .permutation import MAX_SEED
+from .permutation import MAX_SEED, draw_seed
 from .ranks import Ranks, group_size
 from .sampler import Sampler
 from .schedule import Resumable, Schedule
+from .user_draws import UserDraws
 
 _REPEATABLE = (SequentialSampler, DistributedSampler, Sequence)
 
@@ -37,6 +39,8 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
 
     A sampler with a state of its own resumes by it. Any other is read again up to where it was.
     """
+
+    draws: UserDraws | None = None  # if the loader has random transforms
 
     def __init__(self, batches: Iterable[Any], distributed: bool | None) -> None:
         self.batches, self.n, self.distributed = batches, 0, distributed
@@ -72,8 +76,18 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
             raise ValueError("batch_sampler= excludes sampler=, batch_size= and drop_last=.")
         return cls(given, distributed)
 
+    def augment(self, seed: int | None, generator: torch.Generator | None) -> None:
+        """Pair each batch with draws from now on. A sampler's own seed is one that ranks share."""
+        if self.draws is None:
+            if seed is None and type(own := getattr(self.source, "seed", None)) is int:
+                seed = own & MAX_SEED
+            seed = draw_seed(generator) if seed is None else integer("seed", seed, 0, MAX_SEED)
+            self.draws = UserDraws(seed, self.source, self.stateful is not None)
+
     def set_epoch(self, epoch: int) -> None:
         self.epochs.set_epoch(epoch)
+        if self.draws is not None:
+            self.draws.forget_epoch()
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
@@ -85,18 +99,20 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
     def __len__(self) -> int:
         return len(self.batches)  # type: ignore[arg-type]
 
-    def begin(self) -> tuple[UserProgress, Iterator[Iterable[Indices]]]:
+    def begin(self) -> tuple[UserProgress, Iterator[Iterable[Any]]]:
         self._check_ranks()
         if type(epoch := getattr(self.source, "epoch", None)) is int:  # it may have been told
             self.epochs.set_epoch(epoch)
         start = self.epochs.start
         progress = UserProgress(start or 0, self._count())
-        self.epochs.begin(progress)
-        return progress, self._runs(progress, start)
+        return progress, self._runs(progress, start, self.epochs.begin(progress))
 
-    def _runs(self, progress: UserProgress, start: int | None) -> Iterator[Iterable[Indices]]:
+    def _runs(
+        self, progress: UserProgress, start: int | None, epoch: int
+    ) -> Iterator[Iterable[Any]]:
         if start is not None:
-            yield itertools.islice(self.batches, start, None)
+            batches = self.batches if self.draws is None else self.draws.paired(self.batches, epoch)
+            yield itertools.islice(batches, start, None)
         progress.total = progress.done
 
     def resize(self, n: int) -> None:
@@ -110,6 +126,7 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
             self._require_count()
         epoch, done = self.epochs.latest(back)
         state = {"format": STATE_FORMAT, **self.settings(), "epoch": epoch}
+        state |= {} if self.draws is None else self.draws.state()
         if self.stateful is None:
             return {**state, "batches": done}
         own = self.stateful.state_dict()
@@ -119,10 +136,12 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         check_state(
             state, self.settings(), ("epoch", "batches" if self.stateful is None else "sampler")
         )
+        draws = self.draws and self.draws.loaded(state)
         if self.stateful is not None:
             epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
             self.stateful.load_state_dict(state["sampler"])
             self.epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
+            self.draws = draws
             return
         done = state["batches"]
         done = None if done is None else integer("The state's batches", done, 0, MAX_SAMPLES)
@@ -135,6 +154,7 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
                 "exactly."
             )
         self.epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
+        self.draws = draws
         # Both, unlike set_epoch: the epoch that was saved may have been set on either.
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,8 @@ class Options(NamedTuple):
     repair: bool = True  # whether what the stock loader collates wrongly is put right, or refused
     share_objects: bool = False  # whether batches hold the user's mutable objects, and not copies
     freezes_all: bool = False  # whether `freeze` was said of every dataset, and not of this one
+    # Which random transforms of a dataset's own are applied to each batch, and not when reading.
+    augment: Literal["none", "known", "all"] = "none"
 
 
 class Builder:
@@ -102,6 +104,9 @@ class Builder:
         """Add a vector that is made from the plan, such as `batch` or `ptr`."""
         nothing = torch.empty(0, dtype=dtype, device=HOST)
         return self.column(Column(kind.name.lower(), nothing, level, kind=kind))
+
+    def column_at(self, node: ColumnNode) -> Column:
+        return self._columns[node.column]
 
     def edit(self, node: ColumnNode, change: Callable[[Column], Column]) -> None:
         """Replace the column of a node that was added."""

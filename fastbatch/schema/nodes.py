@@ -171,7 +171,23 @@ class SparseStartsNode(Node):
     levels: Annotated[tuple[int, ...], Role.LEVELS]
 
 
-# Padding makes these, and no store's recipe has one.
+@dataclass(frozen=True)
+class TransformNode(Node):
+    """A value whose samples each go through the user's transforms. No file has one."""
+
+    kind = "transform"
+    value: Annotated[Node, Role.NODE]
+    steps: Annotated[int, Role.CONSTANT]
+    name: str
+    form: str  # see transforms/forms.py
+    summary: str  # of the steps
+    channels_last: bool = False
+    # For graphs that are collated in Python.
+    follow_batch: tuple[str, ...] = ()
+    exclude_keys: tuple[str, ...] = ()
+
+
+# Padding and transforms make these, and no stored recipe has one.
 @dataclass(frozen=True)
 class CallNode(Node):
     function: Assemble
@@ -202,6 +218,18 @@ def walk(node: Node) -> Iterator[Node]:
     for _, role, value in fields_of(node):
         for child in [value] if role is Role.NODE else value if role is Role.NODES else ():
             yield from walk(child)
+
+
+def mapped(node: Node, change: Callable[[Node], Node]) -> Node:
+    """Return the tree with each node changed, after those below it."""
+    below: dict[str, Any] = {
+        name: mapped(value, change)
+        if role is Role.NODE
+        else tuple(mapped(each, change) for each in value)
+        for name, role, value in fields_of(node)
+        if role in (Role.NODE, Role.NODES)
+    }
+    return change(dataclasses.replace(node, **below))
 
 
 def referred(tree: Node, *roles: Role) -> list[int]:

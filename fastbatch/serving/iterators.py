@@ -14,6 +14,7 @@ import torch
 
 from ..base.arguments import as_indices
 from ..kernels import cuda
+from ..kernels.draws import Draws
 from ..kernels.torch_internals import AnyLoader, MappedIterator, SamplerIterator
 from ..store import Store, engine_of
 from .costs import TooCostlyError, Usage
@@ -64,6 +65,7 @@ class StoreIterator(SamplerIterator):
         super().__init__(loader)
         self._server, self._usage, self._waiting = server, usage, None if served else loader
         self.store: Store | None = None
+        self._position = 0  # for random transforms; it goes on through persistent workers' passes
         if served is not None:
             self._adopt(*served)
 
@@ -94,8 +96,12 @@ class StoreIterator(SamplerIterator):
         for untouched in self._checks:
             if not untouched():
                 return self._from_stock(indices, _EDITED_IN_EPOCH.format(library))
+        engine, draws = engine_of(store), None
+        if engine.random:
+            draws = Draws.of(self.seed, 0, self._position)
+            self._position += operator.length_hint(indices, 1)
         try:
-            batch = engine_of(store).collate(indices, self._each)
+            batch = engine.collate(indices, self._each, draws)
         except (IndexError, TypeError, ValueError) as error:
             reason = f"{library} collates a batch that fastbatch refuses: {error}"
             return self._from_stock(indices, reason)

@@ -41,6 +41,7 @@ class Look(NamedTuple):
     warn: Callable[[str], None]
     before_packing: Callable[[], None]  # or anything else that reads it all; it may raise
     thorough: bool = False  # whether edits count in samples that the loader does not have
+    augment: bool = False
 
 
 class Rules(Protocol):

@@ -18,7 +18,7 @@ from ..kernels.cpu import HOST
 from ..kernels.torch_internals import AnyLoader
 from ..packing.reading import Leaf, leaves, read
 from ..schema.builder import Options
-from ..store import Store
+from ..store import Store, engine_of
 from .costs import Account, Costs, TooCostlyError, Usage
 from .rules import Look, NotServedError, Rules, Source, attached
 
@@ -66,8 +66,10 @@ class Request(NamedTuple):
 class Server:
     """The stores behind one call of `register`."""
 
-    def __init__(self, rules: Rules, device: torch.device | None, freeze: bool) -> None:
-        self.rules, self.device, self.freeze = rules, device, freeze
+    def __init__(
+        self, rules: Rules, device: torch.device | None, freeze: bool, augment: bool = False
+    ) -> None:
+        self.rules, self.device, self.freeze, self.augment = rules, device, freeze, augment
         self._warned: set[str] = set()
         self._account = Account()
         self._packed: weakref.WeakValueDictionary[object, _Packed] = weakref.WeakValueDictionary()
@@ -119,9 +121,10 @@ class Server:
         self, loader: AnyLoader, before_packing: Callable[[], None], thorough: bool = False
     ) -> Request:
         self._require_stock(loader)
-        look = Look(self.freeze, self.warn, before_packing, thorough)
+        look = Look(self.freeze, self.warn, before_packing, thorough, self.augment)
         try:
             options = self.rules.options(loader, self.freeze)
+            options = options._replace(augment="known") if self.augment else options
             with torch.inference_mode(False):
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
                 each = [self.rules.source_of(f.dataset, f.rows, look) for f in found]
@@ -146,7 +149,9 @@ class Server:
             parts: list[Any] = [source.whole() for source in request.sources]
             data = parts[0] if len(parts) == 1 else ConcatDataset(parts)
             store = build(data, request.options, self.device)
-            if not any(source.frozen for source in request.sources):
+            for name, reason in engine_of(store).per_sample:
+                raise ValueError(f"{name} cannot be fused here: {reason}.")
+            if not engine_of(store).random and not any(s.frozen for s in request.sources):
                 self._require_same_batch(store, data, collater)
         except Warning:  # the user has made those errors
             raise

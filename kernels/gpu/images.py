@@ -1,4 +1,4 @@
-"""The collate kernel's part for `Images`. A tile lies within one image, so its draws are scalars."""
+"""The collate kernel's part for `Images`. A tile lies in one image: its draws are scalars."""
 
 from __future__ import annotations
 

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .collate import ABSENT
 from .flags import NO_FAULT, OUT_OF_RANGE, OVERFLOW, fault, flag
 from .launch import Variant, launcher, pointer
 from .sample import BLOCK, plan_level
+from .tiles import ABSENT
 
 
 @triton.jit

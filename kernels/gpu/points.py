@@ -42,7 +42,7 @@ def _shuffled(key: tl.tensor, own: tl.tensor, count: tl.tensor) -> tl.tensor:
     # Its bit length, from the exponent of a float that holds it exactly.
     low_bits = ((last.to(tl.float64).to(tl.int64, bitcast=True) >> 52) - 1022) >> 1
     first = own // count * _ROUNDS
-    keys = ()
+    keys: tl.tuple = ()
     for k in tl.static_range(_ROUNDS):
         keys = keys + (word(key, first + k),)  # noqa: RUF005 (Triton cannot unpack)
     return shuffle((own % count).to(tl.int64), count, low_bits, (last >> low_bits) + 1, keys)

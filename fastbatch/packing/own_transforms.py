@@ -1,0 +1,155 @@
+"""A dataset's own `transform`: whether it may run once, and how it is taken out of the dataset."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from ..schema.builder import Options
+from ..schema.objects import MAX_DEPTH
+from ..transforms import known
+from ..transforms.per_sample import generators_kept
+from .pending import Deferred, Pending
+
+ADVICE = (
+    "Otherwise take the random part t out of the dataset and pass Loader(..., transform=t), which "
+    "applies it to each sample anew in every epoch; or keep the stock DataLoader."
+)
+_ATTRIBUTES = "transform", "target_transform", "transforms"
+_LIBRARIES = "torchvision.datasets.", "torch_geometric.data.dataset"
+
+
+def _is_pair(transform: object) -> bool:
+    """Whether it is how a torchvision dataset holds its two transforms together."""
+    cls = type(transform)
+    return (cls.__module__, cls.__name__) == ("torchvision.datasets.vision", "StandardTransform")
+
+
+def _own(dataset: object) -> dict[str, Any]:
+    # Not getattr: InMemoryDataset would answer with a field of that name.
+    found = getattr(dataset, "__dict__", {})
+    return {name: found[name] for name in _ATTRIBUTES if callable(found.get(name))}
+
+
+def steps_in(dataset: object) -> Iterator[Any]:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    for part in dataset.datasets if isinstance(dataset, ConcatDataset) else ():
+        yield from steps_in(part)
+    for transform in _own(dataset).values():
+        yield from steps_in(transform) if _is_pair(transform) else known.steps_of(transform)
+
+
+def unknown_of(dataset: object) -> object | None:
+    """Return the first of the dataset's transforms that is not known to be deterministic."""
+    own = (step for step in steps_in(dataset) if not isinstance(step, Deferred))
+    return next((step for step in own if not known.is_deterministic(step)), None)
+
+
+def require_deterministic(name: str, dataset: object) -> None:
+    if (odd := unknown_of(dataset)) is not None:
+        raise ValueError(
+            f"{name} has the transform {known.describe(odd)}, which may give another result each "
+            "time, and does more with it than pass it one value and return the result. Packing "
+            f"would run it only once. Pass freeze=True if you mean that. {ADVICE}"
+        )
+
+
+def _is_a_librarys(dataset: object) -> bool:
+    reader = type(dataset).__getitem__  # type: ignore[index]
+    return reader.__module__.startswith(_LIBRARIES) and not hasattr(type(dataset), "__getitems__")
+
+
+def is_wanted(dataset: object, options: Options) -> bool:
+    """Whether the dataset has random transforms that the options would take out of it."""
+    if options.augment == "none" or unknown_of(dataset) is None:
+        return False
+    return options.augment == "all" or (
+        _is_a_librarys(dataset) and all(map(known.is_known, steps_in(dataset)))
+    )
+
+
+def replaced(dataset: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a shallow copy of the dataset, with each of its transforms changed."""
+    clone = copy.copy(dataset)
+    if isinstance(dataset, Subset):
+        clone.dataset = replaced(dataset.dataset, change)
+    elif isinstance(dataset, ConcatDataset):
+        clone.datasets = [replaced(part, change) for part in dataset.datasets]
+    elif not _own(dataset):
+        return dataset
+    elif not _is_pair(dataset) and not _is_a_librarys(dataset):  # these may be its caches
+        vars(clone).update(
+            {k: copy.copy(v) for k, v in vars(clone).items() if type(v) in (list, dict)}
+        )
+    for name, transform in _own(dataset).items():
+        vars(clone)[name] = (
+            replaced(transform, change) if _is_pair(transform) else change(transform)
+        )
+    return clone
+
+
+def deferred(dataset: Any) -> Any:
+    """Return a copy whose samples have a `Pending` wherever a random transform would have run."""
+
+    def change(transform: Any) -> Any:
+        return (
+            transform
+            if all(map(known.is_deterministic, known.steps_of(transform)))
+            else Deferred(transform)
+        )
+
+    return replaced(dataset, change)
+
+
+def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> Any:
+    """`deferred`, if that is wanted and gives the same samples. `read` returns one of them."""
+    if not is_wanted(dataset, options):
+        return dataset
+    if type(dataset).__getitem__.__module__.startswith(_LIBRARIES[1]) and _is_a_librarys(dataset):
+        return deferred(dataset)
+    if options.augment != "all":  # a shard is read beside training, whose generators are not ours
+        return dataset
+    calls: list[tuple[object, object, object]] = []  # the generators before and after; the result
+
+    def record(transform: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            before, result = _generators(), transform(*arguments, **keywords)
+            calls.append((before, _generators(), result))
+            return result
+
+        return transform if all(map(known.is_deterministic, known.steps_of(transform))) else call
+
+    with generators_kept():
+        recording = replaced(dataset, record)
+        read(recording)
+        count = len(calls)
+        calls.clear()
+        returned = list(map(id, _leaves(read(recording))))  # again, since it may keep the first
+        try:
+            pending = sum(isinstance(leaf, Pending) for leaf in _leaves(read(deferred(dataset))))
+        except Exception:  # it passes more than a value, or works on the result
+            return dataset
+    starts = [before for before, after, _ in calls if before != after]
+    paired = any(start in starts[:i] for i, start in enumerate(starts))  # as an image and its mask
+    same = count == len(calls) == pending and all(id(result) in returned for *_, result in calls)
+    return deferred(dataset) if same and not paired else dataset
+
+
+def _generators() -> object:
+    numpy = sys.modules.get("numpy")
+    state = numpy.random.get_state() if numpy else (None, b"", 0)
+    return random.getstate(), torch.get_rng_state().tolist(), bytes(state[1]), state[2]
+
+
+def _leaves(sample: object, depth: int = 0) -> Iterator[object]:
+    yield sample
+    if isinstance(sample, Mapping | list | tuple) and depth < MAX_DEPTH:
+        for item in sample.values() if isinstance(sample, Mapping) else sample:
+            yield from _leaves(item, depth + 1)

@@ -1,0 +1,63 @@
+"""The draws of transforms, where the order comes from a sampler that brings no positions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..base.arguments import integer
+from ..kernels.draws import Draws
+from ..kernels.order import MAX_SAMPLES
+from .epochs import SavedState, State
+from .permutation import MAX_SEED, branch
+
+
+class UserDraws:
+    """Counts the samples. Ranks take turns, as under a `DistributedSampler`.
+
+    A sampler that is never told of an epoch repeats its first, and gets a lap with new draws. One
+    with a state of its own may go on anywhere, so its samples are counted through all epochs.
+    """
+
+    def __init__(self, seed: int, source: object, stateful: bool) -> None:
+        self._seed, self._source, self._stateful = seed, source, stateful
+        self._lap = self._samples = 0
+        self._epoch: int | None = None  # of the latest pass
+
+    def forget_epoch(self) -> None:
+        """The next pass is meant to have its epoch's draws, even if the last one had them."""
+        self._lap, self._epoch = 0, None
+
+    def paired(self, batches: Iterable[Any], epoch: int) -> Iterator[tuple[Any, Draws]]:
+        """Yield each batch's indices with their draws."""
+        if self._epoch is not None:
+            self._lap = self._lap + 1 if epoch == self._epoch else 0
+        self._epoch, samples = epoch, self._samples if self._stateful else 0
+        seed, epoch = (self._seed, 0) if self._stateful else (branch(self._seed, self._lap), epoch)
+        rank, ranks = getattr(self._source, "rank", 0), getattr(self._source, "num_replicas", 1)
+        for indices in batches:
+            draws = Draws.of(seed, epoch, rank + samples * ranks, ranks)
+            self._samples = samples = samples + _count(indices)
+            yield indices, draws
+
+    def state(self) -> State:
+        return {
+            "seed": self._seed,
+            **({"samples": self._samples} if self._stateful else {"lap": self._lap}),
+        }
+
+    def loaded(self, state: SavedState) -> UserDraws:
+        """Return a copy that goes on from `state`, which may be from a loader with no transform."""
+        seed = integer("The state's seed", state.get("seed", self._seed), 0, MAX_SEED)
+        draws = UserDraws(seed, self._source, self._stateful)
+        draws._samples = integer("The state's samples", state.get("samples", 0), 0, MAX_SAMPLES)
+        if state.get("batches") is not None:
+            draws._lap = integer("The state's lap", state.get("lap", 0), 0, 2**31)
+        return draws
+
+
+def _count(indices: Any) -> int:
+    count = operator.length_hint(indices, 1)
+    nested = count and hasattr(indices, "__getitem__") and getattr(indices, "ndim", 1)
+    return count * _count(indices[0]) if nested and not isinstance(indices, str) else count

@@ -1,0 +1,111 @@
+"""A store's contents with `TransformNode`s -> the table and the recipe that make its batches."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any, NamedTuple, cast
+
+from ..kernels.cpu import HOST
+from ..kernels.table import DENSE
+from ..schema import nodes
+from ..schema.nodes import ColumnNode, GraphNode, Node, Role, TransformNode
+from ..schema.recipe import Context, Packed, Recipe, compile_node
+from . import images, points
+from .forms import Form
+from .graph import Draft, Graph
+from .known import Words, describe, is_for_graphs, is_known, is_random
+from .per_sample import PerSample
+
+
+class Applied(NamedTuple):
+    packed: Packed
+    random: bool = False  # whether a batch needs draws
+    # For each value with steps that run in Python: the first one's name, and why, if it is known.
+    per_sample: tuple[tuple[str, str], ...] = ()
+
+
+def transforms_in(tree: Node) -> list[TransformNode]:
+    return [node for node in nodes.walk(tree) if isinstance(node, TransformNode)]
+
+
+def steps_in(recipe: Recipe) -> list[Any]:
+    return [step for node in transforms_in(recipe.tree) for step in recipe.objects[node.steps]]
+
+
+def applied(source: Packed) -> Applied:
+    """Raise if a transform does not fit the data, as far as that shows without running it."""
+    if not transforms_in(source.recipe.tree):
+        return Applied(source)
+    work = _Work(source)
+    with HOST:  # whatever the default device is
+        tree = nodes.mapped(source.recipe.tree, work.apply)
+    draft, used = work.draft, sorted(set(nodes.referred(tree, Role.COLUMN)))
+    places = {column: place for place, column in enumerate(used)}
+    tree = nodes.mapped(
+        tree, lambda n: ColumnNode(places[n.column]) if isinstance(n, ColumnNode) else n
+    )
+    tree = nodes.mapped(tree, work.compile)
+    table = source.table._replace(
+        columns=tuple(draft.columns[i] for i in used), offsets=draft.offsets
+    )
+    recipe = source.recipe._replace(tree=tree, objects=draft.objects)
+    random = any(map(is_random, steps_in(source.recipe)))
+    return Applied(Packed(table, recipe), random or bool(work.per_sample), tuple(work.per_sample))
+
+
+class _Work:
+    def __init__(self, source: Packed) -> None:
+        self.draft, self._words, self._device = Draft(source), Words(), source.table.device
+        self.per_sample: list[tuple[str, str]] = []
+
+    def apply(self, node: Node) -> Node:
+        """Return a `TransformNode` only with the steps that are left to Python."""
+        if not isinstance(node, TransformNode):
+            return node
+        draft, value, form = self.draft, node.value, cast(Form, node.form)
+        rest: list[Any] = draft.objects[node.steps]
+        culprit, reason = next((s for s in rest if not is_known(s)), rest[0] if rest else None), ""
+        if isinstance(value, ColumnNode) and draft.columns[value.column].level == DENSE:
+            given = draft.columns[value.column], form, rest, self._words, self._device
+            draft.columns[value.column], form, rest, reason = images.transformed(
+                *given, node.channels_last
+            )
+            culprit = rest[0] if rest else None
+        elif isinstance(value, GraphNode) and all(map(is_known, rest)):
+            trial = copy.copy(draft)
+            try:
+                value, rest = points.transformed(trial, node.name, value, rest, self._words), []
+                self.draft = trial
+            except points.LeftToPythonError as error:
+                culprit, reason = error.args
+        elif rest:
+            reason = _why_objects(node, culprit)
+        if not rest:
+            return value
+        self.per_sample.append((describe(culprit), reason if is_known(culprit) else ""))
+        draft.objects.append((rest, self._words.take()))
+        return dataclasses.replace(node, form=form, steps=len(draft.objects) - 1)
+
+    def compile(self, node: Node) -> Node:
+        if not isinstance(node, TransformNode):
+            return node
+        value = compile_node(node.value, Context(self.draft.objects, self._device))
+        follow = Graph(self.draft, node.value).followed if isinstance(node.value, GraphNode) else []
+        keys = [*dict.fromkeys([*follow, *node.follow_batch])], list(node.exclude_keys)
+        steps, word = self.draft.objects[node.steps]
+        form = cast(Form, node.form)
+        return nodes.CallNode(
+            PerSample(
+                node.name, value, form, steps, word, self._device, node.channels_last, *keys
+            ).assemble
+        )
+
+
+def _why_objects(node: TransformNode, step: object) -> str:
+    """Why samples with only known steps were not packed."""
+    if node.form != "object":
+        return f"the samples of {node.name} differ in shape. Start with Resize or CenterCrop"
+    if is_for_graphs(step):
+        return "follow_batch or exclude_keys names a field that it may use"
+    return f"the samples of {node.name} are no images"
