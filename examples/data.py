@@ -57,6 +57,24 @@ def random_hetero_graphs(count: int, seed: int = 0) -> list[Any]:
     return graphs
 
 
+def random_clouds(count: int, points: int = 1_024, dims: int = 3, seed: int = 0) -> list[Any]:
+    """Point clouds of about `points` points."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = torch.randint(points // 2, points * 3 // 2 + 1, (count,), generator=generator).tolist()
+    return [
+        Data(pos=torch.rand(size, dims, generator=generator), y=torch.tensor([size % 2]))
+        for size in sizes
+    ]
+
+
+def random_meshes(count: int, nodes: int = 1_024, seed: int = 0) -> list[Any]:
+    """Strips of triangles, with about `nodes` corners."""
+    meshes = random_clouds(count, nodes, 3, seed)
+    for mesh in meshes:
+        mesh.face = torch.arange(len(mesh.pos) - 2) + torch.arange(3)[:, None]
+    return meshes
+
+
 def random_rows(count: int, features: int = 16, seed: int = 0) -> TensorDataset:
     x = torch.randn(count, features, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(x, x[:, :4].argmax(1))

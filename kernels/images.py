@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .augment import Images, Op, Padding, Step
 from .draws import below, passes, stream, word
-from .table import Conversion
+from .table import Conversion, strides
 from .words import as_words, converted
 
 
@@ -37,8 +37,10 @@ def augmented(images: Images, convert: Conversion | None, batch: Tensor, keys: T
         out = as_words(converted(convert, out.view(batch.dtype)))
     for filled, entries in reversed(fills):
         out = torch.where(filled, values[entries], out)
-    out = out.contiguous().view(images.dtype)
-    return out.permute(0, 3, 1, 2) if last else out.view(count, *images.shape)
+    shape = count, *images.shape
+    result = batch.new_empty_strided(shape, strides(shape, last), dtype=images.dtype)
+    as_words(result).copy_(out.permute(0, 3, 1, 2) if last else out.reshape(shape))
+    return result
 
 
 def _back(
@@ -59,9 +61,8 @@ def _back(
         return at, inside[0] & inside[1]
     outside = []
     for axis, side in enumerate(step.size):
-        moved = (
-            at[axis] + step.corner[axis] + below(word(keys, step.word + axis), step.corners[axis])
-        )
+        corner = step.corner[axis] + below(word(keys, step.word + axis), step.corners[axis])
+        moved = at[axis] + corner
         outside.append((moved < 0) | (moved >= side))
         if step.padding in (Padding.REFLECT, Padding.SYMMETRIC):
             edge = int(step.padding == Padding.SYMMETRIC)

@@ -34,10 +34,8 @@ class Fused:
         self.shape, self.steps = tuple(shape), list[Step]()
         self._strides = tuple(strides) or (shape[-2] * shape[-1], shape[-1], 1)
         self._lookups = 256**dtype.itemsize if dtype.itemsize <= 2 else 0
-        bits = torch.arange(self._lookups, device=HOST).clamp(
-            max=1 if dtype == torch.bool else None
-        )
-        every = bits.to(WORDS[dtype.itemsize]).view(dtype)
+        bits = torch.arange(self._lookups, device=HOST).to(WORDS[dtype.itemsize])
+        every = bits.bool() if dtype == torch.bool else bits.view(dtype)
         self._values = every.expand(*self.shape[:-2], 1, -1)
         self._choices = torch.empty(0, dtype=torch.int32, device=HOST)
         self._mapped = False

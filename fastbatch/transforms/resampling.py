@@ -27,8 +27,8 @@ def _mode(step: Any, *allowed: str) -> str:
 
 
 def _like(batch: Tensor, values: Tensor) -> Tensor:
-    """Round the values as the batch's dtype would."""
-    return values if batch.is_floating_point() else values.round_().clamp_(0, 255)
+    """Round the values as the batch's dtype would. A half goes up, as in Pillow."""
+    return values if batch.is_floating_point() else values.add_(0.5).floor_().clamp_(0, 255)
 
 
 def _exact(batch: Tensor) -> torch.dtype:
@@ -90,10 +90,8 @@ class Resize:
     def _taps(self, axis: int, size: Tensor) -> tuple[Tensor, Tensor]:
         """The lines of its box that each line of the result is made of, and their weights."""
         wanted, mode = self.size[axis], self._mode
-        scale, at = (
-            size / wanted,
-            torch.arange(wanted, dtype=size.dtype, device=size.device)[:, None],
-        )
+        scale = size / wanted
+        at = torch.arange(wanted, dtype=size.dtype, device=size.device)[:, None]
         centers = scale * (at if mode == "nearest" else at + 0.5)
         if mode.startswith("nearest"):
             return torch.minimum(centers.floor(), size - 1), torch.ones_like(centers)
@@ -103,9 +101,7 @@ class Resize:
         taps = (centers - reach * stretch + 0.5).floor() + torch.arange(most, device=size.device)
         x = ((taps + 0.5 - centers) / stretch).abs().clamp(max=reach)
         weights = 1 - x if reach == 1 else _cubic(x, -0.5 if self._antialias else -0.75)
-        if (
-            self._antialias
-        ):  # it leaves out what lies beyond the box, where the other repeats the edge
+        if self._antialias:  # it leaves out what lies beyond the box; the other repeats the edge
             weights = weights * ((taps >= 0) & (taps < size))
         return torch.minimum(taps.clamp(min=0), size - 1), weights / weights.sum(2, keepdim=True)
 
@@ -188,10 +184,8 @@ class Affine:
             torch.arange(size, device=angle.device) - ((size - 1) / 2 + center)
             for size, center in zip(self._size, self._center, strict=True)
         )
-        x, y = (
-            (x - drawn.translate[0]) / drawn.scale,
-            (y[:, None] - drawn.translate[1]) / drawn.scale,
-        )
+        x = (x - drawn.translate[0]) / drawn.scale
+        y = (y[:, None] - drawn.translate[1]) / drawn.scale
         # Undo the rotation, and then the two shears.
         cos, sin = angle.cos(), angle.sin()
         x, y = cos * x + sin * y, cos * y - sin * x

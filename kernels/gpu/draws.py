@@ -27,7 +27,8 @@ def mix64(x: tl.tensor) -> tl.tensor:
 def key_of(draws: tl.tuple, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The key of the batch's sample number `slot`."""
     position = draws[1] + slot * draws[2]
-    position += tl.load(pointer(draws[3], tl.int64) + slot * draws[4], live & (draws[3] != 0), 0)
+    if draws[3] != 0:
+        position += tl.load(pointer(draws[3], tl.int64) + slot * draws[4], live, 0)
     key = tl.cast(draws[0], tl.int64).to(tl.uint64)
     return mix64(key + position.to(tl.uint64) * tl.full([], _GOLDEN, tl.uint64))
 

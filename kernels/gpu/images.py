@@ -109,7 +109,7 @@ def gather_image(
     key, pixels = key_of(batch.draws, row, sample >= 0), _pixels(lane, A)
     for k in tl.static_range(len(A.steps) - 1, -1, -1):
         pixels = _back(pixels, key, choices_ptr, A.steps[k])
-    channel, fill, valid = pixels.channel, pixels.fill, (lane < size) & (sample >= 0)
+    channel, fill, valid = pixels.channel, pixels.fill, lane < tl.where(sample >= 0, size, 0)
     source = channel * A.strides[0] + pixels.y * A.strides[1] + pixels.x * A.strides[2]
     source, own = sample * column.stride + source, valid & (fill < 0)
     if A.lookups > 0:

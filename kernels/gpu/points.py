@@ -76,9 +76,8 @@ def _rows(
     else:
         level_ptr = batch.plan_ptr + (2 + 3 * A.source) * line + slot
         first, picker = tl.load(level_ptr + line), stream(key, A.pick.word)
-        count = tl.where(live, tl.load(level_ptr + 1) - tl.load(level_ptr), _MIN_DOMAIN).to(
-            tl.int32
-        )
+        count = (tl.load(level_ptr + 1) - tl.load(level_ptr)).to(tl.int32)
+        count = tl.where(live, count, _MIN_DOMAIN)
         if A.pick.op == _CHOOSE:
             picked = below(picker, own, count)
         elif A.pick.op == _SHUFFLE:
@@ -93,16 +92,14 @@ def _rows(
 def _point(data_ptr: tl.tensor, row: tl.tensor, live: tl.tensor, DIMS: tl.constexpr) -> tl.tuple:
     """Three coordinates. In a plane, the third is 0."""
     at = data_ptr + row.to(tl.int64) * DIMS
-    return tl.load(at, live, 0), tl.load(at + 1, live, 0), tl.load(at + 2, live & (DIMS > 2), 0)
+    x, y = tl.load(at, live, 0), tl.load(at + 1, live, 0)
+    return x, y, tl.load(at + 2, live, 0) if DIMS > 2 else tl.zeros_like(x)
 
 
 @triton.jit
 def _on_face(data_ptr: tl.tensor, choices_ptr: tl.tensor, rows: _Rows, G: tl.constexpr) -> tl.tuple:
-    face_ptr, live, picker = (
-        choices_ptr + rows.source * 4,
-        rows.live,
-        stream(rows.key, G.augment.pick.word),
-    )
+    face_ptr, live = choices_ptr + rows.source * 4, rows.live
+    picker = stream(rows.key, G.augment.pick.word)
     a = _point(data_ptr, tl.load(face_ptr + 1, live, 0), live, G.augment.dims)
     b = _point(data_ptr, tl.load(face_ptr + 2, live, 0), live, G.augment.dims)
     c = _point(data_ptr, tl.load(face_ptr + 3, live, 0), live, G.augment.dims)
@@ -146,11 +143,9 @@ def _moved(
             x, y = x + _drawn(at, key, S.word + 2) * z, y + _drawn(at, key, S.word + 5) * z
             z = z + _drawn(at, key, S.word + 6) * p[0] + _drawn(at, key, S.word + 7) * p[1]
     elif S.op == _NEGATE:  # by a product, since Triton's negation of 0 is 0
-        x, y, z = (
-            x * (-1 if S.axis == 0 else 1),
-            y * (-1 if S.axis == 1 else 1),
-            z * (-1 if S.axis == 2 else 1),
-        )
+        x *= -1 if S.axis == 0 else 1
+        y *= -1 if S.axis == 1 else 1
+        z *= -1 if S.axis == 2 else 1
     else:
         noise, first = stream(key, S.word), (rows.picked if S.by_source else rows.own) * DIMS
         x, y = x + _drawn(at, noise, first), y + _drawn(at + 2, noise, first + 1)
