@@ -176,7 +176,16 @@ class Report:
 
 
 REPORT = Report()
-_PACKAGES = ("fastbatch", "torch", "torch_geometric", "triton", "tensordict", "nvalchemi-toolkit")
+_PACKAGES = (
+    "fastbatch",
+    "torch",
+    "torch_geometric",
+    "triton",
+    "torchvision",
+    "kornia",
+    "tensordict",
+    "nvalchemi-toolkit",
+)
 
 
 def version_of(package: str) -> str:

@@ -8,11 +8,22 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import epochs, growth, host, micro, packing, pyg_cases, sampling, shards, static
+from benchmarks import (
+    epochs,
+    growth,
+    host,
+    micro,
+    packing,
+    pyg_cases,
+    sampling,
+    shards,
+    static,
+    transforms,
+)
 from benchmarks.measure import REPORT, machine
 from examples import data
 
-GROUPS = ("epochs", "micro", "host", "pyg", "packing", "growth", "sampling", "shards", "static")
+GROUPS = "epochs micro host pyg packing growth sampling shards static transforms".split()  # noqa: SIM905
 
 
 def main() -> None:
@@ -50,6 +61,7 @@ def main() -> None:
         "sampling": lambda: sampling.run(device, quick),
         "shards": lambda: shards.run(device, quick),
         "static": lambda: static.run(datasets, device, rounds, quick),
+        "transforms": lambda: transforms.run(device, min(rounds, 5), quick),
     }
     for name in options.only:
         groups[name]()

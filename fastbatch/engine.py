@@ -43,10 +43,10 @@ class Engine:
     def __init__(self, source: Packed, backend: str | None, parent: Engine | None = None) -> None:
         """`backend` is what the user has asked for. A subset has its `parent`'s data."""
         with torch.inference_mode(False):
-            self._applied: Applied = applied(source) if parent is None else parent._applied
-            packed, device = self._applied.packed, source.table.device
-            self._counter = Counter(device) if self._applied.random else None
-        self.random, self.per_sample = self._applied.random, self._applied.per_sample
+            self.applied: Applied = applied(source) if parent is None else parent.applied
+            packed, device = self.applied.packed, source.table.device
+            self._counter = Counter(device) if self.applied.random else None
+        self.random, self.per_sample = self.applied.random, self.applied.per_sample
         self.table = table = packed.table._replace(
             selection=source.table.selection, planned=packed.planned
         )

@@ -18,7 +18,7 @@ from .kernels.table import strides
 _engines: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("fastbatch", "FRAGMENT")
-_library.define("collate(Tensor indices, str store) -> Tensor[]")
+_library.define("collate(Tensor indices, str store, Tensor? call=None) -> Tensor[]")
 _library.define("collate_into(Tensor indices, str store, Tensor(a!)[] out) -> ()")
 
 
@@ -33,17 +33,16 @@ def register(engine: Engine) -> str:
 def can_trace(engine: Engine, indices: object, out: object) -> bool:
     """Whether the batch is tensors of fixed shapes. Any other takes a graph break."""
     fixed = out is not None or not engine.table.planned
-    return (
-        isinstance(indices, Tensor)
-        and fixed
-        and not (engine.recipe.object_names or engine.per_sample)
-    )
+    in_python = engine.recipe.object_names or engine.per_sample
+    return isinstance(indices, Tensor) and fixed and not in_python
 
 
 def collate(engine: Engine, name: str, indices: object, out: object) -> object:
     """`Store.collate` as `torch.compile` sees it."""
     if out is None:
-        return engine.assemble(torch.ops.fastbatch.collate(indices, name), None)
+        # The compiler merges calls with equal arguments, but no two empty tensors are equal to it.
+        call = torch.empty(0, device=engine.device) if engine.random else None
+        return engine.assemble(torch.ops.fastbatch.collate(indices, name, call), None)
     contents = engine.contents_of(out)
     torch.ops.fastbatch.collate_into(indices, name, contents.tensors(len(engine.table.columns)))
     contents.belong_to(engine.origin)
@@ -58,12 +57,12 @@ def _find(name: str) -> Engine:
     return engine
 
 
-def _collate(indices: Tensor, store: str) -> list[Tensor]:
+def _collate(indices: Tensor, store: str, call: Tensor | None = None) -> list[Tensor]:
     engine = _find(store)
     return engine.outputs(indices, engine.draws_for(indices))[0]
 
 
-def _collate_fake(indices: Tensor, store: str) -> list[Tensor]:
+def _collate_fake(indices: Tensor, store: str, call: Tensor | None = None) -> list[Tensor]:
     table = _find(store).table
     shapes = [table.fixed_shape(c, indices.shape) for c in table.columns]
     return [

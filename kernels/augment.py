@@ -113,6 +113,7 @@ class Batched(NamedTuple):
 
     first: Images | None
     function: Callable[[Tensor, Draws], Tensor]
+    constants: tuple[Tensor, ...]  # that the function reads
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from . import cuda
 from .augment import Batched
 from .backend import Collator, DeviceCollator, Outputs
 from .draws import Draws, draws_of
@@ -36,6 +37,8 @@ class _Collator(DeviceCollator):
         self.reads_device_indices, self.alignment = inner.reads_device_indices, inner.alignment
         each = enumerate(column.augment for column in table.columns)
         self._batched = {place: augment for place, augment in each if isinstance(augment, Batched)}
+        constants = [tensor for batched in self._batched.values() for tensor in batched.constants]
+        self._fence = cuda.Fence(table.device, constants)
 
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
@@ -89,11 +92,13 @@ class _Collator(DeviceCollator):
             staged[place] = out[place].new_empty(shape, dtype=column.dtype)
         return staged
 
-    @torch.compiler.disable
     def _finish(
         self, tensors: list[Tensor], count: int, out: list[Tensor] | None, draws: Draws | None
     ) -> list[Tensor]:
+        if torch.compiler.is_dynamo_compiling():  # compiled code has called next() on a pass
+            return torch.compiler.disable(self._finish)(tensors, count, out, draws)
         device = self._table.device
+        self._fence.join()
         for place, batched in self._batched.items():
             given = tensors[place]
             shape = len(given), *batched.shape

@@ -150,9 +150,8 @@ class Loader(BaseLoader):
         custom = None
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
-            _refuse_beside_a_sampler(
-                **ordering | {"seed": None}, max_nodes=max_nodes, max_edges=max_edges
-            )
+            others = {name: value for name, value in ordering.items() if name != "seed"}
+            _refuse_beside_a_sampler(**others, max_nodes=max_nodes, max_edges=max_edges)
             custom = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
         ordering.update(generator=generator, distributed=distributed, uneven=uneven)
@@ -370,8 +369,9 @@ class Loader(BaseLoader):
         make = self._padder.collate if self._shapes else engine.collate
         if engine.random or (self._custom is not None and self._custom.draws is not None):
 
-            @torch.compiler.disable
             def with_draws(indices: Indices, draws: Draws | None = None) -> object:
+                if is_dynamo_compiling():
+                    return torch.compiler.disable(with_draws)(indices, draws)
                 return make(indices, each, draws or engine.draws_for(indices))
 
             return with_draws

@@ -138,7 +138,9 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
             return dataset
     starts = [before for before, after, _ in calls if before != after]
     paired = any(start in starts[:i] for i, start in enumerate(starts))  # as an image and its mask
-    same = count == len(calls) == pending and all(id(result) in returned for *_, result in calls)
+    same = 0 < count == len(calls) == pending and all(
+        id(result) in returned for *_, result in calls
+    )
     return deferred(dataset) if same and not paired else dataset
 
 

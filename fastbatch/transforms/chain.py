@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -35,9 +35,9 @@ class Pass(NamedTuple):
             return images.augmented(*self, batch, keys)
         column = Column("images", batch, convert=self.convert, augment=self.images)
         table = Table((column,), keys.new_empty(len(batch) + 1, 0), cpu.HOST)
-        return cpu.Collator(table).collate(torch.arange(len(batch), device=cpu.HOST), None, draws)[
-            0
-        ][0]
+        every = torch.arange(len(batch), device=cpu.HOST)
+        (made,), _ = cpu.Collator(table).collate(every, None, draws)
+        return made
 
 
 class Gated(NamedTuple):
@@ -54,6 +54,15 @@ class Gated(NamedTuple):
 class Chain(NamedTuple):
     stages: list[Stage]
 
+    def constants(self) -> Iterator[Tensor]:
+        for stage in self.stages:
+            if isinstance(stage, Gated):
+                yield from stage.chain.constants()
+            elif isinstance(stage, Pass):
+                yield from _tensors([*stage.images, *(stage.convert or ())])
+            else:
+                yield from _tensors(vars(stage).values())
+
     def apply(self, batch: Tensor, draws: Draws) -> Tensor:
         return self.run(batch, draws.keys(len(batch), batch.device), draws)
 
@@ -68,3 +77,7 @@ class Chain(NamedTuple):
 
 
 Stage: TypeAlias = Operator | Pass | Gated
+
+
+def _tensors(values: Iterable[object]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]

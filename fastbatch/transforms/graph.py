@@ -34,7 +34,7 @@ class Draft:
 
 
 class Graph:
-    """The fields that are no type's own. Methods raise before they edit, or not at all."""
+    """The fields that belong to no node or edge type. Edits go into the draft."""
 
     def __init__(self, draft: Draft, node: GraphNode) -> None:
         self._draft, self._node = draft, node
@@ -69,6 +69,10 @@ class Graph:
 
     def counts(self, level: int) -> Tensor:
         return self.offsets(level).diff()
+
+    def add_level(self, offsets: Tensor) -> int:
+        self._draft.offsets = torch.cat([self._draft.offsets, offsets[:, None]], 1)
+        return self._draft.offsets.shape[1] - 1
 
     def node_level(self) -> int:
         """The level of the nodes, if it is plain what follows from changing their number."""
@@ -105,8 +109,7 @@ class Graph:
 
     def resize(self, keys: list[str], offsets: Tensor) -> None:
         """Give the graphs so many nodes, and these fields a row for each."""
-        draft, new = self._draft, self._draft.offsets.shape[1]
-        draft.offsets, self._resized = torch.cat([draft.offsets, offsets[:, None]], 1), True
+        new, self._resized = self.add_level(offsets), True
         vectors = [
             f"{key}_{kind}" for key in self.followed if key in keys for kind in ("batch", "ptr")
         ]

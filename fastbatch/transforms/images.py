@@ -332,11 +332,8 @@ class _Images:
             column = column._replace(augment=images, convert=convert)
         if not later:
             return column
-        return column._replace(
-            augment=Batched(
-                images, self._chain(later).apply, fused.shape, fused.dtype, channels_last
-            )
-        )
+        chain, result = self._chain(later), (fused.shape, fused.dtype, channels_last)
+        return column._replace(augment=Batched(images, chain.apply, (*chain.constants(),), *result))
 
 
 def _is_geometry(step: Any) -> bool:

@@ -68,10 +68,8 @@ class _Points:
         if name == "RandomRotate":
             angles = midpoints(step.degrees[0], step.degrees[1], _ANGLES).deg2rad()
             axis = step.axis if dims == 3 and step.axis in (0, 1) else 2
-            self._add(
-                Step(int(Op.ROTATE), word, axis=int(axis)),
-                torch.stack([angles.cos(), angles.sin()], 1),
-            )
+            values = torch.stack([angles.cos(), angles.sin()], 1)
+            self._add(Step(int(Op.ROTATE), word, axis=int(axis)), values)
         elif name == "RandomScale":
             self._add(Step(int(Op.SCALE), word), _ranges(step.scales))
         elif name == "RandomShear":
@@ -99,13 +97,16 @@ class _Points:
         column = self._graph.column("pos")
         if (
             column is None
-            or column.level == DENSE
             or column.dim
             or column.shifts
             or column.data.shape[1:] not in ((2,), (3,))
             or column.dtype not in (torch.float32, torch.float64)
         ):
             raise UnsupportedError("pos is not float32 or float64 [nodes, 2 or 3]")
+        if column.level == DENSE:  # every graph has one node
+            level = self._graph.add_level(torch.arange(len(column.data) + 1, device=HOST))
+            self._graph.edit("pos", level=level)
+            return column._replace(level=level)
         return column
 
     def _fixed(self, step: Any, word: int) -> None:

@@ -109,7 +109,7 @@ def read(
 ) -> tl.tensor:
     """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
     width, moments = column.width, column.extra
-    if G.augment is not None:  # an image's width was rounded up to whole tiles
+    if G.dense and G.augment is not None:  # an image's width was rounded up to whole tiles
         width = G.augment.shape[0] * G.augment.shape[1] * G.augment.shape[2]
         lane = tl.minimum(lane, width - 1)
     values = tl.load(words_at(column.source, items, G.word, G), valid[:, None], 0)

@@ -37,10 +37,11 @@ def test_a_store_that_was_pickled_in_format_2_loads():
     assert [tensor.tolist() for tensor in store.collate([1, 0])] == [[[1, 2], [0, 0]], [2, 1]]
 
 
+@pytest.mark.filterwarnings("ignore:abs is no transform")
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fastbatch.store._PICKLE_FORMAT", 99)
-        pickled = pickle.dumps(fastbatch.pack(torch.ones(1)))
+        pickled = pickle.dumps(fastbatch.pack(torch.ones(1), transform=abs))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         pickle.loads(pickled)
 

@@ -105,7 +105,8 @@ def test_resuming_an_order_that_cannot_be_repeated_warns():
     ("options", "error", "message"),
     [
         ({"sampler": [0], "shuffle": True}, ValueError, "excludes shuffle="),
-        ({"sampler": [0], "weights": ROWS, "seed": 0}, ValueError, "excludes seed=, weights="),
+        ({"sampler": [0], "weights": ROWS, "rank": 0}, ValueError, "excludes rank=, weights="),
+        ({"sampler": [0], "seed": 0}, ValueError, "excludes seed="),
         ({"batch_sampler": [[0]], "batch_size": 2}, ValueError, "excludes"),
         ({"batch_sampler": [[0]], "sampler": [0]}, ValueError, "excludes"),
         ({"sampler": fastbatch.Sampler(10, 2, seed=0)}, TypeError, "batch_sampler="),

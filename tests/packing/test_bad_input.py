@@ -87,8 +87,6 @@ CASES = {
     "cyclic samples": (cycle([]), ValueError, "contains itself"),
     "cyclic field": ([Data(a=cycle({}))], ValueError, "contains itself"),
     "cyclic object": ([Data(a=cycle([]))], ValueError, "^a of sample 0 .*contains itself"),
-    "transform": (InMemory(changed(), lambda g: g), ValueError, "transform"),
-    "inner transform": (Subset(InMemory(changed(), lambda g: g), [0]), ValueError, "transform"),
     "own getitem": (Augmented(ONES), ValueError, "random numbers"),
     "unknown": (Dataset(), TypeError, "cannot be packed"),
     "plain and EdgeIndex": (

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 
 import fastbatch
 from examples.data import InMemory, random_graphs, random_rows
-from fastbatch.packing import transforms
+from fastbatch.transforms import known
 
 INDICES = [3, 0, -1]
 GLOBAL_RNG = np.random.default_rng(0)
@@ -131,7 +131,7 @@ RANDOM = {
 @pytest.mark.parametrize("kind", RANDOM)
 def test_a_random_dataset_is_frozen_only_on_request(kind):
     dataset, before = Made(RANDOM[kind]), (random.getstate(), torch.get_rng_state())
-    with pytest.raises(ValueError, match=r"random numbers.*freeze=True.*batch_transform"):
+    with pytest.raises(ValueError, match=r"random numbers.*freeze=True.*transform=t"):
         fastbatch.pack(dataset)
     assert_same((random.getstate(), torch.get_rng_state()), before)
     loader = fastbatch.Loader(dataset, 5, freeze=True)
@@ -157,16 +157,17 @@ class MyNormalize(T.NormalizeFeatures):
         T.Compose([T.Center(), T.RandomJitter(1)]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*in Python")
 def test_other_transforms_are_frozen_only_on_request(transform):
     dataset = InMemory([Data(pos=torch.randn(3, 2)) for _ in range(4)], transform)
     for data in (dataset, ConcatDataset([Subset(dataset, [0])])):
-        with pytest.raises(ValueError, match=r"transform.*freeze=True.*batch_transform"):
-            fastbatch.Loader(data)
+        assert "transformed by" in repr(fastbatch.Loader(data).store)
     loader = fastbatch.Loader(dataset, 4, freeze=True)
+    assert "transformed by" not in repr(loader.store)
     assert_same(list(loader), list(loader))
 
 
-def test_a_torchvision_style_transform_needs_freeze():
+def test_a_transform_whose_use_is_unclear_needs_freeze():
     dataset = Made(float)
     dataset.transform, dataset.target_transform = None, abs
     with pytest.raises(ValueError, match="transform abs"):
@@ -185,7 +186,7 @@ ARGUMENTS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", transforms._DETERMINISTIC["torch_geometric.transforms."].split())
+@pytest.mark.parametrize("name", known._DETERMINISTIC["torch_geometric.transforms."])
 def test_each_listed_transform_draws_nothing_edits_nothing_and_is_applied(name):
     def graph():
         ring = torch.tensor([[0, 1, 1, 2, 2, 3, 3, 4, 4, 5], [1, 0, 2, 1, 3, 2, 4, 3, 5, 4]])
@@ -219,6 +220,3 @@ def test_torchvisions_deterministic_transforms_need_no_freeze():
         steps = [kit.Resize(4), kit.PILToTensor(), kit.ConvertImageDtype(torch.float32)]
         dataset = torchvision.datasets.FakeData(5, (3, 8, 8), transform=kit.Compose(steps))
         assert_same(fastbatch.pack(dataset).collate([3, 0]), torch_batch(dataset, [3, 0]))
-        dataset.transform = kit.Compose([*steps, kit.RandomHorizontalFlip()])
-        with pytest.raises(ValueError, match="RandomHorizontalFlip"):
-            fastbatch.pack(dataset)

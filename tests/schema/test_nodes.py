@@ -4,8 +4,10 @@ import re
 import pytest
 import torch
 from samples_of_every_kind import datasets
+from torch_geometric.transforms import RandomRotate
 
 import fastbatch
+from examples.data import random_clouds
 from fastbatch.padding.batches import Padding
 from fastbatch.padding.refill import Contents
 from fastbatch.schema import nodes
@@ -14,9 +16,9 @@ from fastbatch.store import engine_of
 
 
 def test_every_kind_of_node_survives_json():
-    trees = [
-        engine_of(fastbatch.pack(d, **options)).recipe.tree for d, options in datasets().values()
-    ]
+    stores = [fastbatch.pack(data, **options) for data, options in datasets().values()]
+    stores.append(fastbatch.pack(random_clouds(2), transform=RandomRotate(9), follow_batch=["y"]))
+    trees = [engine_of(store).source.recipe.tree for store in stores]
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree
     met = {type(node) for tree in trees for node in nodes.walk(tree)}

@@ -12,12 +12,34 @@ import tempfile
 
 import schemas
 import torch
+import torch_geometric.transforms as T
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 import fastbatch
-from examples.data import random_graphs
+from examples.data import random_graphs, random_meshes
 from fastbatch.kernels.gpu.groups import Extents, variant
+from fastbatch.kernels.table import Column, Table
+from fastbatch.transforms.boxes import boxes
+from fastbatch.transforms.fused import Fused
+
+
+def augmented():
+    moves = T.RandomRotate(9), T.RandomScale((1, 2)), T.RandomFlip(0), T.RandomJitter(1)
+    for pick in T.SamplePoints(9, True, True), T.FixedPoints(9, False):
+        transform = T.Compose([pick, *moves, T.RandomShear(1)])
+        yield fastbatch.pack(random_meshes(2, 9), transform=transform)._engine.table
+    columns = []
+    for dtype in (torch.uint8, torch.float32):  # by hand, since torchvision may be missing
+        data, fused = torch.zeros(2, 3, 32, 32, dtype=dtype), Fused((3, 32, 32), dtype)
+        fused.pad([4] * 4, "constant", [0], ())
+        fused.crop((32, 32), None, 0, ())
+        fused.flip(1, (31, 2**30))
+        fused.map(torch.Tensor.float, torch.ones(2, 3))
+        fused.erase(boxes(1_024, (0.1, 0.3), (0.5, 2), 0, (31, 31)), None, 32, (47, 2**30))
+        augment, convert = fused.finish(data.device, channels_last=dtype == torch.uint8)
+        columns.append(Column("images", data, convert=convert, augment=augment))
+    yield Table(tuple(columns), torch.empty(3, 0, dtype=torch.int64), data.device)
 
 
 def variants():
@@ -34,6 +56,8 @@ def variants():
         yield variant(
             store._engine.table.columns, Extents(store._engine.table), store._engine.table.planned
         )
+    for table in augmented():
+        yield variant(table.columns, Extents(table), table.planned)
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
     table = loader.store._engine.padders.of(*loader._shapes).table
     yield variant(table.columns, Extents(table), True, table.plan_shape[0])

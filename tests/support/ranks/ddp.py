@@ -65,4 +65,5 @@ for epoch in range(loaders["epochs"].state_dict()["epoch"], 3):
             if rank == 0:
                 torch.save(seen["state"], checkpoint)
             report(folder, seen, kill=True)
+del model  # which would keep gloo's threads running while Python exits
 report(folder, seen)
