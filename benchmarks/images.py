@@ -1,4 +1,4 @@
-"""Augmented epochs of images, and packing them. It needs torchvision, and takes kornia if it can."""
+"""Augmented epochs of images, and packing them. It needs torchvision; kornia is optional."""
 
 from __future__ import annotations
 

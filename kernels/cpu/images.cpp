@@ -1,11 +1,14 @@
 // Crops, pads, flips, erases and converts images while it gathers them.
 //
 // Every step treats rows and columns apart, so the output's rows and columns are traced back to the
-// source's once for each image. Pixels are then moved in runs, and the fills painted over them.
+// source's once for each image. Pixels are then moved in runs and converted, and the fills are
+// painted over them.
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "augment.h"
+#include "lookup.h"
 
 namespace fastbatch {
 namespace {
@@ -16,6 +19,16 @@ void with_word(i64 bytes, F&& f) {
   if (bytes == 1) return f(std::uint8_t{});
   if (bytes == 2) return f(std::uint16_t{});
   bytes == 4 ? f(u32{}) : f(std::uint64_t{});
+}
+
+// Moves 16 bytes. A row is too short for a call of memcpy to pay.
+template <int kStep, class T>
+FASTBATCH_INLINE void move_piece(const T* from, T* to) {
+  constexpr i64 kCount = 16 / sizeof(T);
+  T given[kCount], moved[kCount];
+  std::memcpy(given, kStep > 0 ? from : from - (kCount - 1), 16);
+  for (i64 j = 0; j < kCount; ++j) moved[j] = given[kStep > 0 ? j : kCount - 1 - j];
+  std::memcpy(to, moved, 16);
 }
 
 // Pixels `begin` to `end` of a row of the output, which come from `from` on in steps of `step`.
@@ -36,7 +49,7 @@ class Trace {
  public:
   explicit Trace(const Augment& images) : images_(images), fills_(images.steps.size()) {}
 
-  void draw(Key key) {
+  FASTBATCH_INLINE void draw(Key key) {
     key_ = key;
     filled_ = 0;
     for (int axis : {0, 1}) {
@@ -46,37 +59,32 @@ class Trace {
     for (auto step = images_.steps.rbegin(); step != images_.steps.rend(); ++step) {
       if (key.passes(step->gates)) back(*step);
     }
-    join(at_[1], images_.strides[2], runs_, [](int) { return true; });
+    for (std::size_t k = 0; k < filled_; ++k) {
+      if (fills_[k].step->op == Op::kErase) continue;
+      const int* hit = fills_[k].hit[1].data();
+      for (int& at : at_[1]) at = *hit++ ? kPainted : at;
+    }
+    join(at_[1], images_.strides[2], runs_, [](int at) { return at != kPainted; });
   }
 
-  // Stores `value(channel)(pixel)` for every pixel of the output.
-  template <class From, class To, class Value>
-  void move(const From* source, To* out, Span later, Value value) const {
+  // A run at a time for all rows, so that the processor can guess how long each loop is.
+  template <class T>
+  FASTBATCH_INLINE void move(const T* source, T* out, bool channels_last) const {
     const auto [channels, height, width] = images_.shape;
-    const i64 ahead = (later.bytes / (channels * height) / kLine + 1) * kLine;
-    i64 fetched = 0;
-    for (i64 c = 0; c < channels; ++c) {
-      const auto each = value(c);
-      for (i64 y = 0; y < height; ++y) {
-        for (const i64 end = std::min(fetched + ahead, later.bytes); fetched < end;
-             fetched += kLine) {
-          FASTBATCH_PREFETCH(later.data + fetched);
+    const i64 apart = channels_last ? channels : 1, row_stride = images_.strides[1];
+    const int* rows = at_[0].data();
+    for (const Run run : runs_) {
+      const i64 count = run.end - run.begin;
+      for (i64 c = 0; c < channels; ++c) {
+        const T* plane = source + c * images_.strides[0] + run.from;
+        T* to = out + (channels_last ? c : c * height * width) + run.begin * apart;
+        if (apart == 1 && count * sizeof(T) >= 16 && std::abs(run.step) == 1) {
+          run.step > 0 ? move_pieces<1>(plane, to, count) : move_pieces<-1>(plane, to, count);
+          continue;
         }
-        const From* row = source + c * images_.strides[0] + at_[0][y] * images_.strides[1];
-        for (const Run& run : runs_) {
-          const From* __restrict from = row + run.from;
-          To* __restrict to = out + place(c, y, run.begin);
-          const auto copy = [&](auto step, auto apart) {
-            const i64 count = run.end - run.begin;
-#pragma GCC unroll 8
-            for (i64 k = 0; k < count; ++k) to[k * apart] = each(from[k * step]);
-          };
-          using One = std::integral_constant<i64, 1>;
-          if (images_.channels_last || std::abs(run.step) != 1) {
-            copy(run.step, images_.channels_last ? channels : 1);
-          } else {
-            run.step == 1 ? copy(One{}, One{}) : copy(std::integral_constant<i64, -1>{}, One{});
-          }
+        for (i64 y = 0; y < height; ++y, to += width * apart) {
+          const T* from = plane + rows[y] * row_stride;
+          for (i64 k = 0; k < count; ++k) to[k * apart] = from[k * run.step];
         }
       }
     }
@@ -84,43 +92,70 @@ class Trace {
 
   // The earliest step first, so that the later ones cover it.
   template <class To>
-  void paint(To* out) {
-    const auto [channels, height, width] = images_.shape;
-    const std::vector<Run> whole{{0, int(width), 0, 0}}, none;
+  FASTBATCH_INLINE void paint(To* out) {
     for (std::size_t k = filled_; k-- > 0;) {
       const Fill& fill = fills_[k];
-      const bool box = fill.step->op == Op::kErase;
+      const Run height{0, int(images_.shape[1]), 0, 0}, width{0, int(images_.shape[2]), 0, 0};
+      join(fill.hit[0], 0, rows_, [](int hit) { return hit; });
       join(fill.hit[1], 0, runs_, [](int hit) { return hit; });
-      for (i64 y = 0; y < height; ++y) {
-        for (const Run& run : fill.hit[0][y] ? box ? runs_ : whole : box ? none : runs_) {
-          for (i64 c = 0; c < channels; ++c) paint(fill, c, y, run, out);
+      if (fill.step->op == Op::kErase) {
+        for (const Run& rows : rows_) {
+          for (const Run& columns : runs_) paint(fill, rows, columns, out);
         }
+      } else {
+        for (const Run& rows : rows_) paint(fill, rows, width, out);
+        for (const Run& columns : runs_) paint(fill, height, columns, out);
       }
     }
   }
 
  private:
-  i64 place(i64 c, i64 y, i64 x) const {
-    const auto [channels, height, width] = images_.shape;
-    return images_.channels_last ? (y * width + x) * channels + c : (c * height + y) * width + x;
+  static constexpr int kPainted = -2;  // a column that needs no source; no run rises from it
+  static constexpr int kNarrow = 8;    // so few columns are painted one by one
+
+  // The last piece of each row may overlap the one before.
+  template <int kStep, class T>
+  FASTBATCH_INLINE void move_pieces(const T* plane, T* to, i64 count) const {
+    const i64 last = count - 16 / sizeof(T), width = images_.shape[2], stride = images_.strides[1];
+    for (const int row : at_[0]) {
+      const T* from = plane + row * stride;
+      move_piece<kStep>(from, to);
+      for (i64 k = 16 / sizeof(T); k < last; k += 16 / sizeof(T)) {
+        move_piece<kStep>(from + k * kStep, to + k);
+      }
+      move_piece<kStep>(from + last * kStep, to + last);
+      to += width;
+    }
   }
 
   template <class To>
-  FASTBATCH_INLINE void paint(const Fill& fill, i64 c, i64 y, Run run, To* out) const {
+  FASTBATCH_INLINE void paint(const Fill& fill, Run rows, Run columns, To* out) const {
     const Step& step = *fill.step;
-    const To* values =
-        reinterpret_cast<const To*>(images_.values) + c * images_.entries + step.values[0];
-    const i64 apart = images_.channels_last ? images_.shape[0] : 1;
-    To* to = out + place(c, y, 0);
-    if (step.values[1] == 1) {
+    const auto [channels, height, width] = images_.shape;
+    const i64 apart = images_.channels_last ? channels : 1;
+    for (i64 c = 0; c < channels; ++c) {
+      const To* values =
+          reinterpret_cast<const To*>(images_.values) + c * images_.entries + step.values[0];
+      To* plane = out + (images_.channels_last ? c : c * height * width);
       const To value = *values;
-      for (i64 x = run.begin; x < run.end; ++x) to[x * apart] = value;
-      return;
-    }
-    const Key noise = key_.stream(step.word + 3);
-    const i64 first = (c * step.size[0] + fill.at[0][y]) * step.size[1];
-    for (i64 x = run.begin; x < run.end; ++x) {
-      to[x * apart] = values[noise.below(u32(first + fill.at[1][x]), step.values[1])];
+      if (step.values[1] > 1) {
+        const Key noise = key_.stream(step.word + 3);
+        for (i64 y = rows.begin; y < rows.end; ++y) {
+          const i64 first = (c * step.size[0] + fill.at[0][y]) * step.size[1];
+          for (i64 x = columns.begin; x < columns.end; ++x) {
+            const i64 entry = noise.below(u32(first + fill.at[1][x]), step.values[1]);
+            plane[(y * width + x) * apart] = values[entry];
+          }
+        }
+      } else if (columns.end - columns.begin > kNarrow) {
+        for (i64 y = rows.begin; y < rows.end; ++y) {
+          for (i64 x = columns.begin; x < columns.end; ++x) plane[(y * width + x) * apart] = value;
+        }
+      } else {
+        for (i64 x = columns.begin; x < columns.end; ++x) {
+          for (i64 y = rows.begin; y < rows.end; ++y) plane[(y * width + x) * apart] = value;
+        }
+      }
     }
   }
 
@@ -137,9 +172,10 @@ class Trace {
   }
 
   // Moves the rows and columns to where they were before a step.
-  void back(const Step& step) {
+  FASTBATCH_INLINE void back(const Step& step) {
     if (step.op == Op::kFlip) {
-      for (int& at : at_[step.axis]) at = int(step.size[step.axis]) - 1 - at;
+      const int last = int(step.size[step.axis]) - 1;
+      for (int& at : at_[step.axis]) at = last - at;
       return;
     }
     Fill& fill = fills_[filled_];
@@ -147,30 +183,28 @@ class Trace {
     if (step.values[1] > 1) fill.at = at_;
     for (int axis : {0, 1}) {
       fill.hit[axis].resize(at_[axis].size());
-      (step.op == Op::kErase ? erase : crop)(*this, step, axis, fill.hit[axis].data());
+      int* hit = fill.hit[axis].data();
+      step.op == Op::kErase ? erase(step, axis, hit) : crop(step, axis, hit);
     }
-    filled_ += step.fills() && (any(fill.hit[0]) || any(fill.hit[1]));
+    filled_ += step.fills();
   }
 
-  static bool any(const std::vector<int>& hit) { return std::count(hit.begin(), hit.end(), 1); }
-
-  static void erase(Trace& trace, const Step& step, int axis, int* hit) {
-    const i64 choice = step.choices[0] + trace.key_.below(step.word, step.choices[1]);
-    const int size = trace.images_.choices[choice] >> (axis ? 0 : 16) & 0xFFFF;
-    const int start = int(trace.key_.below(step.word + 1 + axis, step.size[axis] - size + 1));
-    for (const int at : trace.at_[axis]) *hit++ = at >= start && at < start + size;
+  void erase(const Step& step, int axis, int* hit) const {
+    const i64 choice = step.choices[0] + key_.below(step.word, step.choices[1]);
+    const int size = images_.choices[choice] >> (axis ? 0 : 16) & 0xFFFF;
+    const int start = int(key_.below(step.word + 1 + axis, step.size[axis] - size + 1));
+    for (const int at : at_[axis]) *hit++ = at >= start && at < start + size;
   }
 
-  static void crop(Trace& trace, const Step& step, int axis, int* hit) {
+  FASTBATCH_INLINE void crop(const Step& step, int axis, int* __restrict hit) {
     const int size = int(step.size[axis]), edge = step.padding == Padding::kSymmetric;
-    const int start =
-        int(step.corner[axis] + trace.key_.below(step.word + axis, step.corners[axis]));
-    const bool mirrors = step.padding >= Padding::kReflect;
-    for (int& at : trace.at_[axis]) {
+    const int start = int(step.corner[axis] + key_.below(step.word + axis, step.corners[axis]));
+    const int mirrors = -(step.padding >= Padding::kReflect);  // all bits, or none
+    for (int& at : at_[axis]) {
       int moved = at + start;
       *hit++ = u32(moved) >= u32(size);
-      moved = mirrors && moved < 0 ? -edge - moved : moved;
-      moved = mirrors && moved >= size ? 2 * size - 2 + edge - moved : moved;
+      moved += mirrors & -(moved < 0) & (-edge - 2 * moved);
+      moved += mirrors & -(moved >= size) & (2 * (size - 1 - moved) + edge);
       at = std::min(std::max(moved, 0), size - 1);
     }
   }
@@ -178,38 +212,37 @@ class Trace {
   const Augment& images_;
   Key key_{};
   std::array<std::vector<int>, 2> at_;
-  std::vector<Run> runs_;
+  std::vector<Run> rows_, runs_;
   std::vector<Fill> fills_;
   std::size_t filled_ = 0;
 };
 
 template <class From, class To>
-void augment(const Plan& plan, Part part, const Task& task) {
+FASTBATCH_VECTORIZED void augment(const Plan& plan, Part part, const Task& task) {
   const Column& column = *task.column;
   const Augment& images = *column.augment;
   const i64* samples = plan.samples();
-  const auto same = [](i64) { return [](From value) { return value; }; };
-  std::vector<From> moved(column.convert ? column.out_row_bytes / sizeof(To) : 0);
+  const bool converts = column.convert || images.lookups;
+  std::vector<From> moved(converts ? column.out_row_bytes / sizeof(To) : 0);
+  Lookup<From, To> look_up(images);
   Trace trace(images);
   for (i64 i = part.begin; i < part.end; ++i) {
     const auto row = [&](i64 k) { return task.source + samples[k] * column.stride_bytes; };
     const Span later{row(std::min(i + 1, part.end - 1)), column.row_bytes};
-    const From* from = reinterpret_cast<const From*>(row(i));
-    To* to = reinterpret_cast<To*>(task.out + i * column.out_row_bytes);
+    char* out = task.out + i * column.out_row_bytes;
     trace.draw((*task.draws)[i]);
+    trace.move(reinterpret_cast<const From*>(row(i)),
+               converts ? moved.data() : reinterpret_cast<From*>(out),
+               images.channels_last && !images.lookups);
     if (column.convert) {
-      trace.move(from, moved.data(), later, same);
-      const char* values = reinterpret_cast<const char*>(moved.data());
-      column.convert(column, values, reinterpret_cast<char*>(to), 1, {values, 0});
-    } else if (!images.lookups) {
-      if constexpr (std::is_same_v<From, To>) trace.move(from, to, later, same);
-    } else if constexpr (sizeof(From) <= 2) {
-      trace.move(from, to, later, [&](i64 c) {
-        const To* values = reinterpret_cast<const To*>(images.values) + c * images.entries;
-        return [values](From value) { return values[value]; };
-      });
+      column.convert(column, reinterpret_cast<const char*>(moved.data()), out, 1, later);
+    } else if (images.lookups) {
+      look_up(moved.data(), reinterpret_cast<To*>(out), later);
+    } else {
+      const i64 ahead = std::min<i64>(later.bytes, 4096);  // the processor sees to the rest
+      for (i64 at = 0; at < ahead; at += kLine) FASTBATCH_PREFETCH(later.data + at);
     }
-    trace.paint(to);
+    trace.paint(reinterpret_cast<To*>(out));
   }
 }
 

@@ -228,14 +228,12 @@ def _augment(
     sources: tl.tuple, column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr
 ) -> None:
     """Fill one tile of a column of images or points."""
-    values, choices_ptr = (
-        sources[G.augment.tables],
-        pointer(sources[G.augment.tables + 1], tl.int32),
-    )
+    values_ptr = pointer(sources[G.augment.tables], G.out_word)
+    choices_ptr = pointer(sources[G.augment.tables + 1], tl.int32)
     if G.dense:
-        gather_image(column, batch, pointer(values, G.out_word), choices_ptr, tile, G)
+        gather_image(column, batch, values_ptr, choices_ptr, tile, G)
     else:
-        gather_points(column, batch, pointer(values, G.out_word), choices_ptr, tile, G)
+        gather_points(column, batch, values_ptr, choices_ptr, tile, G)
 
 
 @triton.jit

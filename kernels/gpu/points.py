@@ -172,7 +172,8 @@ def _move(
         p = _point(data_ptr, rows.source, rows.live, A.dims)
     for k in tl.static_range(len(A.steps)):
         p = _moved(p, rows, values_ptr, A.dims, A.steps[k])
-    for d in tl.static_range(A.dims):
+    dims: tl.constexpr = A.dims
+    for d in tl.static_range(dims):
         at, padding = items * A.dims + d, 0
         if G.filled:
             padding = tl.load(pointer(column.extra, G.word) + at, within & ~rows.live)

@@ -161,3 +161,14 @@ def test_the_first_of_a_tuple_and_the_named_of_a_dict(target):
         store = fastbatch.pack(data, transform={"b": flip}, **target)
         assert_same(store.collate(range(4)), {"a": x, "b": x.flip(3)})
         assert_same(store.collate(torch.tensor([[3], [1]]))["b"], x.flip(3)[[3, 1], None])
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(3, 32, 32), (2, 7, 19), (1, 5, 71)])
+def test_rows_that_are_wide_enough_for_vector_instructions(shape, dtype, memory_format):
+    geometry = [v2.RandomCrop(shape[1:], 2), v2.RandomHorizontalFlip(), v2.RandomErasing()]
+    data, converted = pixels(9, *shape), v2.ToDtype(dtype, scale=True)
+    options = {"target": {"backend": "cpu"}, "memory_format": memory_format}
+    check(data, v2.Compose([*geometry, converted]), **options)
+    check(converted(data), v2.Compose(geometry), **options)
