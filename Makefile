@@ -6,7 +6,7 @@ CUDA_READY := .venv-cuda/.ready
 TOOLS := $(or $(FASTBATCH_TOOLS),../shared/tools)
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 
-.PHONY: demo test test-cuda lint bench gpu-check venv clean
+.PHONY: demo test test-cuda test-torchvision lint bench bench-images gpu-check venv clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -23,6 +23,10 @@ test-cuda: $(CUDA_READY)
 	  PYTHONPATH="$(abspath $(TOOLS))" $(CUDA_BIN)/python $(ON_DEVICE) -p cudasim; \
 	else echo "There is no GPU, and no cudasim in $(TOOLS). Set FASTBATCH_TOOLS." >&2; exit 1; fi
 
+# torchvision is installed only beside the CUDA build of torch.
+test-torchvision: $(CUDA_READY)
+	$(CUDA_BIN)/python -m pytest -n 2 -m torchvision $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,6 +36,10 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+bench-images: $(CUDA_READY)
+	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt kornia
+	$(CUDA_BIN)/python -m benchmarks.run --only transforms $(ARGS)
 
 # Offline, with the packages that PYTHON already has. Only if it lacks them is .venv made.
 gpu-check:

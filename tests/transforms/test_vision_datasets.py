@@ -161,3 +161,19 @@ def test_the_advice_for_a_data_module():
 def test_what_does_not_fit_is_refused_when_the_loader_is_made(data, transform, error, message):
     with pytest.raises(error, match=message):
         Loader(data, transform=transform)
+
+
+def test_the_example_resumes_on_a_folder_of_cifars_files(tmp_path, monkeypatch, capsys):
+    from examples import cifar
+
+    real, folder = torchvision.datasets.CIFAR10, tmp_path / "cifar-10-batches-py"
+    folder.mkdir()
+    for name, _ in real.train_list + real.test_list:
+        images, labels = cifar.generated(100)
+        entry = {"data": images.flatten(1).numpy(), "labels": labels.tolist()}
+        (folder / name).write_bytes(pickle.dumps(entry))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+    monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # so that it is put back
+    cifar.main(tmp_path, epochs=2)
+    assert "The weights are identical." in capsys.readouterr().out
