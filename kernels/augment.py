@@ -84,6 +84,9 @@ class Images(NamedTuple):
     choices: Tensor  # int32, likewise
     lookups: int = 0  # if not 0, so many of a channel's values are indexed by the data's bits
     channels_last: bool = False
+    # None, or for each channel the float32 `a, b, c, d` for which `(x * a + x * b - c) / d` has the
+    # very bits that each uint8 `x` looks up. A backend may compute that instead.
+    formulas: tuple[tuple[float, ...], ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:

@@ -18,6 +18,8 @@ from .boxes import Boxes, midpoints
 from .known import UnsupportedError
 
 _NOISE = 4096  # quantiles of the normal distribution
+# A division by 255 rounds as the sum of two products does, of which the first is exact.
+_SCALES = (1.0, 0.0), (1 / 255, 0.0), (257 / 2**16, 1 / 255 - 257 / 2**16)
 Gates = tuple[int, ...]
 
 
@@ -39,6 +41,7 @@ class Fused:
         self._values = every.expand(*self.shape[:-2], 1, -1)
         self._choices = torch.empty(0, dtype=torch.int32, device=HOST)
         self._mapped = False
+        self._moments = torch.tensor([0.0, 1.0], device=HOST)  # the latest that were applied
         self._convert: Conversion | None = None  # with one mean and std a channel
 
     def __copy__(self) -> Fused:
@@ -126,6 +129,7 @@ class Fused:
                 moments = self._convert.moments if moments is None else moments
             self._convert = Conversion(values.dtype, None if moments is None else moments.to(exact))
         self._values, self._mapped = values, True
+        self._moments = self._moments if moments is None else moments
         return True
 
     def finish(
@@ -145,9 +149,8 @@ class Fused:
             cuda.uploaded(self._choices, device),
         )
         first, second, third = self._strides
-        images = Images(
-            tuple(steps), self.shape, (first, second, third), *tables, lookups, channels_last
-        )
+        layout = lookups, channels_last, self._formulas()
+        images = Images(tuple(steps), self.shape, (first, second, third), *tables, *layout)
         convert = self._convert
         if convert is not None and convert.moments is not None:
             each = convert.moments.view(2, *[1] * (len(self.shape) - 3), -1, 1, 1).expand(
@@ -158,6 +161,19 @@ class Fused:
                 moments=(each.mT if channels_last else each).flatten(1).contiguous()
             )
         return images, convert
+
+    def _formulas(self) -> tuple[tuple[float, ...], ...]:
+        """See `Images.formulas`. Those of the usual transforms are tried on the whole table."""
+        if (self._lookups, self.dtype) != (256, torch.float32):
+            return ()
+        table, x = self._values[..., :256], torch.arange(256, dtype=torch.float32, device=HOST)
+        mean, std = self._moments.float()[..., None, None]
+        for high, low in _SCALES:
+            computed = (x * high + x * low - mean) / std
+            if (as_words(computed) == as_words(table)).all():
+                each = (m.expand_as(table)[..., 0].flatten().tolist() for m in (mean, std))
+                return tuple((high, low, *moments) for moments in zip(*each, strict=True))
+        return ()
 
     def _resize(self, step: Step, height: int, width: int) -> None:
         if min(height, width) < 1:

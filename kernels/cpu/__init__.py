@@ -216,11 +216,12 @@ def _describe_augment(column: Column) -> tuple[object, ...] | None:
     if isinstance(augment, Images):
         steps, shape = augment.steps, (augment.channels, *augment.shape[-2:])
         entries = augment.values.shape[1], augment.lookups
-        rest = -1, shape, augment.strides, *sizes, *entries, augment.channels_last
+        rest = -1, shape, augment.strides, *sizes, *entries, augment.channels_last, augment.formulas
     elif isinstance(augment, Points):
         pick = augment.pick
         steps = augment.steps if pick is None else (pick, *augment.steps)
-        rest = -1 if pick is None else augment.source, (0, 0, 0), (0, 0, 0), *sizes, 0, 0, False
+        source = -1 if pick is None else augment.source
+        rest = source, (0, 0, 0), (0, 0, 0), *sizes, 0, 0, False, ()
     else:
         return None
     return list(map(dataclasses.astuple, steps)), *(t.data_ptr() for t in column.tables), *rest

@@ -84,6 +84,7 @@ struct Augment {
   std::array<i64, 3> shape, strides;
   i64 data_bytes, value_bytes, entries, lookups;  // of a number of each; of a channel's values
   bool channels_last;
+  std::vector<std::array<float, 4>> formulas;
 };
 
 // Each makes the rows of a part's samples, and no padding.

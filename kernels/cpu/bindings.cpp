@@ -21,8 +21,9 @@ using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, 
 using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
 using StepFields = std::tuple<int, u32, std::vector<u32>, int, Step::Pair, Step::Pair, Step::Pair,
                               int, Step::Pair, Step::Pair, bool>;
-using AugmentFields = std::tuple<std::vector<StepFields>, Address, Address, i64, std::array<i64, 3>,
-                                 std::array<i64, 3>, i64, i64, i64, i64, bool>;
+using AugmentFields =
+    std::tuple<std::vector<StepFields>, Address, Address, i64, std::array<i64, 3>,
+               std::array<i64, 3>, i64, i64, i64, i64, bool, std::vector<std::array<float, 4>>>;
 using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
@@ -86,7 +87,7 @@ Order order_of(const OrderFields& fields) {
 // Its tables stay where they are, so Python keeps them alive.
 std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
   const auto& [each, values, choices, source, shape, strides, data_bytes, value_bytes, entries,
-               lookups, channels_last] = fields;
+               lookups, channels_last, formulas] = fields;
   std::vector<Step> steps;
   for (const auto& [op, word, gates, axis, size, corner, corners, padding, own_values, own_choices,
                     by_source] : each) {
@@ -95,7 +96,7 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
   }
   return std::make_shared<Augment>(Augment{steps, at<char>(values), at<std::int32_t>(choices),
                                            source, shape, strides, data_bytes, value_bytes, entries,
-                                           lookups, channels_last});
+                                           lookups, channels_last, formulas});
 }
 
 Column column_of(const ColumnFields& fields) {

@@ -6,9 +6,10 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
 
 #include "augment.h"
-#include "lookup.h"
+#include "rows.h"
 
 namespace fastbatch {
 namespace {
@@ -21,14 +22,12 @@ void with_word(i64 bytes, F&& f) {
   bytes == 4 ? f(u32{}) : f(std::uint64_t{});
 }
 
-// Moves 16 bytes. A row is too short for a call of memcpy to pay.
-template <int kStep, class T>
-FASTBATCH_INLINE void move_piece(const T* from, T* to) {
-  constexpr i64 kCount = 16 / sizeof(T);
-  T given[kCount], moved[kCount];
-  std::memcpy(given, kStep > 0 ? from : from - (kCount - 1), 16);
-  for (i64 j = 0; j < kCount; ++j) moved[j] = given[kStep > 0 ? j : kCount - 1 - j];
-  std::memcpy(to, moved, 16);
+template <class T, class Count>
+FASTBATCH_INLINE void interleave(const T* __restrict from, T* __restrict to, Count channels,
+                                 i64 pixels) {
+  for (i64 k = 0; k < pixels; ++k) {
+    for (i64 c = 0; c < channels; ++c) to[k * channels + c] = from[c * pixels + k];
+  }
 }
 
 // Pixels `begin` to `end` of a row of the output, which come from `from` on in steps of `step`.
@@ -67,26 +66,14 @@ class Trace {
     join(at_[1], images_.strides[2], runs_, [](int at) { return at != kPainted; });
   }
 
-  // A run at a time for all rows, so that the processor can guess how long each loop is.
-  template <class T>
-  FASTBATCH_INLINE void move(const T* source, T* out, bool channels_last) const {
-    const auto [channels, height, width] = images_.shape;
-    const i64 apart = channels_last ? channels : 1, row_stride = images_.strides[1];
-    const int* rows = at_[0].data();
+  // Makes one channel. A run at a time for all rows, so that the processor can guess how long each
+  // loop is.
+  template <class From, class To, class Map>
+  FASTBATCH_INLINE void move(const From* plane, Span later, To* out, Map map) const {
     for (const Run run : runs_) {
-      const i64 count = run.end - run.begin;
-      for (i64 c = 0; c < channels; ++c) {
-        const T* plane = source + c * images_.strides[0] + run.from;
-        T* to = out + (channels_last ? c : c * height * width) + run.begin * apart;
-        if (apart == 1 && count * sizeof(T) >= 16 && std::abs(run.step) == 1) {
-          run.step > 0 ? move_pieces<1>(plane, to, count) : move_pieces<-1>(plane, to, count);
-          continue;
-        }
-        for (i64 y = 0; y < height; ++y, to += width * apart) {
-          const T* from = plane + rows[y] * row_stride;
-          for (i64 k = 0; k < count; ++k) to[k * apart] = from[k * run.step];
-        }
-      }
+      const Rows<From, To> rows{plane + run.from, out + run.begin,     at_[0],   images_.strides[1],
+                                images_.shape[2], run.end - run.begin, run.step, later};
+      move_rows(rows, map);
     }
   }
 
@@ -112,21 +99,6 @@ class Trace {
  private:
   static constexpr int kPainted = -2;  // a column that needs no source; no run rises from it
   static constexpr int kNarrow = 8;    // so few columns are painted one by one
-
-  // The last piece of each row may overlap the one before.
-  template <int kStep, class T>
-  FASTBATCH_INLINE void move_pieces(const T* plane, T* to, i64 count) const {
-    const i64 last = count - 16 / sizeof(T), width = images_.shape[2], stride = images_.strides[1];
-    for (const int row : at_[0]) {
-      const T* from = plane + row * stride;
-      move_piece<kStep>(from, to);
-      for (i64 k = 16 / sizeof(T); k < last; k += 16 / sizeof(T)) {
-        move_piece<kStep>(from + k * kStep, to + k);
-      }
-      move_piece<kStep>(from + last * kStep, to + last);
-      to += width;
-    }
-  }
 
   template <class To>
   FASTBATCH_INLINE void paint(const Fill& fill, Run rows, Run columns, To* out) const {
@@ -217,32 +189,50 @@ class Trace {
   std::size_t filled_ = 0;
 };
 
+// Makes all channels of an image but its fills. `map_of` gives each channel's map.
+template <class From, class To, class MapOf>
+FASTBATCH_INLINE void move_image(const Augment& images, const Trace& trace, const From* source,
+                                 Span later, To* out, std::vector<To>& planes, MapOf map_of) {
+  const i64 channels = images.shape[0], pixels = images.shape[1] * images.shape[2];
+  if (images.channels_last) planes.resize(channels * pixels);
+  To* to = images.channels_last ? planes.data() : out;
+  for (i64 c = 0; c < channels; ++c, later.data += later.bytes * images.shape[1]) {
+    trace.move(source + c * images.strides[0], later, to + c * pixels, map_of(c));
+  }
+  if (!images.channels_last) return;
+  channels == 3 ? interleave(to, out, std::integral_constant<i64, 3>{}, pixels)
+                : interleave(to, out, channels, pixels);
+}
+
 template <class From, class To>
 FASTBATCH_VECTORIZED void augment(const Plan& plan, Part part, const Task& task) {
   const Column& column = *task.column;
   const Augment& images = *column.augment;
   const i64* samples = plan.samples();
-  const bool converts = column.convert || images.lookups;
-  std::vector<From> moved(converts ? column.out_row_bytes / sizeof(To) : 0);
-  Lookup<From, To> look_up(images);
+  std::vector<From> moved(column.convert ? column.out_row_bytes / sizeof(To) : 0), given_planes;
+  std::vector<To> planes;
   Trace trace(images);
+  const auto row = [&](i64 k) { return task.source + samples[k] * column.stride_bytes; };
+  const i64 piece = column.row_bytes / (images.shape[0] * images.shape[1]);
   for (i64 i = part.begin; i < part.end; ++i) {
-    const auto row = [&](i64 k) { return task.source + samples[k] * column.stride_bytes; };
-    const Span later{row(std::min(i + 1, part.end - 1)), column.row_bytes};
-    char* out = task.out + i * column.out_row_bytes;
+    const From* source = reinterpret_cast<const From*>(row(i));
+    const Span later{row(std::min(i + 1, part.end - 1)), piece};
+    char* bytes = task.out + i * column.out_row_bytes;
+    To* out = reinterpret_cast<To*>(bytes);
     trace.draw((*task.draws)[i]);
-    trace.move(reinterpret_cast<const From*>(row(i)),
-               converts ? moved.data() : reinterpret_cast<From*>(out),
-               images.channels_last && !images.lookups);
-    if (column.convert) {
-      column.convert(column, reinterpret_cast<const char*>(moved.data()), out, 1, later);
-    } else if (images.lookups) {
-      look_up(moved.data(), reinterpret_cast<To*>(out), later);
-    } else {
-      const i64 ahead = std::min<i64>(later.bytes, 4096);  // the processor sees to the rest
-      for (i64 at = 0; at < ahead; at += kLine) FASTBATCH_PREFETCH(later.data + at);
+    if (!images.lookups) {
+      From* to = column.convert ? moved.data() : reinterpret_cast<From*>(bytes);
+      move_image(images, trace, source, later, to, given_planes, [](i64) { return Same{}; });
+      if (column.convert) {
+        column.convert(column, reinterpret_cast<const char*>(to), bytes, 1, {bytes, 0});
+      }
+    } else if constexpr (sizeof(From) <= 2) {
+      move_image(images, trace, source, later, out, planes, [&](i64 c) {
+        return Lookup<To>{reinterpret_cast<const To*>(images.values) + c * images.entries,
+                          images.formulas.empty() ? nullptr : &images.formulas[c]};
+      });
     }
-    trace.paint(reinterpret_cast<To*>(out));
+    trace.paint(out);
   }
 }
 

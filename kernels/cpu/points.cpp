@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
 
 #include "augment.h"
 
@@ -56,70 +57,115 @@ void place_on_faces(Key key, const T* data, const std::int32_t* faces, const i64
   }
 }
 
-// A block of points, a coordinate at a time, so that each step is a few vector instructions.
-constexpr int kBlock = 256;
+// Points go through the steps a block at a time, with their coordinates side by side as they are
+// stored. What differs by coordinate is written out for a stripe, which is whole vectors.
+constexpr int kBlock = 256, kStripe = 24;
+constexpr int kMargin = 8;  // a rotation reads, and does not use, values past both ends
 
 template <class T, int D>
-FASTBATCH_INLINE void apply(const Step& step, const T* values, Key key, const u32* rows, int count,
-                            T (&p)[D][kBlock]) {
+struct Stripe {
+  T values[kStripe];
+
+  template <class Of>
+  FASTBATCH_INLINE explicit Stripe(Of of_coordinate) {
+    for (int k = 0; k < kStripe; ++k) values[k] = of_coordinate(k % D);
+  }
+  FASTBATCH_INLINE T operator[](int k) const { return values[k]; }
+};
+
+// Sets `to[at]` to `value(at, at % kStripe)`, up to the end of the last stripe.
+template <class T, class Value>
+FASTBATCH_INLINE void fill(T* to, int count, Value value) {
+  for (int first = 0; first < count; first += kStripe) {
+    for (int k = 0; k < kStripe; ++k) to[first + k] = value(first + k, k);
+  }
+}
+
+// `a` where `mask` has all bits, and `b` where it has none.
+template <class T, class Word>
+FASTBATCH_INLINE T either(Word mask, T a, T b) {
+  Word x, y;
+  std::memcpy(&x, &a, sizeof(T)), std::memcpy(&y, &b, sizeof(T));
+  x = (x & mask) | (y & ~mask);
+  std::memcpy(&a, &x, sizeof(T));
+  return a;
+}
+
+// `number_of` gives each of the `count` values its number in its sample.
+template <class T, int D, class NumberOf>
+FASTBATCH_INLINE void apply(const Step& step, const T* values, Key key, NumberOf number_of,
+                            int count, const T* __restrict from, T* __restrict to) {
+  using Word = std::conditional_t<sizeof(T) == 4, std::int32_t, i64>;
   const auto drawn = [&](u32 k) { return values[0] + values[1] * key.uniform<T>(step.word + k); };
   if (step.op == Op::kRotate) {
     const T* angle = values + 2 * key.below(step.word, step.values[1]);
-    const T cos = angle[0], sin = angle[1];
-    T* __restrict a = p[(step.axis + 1) % 3], * __restrict b = p[(step.axis + 2) % 3];
-    for (int j = 0; j < count; ++j) {
-      const T x = a[j], y = b[j];
-      a[j] = cos * x + sin * y, b[j] = cos * y - sin * x;
-    }
+    const int a = (step.axis + 1) % 3, b = (step.axis + 2) % 3;
+    const Stripe<Word, D> is_a([&](int d) { return -Word(d == a); });
+    const Stripe<Word, D> is_axis([&](int d) { return -Word(d == step.axis); });
+    const T cos = angle[0], sin = angle[1], *of_a = from + (b - a), *of_b = from + (a - b);
+    fill(to, count, [&](int at, int k) {
+      return either(is_axis[k], from[at],
+                    cos * from[at] + sin * either(is_a[k], of_a[at], -of_b[at]));
+    });
   } else if (step.op == Op::kScale) {
-    const T scale = drawn(0);
-    for (int d = 0; d < D; ++d) {
-      for (int j = 0; j < count; ++j) p[d][j] *= scale;
-    }
+    fill(to, count, [&, scale = drawn(0)](int at, int) { return from[at] * scale; });
   } else if (step.op == Op::kShear) {
     T matrix[D][D];
     for (int k = 0; k < D * D; ++k) matrix[k / D][k % D] = drawn(k / D * 3 + k % D);
-    for (int j = 0; j < count; ++j) {
-      T old[D];
-      for (int d = 0; d < D; ++d) old[d] = p[d][j];
+    for (int j = 0; j < count / D; ++j, from += D, to += D) {
       for (int d = 0; d < D; ++d) {
-        for (int e = 0; e < D; ++e) p[d][j] = e == d ? p[d][j] : p[d][j] + matrix[d][e] * old[e];
+        T sum = from[d];
+        for (int e = 0; e < D; ++e) sum = e == d ? sum : sum + matrix[d][e] * from[e];
+        to[d] = sum;
       }
     }
   } else if (step.op == Op::kNegate) {
-    for (int j = 0; j < count; ++j) p[step.axis][j] = -p[step.axis][j];
+    const Stripe<Word, D> is_axis([&](int d) { return -Word(d == step.axis); });
+    fill(to, count, [&](int at, int k) { return either(is_axis[k], -from[at], from[at]); });
   } else {
     const Key noise = key.stream(step.word);
-    for (int d = 0; d < D; ++d) {
-      const T low = values[2 * d], span = values[2 * d + 1];
-      for (int j = 0; j < count; ++j) p[d][j] += low + span * noise.uniform<T>(rows[j] * D + d);
-    }
+    const Stripe<T, D> low([&](int d) { return values[2 * d]; });
+    const Stripe<T, D> span([&](int d) { return values[2 * d + 1]; });
+    // In one loop, each value's chain of instructions would be too long to overlap the next one's.
+    for (int at = 0; at < count; ++at) to[at] = noise.uniform<T>(number_of(at));
+    fill(to, count, [&](int at, int k) { return from[at] + (low[k] + span[k] * to[at]); });
   }
 }
+
+// What a thread works in. It starts as zeros, since values past the end are computed with.
+template <class T>
+struct Scratch {
+  static constexpr int kSize = 3 * kBlock + kStripe;
+
+  alignas(kLine) T blocks[2][kMargin + kSize + kMargin];
+  u32 numbers[kSize];
+};
 
 // `from` may be `to`.
 template <class T, int D>
 FASTBATCH_VECTORIZED void apply_all(const Augment& points, Key key, const i64* picked, i64 rows,
                                     const T* from, T* to, Span later) {
-  T p[D][kBlock];
-  u32 own[kBlock], source[kBlock];
+  static thread_local Scratch<T> scratch;
+  u32* numbers = scratch.numbers;
+  T *given = scratch.blocks[0] + kMargin, *made = scratch.blocks[1] + kMargin;
   for (i64 first = 0; first < rows; first += kBlock, from += kBlock * D, to += kBlock * D) {
-    const int count = int(std::min<i64>(kBlock, rows - first));
+    const int count = int(std::min<i64>(kBlock, rows - first)) * D;
     const i64 row = D * sizeof(T), end = std::min((first + kBlock) * row, later.bytes);
+    std::copy_n(from, count, given);
     for (i64 at = first * row; at < end; at += kLine) FASTBATCH_PREFETCH(later.data + at);
-    for (int j = 0; j < count; ++j) {
-      own[j] = u32(first + j);
-      for (int d = 0; d < D; ++d) p[d][j] = from[j * D + d];
-    }
-    if (picked) std::copy_n(picked + first, count, source);
     for (const Step& step : points.steps) {
       if (step.op >= Op::kChoose || !key.passes(step.gates)) continue;
       const T* values = reinterpret_cast<const T*>(points.values) + step.values[0];
-      apply<T, D>(step, values, key, picked && step.by_source ? source : own, count, p);
+      if (picked && step.by_source) {
+        for (int at = 0; at < count; ++at) numbers[at] = u32(picked[first + at / D] * D + at % D);
+        apply<T, D>(step, values, key, [=](int at) { return numbers[at]; }, count, given, made);
+      } else {
+        const auto number_of = [start = u32(first * D)](int at) { return start + at; };
+        apply<T, D>(step, values, key, number_of, count, given, made);
+      }
+      std::swap(given, made);
     }
-    for (int j = 0; j < count; ++j) {
-      for (int d = 0; d < D; ++d) to[j * D + d] = p[d][j];
-    }
+    std::copy_n(given, count, to);
   }
 }
 

@@ -9,6 +9,7 @@ from oracle import assert_owned, assert_same
 from vision import MEAN, STD, both, pixels, v1, v2
 
 import fastbatch
+from fastbatch.store import engine_of
 
 pytestmark = [pytest.mark.torchvision, pytest.mark.filterwarnings("error:.*in Python")]
 
@@ -172,3 +173,30 @@ def test_rows_that_are_wide_enough_for_vector_instructions(shape, dtype, memory_
     options = {"target": {"backend": "cpu"}, "memory_format": memory_format}
     check(data, v2.Compose([*geometry, converted]), **options)
     check(converted(data), v2.Compose(geometry), **options)
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_computed"),
+    [
+        ([v1.ToTensor(), v1.Normalize(MEAN, STD)], True),
+        ([v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)], True),
+        ([v2.ToDtype(torch.float32), v2.Normalize([120], [60])], True),
+        ([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Normalize(STD, MEAN)], False),
+    ],
+)
+def test_values_are_computed_only_where_that_gives_the_same_bits(steps, is_computed):
+    data = pixels(12, 3, 9, 21)
+    data.view(3, -1)[:, :256] = torch.arange(256)
+    crop = v1.RandomCrop((9, 19), 3, padding_mode="reflect")
+    transform = v1.Compose([crop, v1.RandomHorizontalFlip(), *steps])
+    (column,) = engine_of(fastbatch.pack(data, transform=transform)).table.columns
+    assert bool(column.augment.formulas) == is_computed
+    images = list(map(v1.ToPILImage(), data)) if isinstance(steps[0], v1.ToTensor) else data
+    check(images, transform, {"backend": "cpu"})
+
+
+@pytest.mark.parametrize("shape", [(6, 11), (2, 3, 6, 11)])
+def test_values_are_computed_with_any_number_of_dimensions(shape):
+    steps = [v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    normalize = [v2.Normalize(MEAN, STD)] * (len(shape) > 2)
+    check(pixels(5, *shape), v2.Compose(steps + normalize), {"backend": "cpu"})
