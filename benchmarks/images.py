@@ -89,10 +89,8 @@ def _kornia(images: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _crop_and_flip(images: Tensor, device: torch.device, rounds: int) -> None:
-    transform, there = (
-        _normalized(v2.RandomCrop(32, 4), v2.RandomHorizontalFlip()),
-        images.to(device),
-    )
+    transform = _normalized(v2.RandomCrop(32, 4), v2.RandomHorizontalFlip())
+    there = images.to(device)
     contenders = {
         "fastbatch": _ours(images, device, transform=transform),
         "fastbatch, channels last": _ours(
@@ -154,7 +152,7 @@ def run(device: torch.device, rounds: int, quick: bool) -> None:
     print_table(
         f"An epoch of {len(few):,} images with one other transform and normalize, in ms",
         ["Transform", "torchvision v2", "fastbatch", "Gain"],
-        _others(few, device, rounds),
+        _others(few, device, min(rounds, 5)),
     )
     print_table(
         "Packing a `CIFAR10` dataset with its transform: ms, and bytes over those of its pixels",

@@ -61,7 +61,7 @@ def main() -> None:
         "sampling": lambda: sampling.run(device, quick),
         "shards": lambda: shards.run(device, quick),
         "static": lambda: static.run(datasets, device, rounds, quick),
-        "transforms": lambda: transforms.run(device, min(rounds, 5), quick),
+        "transforms": lambda: transforms.run(device, rounds, quick),
     }
     for name in options.only:
         groups[name]()

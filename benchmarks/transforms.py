@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 
@@ -26,13 +25,11 @@ def _graphs(device: torch.device, rounds: int, count: int) -> None:
 
     def row(name: str) -> list[object]:
         dataset = InMemory(*cases[name])
-        stock, ours = (
-            DataLoader(dataset, 32, True),
-            fastbatch.Loader(dataset, 32, True, device=device),
-        )
+        stock = DataLoader(dataset, 32, True)
+        ours = fastbatch.Loader(dataset, 32, True, device=device)
         contenders = {
             "PyG": lambda: drain(batch.to(device) for batch in stock),
-            "fastbatch": functools.partial(drain, ours),
+            "fastbatch": lambda: drain(ours),
         }
         theirs, own = race(contenders, device, rounds).values()
         return [name, theirs, own, f"{theirs.over(own).median:.0f}x"]

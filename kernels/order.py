@@ -96,7 +96,7 @@ def feistel(
     values: Tensor, low_bits: Tensor | int, radix: Tensor | int, keys: Sequence[Tensor | int]
 ) -> Tensor:
     """One pass through the network, in plain torch. Each value may have a network of its own."""
-    mask = 2**low_bits - 1
+    mask = (1 << low_bits) - 1
     low, high = values & mask, values >> low_bits
     for even, odd in zip(keys[::2], keys[1::2], strict=True):
         low = (low + mix32(high ^ even)) & mask

@@ -41,6 +41,15 @@ def test_the_readme_runs():
     assert scope["batch"].num_graphs > 0
 
 
+@pytest.mark.torchvision
+def test_the_page_of_transforms_runs():
+    pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
+    page, scope = (ROOT / "docs" / "transforms.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, scope)
+    assert (scope["x"].shape, scope["x"].dtype) == ((128, 3, 32, 32), torch.float32)
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):

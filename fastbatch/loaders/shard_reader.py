@@ -73,12 +73,17 @@ class ShardReader:
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
         self._model: tuple[object, Packed] | None = None  # a shard's key and its schema
-        if load is None and self._transforms and (first := api.load(os.fspath(self.keys[0]))):
-            few = cutting.smallest(engine_of(first).source, range(min(len(first), 2)))
-            api.pack(Store(Engine(few, None)), **self._transforms)  # raises now, and warns now
-            self._warned = True
+        if load is None and self._transforms:
+            self._try_transforms()
 
     _warned = False
+
+    def _try_transforms(self) -> None:
+        """On two samples, so that they raise now, and warn now."""
+        if first := api.load(self.keys[0]):
+            few = cutting.smallest(engine_of(first).source, range(min(len(first), 2)))
+            api.pack(Store(Engine(few, None)), **self._transforms)
+            self._warned = True
 
     @property
     def _transforms(self) -> dict[str, Any]:

@@ -149,8 +149,10 @@ class Fused:
             cuda.uploaded(self._choices, device),
         )
         first, second, third = self._strides
-        layout = lookups, channels_last, self._formulas()
-        images = Images(tuple(steps), self.shape, (first, second, third), *tables, *layout)
+        strides, formulas = (first, second, third), self._formulas()
+        images = Images(
+            tuple(steps), self.shape, strides, *tables, lookups, channels_last, formulas
+        )
         convert = self._convert
         if convert is not None and convert.moments is not None:
             each = convert.moments.view(2, *[1] * (len(self.shape) - 3), -1, 1, 1).expand(
