@@ -225,10 +225,8 @@ class DataModule(_Base):
         fresh = data is None or (epoch is not None and (self._record(split).epoch or 0) != epoch)
         changes = None
         if fresh:
-            data, options = (
-                self._data[split],
-                {**self._pack_options, "transform": self._transform(split)},
-            )
+            data = self._data[split]
+            options = {**self._pack_options, "transform": self._transform(split)}
             data = data() if callable(data) and not is_map_style(data) else data
         if self._data[split] is None:
             raise ValueError(f"This DataModule has no {split} data. Pass {split}= to make one.")

@@ -48,10 +48,8 @@ def arrays_of(name: str, dataset: Any, rows: Tensor | None, options: Options) ->
     ):
         return None
     count = len(dataset if rows is None else rows)
-    images, labels = (
-        first.images.new_empty(count, *first.images.shape[1:]),
-        first.labels.new_empty(count),
-    )
+    images = first.images.new_empty(count, *first.images.shape[1:])
+    labels = first.labels.new_empty(count)
     for part, places in parts:
         images[places], labels[places] = part.images[part.rows], part.labels[part.rows]
     return Arrays(images, labels, None, first.steps)

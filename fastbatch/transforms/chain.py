@@ -68,11 +68,10 @@ class Chain(NamedTuple):
 
     def run(self, batch: Tensor, keys: Tensor, draws: Draws) -> Tensor:
         for stage in self.stages:
-            batch = (
-                stage.run(batch, keys, draws)
-                if isinstance(stage, Pass | Gated)
-                else stage(batch, keys)
-            )
+            if isinstance(stage, Pass | Gated):
+                batch = stage.run(batch, keys, draws)
+            else:
+                batch = stage(batch, keys)
         return batch
 
 

@@ -189,15 +189,12 @@ class _Images:
 
     def _apply(self, step: Any, gates: Gates) -> None:
         """Steps that leave the kernel run on all samples, and their result is kept for some."""
-        gates, steps = (
-            gates + gate(self._words.take() + Words.GATE, step.p),
-            steps_of(*step.transforms),
-        )
+        gates += gate(self._words.take() + Words.GATE, step.p)
         before = self.fused.shape, self.fused.dtype, self.form
         inner = self
         if not _is_geometry(step):
             inner = _Images(Fused(*before[:2]), self.form, self._words, self._device)
-        for each in steps:
+        for each in steps_of(*step.transforms):
             inner.add(each, gates if inner is self else ())
         if (inner.fused.shape, inner.fused.dtype, inner.form) != before:
             raise UnsupportedError("it changes the size or the type of only some images")
@@ -210,10 +207,8 @@ class _Images:
         moments = None
         if name_of(step) == "Normalize":
             dtype = torch.promote_types(self.fused.dtype, torch.float32)
-            given = (
-                torch.as_tensor(each, dtype=dtype, device=HOST) for each in (step.mean, step.std)
-            )
-            mean, std = given
+            mean = torch.as_tensor(step.mean, dtype=dtype, device=HOST)
+            std = torch.as_tensor(step.std, dtype=dtype, device=HOST)
             if max(mean.dim(), std.dim()) > 1:
                 raise UnsupportedError("its mean or std is not one number for each channel")
             channels = self.fused.shape[-3] if len(self.fused.shape) > 2 else 1

@@ -86,13 +86,8 @@ class PerSample(NamedTuple):
 
     def _collated(self, samples: list[Any]) -> Any:
         first = samples[0]
-        parts = (
-            first.values()
-            if isinstance(first, Mapping)
-            else first
-            if isinstance(first, list | tuple)
-            else [first]
-        )
+        first = [*first.values()] if isinstance(first, Mapping) else first
+        parts = first if isinstance(first, list | tuple) else [first]
         try:
             if any(map(is_graph, parts)):
                 return graph_support().stock_collate(samples, self.follow_batch, self.exclude_keys)
