@@ -9,8 +9,10 @@ from .loaders.loader import Loader
 from .loaders.profile import profile
 from .loaders.shards import ShardLoader
 from .loaders.suggest import suggest_budget
+from .packing.marking import deterministic
 from .packing.wrappers import Convert, Ragged
 from .padding.batches import unpad
+from .patch import register, status, unregister
 from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
 from .sampling.sampler import Sampler
@@ -26,12 +28,16 @@ __all__ = [
     "ShardLoader",
     "Store",
     "collate",
+    "deterministic",
     "load",
     "pack",
     "permutation",
     "profile",
+    "register",
+    "status",
     "suggest_budget",
     "unpad",
+    "unregister",
     "use",
 ]
 __version__ = "0.1.0"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,9 +16,10 @@ from .files.header import Path
 from .kernels import cpu
 from .kernels.draws import Draws
 from .packing import stock
-from .packing.datasets import add_dataset
+from .packing.datasets import ACT_WHEN_PACKED, add_dataset
 from .packing.pending import split
 from .packing.reading import is_map_style
+from .packing.sequences import paddings_of
 from .schema.builder import Builder, Options
 from .schema.nodes import GraphNode
 from .store import Store, engine_of, repacked
@@ -41,28 +42,35 @@ def pack(
     freeze: bool = False,
     transform: Transform | None = None,
     memory_format: torch.memory_format | None = None,
+    pad_values: Mapping[Any, float] | None = None,
+    padding_side: Literal["left", "right"] = "right",
+    pad_to_multiple_of: int | None = None,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
     Args:
         data: A tensor or NumPy array `[N, ...]`; a list of samples, such as graphs; any map-style
-            dataset, which is read once; a tuple, namedtuple or dict of such columns; or a `Store`.
+            dataset, which is read once; a frame or a series of pandas, polars or Arrow; a Hugging
+            Face `Dataset`; a `TensorDict`; a SciPy sparse matrix; a `Store`; or a tuple, namedtuple
+            or dict of such columns.
         device: `None` is where the data are; "auto" is the current GPU, or else the CPU.
         backend: "triton", "cpu" or "torch"; `None` picks by device.
-        copy: Snapshot dense tensors that are on the device already, rather than share them.
+        copy: Snapshot dense tensors and stores that are on the device already, not share them.
         follow_batch, exclude_keys: As for PyG's `DataLoader`.
         freeze: Keep one result of the dataset's own transform, or one draw of a random dataset,
             for all epochs. Without it that transform is applied as `transform` is, and before it.
         transform: torchvision's, PyG's or any other, for each sample of each batch, with new draws.
             Of a tuple it gets the first item. For dicts, it is a dict of transforms by key.
         memory_format: `torch.channels_last` lays out every `[B, C, H, W]` of a batch that way.
+        pad_values: The keys that hold sequences, and what pads each to the longest of its batch.
+        padding_side, pad_to_multiple_of: For those keys, as for `Ragged`.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
     """
     target = None if device is None else as_device(device)
-    follow, exclude = keys_of("follow_batch", follow_batch), keys_of("exclude_keys", exclude_keys)
-    options = Options(follow, exclude, freeze, augment="none" if freeze else "all")
+    options = options_of(follow_batch, exclude_keys, pad_values, padding_side, pad_to_multiple_of)
+    options = options._replace(freeze=freeze, augment="none" if freeze else "all")
     store = build(
         data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
     )
@@ -86,11 +94,8 @@ def build(
     """`pack`, once its arguments are checked. It runs no transform that is left to Python."""
     attaching.check(transform)
     if isinstance(data, Store):
-        if options.follow_batch or options.exclude_keys:
-            raise ValueError(
-                "follow_batch and exclude_keys act when a dataset is packed. Pass them with the "
-                "dataset, not with its store."
-            )
+        if options.follow_batch or options.exclude_keys or options.paddings:
+            raise ValueError(ACT_WHEN_PACKED)
         engine, device = engine_of(data), device or data.device
         if transform is None and memory_format is None:
             return repacked(data, device, backend, copy)
@@ -128,13 +133,30 @@ def warn_of_python(store: Store) -> None:
             if reason
             else "is no transform that fastbatch knows"
         )
+        advice = (
+            " If neither it nor a step before it is random, fastbatch.deterministic(t) has it run "
+            "once, when packing."
+        ) * (not reason)
         warn(
             f"{name} {why}. It runs on each sample in Python, which is right, but about as slow as "
-            "the stock loader."
+            f"the stock loader.{advice}"
         )
 
 
-def keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:
+def options_of(
+    follow_batch: Iterable[str] | None = None,
+    exclude_keys: Iterable[str] | None = None,
+    pad_values: Mapping[Any, float] | None = None,
+    padding_side: str = "right",
+    pad_to_multiple_of: int | None = None,
+    **others: object,
+) -> Options:
+    """Check those of `pack`'s arguments that say how fields are collated."""
+    keys = _keys_of("follow_batch", follow_batch), _keys_of("exclude_keys", exclude_keys)
+    return Options(*keys, paddings=paddings_of(pad_values, padding_side, pad_to_multiple_of))
+
+
+def _keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:
     if isinstance(keys, str):  # PyG would take its letters for keys
         raise TypeError(f"{name} must be a list of keys. Pass [{keys!r}].")
     return frozenset(keys or ())

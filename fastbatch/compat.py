@@ -15,7 +15,7 @@ class _Recipe:
     """Loads as a `Recipe` what was pickled with a tree of dicts."""
 
     def __new__(cls, *fields: object) -> recipe.Recipe:  # type: ignore[misc]
-        return recipe.Recipe.from_state(dict(zip(recipe.Recipe._fields, fields, strict=True)))
+        return recipe.Recipe.from_state(dict(zip(recipe.Recipe._fields, fields, strict=False)))
 
 
 def _renamed(new: type, **attributes: str) -> type:

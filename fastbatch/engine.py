@@ -21,7 +21,7 @@ from .kernels.table import DENSE, Plan, strides
 from .padding.batches import padded_objects
 from .padding.padder import Padders
 from .padding.refill import Contents
-from .schema import overflow
+from .schema import cutting, nesting, nodes, overflow
 from .schema.nodes import Assemble
 from .schema.origin import Origin
 from .schema.recipe import Packed, Recipe, assembler
@@ -45,8 +45,17 @@ class Engine:
         with torch.inference_mode(False):
             self.applied: Applied = applied(source) if parent is None else parent.applied
             packed, device = self.applied.packed, source.table.device
-            self._counter = Counter(device) if self.applied.random else None
-        self.random, self.per_sample = self.applied.random, self.applied.per_sample
+            self.stores: list[Engine] = (
+                [Engine(store, backend) for store in source.recipe.stores]
+                if parent is None
+                else parent.stores
+            )
+            self.random: bool = self.applied.random or any(store.random for store in self.stores)
+            self._counter = Counter(device) if self.random else None
+        self.per_sample: tuple[tuple[str, str], ...] = sum(
+            (store.per_sample for store in self.stores), self.applied.per_sample
+        )
+        self._takes_request = bool(self.per_sample or self.stores)
         self.table = table = packed.table._replace(
             selection=source.table.selection, planned=packed.planned
         )
@@ -54,7 +63,7 @@ class Engine:
         self.packed = packed = packed._replace(table=table)
         self.source = source._replace(table=source.table._replace(planned=source.planned))
         self.identity = object()  # stands for this engine where it must not be kept alive
-        self.assemble = assembler(self.recipe, self.device)
+        self.assemble = assembler(_with_stores(self.recipe, self.stores), self.device)
         self.finish = _checked(self.assemble, self.recipe.limits)
         with torch.inference_mode(False):
             name, collator = backends.start(
@@ -77,7 +86,7 @@ class Engine:
     def batches(self, run: Run) -> Iterator[object]:
         """Yield the batches of a run over these samples, with no tensor of indices."""
         made = self.collator.batches(run)
-        if self.per_sample:
+        if self._takes_request:
             return map(self._finish_in_python, made, map(Request, draws_of(run)))
         return itertools.starmap(self.finish, made)
 
@@ -100,9 +109,9 @@ class Engine:
                 return self.finish(*made)
         draws = draws or self.draws_for(indices)
         outputs, plan = self.outputs(indices, draws)
-        if self.per_sample and draws is not None:
+        if self._takes_request:
             outputs = outputs if each is None else list(map(each, outputs))
-            return self._finish_in_python((outputs, plan), Request(draws, each))
+            return self._finish_in_python((outputs, plan), Request(draws or Draws(), each))
         return self.finish(outputs if each is None else list(map(each, outputs)), plan)
 
     def _finish_in_python(self, made: Outputs, request: Request) -> object:
@@ -151,13 +160,13 @@ class Engine:
     def readable(self) -> Packed:
         """The contents, for code that reads the data on the current stream."""
         self.collator.prepare()
+        for store in self.stores:
+            store.readable()
         return self.source
 
     def subset(self, rows: Tensor) -> Engine:
         """`rows` are in range, and on the host."""
-        outer = self.table.selection
-        table = self.source.table._replace(selection=rows if outer is None else outer[rows])
-        return Engine(self.source._replace(table=table), self.asked, parent=self)
+        return Engine(cutting.selected(self.source, rows), self.asked, parent=self)
 
     def moved(
         self,
@@ -170,11 +179,9 @@ class Engine:
         """This engine if it is as asked already, and else another, perhaps with a new `recipe`."""
         if device == self.device and backend in (None, self.backend) and not copy and not recipe:
             return self
-        columns = self.readable().table.columns
-        columns = memory.place(columns, device, copied=range(len(columns)) if copy else ())
-        backend = backend or backends.carried(self.asked, self.device, device)
-        table = self.source.table._replace(columns=columns, device=device)
-        return Engine(Packed(table, recipe or self.source.recipe), backend)
+        source = Packed(self.readable().table, recipe or self.source.recipe)
+        source = nesting.placed(nesting.flattened(source) if copy else source, device, copy)
+        return Engine(source, backend or backends.carried(self.asked, self.device, device))
 
     def unshared(self) -> Engine:
         """This engine, or one with copies of the tensors that somebody else could still write."""
@@ -186,6 +193,26 @@ class Engine:
         return Engine(
             self.source._replace(table=self.source.table._replace(columns=columns)), self.asked
         )
+
+
+def _with_stores(recipe: Recipe, stores: list[Engine]) -> Recipe:
+    """Have each of the stores collate its own part of a batch, with draws of its own."""
+
+    def call(number: int) -> Assemble:
+        collate = stores[number].collate
+
+        def batch(outputs: list[Any], plan: Plan) -> object:
+            if not outputs or type(outputs[-1]) is not Request:
+                return collate(plan.samples())
+            draws, each = outputs[-1]
+            return collate(plan.samples(), each, draws.branch(number + 1))
+
+        return batch
+
+    def change(node: nodes.Node) -> nodes.Node:
+        return nodes.CallNode(call(node.store)) if isinstance(node, nodes.StoreNode) else node
+
+    return recipe._replace(tree=nodes.mapped(recipe.tree, change)) if stores else recipe
 
 
 def _checked(assemble: Assemble, limits: list[overflow.Limit]) -> Assemble:

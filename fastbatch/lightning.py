@@ -16,7 +16,7 @@ from .loaders.batch_transforms import Transform
 from .loaders.changes import Changes
 from .loaders.like_dataloader import check_options
 from .loaders.loader import Loader, managed, pack_split
-from .loaders.shards import ShardLoader
+from .loaders.shards import ShardLoader, learn_lengths
 from .packing.reading import is_map_style
 from .padding.budget import Most
 from .padding.layout import Pad
@@ -83,7 +83,8 @@ class DataModule(_Base):
         batch_size: Of one rank. `eval_batch_size` is for the other splits, and by default the same.
         shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`, which
             is shuffled unless `shuffle=False`.
-        max_nodes, max_edges, pad: As for `Loader`, for every split.
+        max_nodes, max_edges, max_tokens, pad: As for `Loader`, for every split.
+        group_by_length: As for `Loader`, for every split but `predict`, which keeps its order.
         transform: For each sample of `train`, as for `Loader`. `eval_transform` is for the others.
         train_transform: Runs on each training batch, on the device.
         batch_transform: Runs on each batch of every split, after `train_transform`.
@@ -114,6 +115,8 @@ class DataModule(_Base):
         num_samples: int | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
+        max_tokens: int | None = None,
+        group_by_length: bool = False,
         pad: Pad = False,
         transform: attaching.Transform | None = None,
         eval_transform: attaching.Transform | None = None,
@@ -136,6 +139,8 @@ class DataModule(_Base):
         self._every: dict[str, Any] = {
             "max_nodes": max_nodes,
             "max_edges": max_edges,
+            "max_tokens": max_tokens,
+            "group_by_length": group_by_length,
             "pad": pad,
             "batch_transform": batch_transform,
         }
@@ -295,8 +300,7 @@ class DataModule(_Base):
         return managed(loader, self._record(split).changes, _RELOAD)
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
-        if split == "train" and shards.dataset is None:
-            raise ValueError("To be resumed exactly, the ShardLoader for train needs lengths=.")
+        learn_lengths(shards, always=split == "train")  # an exact resume needs them
         size = self.batch_size if split == "train" else self.eval_batch_size
         asked = {**(self._training if split == "train" else self._every), "batch_size": size}
         asked["transform"] = self._transform(split)
@@ -307,7 +311,7 @@ class DataModule(_Base):
             "seed": shards.sampler.seed,
             "drop_last": shards.drop_last,
         }
-        unset = {"drop_last": False, "pad": False, "uneven": "pad"}
+        unset = {"drop_last": False, "pad": False, "group_by_length": False, "uneven": "pad"}
         for name, value in asked.items():
             if value is not None and (
                 name == "weights" or value not in (unset.get(name), its.get(name))
@@ -355,6 +359,7 @@ class DataModule(_Base):
             )
         # With a seed, so that the run's random numbers do not depend on when this is called.
         options = {"seed": 0, "uneven": uneven, **self._every, **place}
+        options |= {"group_by_length": False} if split == "predict" else {}
         return self._watching(split, Loader(made, size, **options))
 
 

@@ -33,7 +33,7 @@ def register(engine: Engine) -> str:
 def can_trace(engine: Engine, indices: object, out: object) -> bool:
     """Whether the batch is tensors of fixed shapes. Any other takes a graph break."""
     fixed = out is not None or not engine.table.planned
-    in_python = engine.recipe.object_names or engine.per_sample
+    in_python = engine.recipe.object_names or engine.per_sample or engine.stores
     return isinstance(indices, Tensor) and fixed and not in_python
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,20 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader
 
 from . import adapter, ops
-from .base import addresses, backends, memory
+from .base import addresses, backends
 from .base.arguments import Device, Indices, Requested, as_device, as_indices, integer
 from .engine import Engine
 from .files import splitting, writing
-from .kernels import cpu, reference
+from .kernels import reference
 from .kernels.table import Column, Table, dtype_name
 from .kernels.torch_internals import is_tracing
-from .kernels.words import as_words
-from .schema import columns as encoding
-from .schema import cutting
-from .schema.recipe import Packed, Recipe
+from .schema import cutting, nesting, pickling
+from .schema.recipe import Packed
+from .schema.samples import first_sample
 from .transforms.applying import transforms_in
 from .transforms.saving import without_transforms
 
 NO_TRACING = "torch.jit.trace cannot record collate. Trace the model alone."
-_PICKLE_FORMAT = 3  # 2 has no transforms, and 1 no conversions or sequences either
-_PICKLABLE = {
-    *(*cpu.NUMBERS, torch.bool, torch.float16, torch.bfloat16),
-    *(torch.complex64, torch.complex128),
-}
 
 
 class Store:
@@ -62,13 +56,28 @@ class Store:
     @property
     def nbytes(self) -> int:
         """The bytes of the packed tensors, shared ones once. A subset has all of its parent's."""
-        return (
-            addresses.nbytes(c.data for c in self._engine.source.table.columns)
-            + self._engine.source.table.offsets.nbytes
-        )
+        tables = list(nesting.tables_of(self._engine.source))
+        rows = [t.selection for t in tables[1:] if t.selection is not None]
+        data = [column.data for table in tables for column in table.columns]
+        return addresses.nbytes([*data, *rows, *(table.offsets for table in tables)])
 
     def __len__(self) -> int:
         return self._engine.table.size
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return one sample, in new tensors on the device. A slice or indices give a `subset`.
+
+        A number comes as a tensor of no dimension, and a sequence without its padding.
+
+        >>> fastbatch.pack((torch.eye(2), ["a", "b"]))[-1]
+        (tensor([0., 1.]), 'b')
+        """
+        if isinstance(index, slice):
+            return self.subset(range(len(self))[index])
+        if isinstance(index, Sequence) or getattr(index, "ndim", 0) > 0:
+            return self.subset(index)
+        row = int(reference.resolve(as_indices([index]), len(self)))
+        return first_sample(self._engine.source, row, self._engine.collate([row]))
 
     def __getitems__(self, indices: list[int]) -> Requested:
         return Requested(self, indices)
@@ -129,7 +138,7 @@ class Store:
 
         An old file is replaced in one step, or not at all. A subset saves its own samples.
         """
-        contents = without_transforms(self._engine.readable())
+        contents = without_transforms(nesting.flattened(self._engine.readable()))
         writing.Layout(cutting.smallest(contents, range(len(self)))).write(path)
 
     def save_shards(
@@ -141,7 +150,7 @@ class Store:
         `overwrite` says to replace them all. After an error or a kill, one of the sets is whole.
         """
         return splitting.save_shards(
-            without_transforms(self._engine.readable()),
+            without_transforms(nesting.flattened(self._engine.readable())),
             folder,
             integer("max_bytes", max_bytes, 1, 2**63),
             overwrite,
@@ -169,8 +178,9 @@ class Store:
     def __repr__(self) -> str:
         head = f"{len(self):,} samples, {self.nbytes:,} bytes, {self.device}, {self.backend!r}"
         lines = [
-            f"  {c.name}: {dtype_name(c.data.dtype)}{list(c.data.shape)}, {c.data.nbytes:,} bytes"
-            for c in self._engine.source.table.columns
+            f"  {c.name}: {_stored_as(c, table)}, {addresses.nbytes([c.data]):,} bytes"
+            for table in nesting.tables_of(self._engine.source)
+            for c in table.columns
             if c.has_data
         ]
         lines += [
@@ -186,32 +196,20 @@ class Store:
     def __getstate__(self) -> dict[str, object]:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
-            "format": _PICKLE_FORMAT if transforms_in(self._engine.source.recipe.tree) else 2,
-            "columns": list(map(_column_state, _picklable(self._engine.readable().table))),
-            "offsets": self._engine.source.table.offsets,
-            "selection": self._engine.table.selection,
+            **pickling.state_of(self._engine.readable()),
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
             "device": str(self.device),
-            "recipe": self._engine.source.recipe.state(),
             "backend": self._engine.asked,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > _PICKLE_FORMAT:
-            raise ValueError(
-                f"This store was pickled in format {state['format']}, and this fastbatch reads up "
-                f"to {_PICKLE_FORMAT}. Upgrade fastbatch."
-            )
-        device, selection = state["anchor"].device, state["selection"]
-        columns = [encoding.decode(column, column["data"]) for column in state["columns"]]
-        table = Table(
-            memory.place(columns, device),
-            state["offsets"].cpu(),
-            device,
-            None if selection is None else selection.cpu(),
-        )
+        device = state["anchor"].device
         backend = backends.carried(state["backend"], torch.device(state["device"]), device)
-        Store.__init__(self, Engine(Packed(table, Recipe.from_state(state["recipe"])), backend))
+        Store.__init__(self, Engine(pickling.from_state(state, device), backend))
+
+    def __packed__(self) -> Packed:
+        """For the lower layers, where it is a column. So named, it is not public."""
+        return self._engine.readable()
 
 
 # The inside of a store, for the other parts of fastbatch.
@@ -224,14 +222,7 @@ def repacked(store: Store, device: torch.device, backend: str | None, copy: bool
     return store if engine is engine_of(store) else Store(engine)
 
 
-def _picklable(table: Table) -> list[Column]:
-    """torch.save refuses two dtypes over one storage, and the user's tensor may be saved too."""
-    viewed = [i for i, c in enumerate(table.columns) if c.data.dtype not in _PICKLABLE]
-    return list(memory.place(table.columns, table.data_device, copied=viewed))
-
-
-def _column_state(column: Column) -> dict[str, object]:
-    """torch cannot unpickle uint16, float8 and their like, so those go as integers."""
-    dtype = column.data.dtype
-    data = column.data if dtype in _PICKLABLE else as_words(column.data)
-    return {**encoding.encode(column), "data": data}
+def _stored_as(column: Column, table: Table) -> str:
+    if column.row is not None:
+        return f"sparse {dtype_name(column.dtype)}{[len(table.offsets) - 1, column.row.width]}"
+    return f"{dtype_name(column.data.dtype)}{list(column.data.shape)}"

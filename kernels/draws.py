@@ -39,6 +39,10 @@ class Draws(NamedTuple):
         """Of the batch that begins at a position of `order`."""
         return cls.of(order.seed, order.epoch, order.base + start, order.step)
 
+    def branch(self, number: int) -> Draws:
+        """Other draws for the same positions."""
+        return self._replace(key=_signed(mix(self.key + number * _SALT & 2**64 - 1)))
+
     def fields(self) -> tuple[int, int, int, int, int]:
         """As the kernels take them: the offsets are an address, or 0, and a stride."""
         key, start, step, offsets = self

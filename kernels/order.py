@@ -43,6 +43,8 @@ class Order(NamedTuple):
     seed: int = 0
     epoch: int = 0
     base: int = 0
+    # If the host has worked the order out: the sample at each position. Only `cpu.sample` reads it.
+    samples: Tensor | None = None
 
     def last(self, start: int, count: int) -> int:
         """The last of `count` positions. It alone may pass `n`, as padding, and then wraps."""

@@ -177,11 +177,9 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
     out = select(column.data, column.dim, spans(sources[column.level], own, total))
     out = converted(column.convert, out)
     if column.kind == Kind.STACK:
-        longest = max(plan.counts(column.level), default=0)
-        stacked = out.new_empty(len(own), longest, *out.shape[1:])
-        places = spans(torch.arange(len(own), device=own.device) * longest, own, total)
-        as_words(stacked).zero_().flatten(0, 1)[places] = as_words(out)
-        return stacked
+        return _stacked(column, out, own, max(plan.counts(column.level), default=0))
+    if column.kind == Kind.SCATTER:
+        return _scattered(column, out, own)
     if column.shifts and out.numel():
         steps = counts[list(column.shifts)]
         starts = steps.cumsum(1) - steps
@@ -193,6 +191,33 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
     return out
 
 
+def _blank(column: Column, like: Tensor, shape: Sequence[int]) -> Tensor:
+    """An output that is all padding."""
+    out = like.new_empty_strided(shape, strides(shape, column.channels_last), dtype=column.dtype)
+    as_words(out).zero_()
+    return out.fill_(column.padding.value) if column.padding.value != 0 else out
+
+
+def _stacked(column: Column, rows: Tensor, counts: Tensor, longest: int) -> Tensor:
+    length = column.padding.length(longest) if column.capacity is None else column.capacity
+    out = _blank(column, rows, (len(counts), length, *rows.shape[1:]))
+    starts = torch.arange(len(counts), device=counts.device) * length
+    starts = starts + length - counts if column.padding.left else starts
+    as_words(out).flatten(0, 1)[spans(starts, counts, len(rows))] = as_words(rows)
+    return out
+
+
+def _scattered(column: Column, pairs: Tensor, counts: Tensor) -> Tensor:
+    (places, values), width = pairs.T, column.shape[1]
+    samples = torch.repeat_interleave(counts, output_size=len(pairs))
+    # One more place takes those that are outside the row.
+    wide = as_words(_blank(column, pairs, (len(counts), width + 1)))
+    wide[samples, torch.where(places < 0, width, places.long().clamp(max=width))] = values.to(
+        wide.dtype
+    )
+    return first_rows(wide.view(column.dtype), 1, width)
+
+
 def _by_lane(column: Column, shifts: Tensor) -> Tensor:
     """`[len(column.shifts), rows]`, to broadcast over `[outer, rows, width]`."""
     if len(column.shifts) > 1:
@@ -201,9 +226,7 @@ def _by_lane(column: Column, shifts: Tensor) -> Tensor:
 
 
 def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
-    shape = table.fixed_shape(column)
-    out = real.new_empty_strided(shape, strides(shape, column.channels_last))
-    as_words(out).zero_()
+    out = _blank(column, real, table.fixed_shape(column))
     if column.filler is not None:
         out.copy_(column.filler)
     elif column.kind == Kind.BATCH:

@@ -6,7 +6,7 @@ import enum
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,9 +60,33 @@ class Kind(enum.IntEnum):
     COPY = 0  # the samples' rows of `data`
     BATCH = 1  # for each row, the position of its sample in the batch
     PTR = 2  # where each sample's rows start, and the total
-    STACK = 3  # the samples' rows of `data`, each with zeros up to the longest: `[B, longest, ...]`
+    STACK = 3  # the samples' rows of `data`, each padded to the longest: `[B, longest, ...]`
     COUNTS = 4  # each sample's rows
     MASK = 5  # for each row, whether it is a sample's and not padding
+    SCATTER = 6  # a dense row for each sample, of which `data` has the values that are not zero
+
+
+class Padding(NamedTuple):
+    """What makes the samples of a `STACK` column equally long."""
+
+    value: float = 0  # which the output's dtype holds
+    left: bool = False
+    multiple: int = 1  # of which that length is one
+
+    def length(self, longest: Any) -> Any:
+        """Of an integer, or of a tensor of them."""
+        return -(-longest // self.multiple) * self.multiple
+
+
+class DenseRow(NamedTuple):
+    """A sample of a `SCATTER` column.
+
+    The data are integers `[total, 2]`: a place in the row, and the bits of its value. A sample's
+    places rise, and the kernels pass over any that is outside the row.
+    """
+
+    dtype: torch.dtype
+    width: int
 
 
 class Conversion(NamedTuple):
@@ -83,7 +107,8 @@ class Column(NamedTuple):
 
     In a padded table, a column on a level has `capacity` rows, or for `STACK` so many a sample.
     Those past the samples' are the last slot's, and hold zeros before they are shifted; or for
-    `COPY` those rows of `filler`, as they are. `PTR` ends with its capacity, if it has one.
+    `COPY` those rows of `filler`, as they are; or for `STACK` its padding. `PTR` ends with its
+    capacity, if it has one. `SCATTER` needs none.
     """
 
     name: str
@@ -96,16 +121,33 @@ class Column(NamedTuple):
     capacity: int | None = None
     filler: Tensor | None = None  # on the host, and contiguous in the output's shape and dtype
     augment: Augment | None = None  # only for `COPY`, and never with shifts
+    padding: Padding = Padding()  # only for `STACK`
+    row: DenseRow | None = None  # only for `SCATTER`
 
     @property
     def has_data(self) -> bool:
-        return self.kind in (Kind.COPY, Kind.STACK)
+        return self.kind in (Kind.COPY, Kind.STACK, Kind.SCATTER)
+
+    @property
+    def multiple(self) -> int:
+        """What the longest sample of a batch is rounded up to."""
+        return self.padding.multiple if self.capacity is None else 1
+
+    @property
+    def pad_bits(self) -> int:
+        """Eight bytes of padding."""
+        if self.padding.value == 0:
+            return 0
+        values = torch.tensor([self.padding.value] * 8, dtype=self.dtype, device="cpu")
+        return int(values.view(torch.int64)[0])
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the output."""
         if isinstance(self.augment, Images | Batched):
             return self.augment.dtype
+        if self.row is not None:
+            return self.row.dtype
         return self.data.dtype if self.convert is None else self.convert.dtype
 
     @property
@@ -113,7 +155,7 @@ class Column(NamedTuple):
         """Of the output, were it to have all rows."""
         if isinstance(self.augment, Images | Batched):
             return len(self.data), *self.augment.shape
-        return self.data.shape
+        return self.data.shape if self.row is None else (len(self.data), self.row.width)
 
     @property
     def channels_last(self) -> bool:
@@ -187,6 +229,7 @@ class Table(NamedTuple):
         """An output's sizes, each as a constant and an *extent* to add to it, or `FIXED`.
 
         Extents are those of a batch: each level's rows, each level's longest sample, its samples.
+        The longest is still to be rounded up to the column's `multiple`.
         """
         sizes = [(size, FIXED) for size in column.shape]
         count = (self.slots, FIXED) if self.slots else (0, DENSE)
@@ -194,7 +237,7 @@ class Table(NamedTuple):
             return [(count[0] + (column.kind == Kind.PTR), count[1])]
         extent = column.level + self.levels * (column.kind == Kind.STACK)
         rows = (0, extent) if column.capacity is None else (column.capacity, FIXED)
-        sizes[column.dim] = count if column.level == DENSE else rows
+        sizes[column.dim] = count if column.level == DENSE or column.kind == Kind.SCATTER else rows
         return [count, *sizes] if column.kind == Kind.STACK else sizes
 
     def fixed_shape(self, column: Column, indices: Sequence[int] = ()) -> tuple[int, ...]:

@@ -67,24 +67,38 @@ def hold_gpu(cycles: int) -> None:
 
 
 class IteratorPatch:
-    """Makes the iterators of one subclass of `DataLoader`, however and whenever it was imported."""
+    """Makes the iterators of `DataLoader` or a subclass, however and whenever it was imported."""
 
     def __init__(self, cls: type[AnyLoader], make: Callable[[AnyLoader], object]) -> None:
-        self._cls, self._make = cls, make
+        self._cls, self._make = cls, lambda loader: make(loader)  # a function, so that it binds
+        self._applied, self._before = False, None
+        vars(self._make)["patch"] = self
 
     def apply(self) -> None:
-        self._cls._get_iterator = self._make  # type: ignore[method-assign, assignment]
+        if not self._applied:
+            self._applied, self._before = True, vars(self._cls).get("_get_iterator")
+            self._cls._get_iterator = self._make  # type: ignore[method-assign, assignment]
 
     def undo(self) -> None:
+        """It stays in place if another library has wrapped it."""
         if vars(self._cls).get("_get_iterator") is self._make:
             del self._cls._get_iterator
+            self._applied = False
+            if self._before is not None:
+                self._cls._get_iterator = self._before  # type: ignore[method-assign]
 
     def reaches(self, loader: AnyLoader) -> bool:
         return type(loader)._get_iterator is self._make
 
+    def is_overridden(self, loader: AnyLoader) -> bool:
+        """Whether the loader's class has a method of its own, which may call this one."""
+        return type(loader)._get_iterator is not self._cls._get_iterator
+
     def stock(self, loader: AnyLoader) -> _BaseDataLoaderIter:
-        """The iterator that the loader would have made."""
-        return super(self._cls, loader)._get_iterator()  # type: ignore[misc]
+        """The iterator that the loader would have made with no such patch."""
+        make = self._before or super(self._cls, type(loader))._get_iterator  # type: ignore[misc]
+        other = vars(make).get("patch")
+        return other.stock(loader) if isinstance(other, IteratorPatch) else make(loader)
 
 
 def persistent_iterator(loader: AnyLoader) -> object:

@@ -57,6 +57,7 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     fastbatch.use(None)
+    fastbatch.unregister()
     fastbatch.pyg.unregister()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ def name_of(cls: type) -> list[str]:
     else:
         family = "list" if issubclass(cls, list) else "mapping"
         family = "namedtuple" if issubclass(cls, tuple) else family
+        family = "dataclass" if not _belongs(cls, family) else family
     if not _belongs(cls, family):
         raise TypeError(f"the class {cls.__qualname__}")
     return [family, cls.__module__, cls.__qualname__]
@@ -53,10 +55,14 @@ def _roots(family: str) -> tuple[type, ...]:
     if family == "graph":
         return graph_support().graph_classes
     mappings = Mapping, dict, types.MappingProxyType
-    return {"namedtuple": (tuple,), "list": (list,), "mapping": mappings}[family]
+    return {"namedtuple": (tuple,), "list": (list,), "mapping": mappings, "dataclass": (object,)}[
+        family
+    ]
 
 
 def _belongs(cls: type, family: str) -> bool:
+    if family == "dataclass":
+        return dataclasses.is_dataclass(cls)
     return issubclass(cls, _roots(family)) and (family != "namedtuple" or hasattr(cls, "_fields"))
 
 

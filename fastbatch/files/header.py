@@ -14,7 +14,7 @@ import torch
 
 from .folders import resolved
 
-FORMAT = 1
+FORMAT = 2  # a store that format 1 can hold is still saved in that
 _TORCH_SAVE = b"PK\x03\x04"
 KEY = "fastbatch"  # in safetensors' metadata
 Path: TypeAlias = "str | os.PathLike[str]"

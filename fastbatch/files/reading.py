@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Column, Conversion, Kind, Table
+from ..kernels.table import DENSE, Column, Conversion, DenseRow, Kind, Padding, Table
 from ..schema import nodes
-from ..schema.columns import check_conversion
+from ..schema.columns import check_conversion, check_padding, pair_dtype
 from ..schema.nodes import Node, Objects, Role, referred, walk
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
@@ -109,6 +109,19 @@ class _Reader:
             _require(
                 not shifts or (lanes and kind == Kind.COPY), f"the shifts of {name} do not fit"
             )
+        if kind == Kind.STACK and "padding" in entry:
+            value, left, multiple = values.decode(entry["padding"])
+            _require(type(value) in (bool, int, float), f"the pad value of {name} is no number")
+            padding = Padding(value, bool(left), _count("a multiple", multiple, 1, _MAX_ROWS))
+            check_padding(column := column._replace(padding=padding))
+        if kind == Kind.SCATTER:
+            row = DenseRow(
+                values.DTYPES[entry["row"][0]], _count("a width", entry["row"][1], 0, _MAX_ROWS)
+            )
+            pairs = (column.data.dtype, column.data.shape[1:]) == (pair_dtype(row.dtype), (2,))
+            fits = pairs and column.convert is None and row.dtype.itemsize <= 8
+            _require(fits, f"{name} is no sparse matrix")
+            column = column._replace(row=row)
         if total > _MAX_ROWS and not column.data.numel():
             longest = int(self._offsets[:, level].diff().max())
             _count(f"a sample's rows in {name}", longest, 0, _MAX_ROWS)
@@ -161,6 +174,7 @@ class _Reader:
 
     def _check(self, node: Node, table: Table, objects: Objects, widest: int) -> None:
         _require(not isinstance(node, nodes.TransformNode), "its recipe has a transform")
+        _require(not isinstance(node, nodes.StoreNode), "its recipe has another store")
         for _, role, value in nodes.fields_of(node):
             if role is Role.COLUMN:
                 _count("a column", value, 0, len(table.columns) - 1)

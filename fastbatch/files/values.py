@@ -17,6 +17,7 @@ from ..base import memory
 from ..kernels.cpu import HOST
 from ..kernels.table import dtype_name
 from ..kernels.torch_internals import sparse_parts
+from ..schema.containers import TensorDictPattern
 from ..schema.objects import copy_mapping
 from . import classes
 
@@ -64,6 +65,8 @@ def encode(value: Any) -> Any:
         return {"range": [value.start, value.stop, value.step]}
     if kind is Tensor:
         return _tensor(value)
+    if kind is TensorDictPattern and value.cls is None:
+        return {"TensorDict": [list(value.dims), value.has_device]}
     if isinstance(value, type):
         return {"class": classes.name_of(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -166,6 +169,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "mapping": lambda p: _filled(classes.find("mapping", *p[0][1:])(), p[1]),
     "namedtuple": lambda p: classes.find("namedtuple", *p[0][1:])(*decode(p[1])),
     "class": lambda p: classes.find(*p),
+    "TensorDict": lambda p: TensorDictPattern(tuple(map(int, p[0])), bool(p[1])),
     "tensor": lambda p: _as_tensor(*p),
     "coo": lambda p: _as_coo(*decode(p)),
     "compressed": lambda p: _as_compressed(*decode(p)),

@@ -13,12 +13,15 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..base.addresses import locate
 from ..base.arguments import is_array, is_pandas, is_stock
+from ..base.libraries import is_frame, is_of, is_sparse_matrix
 from ..kernels import cuda
 from ..kernels.cpu.watch import contents, same_contents
 from ..kernels.torch_internals import version_of
 from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
+from ..packing.tables_internals import arrays_in
 from ..packing.wrappers import Convert, Ragged
+from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import ATOMS, MAX_DEPTH, spread
 from ..store import Store, engine_of
@@ -74,9 +77,16 @@ class Changes:
         except RuntimeError:  # it has no memory of its own, like a sparse tensor or an EdgeIndex
             return False
 
+    def _is_copied(self, array: Any) -> bool:
+        return bool(array.ndim) and (torch.device("cpu"), array.ctypes.data) not in self._shared
+
     def _dataset(self, data: object, depth: int) -> None:
-        if isinstance(data, Store | range):
+        if isinstance(data, Store | range) or is_of(
+            data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"
+        ):
             return
+        if is_record(data):
+            data = items_of(data)
         if isinstance(data, tuple | Mapping) and not (len(data) > _SMALL and not _is_table(data)):
             columns = [data[k] for k in data.keys()] if isinstance(data, Mapping) else data  # noqa: SIM118
             self._containers += [data] if isinstance(data, dict) and not self._frozen else []
@@ -99,9 +109,18 @@ class Changes:
         if isinstance(value, Tensor):
             if not value.is_inference() and not self._is_shared(value):
                 self._tensors.append(value)
+        elif is_of(value, "pandas", "DataFrame"):
+            self._look(_ids, value, arrays_in)
+            self._held.append(arrays := arrays_in(value))
+            for array in filter(self._is_copied, filter(is_array, arrays)):
+                self._look(_cells, array, spread(len(value), _PROBES))
+        elif is_of(value, "polars", "DataFrame"):
+            self._look(_rows, value)
+        elif is_sparse_matrix(value):
+            inner = [vars(value)]
         elif is_array(value) or is_pandas(value):
-            array = value.to_numpy() if is_pandas(value) else value
-            if array.ndim and (torch.device("cpu"), array.ctypes.data) not in self._shared:
+            held = value.values if is_pandas(value) else value
+            if not is_array(held) or self._is_copied(held):
                 self._look(_read, value)
         elif isinstance(value, list | tuple) and len(value) > _SMALL:
             picked = operator.itemgetter(*spread(len(value), _PROBES))
@@ -139,7 +158,8 @@ def _is_plain(data: Any) -> bool:
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
     stock = is_stock(data, list) or is_stock(data, TensorDataset)
-    return stock or isinstance(data, Tensor | tuple | Ragged) or is_array(data) or is_pandas(data)
+    table = is_pandas(data) or is_frame(data) or is_sparse_matrix(data)
+    return stock or table or isinstance(data, Tensor | tuple | Ragged) or is_array(data)
 
 
 def _ids(value: object, picked: Callable[[object], Any]) -> object:
@@ -150,7 +170,18 @@ def _ids(value: object, picked: Callable[[object], Any]) -> object:
         return size
 
 
-def _read(data: object) -> object:
+def _cells(array: Any, probes: list[int]) -> bytes:
+    """Of a pandas block, which has its rows last."""
+    return array.take(probes, -1).tobytes()
+
+
+def _rows(frame: Any) -> object:
+    return frame.shape, repr(list(map(frame.row, spread(len(frame), _PROBES))))
+
+
+def _read(data: Any) -> object:
+    if is_pandas(data):
+        return len(data), repr([data.array[i] for i in spread(len(data), _PROBES)])
     data = reading.by_position("The dataset", data.column if isinstance(data, Convert) else data)
     data = data if own_transforms.unknown_of(data) is None else own_transforms.deferred(data)
     states = [(generator, generator.get_state()) for generator in cuda.generators()]

@@ -14,11 +14,13 @@ from torch.utils.data import TensorDataset
 from ..adapter import drop_worker_options
 from ..api import pack
 from ..base.arguments import Indices, Requested, is_array
+from ..base.libraries import is_sparse_matrix, is_tensordict
 from ..kernels import cpu
 from ..kernels.draws import Draws
-from ..packing.reading import is_map_style
+from ..packing.reading import is_map_style, is_store
 from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler, one_pass
+from ..schema.containers import is_record
 from . import batch_transforms
 
 Collate: TypeAlias = Callable[..., object]  # of indices, and perhaps their draws
@@ -141,7 +143,8 @@ class _ColumnTuple(Columns, tuple[Any, ...]):
 
 def as_dataset(data: Any, length: int) -> Any:
     """`data`, unless it is columns."""
-    if isinstance(data, tuple | Mapping) and len(data) != length:
+    unsized = is_sparse_matrix(data) or (is_record(data) and not is_tensordict(data))
+    if unsized or (isinstance(data, tuple | Mapping) and len(data) != length):
         return (_ColumnTuple if isinstance(data, tuple) else Columns)(data, length)
     return data
 
@@ -186,7 +189,7 @@ class CollateFn:
 def guarded(collate: Collate, data: object, n: int) -> Collate:
     """Return `collate`, refusing what the stock loader would not take for positions."""
     # A dataset may take a tuple for a key. A list in the place of an index means more rows.
-    keyed = is_map_style(data) and not isinstance(data, tuple | Mapping)
+    keyed = is_map_style(data) and not isinstance(data, tuple | Mapping) and not is_store(data)
     nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
 
     def checked(indices: Indices, *draws: Draws) -> object:

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
-from ..api import pack
+from ..api import options_of, pack
 from ..base.arguments import Indices, Requested, warn
 from ..base.host_indices import draws_of
 from ..kernels import cuda
@@ -20,7 +20,8 @@ from ..packing.datasets import is_empty
 from ..padding.budget import Limit, Most, limits_of
 from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
-from ..sampling.budgets import BudgetSampler
+from ..sampling.budgets import Budget, BudgetSampler
+from ..sampling.lengths import GroupedSampler, Lengths, lengths_of
 from ..sampling.sampler import Sampler, adopted, is_adopted
 from ..sampling.slices import Uneven
 from ..sampling.user import UserSchedule
@@ -54,6 +55,10 @@ class _InOrderUnderBudget(BudgetSampler, SequentialSampler):  # type: ignore[mis
     pass
 
 
+class _InOrderByLength(GroupedSampler, SequentialSampler):  # type: ignore[misc]
+    pass
+
+
 class _Options(NamedTuple):
     """What `refresh` needs."""
 
@@ -62,6 +67,8 @@ class _Options(NamedTuple):
     max_nodes: Most
     max_edges: Most
     pad: Pad
+    max_tokens: int | None = None
+    group_by_length: bool = False
 
 
 class Loader(BaseLoader):
@@ -78,6 +85,9 @@ class Loader(BaseLoader):
             Python for each index.
         max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs. For
             `HeteroData`, an integer is the total, and a dict has a budget for each type.
+        max_tokens: For sequences: the most that a batch's samples times their padded length may
+            come to, with at most `batch_size` samples. Flat sequences count by their sum.
+        group_by_length: Put sequences of similar lengths in a batch, and shuffle the batches.
         pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
             `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`. A
             dict also says whether a field has rows for "nodes", "edges" or "graphs".
@@ -127,6 +137,8 @@ class Loader(BaseLoader):
         batch_sampler: Iterable[object] | None = None,
         max_nodes: Most = None,
         max_edges: Most = None,
+        max_tokens: int | None = None,
+        group_by_length: bool = False,
         pad: Pad = False,
         pin_memory: bool = False,
         transform: attaching.Transform | None = None,
@@ -151,7 +163,8 @@ class Loader(BaseLoader):
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
             others = {name: value for name, value in ordering.items() if name != "seed"}
-            _refuse_beside_a_sampler(**others, max_nodes=max_nodes, max_edges=max_edges)
+            others.update(max_nodes=max_nodes, max_edges=max_edges, max_tokens=max_tokens)
+            _refuse_beside_a_sampler(**others, group_by_length=group_by_length or None)
             custom = UserSchedule.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         ordering.update(batch_size=batch_size, shuffle=bool(shuffle), drop_last=drop_last)
         ordering.update(generator=generator, distributed=distributed, uneven=uneven)
@@ -160,7 +173,8 @@ class Loader(BaseLoader):
         self.sampler: Any
         self._shapes: tuple[int, dict[Axis, int]] | None
         self._on_device: bool
-        self._pack(_Options(pack_options, ordering, max_nodes, max_edges, pad))
+        sizes = max_nodes, max_edges, pad, max_tokens, bool(group_by_length)
+        self._pack(_Options(pack_options, ordering, *sizes))
 
     @property
     def dataset(self) -> Any:
@@ -261,13 +275,19 @@ class Loader(BaseLoader):
         if budgeted:
             engine_of(store).padders.require_shapes()
         limits = limits_of(engine_of(store).packed, *budget, bool(pad)) if budgeted else []
-        if limits and ordering["batch_size"] == 1:
-            warn("batch_size, the most graphs in a batch, is 1. Raise it to fill the budget.")
+        lengths = _lengths(store, options)
+        if (limits or options.max_tokens is not None) and ordering["batch_size"] == 1:
+            what = "graphs" if limits else "samples"
+            warn(f"batch_size, the most {what} in a batch, is 1. Raise it to fill the budget.")
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
-        on_device, shapes = engine_of(store).reads_device_indices and not pad and not limits, None
+        on_device, shapes = (
+            engine_of(store).reads_device_indices and not (pad or limits or lengths),
+            None,
+        )
         weighted, old = ordering["weights"] is not None, vars(self).get("sampler")
         if custom is None:
-            make = _sampler_maker(ordering["shuffle"] or weighted, limits)
+            random = ordering["shuffle"] or weighted
+            make = _sampler_maker(store, random, limits, lengths, options.group_by_length)
             sampler = make(store, device=None if on_device else "cpu", **ordering)
         if pad:
             size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
@@ -392,7 +412,8 @@ def pack_split(data: object, **options: Any) -> Store:
     if isinstance(data, Store) or no_columns or not is_empty(data):
         return pack(data, **options)
     attaching.check(options.pop("transform", None))
-    return pack([0], **options).subset([])
+    options_of(**options)
+    return pack([0], **{k: v for k, v in options.items() if not k.startswith("pad")}).subset([])
 
 
 def _shapes(
@@ -407,10 +428,32 @@ def _shapes(
     return shapes
 
 
-def _sampler_maker(random: bool, limits: Sequence[Limit]) -> Callable[..., Sampler]:
-    if limits:
-        return functools.partial(BudgetSampler if random else _InOrderUnderBudget, limits=limits)
-    return Sampler if random else _InOrder
+def _lengths(store: Store, options: _Options) -> Lengths | None:
+    """The samples' lengths, if the order goes by them."""
+    if (options.max_tokens is None and not options.group_by_length) or not len(store):
+        return None
+    if options.pad or (options.max_nodes, options.max_edges) != (None, None):
+        raise ValueError(
+            "max_tokens and group_by_length exclude max_nodes, max_edges and pad, which gives all "
+            "batches one size. For a few shapes, pass pad_to_multiple_of."
+        )
+    if engine_of(store).stores:
+        engine_of(store).padders.require_shapes()
+    return lengths_of(store, options.max_tokens)
+
+
+def _sampler_maker(
+    store: Store, random: bool, limits: Sequence[Limit], lengths: Lengths | None, grouped: bool
+) -> Callable[..., Sampler]:
+    if lengths is not None and grouped:
+        return functools.partial(GroupedSampler if random else _InOrderByLength, lengths=lengths)
+    if lengths is not None:
+        budget = Budget(lengths.each[:, None], [lengths.max_tokens], padded=lengths.padded)
+    elif limits:
+        budget = Budget.of(store, limits)
+    else:
+        return Sampler if random else _InOrder
+    return functools.partial(BudgetSampler if random else _InOrderUnderBudget, budget=budget)
 
 
 def _refuse_beside_a_sampler(**options: object) -> None:

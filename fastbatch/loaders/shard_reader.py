@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,10 @@ from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing.datasets import is_empty
+from ..packing.progress import Progress
 from ..sampling import spans
 from ..sampling.shards import ShardLoad, ShardProgress
-from ..schema import cutting
+from ..schema import cutting, nesting
 from ..schema.builder import Options
 from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
@@ -67,6 +69,7 @@ class ShardReader:
         self._backend = pack_options.pop("backend", None)
         self._pack_options = pack_options
         attaching.check(pack_options.get("transform"))
+        api.options_of(**pack_options)
         self.lengths = self._lengths(lengths)
         # No pass needs a shard that is said to be empty, but what is said must be checked.
         self.unchecked = (
@@ -77,6 +80,7 @@ class ShardReader:
             self._try_transforms()
 
     _warned = False
+    counted = False  # whether `lengths` were learned by loading
 
     def _try_transforms(self) -> None:
         """On two samples, so that they raise now, and warn now."""
@@ -114,14 +118,18 @@ class ShardReader:
 
     def open(self, load: ShardLoad, progress: ShardProgress, device: torch.device | None) -> Opened:
         """Load a shard. An error keeps its type where it can, and gains the shard's name."""
-        key = self.keys[load.shard]
-        try:
-            with torch.inference_mode(False):
-                return self._open(key, load, progress, device)
-        except Exception as error:
-            shown = os.fspath(key) if isinstance(key, os.PathLike) else key
-            message = f"Shard {shown!r} failed with {type(error).__name__}: {error}"
-            raise _like(error, message) from error
+        with _named(key := self.keys[load.shard]):
+            return self._open(key, load, progress, device)
+
+    def count(self, shards: range) -> list[int]:
+        """Load each of these shards to learn its length, and free it."""
+        lengths = []
+        with Progress(len(shards), "Counting samples", "shards") as progress:
+            for shard in shards:
+                with _named(self.keys[shard]):
+                    lengths.append(len(self._read(self.keys[shard]) or ()))
+                progress.advance(1)
+        return lengths
 
     def _open(
         self, key: object, load: ShardLoad, progress: ShardProgress, device: torch.device | None
@@ -129,9 +137,8 @@ class ShardReader:
         store = self._read(key)
         length = 0 if store is None else len(store)
         if self.lengths is not None and length != self.lengths[load.shard]:
-            raise ValueError(
-                f"it has {length} samples, but {self.lengths[load.shard]} were stated."
-            )
+            source = "were counted before" if self.counted else "were stated"
+            raise ValueError(f"it has {length} samples, but {self.lengths[load.shard]} {source}.")
         if load.skipped > length:
             raise ValueError(f"it has {length} samples, but the state had passed {load.skipped}.")
         order = progress.order(load.shard, length)
@@ -165,11 +172,16 @@ class ShardReader:
         if is_empty(data):
             return None
         given = self._pack_options
-        keys = (api.keys_of(name, given.get(name)) for name in ("follow_batch", "exclude_keys"))
         # A shard is read anew in each epoch, so nothing random in it stays frozen.
-        options = Options(next(keys), next(keys), freeze=True, augment="known")
+        options = api.options_of(**given)._replace(freeze=True, augment="known")
         now = {} if self._load is None else self._transforms
-        return api.build(data, options, None, copy=given.get("copy", False), **now)
+        store = api.build(data, options, None, copy=given.get("copy", False), **now)
+        engine = engine_of(store)  # batches that span shards are cut from one table
+        return (
+            Store(Engine(nesting.flattened(engine.readable()), engine.asked))
+            if engine.stores
+            else store
+        )
 
     def _check(self, key: object, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
@@ -192,6 +204,17 @@ class ShardReader:
         counts = [integer("Each of lengths", length, 0, MAX_SAMPLES) for length in given]
         integer("The sum of lengths", sum(counts), 0, MAX_SAMPLES)
         return counts
+
+
+@contextlib.contextmanager
+def _named(key: object) -> Iterator[None]:
+    try:
+        with torch.inference_mode(False):
+            yield
+    except Exception as error:
+        shown = os.fspath(key) if isinstance(key, os.PathLike) else key
+        message = f"Shard {shown!r} failed with {type(error).__name__}: {error}"
+        raise _like(error, message) from error
 
 
 def _like(error: Exception, message: str) -> Exception:

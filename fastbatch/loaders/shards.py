@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from ..base.arguments import Device, Indices, as_device, as_indices, integer
 from ..engine import Engine
 from ..kernels import cpu, cuda
 from ..kernels.draws import Draws
-from ..kernels.order import Run
+from ..kernels.order import MAX_SAMPLES, Run
 from ..kernels.torch_internals import is_tracing
+from ..sampling.epochs import SavedState
 from ..sampling.ranks import Ranks
 from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler
 from ..sampling.slices import Uneven
@@ -42,7 +43,8 @@ class ShardLoader(BaseLoader):
         load: Turns a key into whatever `pack` takes. It runs on another thread, beside training,
             so it must not use global random generators.
         lengths: The samples in each shard, or in all alike. Saved stores say it themselves.
-            `len()` and several ranks need it.
+            Several ranks learn them otherwise, by loading each shard once more. On one rank,
+            `len()` needs them.
         prefetch: How many shards are loaded ahead. At most `1 + prefetch` are alive. With 0, no
             thread is used.
         device: Where shards go; `None` is where they are. It is resolved as each pass starts.
@@ -90,6 +92,10 @@ class ShardLoader(BaseLoader):
         self.batch_transform, self._device = batch_transform, device
         self._reader = ShardReader(shards, load, lengths, verify, bool(partial), pack_options)
         self._straggler: threading.Event | None = None
+        ranks = Ranks(distributed, rank, world_size)
+        integer("batch_size", batch_size, 1, MAX_SAMPLES)  # before any shard is counted
+        if ranks.known and ranks.place()[1] > 1:
+            _count(self._reader, ranks, home)
         self.shards, lengths = self._reader.keys, self._reader.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
         self.sampler = ShardSampler(
@@ -100,7 +106,7 @@ class ShardLoader(BaseLoader):
             seed=seed,
             drop_last=drop_last,
             generator=generator,
-            ranks=Ranks(distributed, rank, world_size),
+            ranks=ranks,
             uneven=uneven,
             device=home,
         )
@@ -120,7 +126,13 @@ class ShardLoader(BaseLoader):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. A `TypeError` where lengths are unknown."""
+        learn_lengths(self)
         return len(self.sampler.__schedule__())
+
+    def load_state_dict(self, state: SavedState) -> None:
+        """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
+        learn_lengths(self, always=isinstance(state, Mapping) and bool(state.get("cuts")))
+        super().load_state_dict(state)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_straggler": None}
@@ -137,6 +149,7 @@ class ShardLoader(BaseLoader):
 
     def _pass(self) -> Generator[object, None, None]:
         _refuse_capture()
+        learn_lengths(self)
         device = None if self._device is None else as_device(self._device)
         reader, schedule = self._reader, self.sampler.__schedule__()
         schedule.device = device or cpu.HOST
@@ -179,6 +192,20 @@ class ShardLoader(BaseLoader):
             if batches is not None:
                 batches.close()
             self._straggler = prefetcher.close()
+
+
+def learn_lengths(loader: ShardLoader, always: bool = False) -> None:
+    """Count the shards' samples if several ranks need that, as once a process group has started."""
+    reader, schedule = vars(loader)["_reader"], loader.sampler.__schedule__()
+    if reader.lengths is None and (always or schedule.ranks.place()[1] > 1):
+        loader.sampler.set_lengths(lengths := _count(reader, schedule.ranks, schedule.device))
+        vars(loader)["dataset"] = range(sum(lengths))
+
+
+def _count(reader: ShardReader, ranks: Ranks, device: torch.device) -> list[int]:
+    if reader.lengths is None:
+        reader.lengths, reader.counted = ranks.shared(reader.count, reader.names, device), True
+    return reader.lengths
 
 
 def _refuse_capture() -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu.watch import digest
+from ..schema.containers import is_record, items_of
 from ..schema.graph_support import is_graph
 from ..schema.objects import ATOMS
 from ..transforms.known import summary
@@ -30,11 +31,13 @@ def fingerprint(sample: object) -> object:
             return visit(value.value), summary(value.steps)
         if type(value) is Tensor:
             return _digest(value)
-        is_container = is_graph(value) or isinstance(value, Mapping | list | tuple)
+        is_container = (
+            isinstance(value, Mapping | list | tuple) or is_graph(value) or is_record(value)
+        )
         if not is_container or len(opened) > _CONTAINERS or id(value) in opened:
             return None
         opened.add(id(value))
-        items = value.stores if is_graph(value) else value
+        items = value.stores if is_graph(value) else items_of(value) if is_record(value) else value
         return [visit(item) for item in (items.values() if isinstance(items, Mapping) else items)]
 
     return visit(sample)

@@ -48,8 +48,24 @@ def steps_in(dataset: object) -> Iterator[Any]:
 
 def unknown_of(dataset: object) -> object | None:
     """Return the first of the dataset's transforms that is not known to be deterministic."""
-    own = (step for step in steps_in(dataset) if not isinstance(step, Deferred))
-    return next((step for step in own if not known.is_deterministic(step)), None)
+    return next((step for step in _in_doubt(dataset) if not known.is_deterministic(step)), None)
+
+
+def neither_known_nor_marked(dataset: object) -> object | None:
+    return next((step for step in _in_doubt(dataset) if not known.is_known(step)), None)
+
+
+def _in_doubt(dataset: object) -> Iterator[Any]:
+    """A marked dataset answers for its transforms, unless they are known to be random."""
+    steps, marked = (
+        (s for s in steps_in(dataset) if not isinstance(s, Deferred)),
+        known.is_marked(dataset),
+    )
+    for step in steps:
+        if not known.is_marked(step) and (
+            not marked or (known.is_known(step) and known.is_random(step))
+        ):
+            yield step
 
 
 def require_deterministic(name: str, dataset: object) -> None:
@@ -57,7 +73,8 @@ def require_deterministic(name: str, dataset: object) -> None:
         raise ValueError(
             f"{name} has the transform {known.describe(odd)}, which may give another result each "
             "time, and does more with it than pass it one value and return the result. Packing "
-            f"would run it only once. Pass freeze=True if you mean that. {ADVICE}"
+            "would run it only once. If it is not random, say so by fastbatch.deterministic(t). To "
+            f"keep one draw, pass freeze=True. {ADVICE}"
         )
 
 
@@ -71,7 +88,7 @@ def is_wanted(dataset: object, options: Options) -> bool:
     if options.augment == "none" or unknown_of(dataset) is None:
         return False
     return options.augment == "all" or (
-        _is_a_librarys(dataset) and all(map(known.is_known, steps_in(dataset)))
+        _is_a_librarys(dataset) and neither_known_nor_marked(dataset) is None
     )
 
 
@@ -131,9 +148,9 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
         read(recording)
         count = len(calls)
         calls.clear()
-        returned = list(map(id, _leaves(read(recording))))  # again, since it may keep the first
+        returned = list(map(id, leaves_of(read(recording))))  # again, since it may keep the first
         try:
-            pending = sum(isinstance(leaf, Pending) for leaf in _leaves(read(deferred(dataset))))
+            pending = sum(isinstance(leaf, Pending) for leaf in leaves_of(read(deferred(dataset))))
         except Exception:  # it passes more than a value, or works on the result
             return dataset
     starts = [before for before, after, _ in calls if before != after]
@@ -150,8 +167,8 @@ def _generators() -> object:
     return random.getstate(), torch.get_rng_state().tolist(), bytes(state[1]), state[2]
 
 
-def _leaves(sample: object, depth: int = 0) -> Iterator[object]:
+def leaves_of(sample: object, depth: int = 0) -> Iterator[object]:
     yield sample
     if isinstance(sample, Mapping | list | tuple) and depth < MAX_DEPTH:
         for item in sample.values() if isinstance(sample, Mapping) else sample:
-            yield from _leaves(item, depth + 1)
+            yield from leaves_of(item, depth + 1)

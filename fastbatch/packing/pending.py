@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..base.libraries import is_tensordict
 from ..schema.builder import Builder, Options
+from ..schema.containers import is_record, items_of, list_like, mapping_like
 from ..schema.graph_support import is_graph
 from ..schema.nodes import Node
-from ..schema.objects import ATOMS
-from ..schema.recipe import list_like, mapping_like
+from ..schema.objects import ATOMS, snapshot
 from ..transforms import forms, known
 from ..transforms.attaching import Transform, by_key, node_of
 
@@ -47,7 +48,7 @@ class Deferred:
             return dataclasses.replace(value, steps=[*value.steps, *self._steps])
         for step in self._once:
             try:
-                value = step(value)
+                value = step(_copy_of(value) if known.is_marked(step) else value)
             except Exception as error:
                 raise ValueError(
                     f"{known.describe(step)} fails on a sample: {type(error).__name__}: {error}"
@@ -56,19 +57,38 @@ class Deferred:
         return Pending(forms.stored(value, form), form, self._later)
 
 
+def _copy_of(value: Any) -> Any:
+    """For a step that may edit it."""
+    return value.clone() if is_graph(value) else snapshot(value)
+
+
+def all_steps(transform: Transform | None) -> list[Any]:
+    if isinstance(transform, Mapping):
+        return [step for each in transform.values() for step in all_steps(each)]
+    return known.steps_of(transform)
+
+
 def deferring(name: str, like: Any, transform: Transform | None) -> Callable[[Any], Any]:
     """Return what gives `transform` to a sample of the structure of `like`."""
     if transform is None:
         return lambda sample: sample
-    if isinstance(like, Mapping):
-        given = by_key(name, transform, list(like)).items()
-        each = {key: deferring(f"{name}[{key!r}]", like[key], own) for key, own in given}
+    if isinstance(like, Mapping) or (is_record(like) and isinstance(transform, Mapping)):
+        if is_tensordict(like):
+            raise TypeError(f"The samples of {name} take no transform. Pass torch.stack(samples).")
+        items = items_of(like)
+        given = by_key(name, transform, list(items)).items()
+        each = {key: deferring(f"{name}[{key!r}]", items[key], own) for key, own in given}
 
         def in_mapping(sample: Any) -> Any:
             changed = {
-                key: each[key](value) if key in each else value for key, value in sample.items()
+                key: each[key](value) if key in each else value
+                for key, value in items_of(sample).items()
             }
-            return changed if type(sample) is dict else mapping_like(sample, changed)
+            return (
+                changed
+                if type(sample) is dict
+                else mapping_like(type(sample) if is_record(sample) else sample, changed)
+            )
 
         return in_mapping
     if (

@@ -11,7 +11,8 @@ _SLOW_SECONDS = 2.0
 class Progress:
     """A bar on stderr, once reading has proved slow."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, doing: str = "Packing", unit: str = "samples") -> None:
+        self._doing, self._unit = doing, unit
         self._total, self._done, self._shown = total, 0, False
         self._due = time.monotonic() + _SLOW_SECONDS
 
@@ -29,7 +30,7 @@ class Progress:
 
     def _draw(self, end: str) -> None:
         bar = "#" * (20 * self._done // self._total)
-        text = f"\rPacking [{bar:<20}] {self._done:,}/{self._total:,} samples"
+        text = f"\r{self._doing} [{bar:<20}] {self._done:,}/{self._total:,} {self._unit}"
         print(text, end=end, file=sys.stderr, flush=True)
         # A log file keeps every redraw.
         self._shown, self._due = True, time.monotonic() + (0.2 if sys.stderr.isatty() else 10)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..kernels import cuda
+from ..transforms.known import describe, is_marked
 from .reachable import profiled, reachable
 
 _FAR = 2**48  # an offset of a GPU's generator that no seeding leaves it at
@@ -79,6 +80,27 @@ class RandomnessWatch:
         for generator in () if self._on_gpus else cuda.generators():
             self._on_gpus.append((generator, generator.get_state(), generator.get_offset() + _FAR))
             generator.set_offset(self._on_gpus[-1][2])
+
+
+def drew_though_marked(marked: Sequence[object]) -> ValueError:
+    names = " or ".join(dict.fromkeys(map(describe, marked)))
+    return ValueError(
+        f"{names} is marked as deterministic, but random numbers were drawn as it ran, and packing "
+        "would keep one draw for all epochs. Take fastbatch.deterministic off it."
+    )
+
+
+@contextlib.contextmanager
+def requiring_no_draws(steps: Sequence[object]) -> Iterator[None]:
+    """Raise if a block draws in which marked transforms run."""
+    if not (marked := list(filter(is_marked, steps))):
+        yield
+        return
+    with RandomnessWatch(marked) as watch:
+        yield
+        if watch.drew():
+            watch.undo()
+            raise drew_though_marked(marked)
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[object], object]]:

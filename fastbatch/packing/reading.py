@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
+from ..base.libraries import is_frame, is_series, is_sparse_matrix, is_tensordict
 from ..kernels import reference
 from ..schema.builder import Options
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
-from ..transforms.known import describe
+from ..transforms.known import describe, is_marked
 from . import own_transforms
 from .fingerprint import fingerprint
 from .progress import Progress
-from .randomness import RandomnessWatch
+from .randomness import RandomnessWatch, drew_though_marked
 
 _BLOCK = 64  # samples; between two, progress is shown
 _READ_AGAIN = 8  # samples of a `__getitems__`
@@ -33,6 +34,11 @@ class Leaf(NamedTuple):
     places: Tensor | None  # where they go among the samples asked for; None is everywhere
 
 
+def is_store(data: object) -> bool:
+    """Whether it is a `Store`, whose class is in a higher layer."""
+    return hasattr(type(data), "__packed__")
+
+
 def is_map_style(data: object) -> bool:
     sized = hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
     return sized and not isinstance(data, str | bytes | IterableDataset) and not is_graph(data)
@@ -44,7 +50,7 @@ def is_positional(data: object) -> bool:
     return (
         isinstance(data, Tensor | tuple | range)
         or any(is_stock(data, base) for base in stock)
-        or any(test(data) for test in (is_array, is_pandas, is_in_memory))
+        or any(test(data) for test in (is_array, is_frame, is_series, is_in_memory, is_store))
         or not is_map_style(data)
     )
 
@@ -54,11 +60,13 @@ def subset_rows(name: str, subset: Subset[object]) -> Tensor | None:
     parent: Any = subset.dataset
     if isinstance(parent, tuple) and not is_graph(parent[0]):
         raise TypeError(f"{name} is a Subset of columns, not of samples. Use a TensorDataset.")
-    if isinstance(parent, Mapping):
+    if isinstance(parent, Mapping) and not is_tensordict(parent):
         return None
     try:
         given = as_indices(subset.indices).cpu()
-        rows = reference.resolve(given, len(parent))
+        rows = reference.resolve(
+            given, parent.shape[0] if is_sparse_matrix(parent) else len(parent)
+        )
     except (IndexError, TypeError) as error:
         if not is_positional(parent):
             return None
@@ -92,28 +100,57 @@ def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
         yield leaf
 
 
+class Block(NamedTuple):
+    """Some samples that were read."""
+
+    samples: list[Any]
+    places: Sequence[int]  # among those asked for
+    rows: Sequence[int]  # in the dataset that holds them
+
+
 def read(name: str, dataset: Any, rows: Tensor | None, options: Options) -> list[object]:
     """Return these samples, or all. Unless frozen, refuse what may differ at the next read."""
+    return collected(blocks(name, dataset, rows, options), len(dataset if rows is None else rows))
+
+
+def collected(blocks: Iterable[Block], count: int) -> list[object]:
+    samples: list[object] = [None] * count
+    for block in blocks:
+        for place, sample in zip(block.places, block.samples, strict=True):
+            samples[place] = sample
+    return samples
+
+
+def blocks(
+    name: str, dataset: Any, rows: Tensor | None, options: Options
+) -> Generator[Block, None, None]:
+    """`read`, a few samples at a time. The last checks come when all have been taken.
+
+    Each dataset is read in its own order, unless it is frozen: then its draws depend on the order.
+    """
     found = [_taken_out(name, leaf, options) for leaf in leaves(name, Leaf(dataset, rows, None))]
     sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
     for source in () if options.freeze else sources:
         own_transforms.require_deterministic(name, source)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
     watched = sources and (options.freezes_all or not options.freeze)
-    samples: list[object] = [None] * len(dataset if rows is None else rows)
-    with Progress(len(samples)) as progress, contextlib.ExitStack() as stack:
+    total = len(dataset if rows is None else rows)
+    with Progress(total) as progress, contextlib.ExitStack() as stack:
         watch = stack.enter_context(RandomnessWatch(sources)) if watched else None
         for number, (data, own, places) in enumerate(found):
-            wanted = list(range(len(data))) if own is None else own.tolist()
+            if own is not None and not options.freeze:
+                own, order = own.sort(stable=True)
+                places = order if places is None else places[order]
+            wanted = range(len(data)) if own is None else own.tolist()
+            where = range(len(wanted)) if places is None else places.tolist()
             # Looking at the generators takes long, so of many parts only some end a hopeless read.
             stops = not options.freeze and not number & (number + 1)
-            values = _read_leaf(name, data, wanted, progress, watch, stops)
-            where = range(len(values)) if places is None else places.tolist()
-            for place, value in zip(where, values, strict=True):
-                samples[place] = value
+            for start, samples in _read_leaf(name, data, wanted, watch, stops):
+                part = slice(start, start + len(samples))
+                progress.advance(len(samples))
+                yield Block(samples, where[part], wanted[part])
         if watch and watch.drew():
             _object_to_draws(name, sources, watch, options.freeze)
-    return samples
 
 
 def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
@@ -135,6 +172,9 @@ def _object_to_draws(
         )
         return
     watch.undo()
+    steps = [step for source in sources for step in own_transforms.steps_in(source)]
+    if marked := list(filter(is_marked, [*steps, *sources])):
+        raise drew_though_marked(marked)
     raise ValueError(
         f"Reading a sample of {name} draws random numbers, and packing would keep one draw for all "
         f"epochs. Pass freeze=True if you mean that. {own_transforms.ADVICE}"
@@ -142,13 +182,9 @@ def _object_to_draws(
 
 
 def _read_leaf(
-    name: str,
-    data: object,
-    rows: list[int],
-    progress: Progress,
-    watch: RandomnessWatch | None,
-    stops: bool,
-) -> list[object]:
+    name: str, data: object, rows: Sequence[int], watch: RandomnessWatch | None, stops: bool
+) -> Iterator[tuple[int, list[object]]]:
+    """Yield the samples in blocks, each with its start in `rows`."""
     if is_in_memory(data) and graph_support().reads_as_stock(data):
         data = graph_support().detached(name, data)
     data = by_position(name, data)
@@ -164,38 +200,34 @@ def _read_leaf(
             f"Reading more of {name} changed sample {rows[0]}: it reuses a buffer, so all samples "
             "would be the last one. Return a copy from __getitem__."
         )
-    progress.advance(len(samples))
-    for start in range(_BLOCK, len(rows), _BLOCK):
-        block = rows[start : start + _BLOCK]
-        samples += fetch(name, data, block)
-        progress.advance(len(block))
-    if hasattr(type(data), "__getitems__"):
-        _require_no_batch_effect(name, data, rows, samples)
-    return samples
+    probed = spread(len(rows), _READ_AGAIN) if hasattr(type(data), "__getitems__") else []
+    kept: dict[int, object] = {}
+    for start in range(0, len(rows), _BLOCK):
+        samples = fetch(name, data, rows[start : start + _BLOCK]) if start else samples
+        kept |= {rows[at]: samples[at - start] for at in probed if 0 <= at - start < _BLOCK}
+        yield start, samples
+    _require_no_batch_effect(name, data, kept)
 
 
 def by_position(name: str, data: Any) -> Any:
     """`series[i]` looks a label up, which after a sort or a split is some other row."""
-    if not is_pandas(data):
-        return data
-    if data.ndim != 1:
+    if is_frame(data):
         raise TypeError(
-            f"{name} is a DataFrame, which is indexed by column. Pass frame.to_numpy(), or a dict "
-            "of its columns: dict(frame)."
+            f"{name} joins frames by ConcatDataset. Join them by their library's concat."
         )
-    return data.to_numpy()
+    return data.to_numpy() if is_pandas(data) else data
 
 
-def _require_no_batch_effect(name: str, data: Any, rows: list[int], samples: list[Any]) -> None:
-    for at in spread(len(rows), _READ_AGAIN):
-        together = fingerprint([samples[at]])
-        alone = fingerprint(read := fetch(name, data, [rows[at]]))
-        if alone == together or _are_close(read[0], samples[at]):
+def _require_no_batch_effect(name: str, data: Any, samples: dict[int, Any]) -> None:
+    for row, sample in samples.items():
+        together = fingerprint([sample])
+        alone = fingerprint(read := fetch(name, data, [row]))
+        if alone == together or _are_close(read[0], sample):
             continue
         # If it is random instead, that is for `freeze` to allow.
-        if alone == fingerprint(fetch(name, data, [rows[at]])):
+        if alone == fingerprint(fetch(name, data, [row])):
             raise ValueError(
-                f"__getitems__ of {name} gives another sample {rows[at]} alone than among others, "
+                f"__getitems__ of {name} gives another sample {row} alone than among others, "
                 "as it would if it padded or normalized each batch. Packing would keep the effect "
                 "of other batches than yours. Do that part in Loader(batch_transform=...)."
             )
@@ -215,10 +247,10 @@ def _are_close(a: Any, b: Any) -> bool:
     return True
 
 
-def fetch(name: str, data: Any, rows: list[int]) -> list[Any]:
+def fetch(name: str, data: Any, rows: Sequence[int]) -> list[Any]:
     """Read as a `DataLoader` does."""
-    if rows and (several := getattr(type(data), "__getitems__", None)):
-        samples = several(data, rows)
+    if rows and (several := getattr(type(data), "__getitems__", None)) and not is_store(data):
+        samples = several(data, list(rows))
         if not isinstance(samples, list | tuple) or len(samples) != len(rows):
             raise TypeError(f"__getitems__ of {name} must return a list with a sample an index.")
         return list(samples)

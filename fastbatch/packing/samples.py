@@ -14,13 +14,15 @@ from ..kernels import cpu
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..schema.builder import Builder, Options
+from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph
-from ..schema.nodes import Node
+from ..schema.nodes import Node, NoneNode
 from ..schema.objects import MAX_DEPTH, deeper, spread
 from ..schema.recipe import assembler
 from . import stock
 from .pending import Pending, add_pending, unlike
-from .tensors import from_array, from_numbers, key_orders, require_same, stack
+from .sequences import add_fields, paddings_in
+from .tensors import PAD_THEM, from_array, from_numbers, key_orders, require_same, stack
 
 _COMPARED = 4  # samples
 
@@ -29,7 +31,7 @@ def add_samples(
     builder: Builder, name: str, samples: Sequence[object], depth: int = 0, in_tuple: bool = False
 ) -> Node:
     """Add one or more samples of one structure."""
-    pyg = builder.options.pyg_collation or _holds_graph(samples[0], set())
+    pyg = builder.options.pyg_collation or holds_graph(samples[0], set())
     walk = _Walk(builder, pyg)
     try:
         node = walk.add(name, samples, depth, in_tuple)
@@ -37,7 +39,7 @@ def add_samples(
         if rules := stock.own_rules():
             error.args = (f"{error}{rules}",)
         raise
-    if not is_graph(samples[0]) and not walk.transformed:
+    if not is_graph(samples[0]) and walk.as_stock:
         _compare_with_stock(name, samples, builder.options, pyg)
     return node
 
@@ -53,14 +55,15 @@ def _compare_with_stock(name: str, samples: Sequence[object], options: Options, 
         stock.compare(name, few, lambda rows: assemble(*collator.collate(as_indices(rows))), pyg)
 
 
-def _holds_graph(value: object, seen: set[int], depth: int = 0) -> bool:
+def holds_graph(value: object, seen: set[int], depth: int = 0) -> bool:
     if is_graph(value.value if isinstance(value, Pending) else value):
         return True
+    value = items_of(value) if is_record(value) else value
     if id(value) in seen or depth > MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
         return False
     seen.add(id(value))
     items = value.values() if isinstance(value, Mapping) else value
-    return any(_holds_graph(item, seen, depth + 1) for item in items)
+    return any(holds_graph(item, seen, depth + 1) for item in items)
 
 
 def _kind(value: object) -> str:
@@ -73,6 +76,8 @@ def _kind(value: object) -> str:
         return "a string"
     if isinstance(value, int | float) or (numpy and isinstance(value, numpy.number | numpy.bool_)):
         return "a number"
+    if is_record(value):
+        return f"a {type(value).__name__}"
     if isinstance(value, Mapping):
         return "a mapping"
     return "a sequence" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
@@ -82,7 +87,7 @@ class _Walk:
     """With graphs among the samples, the stock loader is PyG's, whose rules differ a little."""
 
     def __init__(self, builder: Builder, pyg: bool) -> None:
-        self._builder, self._pyg, self.transformed = builder, pyg, False
+        self._builder, self._pyg, self.as_stock = builder, pyg, True
 
     def add(self, name: str, values: Sequence[Any], depth: int, in_tuple: bool) -> Node:
         builder, kind = self._builder, _kind(values[0])
@@ -97,7 +102,7 @@ class _Walk:
                         if (type(v) is Pending) != (type(values[0]) is Pending)
                     ),
                 )
-            self.transformed = True
+            self.as_stock = False
             return add_pending(
                 builder, name, values, lambda own: self.add(name, own, depth, in_tuple)
             )
@@ -114,11 +119,13 @@ class _Walk:
             return builder.objects(name, values, as_tuple=in_tuple)
         if kind == "a mapping":
             return self._mappings(name, values, deeper(depth, name))
+        if is_record(values[0]):
+            return self._records(name, values, deeper(depth, name))
         if kind == "a sequence":
             return self._sequences(name, values, deeper(depth, name))
         raise TypeError(
             f"{name} is {kind} in sample 0, which cannot be collated. Samples may hold tensors, "
-            "arrays, numbers, strings and graphs, in tuples, lists and dicts."
+            "arrays, numbers, strings and graphs, in tuples, lists, dicts and dataclasses."
         )
 
     def _dtype(self, values: Sequence[object]) -> torch.dtype | None:
@@ -136,14 +143,38 @@ class _Walk:
 
     def _mappings(self, name: str, values: Sequence[Any], depth: int) -> Node:
         orders = key_orders(name, values)
+        if paddings_in(self._builder, list(values[0])):
+            columns = {key: [value[key] for value in values] for key in values[0]}
+            return self._builder.mapping(self._padded(name, columns, depth))
         items = {
             key: self.add(f"{name}[{key!r}]", [value[key] for value in values], depth, False)
             for key in values[0]
         }
         return self._builder.mapping(items, None if self._pyg else values[0], orders)
 
+    def _records(self, name: str, values: Sequence[Any], depth: int) -> Node:
+        """Dataclasses and `TensorDict`s. A field that is always None stays None."""
+        self.as_stock, each = False, list(map(items_of, values))
+        key_orders(name, each)
+        columns = {key: [items[key] for items in each] for key in each[0]}
+        return self._builder.mapping(self._padded(name, columns, depth), values[0])
+
+    def _padded(self, name: str, columns: dict[Any, list[Any]], depth: int) -> dict[Any, Node]:
+        def add(key: object, column: Any) -> Node:
+            own = f"{name}[{key!r}]"
+            if isinstance(column, Tensor):
+                return self._builder.column(Column(own, column))
+            return (
+                NoneNode()
+                if all(v is None for v in column)
+                else self.add(own, column, depth, False)
+            )
+
+        self.as_stock = False
+        return add_fields(self._builder, name, columns, add)
+
     def _sequences(self, name: str, values: Sequence[Any], depth: int) -> Node:
-        require_same(name, values, len, lambda size: f"of length {size}")
+        require_same(name, values, len, lambda size: f"of length {size}", PAD_THEM)
         items = [
             self.add(f"{name}[{i}]", [value[i] for value in values], depth, True)
             for i in range(len(values[0]))

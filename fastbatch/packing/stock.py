@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from ..base.arguments import is_array, is_stock, warn
 from ..kernels.reference import same_bits
 from ..kernels.torch_internals import collate_rules
+from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support
 from ..schema.objects import ATOMS, spread
 
@@ -20,7 +21,7 @@ def own_rules() -> str:
     kinds = [
         getattr(kind, "__name__", str(kind))
         for kind, rule in collate_rules.items()
-        if getattr(rule, "__module__", None) != default_collate.__module__
+        if str(getattr(rule, "__module__", "")).partition(".")[0] not in ("torch", "tensordict")
     ]
     return (
         f" default_collate_fn_map has a rule for {', '.join(kinds)}, which fastbatch cannot "
@@ -58,11 +59,17 @@ def compare_rows(data: Any, size: int, collate: Callable[[list[int]], object]) -
         compare("data", samples, lambda rows: collate([at[i] for i in rows]), False)
 
 
+def are_same(ours: object, stock: object) -> bool:
+    return all(only_noted for _, only_noted in _differences("", ours, stock))
+
+
 def _differences(name: str, ours: Any, stock: Any) -> Iterator[tuple[str, bool]]:
     if hasattr(ours, "stores"):  # a graph, which graphs/batch.py verifies
         return
     if _outline(ours) != _outline(stock):
         yield f"The stock collation makes {name} {_outline(stock)}, not {_outline(ours)}.", False
+    elif is_record(ours):
+        yield from _differences(name, items_of(ours), items_of(stock))
     elif isinstance(ours, Mapping | list | tuple):
         for key in ours if isinstance(ours, Mapping) else range(len(ours)):
             yield from _differences(f"{name}[{key!r}]", ours[key], stock[key])
@@ -84,7 +91,7 @@ def _outline(value: Any) -> str:
         return f"a {type(value).__name__} of {value.dtype}{list(value.shape)}"
     kind = type(value).__name__
     if isinstance(value, Mapping):
-        return f"a {kind} of {list(value)}"
+        return f"a {kind} of {list(value.keys())}"
     return f"a {kind} of {len(value)}" if isinstance(value, list | tuple) else f"a {kind}"
 
 

@@ -18,6 +18,7 @@ from ..schema.builder import Builder
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
+PAD_THEM = "For sequences, name the key in pad_values=, or pass the column as fastbatch.Ragged."
 _TRAITS = operator.attrgetter(
     "dtype", "device", "layout", "requires_grad", "is_nested", "__class__"
 )
@@ -115,7 +116,9 @@ def stack(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Tenso
     """Return tensors of one shape and dtype as a new one, `[N, ...]`. Tell `builder` where."""
     values = _plain_all(builder, name, values)
     shape, dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
-    require_same(name, values, shape, lambda s: f"of shape {list(s)}", "Pad them to one shape.")
+    require_same(
+        name, values, shape, lambda s: f"of shape {list(s)}", f"Pad them to one shape. {PAD_THEM}"
+    )
     require_same(name, values, dtype, way_out="Convert them to one dtype.")
     with memory.room(values[0].device, values[0].nbytes * len(values)):
         return torch.stack(tuple(values)).contiguous()

@@ -21,6 +21,26 @@ _LAYOUTS = {
     "torchvision.datasets.cifar.CIFAR10": ("targets", (0, 3, 1, 2)),
     "torchvision.datasets.svhn.SVHN": ("labels", (0, 1, 2, 3)),
 }
+# These keep their images in memory too, and are read one by one.
+_IN_MEMORY = {
+    *_LAYOUTS,
+    *(
+        f"torchvision.datasets.{name}"
+        for name in ("mnist.QMNIST", "semeion.SEMEION", "stl10.STL10", "usps.USPS")
+    ),
+}
+
+
+def is_in_memory(dataset: object) -> bool:
+    """Whether it is one of torchvision's, whose samples follow from its attributes."""
+    return _reader_of(dataset) in _IN_MEMORY
+
+
+def _reader_of(dataset: object) -> str | None:
+    """The class whose `__getitem__` reads it."""
+    reader = getattr(type(dataset), "__getitem__", None)
+    name = f"{getattr(reader, '__module__', '')}.{getattr(reader, '__qualname__', '')}"
+    return None if hasattr(type(dataset), "__getitems__") else name.removesuffix(".__getitem__")
 
 
 class Arrays(NamedTuple):
@@ -56,14 +76,8 @@ def arrays_of(name: str, dataset: Any, rows: Tensor | None, options: Options) ->
 
 
 def _arrays(name: str, leaf: Leaf, options: Options) -> Arrays | None:
-    dataset, reader = leaf.dataset, type(leaf.dataset).__getitem__
-    owner = f"{getattr(reader, '__module__', '')}.{getattr(reader, '__qualname__', '')}"
-    layout = _LAYOUTS.get(owner.removesuffix(".__getitem__"))
-    if (
-        layout is None
-        or hasattr(type(dataset), "__getitems__")
-        or dataset.target_transform is not None
-    ):
+    dataset, layout = leaf.dataset, _LAYOUTS.get(_reader_of(leaf.dataset) or "")
+    if layout is None or dataset.target_transform is not None:
         return None
     steps = known.steps_of(dataset.transform)
     if not all(map(known.is_deterministic, steps)) and not own_transforms.is_wanted(

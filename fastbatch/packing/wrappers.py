@@ -3,35 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import Requested, is_array, is_pandas, unlabelled
+from ..base.arguments import Requested, is_pandas
+from ..base.libraries import is_of
 from ..kernels.cpu import HOST
-from ..kernels.table import Column, Conversion, Kind
-from ..schema.builder import Builder
+from ..kernels.table import Column, Conversion, Padding
 from ..schema.columns import FLOATS, check_conversion
-from ..schema.nodes import Node, SequencesNode
-from .tensors import concatenate, from_array
+from .sequences import padding_of
 
 
 class Ragged:
     """A column of sequences, each `[length, ...]`: tensors, arrays or lists of numbers.
 
-    A batch is `(padded, lengths)`: `[B, longest, ...]` with zeros after each sequence, as from
-    `pad_sequence(batch_first=True)`, and int64 `[B]`. With `flat`, it is `(values, cu_seqlens)`:
-    `[total, ...]` and int32 `[B + 1]`, as variable-length attention takes them.
+    A batch is `(padded, lengths)`: `[B, longest, ...]`, as from `pad_sequence(batch_first=True)`,
+    and int64 `[B]`. With `flat`, it is `(values, cu_seqlens)`: `[total, ...]` and int32 `[B + 1]`,
+    as variable-length attention takes them.
+
+    Args:
+        rows: The sequences, or a table's column of lists.
+        pad_value: What fills each sequence up. Under `Convert` it is of the new dtype.
+        padding_side: "right" or "left".
+        pad_to_multiple_of: Round the longest up to a multiple of this.
 
     >>> fastbatch.pack(fastbatch.Ragged([[1, 2], [3]])).collate([1, 0]).padded.tolist()
     [[3, 0], [1, 2]]
+    >>> rows = fastbatch.Ragged([[1, 2], [3]], pad_value=9, padding_side="left")
+    >>> fastbatch.pack(rows).collate([1, 0]).padded.tolist()
+    [[9, 3], [1, 2]]
     """
 
-    def __init__(self, rows: Iterable[Any], flat: bool = False) -> None:
+    padding = Padding()  # which a pickle may lack
+
+    def __init__(
+        self,
+        rows: Iterable[Any],
+        flat: bool = False,
+        *,
+        pad_value: float = 0,
+        padding_side: Literal["left", "right"] = "right",
+        pad_to_multiple_of: int | None = None,
+    ) -> None:
         if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
             raise TypeError(f"Ragged takes a list of sequences, not {type(rows).__name__}.")
-        self.rows, self.flat = list(rows), bool(flat)
+        self.padding = padding_of(pad_value, padding_side, pad_to_multiple_of)
+        if flat and self.padding != Padding():
+            raise ValueError("A flat Ragged has no padding. Leave out flat=True, or its options.")
+        whole = is_of(rows, "pyarrow", "Array", "ChunkedArray") or is_of(rows, "polars", "Series")
+        self.rows: Any = rows if whole or is_of(rows, "datasets", "Column") else list(rows)
+        self.flat = bool(flat)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -44,7 +67,7 @@ class Convert:
     """A column that is stored small, and gathered as `(row.to(dtype) - mean) / std`.
 
     Args:
-        column: A tensor or array `[N, ...]`, a list of such rows, or a `Ragged`.
+        column: A tensor or array `[N, ...]`, a list of such rows, a numeric frame or a `Ragged`.
         dtype: A float type; or int32 or int64, if that holds every value of the column's type.
             16-bit floats are computed in float32, and rounded once.
         mean, std: In the stored units, so up to 255 for images. They broadcast against a row as in
@@ -67,36 +90,6 @@ class Convert:
 
     def __getitems__(self, indices: list[int]) -> Requested:
         return Requested(self, indices)
-
-
-def add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None) -> Node:
-    chosen = ragged.rows if rows is None else [ragged.rows[i] for i in rows.tolist()]
-    builder.expect(name, len(chosen))
-    if set(map(type, chosen)) != {Tensor}:
-        chosen = [_as_sequence(f"{name} of sample {i}", row) for i, row in enumerate(chosen)]
-    if scalars := [i for i, row in enumerate(chosen) if row.dim() == 0]:
-        raise ValueError(f"{name} of sample {scalars[0]} is one number, not a sequence.")
-    data, _, offsets = concatenate(builder, name, chosen, 0)
-    level = builder.level(offsets)
-    values = builder.column(
-        Column(name, data, level, kind=Kind.COPY if ragged.flat else Kind.STACK)
-    )
-    ends = (
-        builder.generated(Kind.PTR, level, torch.int32)
-        if ragged.flat
-        else builder.generated(Kind.COUNTS, level)
-    )
-    return SequencesNode((values, ends), ragged.flat)
-
-
-def _as_sequence(name: str, row: object) -> Tensor:
-    row = unlabelled(row)
-    if isinstance(row, Tensor) or is_array(row):
-        return row if isinstance(row, Tensor) else from_array(name, row)
-    try:
-        return torch.tensor(row, device=HOST)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} is no sequence of numbers: {error}") from None
 
 
 def converted(name: str, column: Column, convert: Convert) -> Column:

@@ -11,11 +11,12 @@ from torch import Tensor
 from ..kernels import reference
 from ..kernels.table import Plan
 from ..schema import nodes
-from ..schema.batches import FlatSequences, Sequences
+from ..schema.batches import FlatSequences, LeftSequences, Sequences
+from ..schema.containers import is_record, items_of, list_like, with_items
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Assemble, Node
 from ..schema.origin import Origin
-from ..schema.recipe import Context, compile_node, list_like, mapping_like
+from ..schema.recipe import Context, compile_node
 from .layout import Layout
 
 
@@ -121,16 +122,17 @@ def _cut(value: Any, count: int) -> Any:
         return unpad(value)
     if isinstance(value, Sequences):
         longest = int(value.lengths.max())
-        return Sequences(
-            reference.first_rows(value.padded[:count], 1, longest), _cut(value.lengths, count)
-        )
+        first = value.padded.shape[1] - longest if isinstance(value, LeftSequences) else 0
+        rows = reference.first_rows(value.padded[:count, first:], 1, longest)
+        return type(value)(rows, _cut(value.lengths, count))
     if isinstance(value, FlatSequences):
         return FlatSequences(
             _cut(value.values, int(value.cu_seqlens[count])), _cut(value.cu_seqlens, count + 1)
         )
-    if isinstance(value, Mapping):
-        items = {key: _cut(item, count) for key, item in value.items()}
-        return mapping_like(value if hasattr(value, "update") else type(value), items)
+    if isinstance(value, Mapping) or is_record(value):
+        return with_items(value, {key: _cut(item, count) for key, item in items_of(value).items()})
+    if value is None:
+        return None
     if value and isinstance(value[0], str | bytes):
         return value[:count]
     parts = [_cut(item, count) for item in value]

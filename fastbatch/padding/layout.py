@@ -12,7 +12,7 @@ from torch import Tensor
 from ..base import memory
 from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from ..schema import overflow
 from ..schema.nodes import GraphNode, Node, PartNode, Role, SparseNode, referred, walk
 from ..schema.recipe import Packed
@@ -35,6 +35,7 @@ class Axis(NamedTuple):
     field: tuple[int, Hashable, str] | None = (
         None  # a graph, a type and a key whose rows are in doubt
     )
+    multiple: int = 1  # of which a stacked one's capacity is one
 
 
 class _Ambiguity(NamedTuple):
@@ -83,7 +84,7 @@ class Layout:
             if axis.measure in given:
                 found[axis] = given[axis.measure]
             elif axis.stacked:
-                found[axis] = largest
+                found[axis] = Padding(multiple=axis.multiple).length(largest)
             elif largest >= max(reserve, 1) and _is_even(counts) and not (axis.measure and limits):
                 found[axis] = largest * slots  # so that it views as [slots, -1]
             else:
@@ -164,8 +165,9 @@ class Layout:
 
     def _own_axis(self, column: Column) -> Axis | None:
         """Outside a graph: `cu_seqlens` ends with the real total."""
-        ragged = column.level != DENSE and column.has_data
-        return Axis(column.level, stacked=column.kind == Kind.STACK) if ragged else None
+        if column.kind == Kind.STACK:
+            return Axis(column.level, stacked=True, multiple=column.multiple)
+        return Axis(column.level) if column.kind == Kind.COPY and column.level != DENSE else None
 
     def _reserve(self, axis: Axis) -> int:
         if axis.measure is not None:

@@ -84,6 +84,11 @@ class Padders:
                 f"{self._per_sample[0]} runs on each sample in Python, so a batch's shapes are not "
                 "known ahead, as pad=, out=, max_nodes= and max_edges= need. Leave those out."
             )
+        if self.packed.recipe.stores:
+            raise TypeError(
+                "A subset of a store is a column here, and makes its own batches. pad=, out= and "
+                "budgets need all columns in one store: pack with copy=True."
+            )
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -118,7 +123,7 @@ class Padders:
         self, indices: Tensor, on_device: bool, tensors: list[Tensor], draws: Draws | None
     ) -> Plan | None:
         table, recipe = self.packed
-        if any(column.level != DENSE for column in table.columns):
+        if any(column.level != DENSE and column.row is None for column in table.columns):
             raise TypeError(
                 "Sequences differ in shape, so out must be from a Loader with pad=True."
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..base import addresses
 from ..kernels.table import Table
 from ..schema import nodes
+from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Node, Objects
 from ..schema.origin import Origin
@@ -64,6 +66,8 @@ class Contents:
             for i, item in enumerate(node.items):
                 self._find(item, value, i, f"{name}[{i}]")
         elif isinstance(node, nodes.DictNode):
+            if type(value) is not dict and is_record(value):
+                value = MappingProxyType(items_of(value))
             for each, item in zip(self._objects[node.keys], node.items):  # noqa: B905
                 if not isinstance(value, Mapping) or each not in value:
                     raise _unlike(name, f"a mapping with the key {each!r}")

@@ -15,12 +15,13 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 
 from ..graphs.pyg_internals import parent_of, storage_of
-from .watch import KEPT_STORES, Watch
+from ..serving.watch import KEPT_STORES, Watch
+from .watch import GraphWatch
 
 _KEPT_LISTS = 4
 
 
-class _ListWatch(Watch):
+class _ListWatch(GraphWatch):
     def __init__(self, graphs: Sequence[BaseData]) -> None:
         super().__init__(graphs)
         key, this = id(graphs), weakref.ref(self)

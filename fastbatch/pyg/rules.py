@@ -16,7 +16,9 @@ class PygRules:
     """The `Rules` of serving/rules.py."""
 
     library = "PyG"
+    shares_tensors = False
     source_of = staticmethod(sources.source_of)
+    forget = staticmethod(sources.forget)
     costs_of = staticmethod(costs.costs_of)
 
     def require_stock_collation(self, loader: DataLoader) -> None:
@@ -34,8 +36,8 @@ class PygRules:
             freezes_all=True,
         )
 
-    def same_batch(self, ours: object, stock: object) -> bool:
-        return compare.same(ours, stock, same_bits)
+    def same_batch(self, ours: object, theirs: object) -> bool:
+        return compare.same(ours, theirs, same_bits)
 
     def samples_in(self, batch: object) -> int:
         return getattr(batch, "num_graphs", 1)

@@ -12,7 +12,6 @@ import operator
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
@@ -20,17 +19,14 @@ from ..base.arguments import as_indices, is_stock
 from ..graphs import cache, datasets, pyg_internals, rules
 from ..graphs.pyg_internals import cache_of, flat_data, set_cache
 from ..kernels.cpu.watch import contents, same_contents
-from ..packing import own_transforms
 from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
-from ..serving.rules import Look, NotServedError, Source, attached, forget_attached
-from ..transforms import known
+from ..serving import sources
+from ..serving.rules import Look, NotServedError, Source, attached
+from ..serving.watch import KEPT_STORES, Watch
 from . import lists
-from .watch import KEPT_STORES, Watch
+from .watch import GraphWatch
 
-_FREEZE = (
-    "If its samples never change, use fastbatch.Loader; register(freeze=True) is for all loaders."
-)
 HIDDEN_EDIT = (
     "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
     "values, where PyG alone would go on serving the old ones from its cache."
@@ -39,87 +35,33 @@ HIDDEN_EDIT = (
 
 def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
     """Describe these rows, or all, of a dataset that has no wrapper, or raise `NotServedError`."""
-    kind, freeze = type(dataset).__name__, look.freeze
+    kind = type(dataset).__name__
     if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
         watch, kept = lists.current(dataset, look.before_packing)
         whole = functools.partial(lists.readable, dataset)
         return Source((watch,), whole, len(dataset), rows, False, watch.nbytes, kept)
     if datasets.reads_as_stock(dataset):
-        odd, steps = own_transforms.unknown_of(dataset), list(own_transforms.steps_in(dataset))
-        if odd is not None and all(map(known.is_known, steps)):
-            if look.augment:
-                return _in_memory(dataset, rows, False, look)
-            if not freeze:
-                raise NotServedError(
-                    f"{kind} has the random transform {known.describe(odd)}. fastbatch would draw "
-                    "other numbers for it than PyG does. If that will do, pass augment=True to "
-                    "register()."
-                )
-        odd = next((step for step in steps if not known.is_known(step)), odd)
-        if odd is not None and not freeze:
-            raise NotServedError(
-                f"{kind} has the transform {known.describe(odd)}, which may give another "
-                "result each time. If it is random, this is the right path. If it is not, use "
-                "fastbatch.Loader(..., freeze=True); register(freeze=True) is for all loaders."
-            )
-        return _in_memory(dataset, rows, odd is not None, look)
+        return _in_memory(dataset, rows, sources.freezes_transform(dataset, look, "PyG"), look)
     if not is_map_style(dataset):
         raise NotServedError(f"{kind} is not a map-style dataset. Pass a list of its graphs.")
-    if not freeze:
-        if isinstance(dataset, InMemoryDataset):
-            raise NotServedError(f"{kind} reads its graphs in a way of its own. {_FREEZE}")
-        if isinstance(dataset, list | tuple):
-            raise NotServedError(f"The {kind} does not hold graphs. {_FREEZE}")
+    if isinstance(dataset, InMemoryDataset):
+        reason = f"{kind} reads its graphs in a way of its own."
+    elif isinstance(dataset, list | tuple):
+        reason = f"The {kind} does not hold graphs."
+    else:
         where = "may keep its graphs on disk" if isinstance(dataset, Dataset) else "is not known"
-        raise NotServedError(f"The dataset type {kind} {where}. {_FREEZE}")
-    version, stores = _frozen(dataset)
-    return Source((version, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, stores)
+        reason = f"The dataset type {kind} {where}."
+    return sources.unknown(dataset, rows, look, GraphWatch, "PyG", reason)
 
 
 def forget() -> None:
     """Drop every record, and the stores that they keep."""
-    forget_attached()
-    _watches.clear()
+    sources.forget()
     _caches.clear()
-    _held.clear()
     lists.forget()
 
 
-_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
 _caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary()
-_held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
-
-
-def _watch_of(root: object) -> Watch:
-    """The record of a transform. It holds `root`, so that its id stays its own."""
-    watch = _watches.get(id(root))
-    if watch is None or not watch.unchanged():
-        watch = _watches[id(root)] = Watch([(root,)])
-    return watch
-
-
-class _Frozen:
-    """A dataset or a transform that the user has declared unchanging."""
-
-    def __init__(self) -> None:
-        self.version = object()
-        self.stores: collections.deque[object] = collections.deque(maxlen=KEPT_STORES)
-
-
-class _Held:
-    """The version stamp of a frozen object that cannot be weakly referenced."""
-
-    def __init__(self, item: object) -> None:
-        self.item = item
-
-
-def _frozen(item: object) -> tuple[object, collections.deque[object] | None]:
-    """Return its version stamp, and where to keep its stores."""
-    try:
-        record = attached(item, _Frozen)
-    except TypeError:  # a list has no weak references: hold it, for as long as a loader does
-        return _held.setdefault(id(item), _Held(item)), None
-    return record.version, record.stores
 
 
 class _Flat:
@@ -137,7 +79,7 @@ class _Flat:
             self.stores.clear()
             self.watch = None
             look.before_packing()
-            self.watch, self._slices = Watch([data, slices], _cuts(dataset)), slices
+            self.watch, self._slices = GraphWatch([data, slices], _cuts(dataset)), slices
         return self.watch
 
 
@@ -195,7 +137,7 @@ class _Cache:
             self._odd = list(
                 cache.differing(graphs, flat_data(dataset), dataset.slices, everywhere)
             )
-            self._watch = Watch([graphs[i] for i in self._odd], views=[graphs])
+            self._watch = GraphWatch([graphs[i] for i in self._odd], views=[graphs])
         return self._watch if self._odd else None
 
     def covers(self, rows: Tensor | None) -> bool:
@@ -219,8 +161,11 @@ def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look
     cached = None if record is None else record.version(dataset, flat, look)
     applied = None
     if transform is not None:
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        applied = _frozen(transform)[0] if frozen else (_watch_of(transform), autocast)
+        applied = (
+            sources.frozen(transform)[0]
+            if frozen
+            else (sources.watch_of(transform, GraphWatch), sources.autocast())
+        )
 
     def whole() -> InMemoryDataset:
         base = pyg_internals.unsliced(dataset, transform)

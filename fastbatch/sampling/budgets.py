@@ -1,4 +1,4 @@
-"""Batches that are as long as a budget of nodes and edges allows, in equal numbers every epoch."""
+"""Batches that are as long as a budget of nodes, edges or tokens allows, as many in each epoch."""
 
 from __future__ import annotations
 
@@ -52,11 +52,26 @@ class BudgetSlice:
         self.done = own.steps
 
 
+def warn_if_longer(own: BudgetSlice, schedule: BatchSchedule) -> None:
+    """A pass can be so only if a state's order was made for another budget."""
+    if len(own.rank_slice) > len(schedule):
+        warn(
+            f"This epoch still takes {len(own.rank_slice)} batches, but len() is {len(schedule)}. "
+            "A loop that stops at len(), as Lightning's does, will miss the last samples."
+        )
+
+
 @dataclass(eq=False)
 class Budget:
     costs: Tensor  # int64 [samples, limits]
     limits: list[int]
     batches: int | None = None  # of an epoch, on all ranks together, once that is known
+    padded: bool = False  # whether each sample of a batch costs as much as its costliest
+
+    @classmethod
+    def of(cls, store: Store, limits: Sequence[Limit]) -> Budget:
+        costs = [cost_of(engine_of(store).table, limit.measures) for limit in limits]
+        return cls(torch.stack(costs, 1), [limit.most for limit in limits])
 
 
 @dataclass(eq=False)
@@ -79,11 +94,7 @@ class BudgetSchedule(BatchSchedule):
             if len(bounds) - 1 <= self.most:
                 break
         own, self.epochs.draw = self._dealt(order, start, bounds), draw
-        if len(own.rank_slice) > len(self):  # only if a state's order was drawn for another budget
-            warn(
-                f"This epoch still takes {len(own.rank_slice)} batches, but len() is {len(self)}. "
-                "A loop that stops at len(), as Lightning's does, will miss the last samples."
-            )
+        warn_if_longer(own, self)
         self.epochs.begin(own)
         return own, own.runs(order)
 
@@ -125,7 +136,9 @@ class BudgetSchedule(BatchSchedule):
 
     def _cut(self, order: Order, start: int) -> list[int]:
         positions, budget = range(start, self.length), self.budget
-        return cpu.fill(order, positions, self.batch_size, budget.costs, budget.limits)
+        return cpu.fill(
+            order, positions, self.batch_size, budget.costs, budget.limits, budget.padded
+        )
 
     def _batches(self, fewest: int, samples: int) -> int:
         """So many batches, rounded up for the ranks as far as the samples go."""
@@ -137,23 +150,22 @@ class BudgetSchedule(BatchSchedule):
 
     def _dealt(self, order: Order, start: int, bounds: list[int] | None = None) -> BudgetSlice:
         """The unbroken epoch's batches if `start` is at one of its steps, and else new ones."""
-        bounds = _split(bounds or self._cut(order, 0), self._batches(self.most, self.length))
+        bounds = split(bounds or self._cut(order, 0), self._batches(self.most, self.length))
         steps = bounds[:-1][:: self.ranks.place()[1]]
         if start in steps or start == self.length:
             return BudgetSlice(bounds, self._slice_of(len(bounds) - 1, bounds.index(start)))
         rest = self._cut(order, start)
-        rest = _split(rest, self._batches(len(rest) - 1, self.length - start))
+        rest = split(rest, self._batches(len(rest) - 1, self.length - start))
         return BudgetSlice(rest, self._slice_of(len(rest) - 1, 0))
 
 
 class BudgetSampler(Sampler):
     """The `sampler` of a `Loader` that has a budget."""
 
-    def __init__(self, store: Store, limits: Sequence[Limit], **options: Any) -> None:
+    def __init__(self, store: Store, budget: Budget, **options: Any) -> None:
         if options["drop_last"]:
             raise ValueError("Under a budget every sample comes once, so drop_last does not apply.")
-        costs = [cost_of(engine_of(store).table, limit.measures) for limit in limits]
-        self._budget = Budget(torch.stack(costs, 1), [limit.most for limit in limits])
+        self._budget = budget
         super().__init__(store, **options)
 
     def __schedule__(self) -> BudgetSchedule:
@@ -168,7 +180,7 @@ class BudgetSampler(Sampler):
         vars(self).update(state)
 
 
-def _split(bounds: list[int], count: int) -> list[int]:
+def split(bounds: list[int], count: int) -> list[int]:
     """Halve the largest batches until there are `count`."""
     heap = [(low - high, low, high) for low, high in itertools.pairwise(bounds)]
     heapq.heapify(heap)

@@ -27,6 +27,7 @@ class CountedProgress(Progress[Any], Protocol):
 class Epochs(Generic[P]):
     lap = 0  # how often the epoch has begun again. Each lap has a seed of its own.
     draw = 0  # under a budget: how often the latest epoch's order was drawn again
+    groupings: tuple[tuple[int, ...], ...] = ()  # by length: how the latest epoch was cut
 
     def __init__(self, seed: int, origin: P) -> None:
         self.seed, self._origin = seed, origin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -63,6 +63,26 @@ class Ranks:
     def known(self) -> bool:
         """Whether `place` is final. If not, a group may still start."""
         return self._given is not None or group_size() is not None
+
+    def shared(
+        self, work: Callable[[range], list[int]], names: Sequence[object], device: torch.device
+    ) -> list[int]:
+        """Return a number for each name. Ranks that can talk divide the work: a collective."""
+        rank, size = self.place()
+        if self._given is not None or size == 1:
+            return work(range(len(names)))
+        agree(0, {"the shards' names and order": list(names)}, device)
+        found = torch.zeros(len(names) + 1, dtype=torch.int64, device="cpu")
+        try:
+            found[rank:-1:size] = found.new_tensor(work(range(rank, len(names), size)))
+        except Exception:  # the others must not wait for ever
+            found[-1] = 1
+            raise
+        finally:
+            dist.all_reduce(found := found.to(_group_device(device)))
+        if found[-1]:
+            raise RuntimeError("Another rank could not load a shard to count it. See its error.")
+        return found[:-1].tolist()
 
     def first_seed(self, seed: int | None, generator: torch.Generator | None, random: bool) -> int:
         """Return the seed to start with. `random` says whether the order depends on it."""

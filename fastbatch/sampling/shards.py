@@ -162,8 +162,8 @@ class ShardSchedule(Schedule[ShardPosition]):
             return RankSlice(length, start, place, self.batch_size, self.uneven, self.drop_last)
         if place[1] > 1:
             raise ValueError(
-                f"To give {place[1]} ranks equal slices, the shards' lengths must be known. Pass "
-                "lengths=: one integer, or one for each shard."
+                f"To give {place[1]} ranks equal slices, the shards' lengths must be known. Call "
+                "len(loader) on every rank first, which counts them."
             )
         return None
 
@@ -248,14 +248,18 @@ class ShardSampler(Scheduled[ShardPosition]):
         device: torch.device,
     ) -> None:
         """`names` are the shards', where all processes have the same. They go to `device`."""
-        self._names, self.lengths, self._ranks, self._device = names, lengths, ranks, device
+        self._names, self._ranks, self._device = names, ranks, device
         self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         self._uneven = as_uneven(uneven)
-        self._checksums = [zlib.crc32(ascii(each).encode()) for each in (names, lengths)]
+        self.set_lengths(lengths)
         self._start(ShardPosition(), seed, generator, self.shuffle)
         if ranks.known:
             self.__schedule__().rank_slice()  # raises now what the first batch would
+
+    def set_lengths(self, lengths: list[int] | None) -> None:
+        self.lengths = lengths
+        self._checksums = [zlib.crc32(ascii(each).encode()) for each in (self._names, lengths)]
 
     def __len__(self) -> int:
         warn_of_len()

@@ -14,6 +14,12 @@ class Sequences(NamedTuple):
     lengths: Tensor  # int64 [B]
 
 
+class LeftSequences(Sequences):
+    """The same with the padding before each sequence, which `unpad` has to know."""
+
+    __slots__ = ()
+
+
 class FlatSequences(NamedTuple):
     """A batch of a flat `Ragged`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
-from ..kernels.table import Column, Kind, Table
-from . import overflow
-from .nodes import ColumnNode, DictNode, ListNode, Node, Objects, ObjectsNode
-from .objects import ATOMS, copy_mapping, snapshot
-from .recipe import Packed, Recipe, list_like
+from ..kernels.table import Column, Kind, Padding, Table
+from . import cutting, nesting, overflow
+from .columns import check_padding
+from .containers import list_like, pattern_of
+from .nodes import ColumnNode, DictNode, ListNode, Node, Objects, ObjectsNode, StoreNode
+from .objects import ATOMS, snapshot
+from .recipe import Packed, Recipe
 
 
 class Options(NamedTuple):
@@ -31,6 +33,7 @@ class Options(NamedTuple):
     freezes_all: bool = False  # whether `freeze` was said of every dataset, and not of this one
     # Which random transforms of a dataset's own are applied to each batch, and not when reading.
     augment: Literal["none", "known", "all"] = "none"
+    paddings: tuple[tuple[Hashable, Padding], ...] = ()  # of the keys in `pad_values`
 
 
 class Builder:
@@ -50,6 +53,8 @@ class Builder:
         self._object_names: list[str] = []
         self._shares_objects = False
         self._devices: dict[torch.device, str] = {}
+        self._stores: list[Packed] = []
+        self.keys: dict[Hashable, None] = {}  # of all mappings
 
     def expect(self, name: str, count: int) -> None:
         """Note that `name` has `count` samples, as everything else must."""
@@ -100,6 +105,14 @@ class Builder:
         self._borrowed[len(self._columns)] = rows
         return self.column(Column(name, data.detach()))
 
+    def store(self, name: str, packed: Packed, rows: Tensor | None) -> StoreNode:
+        """Add these samples, or all, of what is packed already. Its memory is shared."""
+        packed = packed if rows is None else cutting.selected(packed, rows)
+        self.expect(name, packed.table.size)
+        self.found_on(name, packed.table.device)
+        self._stores.append(nesting.renamed(packed, name))
+        return StoreNode(len(self._stores) - 1)
+
     def generated(self, kind: Kind, level: int, dtype: torch.dtype = torch.int64) -> ColumnNode:
         """Add a vector that is made from the plan, such as `batch` or `ptr`."""
         nothing = torch.empty(0, dtype=dtype, device=HOST)
@@ -144,11 +157,13 @@ class Builder:
     def mapping(
         self,
         items: Mapping[Any, Node],
-        like: Mapping[Hashable, object] | None = None,
+        like: object = None,
         orders: Sequence[tuple[Hashable, ...]] | None = None,
+        batched: bool = False,
     ) -> DictNode:
         """Gather nodes in a dict, or a mapping like `like`. `orders` are the samples' keys."""
-        pattern = None if like is None else _pattern(like, items)
+        pattern = None if like is None else pattern_of(like, items, batched)
+        self.keys |= dict.fromkeys(items)
         self.per_sample |= orders is not None
         return DictNode(
             self.keep(list(items)),
@@ -161,6 +176,12 @@ class Builder:
         """Move everything to `device`, by default the one that the data are on."""
         if self._counted is None:
             raise ValueError("The dataset is empty: it has no columns.")
+        for key, _ in self.options.paddings:
+            if key not in self.keys:
+                has = f"only {list(self.keys)}" if self.keys else "no keys. For a tuple, use Ragged"
+                raise ValueError(f"pad_values has the key {key!r}, but the dataset has {has}.")
+        for column in self._columns:
+            check_padding(column)
         device = device or self._home()
         rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
         selection = self._shared_selection(rows, device, copy)
@@ -174,7 +195,8 @@ class Builder:
         )
         objects = self._objects, self._object_names
         recipe = Recipe(tree, *objects, self.per_sample, self._shares_objects, self.limits)
-        return Packed(Table(columns, offsets, device, selection), recipe)
+        packed = Packed(Table(columns, offsets, device, selection), recipe)
+        return nesting.with_stores(packed, self._stores, copy) if self._stores else packed
 
     def _home(self) -> torch.device:
         if len(self._devices) > 1:
@@ -189,7 +211,7 @@ class Builder:
 
         That is so if the tensors are in place, or if all of them are smaller, as windows are.
         """
-        if self.per_sample or not rows or len(rows) != len(self._columns):
+        if self.per_sample or self._stores or not rows or len(rows) != len(self._columns):
             return None
         size = len(self._columns[0].data)
         same = all(kept is rows[0] or torch.equal(kept, rows[0]) for kept in rows.values())
@@ -199,18 +221,3 @@ class Builder:
         in_place = not copy and all(tensor.device == device for tensor in tensors)
         gathered = sum(tensor[:1].nbytes for tensor in tensors) * len(rows[0])
         return rows[0] if in_place or addresses.nbytes(tensors) < gathered else None
-
-
-def _pattern(like: Mapping[Hashable, object], keys: Iterable[Hashable]) -> object:
-    """What `mapping_like` needs to rebuild `like`, or None where torch would give a plain dict."""
-    if type(like) is dict:
-        return None
-    try:
-        if isinstance(like, MutableMapping):
-            pattern = copy_mapping(like)
-            pattern.clear()
-            return pattern
-        type(like)(dict.fromkeys(keys))  # type: ignore[call-arg]
-        return type(like)
-    except TypeError:
-        return None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from ..kernels.table import Column, Conversion, Kind
+from ..kernels.table import Column, Conversion, DenseRow, Kind, Padding
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (
@@ -35,6 +36,35 @@ def check_conversion(name: str, source: torch.dtype, target: torch.dtype) -> Non
         )
 
 
+def check_padding(column: Column) -> None:
+    """Raise unless the output's dtype holds the pad value. A float type may round it."""
+    value, dtype = column.padding.value, column.dtype
+    if value == 0:
+        return
+    try:
+        held = torch.tensor(value, dtype=dtype, device="cpu").item()
+    except (RuntimeError, OverflowError, ValueError):
+        held = None
+    rounded = (
+        dtype.is_floating_point and held is not None and math.isfinite(held) == math.isfinite(value)
+    )
+    if (held != value and not rounded) or dtype.itemsize > 8:
+        raise ValueError(
+            f"{column.name} is {dtype}, which cannot be padded with {value}. Choose another value, "
+            "or widen it as it is gathered: fastbatch.Convert(column, torch.int64)."
+        )
+
+
+def pair_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the data of a `SCATTER` column with such values."""
+    return torch.int64 if dtype.itemsize > 4 else torch.int32
+
+
+def is_of_format_1(column: Column) -> bool:
+    """Whether the first release could serve it."""
+    return column.padding == Padding() and column.row is None
+
+
 class Encoded(TypedDict):
     """All that a stored column has besides its data. Pickles have it under these keys."""
 
@@ -45,6 +75,8 @@ class Encoded(TypedDict):
     shifts: tuple[int, ...]
     dtype: torch.dtype  # of the data
     convert: tuple[torch.dtype, Tensor | None] | None
+    padding: tuple[float, bool, int]
+    row: tuple[torch.dtype, int] | None
 
 
 def encode(column: Column) -> Encoded:
@@ -57,6 +89,8 @@ def encode(column: Column) -> Encoded:
         "shifts": column.shifts,
         "dtype": column.data.dtype,
         "convert": None if column.convert is None else (column.dtype, column.convert.moments),
+        "padding": (*column.padding,),
+        "row": column.row and (*column.row,),
     }
 
 
@@ -66,9 +100,11 @@ def decode(encoded: Encoded, data: Tensor) -> Column:
     if given := encoded.get("convert"):  # which pickles of format 1 lack
         convert = Conversion(given[0], None if given[1] is None else given[1].cpu())
     layout = encoded["level"], encoded["dim"], encoded["shifts"]
-    return Column(
+    column = Column(
         encoded["name"], data.view(encoded["dtype"]), *layout, Kind(encoded["kind"]), convert
     )
+    padding, row = encoded.get("padding", ()), encoded.get("row")  # which format 3 has brought
+    return column._replace(padding=Padding(*padding), row=row and DenseRow(*row))
 
 
 def describe(column: Column) -> str:
@@ -82,4 +118,6 @@ def describe(column: Column) -> str:
         dtype, moments = encoded["convert"]
         checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())
         text += f" as {dtype}" + (f", normalized by moments {checksum:08x}" if checksum else "")
-    return text
+    if column.row is not None:
+        return f"sparse {column.row.dtype}[*, {column.row.width}]"
+    return text if column.padding == Padding() else f"{text} with {column.padding}"

@@ -11,7 +11,7 @@ from ..base import addresses, memory
 from ..kernels import cpu, reference
 from ..kernels.backend import Collator
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Column, Kind, Table
+from ..kernels.table import DENSE, Column, Table
 from .nodes import Role, referred
 from .recipe import Packed, Recipe
 
@@ -26,9 +26,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     samples = indices if table.selection is None else table.selection[indices]
     counts = table.offsets[samples + 1] - table.offsets[samples]
     offsets = torch.cat([counts.new_zeros(1, table.levels), counts.cumsum(0)])
-    unchanged = (
-        c._replace(shifts=(), kind=Kind.COPY, convert=None) for c in table.columns if c.has_data
-    )
+    unchanged = (Column(c.name, c.data, c.level, c.dim) for c in table.columns if c.has_data)
     stored = table._replace(columns=tuple(unchanged))
     if collator is None:
         collator = (cpu if table.data_device == HOST else reference).Collator(stored)
@@ -37,6 +35,14 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     rows = iter(collator.collate(indices.contiguous())[0])
     columns = tuple(c._replace(data=next(rows)) if c.has_data else c for c in table.columns)
     return Packed(Table(columns, offsets, table.device), _recipe(packed.recipe, samples))
+
+
+def selected(packed: Packed, indices: Tensor) -> Packed:
+    """Return these samples, in the same memory."""
+    outer = packed.table.selection
+    return packed._replace(
+        table=packed.table._replace(selection=indices if outer is None else outer[indices])
+    )
 
 
 def schema_of(packed: Packed) -> Packed:
@@ -67,7 +73,7 @@ def smallest(packed: Packed, indices: Tensor | range) -> Packed:
     low, high = int(indices.min()), int(indices.max()) + 1
     if bool((indices.diff() == 1).all()):
         return _narrowed(packed, low, high)
-    if not table.levels and not packed.recipe.per_sample:  # as windows, rows may overlap
+    if not packed.planned:  # as windows, rows may overlap
         span = _narrowed(packed, low, high)
         each = sum(column.data[:1].nbytes for column in table.columns)
         if addresses.nbytes(c.data for c in span.table.columns) + indices.nbytes < each * len(
@@ -96,7 +102,7 @@ def _narrowed(packed: Packed, low: int, high: int) -> Packed:
     columns = tuple(narrow(c) if c.has_data else c for c in table.columns)
     offsets = table.offsets[low : high + 1] - table.offsets[low]
     recipe = packed.recipe
-    if recipe.per_sample or recipe.limits:
+    if recipe.per_sample or recipe.limits or recipe.stores:
         recipe = _recipe(recipe, torch.arange(low, high, device=HOST))
     return Packed(Table(columns, offsets, table.device), recipe)
 
@@ -111,4 +117,5 @@ def _recipe(recipe: Recipe, samples: Tensor) -> Recipe:
         limit._replace(lows=limit.lows.cpu()[samples], highs=limit.highs.cpu()[samples])
         for limit in recipe.limits
     ]
-    return recipe._replace(objects=objects, limits=limits)
+    stores = tuple(selected(store, samples) for store in recipe.stores)
+    return recipe._replace(objects=objects, limits=limits, stores=stores)

@@ -87,6 +87,7 @@ class SequencesNode(Node):
     kind = "sequences"
     items: Annotated[tuple[ColumnNode, ...], Role.NODES]
     flat: bool
+    left: bool = False  # the side of the padding
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,14 @@ class TransformNode(Node):
     exclude_keys: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class StoreNode(Node):
+    """The batch of one of the recipe's `stores`, which makes it by itself. No file has one."""
+
+    kind = "store"
+    store: int
+
+
 # Padding and transforms make these, and no stored recipe has one.
 @dataclass(frozen=True)
 class CallNode(Node):
@@ -253,6 +262,8 @@ def to_json(node: Node) -> Json:
     """The tree as files and pickles have it."""
     found: Json = {} if node.kind is None else {"kind": node.kind}
     for name, role, value in fields_of(node):
+        if (name, value) == ("left", False):  # which format 1 lacks
+            continue
         if role is Role.NODE:
             value = to_json(value)
         elif isinstance(value, tuple):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +12,11 @@ from torch import Tensor
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Plan, Table
 from . import nodes
-from .batches import FlatSequences, Sequences
+from .batches import FlatSequences, LeftSequences, Sequences
+from .containers import list_like, mapping_like
 from .graph_support import graph_support
 from .nodes import Assemble, Json, Node, Objects
-from .objects import copy_mapping, snapshot
+from .objects import snapshot
 from .overflow import Limit
 
 
@@ -27,11 +27,13 @@ class Recipe(NamedTuple):
     per_sample: bool  # whether assembling needs the batch's indices on the host
     shares_objects: bool  # whether batches hold the user's own mutable objects, as PyG's do
     limits: list[Limit]
+    stores: tuple[Packed, ...] = ()  # that are columns, each with its selection for these samples
 
     def state(self) -> Json:
-        """Plain containers, for a pickle."""
+        """Plain containers, for a pickle. It leaves the `stores` to its caller."""
         limits = [limit._asdict() for limit in self.limits]
-        return {**self._asdict(), "tree": nodes.to_json(self.tree), "limits": limits}
+        fields = {name: value for name, value in self._asdict().items() if name != "stores"}
+        return {**fields, "tree": nodes.to_json(self.tree), "limits": limits}
 
     @classmethod
     def from_state(cls, state: Json) -> Recipe:
@@ -48,7 +50,7 @@ class Packed(NamedTuple):
     @property
     def planned(self) -> bool:
         """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
-        return self.recipe.per_sample or self.table.levels > 0
+        return self.recipe.per_sample or self.table.levels > 0 or bool(self.recipe.stores)
 
 
 class Context(NamedTuple):
@@ -128,13 +130,6 @@ def _list(node: nodes.ListNode, context: Context) -> Assemble:
     return lambda outputs, plan: make(*items(outputs, plan))
 
 
-def list_like(like: Any, items: list[object]) -> list[object]:
-    """Put `items` in a copy of `like`, which is of a subclass of list, or in one of that class."""
-    made = list.__new__(like) if isinstance(like, type) else copy.copy(like)
-    list.__setitem__(made, slice(None), items)
-    return made
-
-
 def _sequences(node: nodes.SequencesNode, context: Context) -> Assemble:
     first, second = (item.column for item in node.items)
 
@@ -143,7 +138,8 @@ def _sequences(node: nodes.SequencesNode, context: Context) -> Assemble:
             raise ValueError("This batch has too many rows for int32 cu_seqlens. Make it smaller.")
         return FlatSequences(outputs[first], outputs[second])
 
-    return flat if node.flat else lambda outputs, plan: Sequences(outputs[first], outputs[second])
+    padded = LeftSequences if node.left else Sequences
+    return flat if node.flat else lambda outputs, plan: padded(outputs[first], outputs[second])
 
 
 def _dict(node: nodes.DictNode, context: Context) -> Assemble:
@@ -165,15 +161,6 @@ def _dict(node: nodes.DictNode, context: Context) -> Assemble:
         return plain
     first, end = run
     return lambda outputs, plan: dict(zip(keys, outputs[first:end]))  # noqa: B905
-
-
-def mapping_like(like: Any, values: dict[Hashable, object]) -> Mapping[Hashable, object]:
-    """Put `values` in a copy of the mutable mapping `like`, or in a new one of that class."""
-    if not isinstance(like, MutableMapping):
-        return like(values)
-    mapping = copy_mapping(like)
-    mapping.update(values)
-    return mapping
 
 
 def starts_of(plan: Plan, level: int) -> list[int]:

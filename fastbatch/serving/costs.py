@@ -14,6 +14,8 @@ import torch
 from ..kernels.torch_internals import AnyLoader
 
 PART = 8  # to look at one more dataset of a concatenation
+BYTES = 150_000  # that are copied in one unit
+PACK = 100  # to pack anything at all
 _WORKER = 1_000  # to start one
 _ALLOWANCE = 600  # that may be lost without consequence
 _REPAID = 1 / 8  # of the time on the stock path; so much more may be spent on packing again

@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from ..base.arguments import as_indices
 from ..kernels import cuda
 from ..kernels.draws import Draws
 from ..kernels.torch_internals import AnyLoader, MappedIterator, SamplerIterator
+from ..schema.containers import with_items
 from ..store import Store, engine_of
 from .costs import TooCostlyError, Usage
 from .rules import NotServedError
 from .server import Request, Server
 
-_LEFT_ALONE = "fastbatch leaves a DataLoader on {}'s own path. {}"
+LEFT_ALONE = "fastbatch leaves a DataLoader on {}'s own path. {}"
 _EDITED_IN_EPOCH = (
     "The dataset was edited during an epoch, so {} collates the rest of that epoch. "
     "Edit it between epochs to keep the speed."
@@ -39,7 +40,7 @@ def iterator_for(loader: AnyLoader, server: Server, stock: Callable[[AnyLoader],
                 served = server.serve(loader, usage.before_packing)
                 return StoreIterator(loader, server, usage, served)
     except NotServedError as refusal:
-        server.warn(_LEFT_ALONE.format(server.rules.library, refusal))
+        server.warn(LEFT_ALONE.format(server.rules.library, refusal))
         if server.device is None:
             return stock(loader)
         return MappedIterator(stock(loader), functools.partial(moved, device=server.device))
@@ -96,6 +97,8 @@ class StoreIterator(SamplerIterator):
         for untouched in self._checks:
             if not untouched():
                 return self._from_stock(indices, _EDITED_IN_EPOCH.format(library))
+        if type(indices) is list and indices and isinstance(indices[0], tuple | list):
+            return self._from_stock(indices)  # they are the dataset's own keys
         engine, draws = engine_of(store), None
         if engine.random:
             draws = Draws.of(self.seed, 0, self._position)
@@ -117,7 +120,7 @@ class StoreIterator(SamplerIterator):
         except TooCostlyError:
             return
         except NotServedError as refusal:
-            self._server.warn(_LEFT_ALONE.format(self._server.rules.library, refusal))
+            self._server.warn(LEFT_ALONE.format(self._server.rules.library, refusal))
             self._usage.next_look = math.inf
 
     def _from_stock(self, indices: list[int], reason: str | None = None) -> object:
@@ -150,8 +153,8 @@ def _refuse() -> None:
 def moved(batch: object, device: torch.device | None) -> object:
     if device is None:
         return batch
-    if isinstance(batch, dict):
-        return {key: moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, Mapping) and not hasattr(batch, "to"):
+        return with_items(batch, {key: moved(value, device) for key, value in batch.items()})
     if isinstance(batch, list | tuple):
         items = [moved(item, device) for item in batch]
         make: Callable[..., object] = type(batch)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..kernels.torch_internals import AnyLoader
@@ -42,10 +43,13 @@ class Look(NamedTuple):
     before_packing: Callable[[], None]  # or anything else that reads it all; it may raise
     thorough: bool = False  # whether edits count in samples that the loader does not have
     augment: bool = False
+    device: torch.device | None = None  # of the store
+    shares: bool = False  # whether the store will share the dense tensors that are there
 
 
 class Rules(Protocol):
     library: str  # its name, for messages
+    shares_tensors: bool  # whether a store of its datasets may
 
     def require_stock_collation(self, loader: AnyLoader) -> None:
         """Raise `NotServedError` unless the loader collates as its library does."""
@@ -58,10 +62,13 @@ class Rules(Protocol):
 
     def costs_of(self, dataset: object, freeze: bool) -> Costs: ...
 
-    def same_batch(self, ours: object, stock: object) -> bool: ...
+    def same_batch(self, ours: object, theirs: object) -> bool: ...
 
     def samples_in(self, batch: object) -> int:
         """Of a stock batch. It may be a guess."""
+
+    def forget(self) -> None:
+        """Drop all records of datasets, and the stores that they keep."""
 
 
 _states: dict[tuple[int, type], Any] = {}

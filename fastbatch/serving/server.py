@@ -16,6 +16,7 @@ from ..base import memory
 from ..base.arguments import warn
 from ..kernels.cpu import HOST
 from ..kernels.torch_internals import AnyLoader
+from ..packing import stock
 from ..packing.reading import Leaf, leaves, read
 from ..schema.builder import Options
 from ..store import Store, engine_of
@@ -58,6 +59,7 @@ class Request(NamedTuple):
     rows: Tensor | None  # of the sources, end to end
     options: Options
     leaves: list[tuple[Source, int]]  # each wrapped dataset, and where its source starts
+    copy: bool  # whether the store must share no tensor
 
     def same_as(self, key: tuple[object, ...], rows: Tensor | None) -> bool:
         return key == self.key and _same_rows(rows, self.rows)
@@ -121,20 +123,23 @@ class Server:
         self, loader: AnyLoader, before_packing: Callable[[], None], thorough: bool = False
     ) -> Request:
         self._require_stock(loader)
-        look = Look(self.freeze, self.warn, before_packing, thorough, self.augment)
+        look = Look(self.freeze, self.warn, before_packing, thorough, self.augment, self.device)
+        # Workers have their own copy of the dataset, which no later edit reaches.
+        copy = loader.num_workers > 0 and self.rules.shares_tensors
         try:
             options = self.rules.options(loader, self.freeze)
             options = options._replace(augment="known") if self.augment else options
             with torch.inference_mode(False):
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
+                look = look._replace(shares=len(found) == 1 and not copy)
                 each = [self.rules.source_of(f.dataset, f.rows, look) for f in found]
                 distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
         except (NotServedError, TooCostlyError, Warning):
             raise
         except Exception as error:  # whatever it is, the stock loader may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
-        key = *(source.versions for source in distinct), options, torch.get_default_dtype()
-        return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)))
+        key = *(source.versions for source in distinct), options, torch.get_default_dtype(), copy
+        return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)), copy)
 
     def _usage(self, loader: AnyLoader) -> Usage:
         try:
@@ -148,9 +153,11 @@ class Server:
             _require_room(self.device or HOST, sum(source.nbytes for source in request.sources))
             parts: list[Any] = [source.whole() for source in request.sources]
             data = parts[0] if len(parts) == 1 else ConcatDataset(parts)
-            store = build(data, request.options, self.device)
+            store = build(data, request.options, self.device, copy=request.copy)
             for name, reason in engine_of(store).per_sample:
-                raise ValueError(f"{name} cannot be fused here: {reason}.")
+                raise ValueError(
+                    f"{name} cannot be fused here: {reason or 'it follows a random step'}."
+                )
             if not engine_of(store).random and not any(s.frozen for s in request.sources):
                 self._require_same_batch(store, data, collater)
         except Warning:  # the user has made those errors
@@ -181,7 +188,7 @@ class Server:
             if not self.rules.same_batch(store.collate(rows), real):
                 raise RuntimeError(
                     f"This version of {self.rules.library} makes another batch than fastbatch "
-                    "does. Upgrade fastbatch."
+                    f"does. Upgrade fastbatch.{stock.own_rules()}"
                 )
 
 

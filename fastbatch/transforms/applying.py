@@ -30,7 +30,8 @@ def transforms_in(tree: Node) -> list[TransformNode]:
 
 
 def steps_in(recipe: Recipe) -> list[Any]:
-    return [step for node in transforms_in(recipe.tree) for step in recipe.objects[node.steps]]
+    own = [step for node in transforms_in(recipe.tree) for step in recipe.objects[node.steps]]
+    return [*own, *(step for store in recipe.stores for step in steps_in(store.recipe))]
 
 
 def applied(source: Packed) -> Applied:

@@ -58,7 +58,7 @@ def node_of(
 
 def attached(packed: Packed, transform: Transform | None, name: str = "data") -> Packed:
     """Return the same with `transform`, after any that it has."""
-    objects = list(packed.recipe.objects)
+    objects, stores = list(packed.recipe.objects), list(packed.recipe.stores)
 
     def keep(value: object) -> int:
         objects.append(value)
@@ -66,6 +66,9 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
 
     def attach(node: Node, transform: Transform | None, name: str) -> Node:
         if transform is None:
+            return node
+        if isinstance(node, nodes.StoreNode):
+            stores[node.store] = attached(stores[node.store], transform, name)
             return node
         if isinstance(node, ListNode) and node.items:
             first = attach(node.items[0], transform, f"{name}[0]")
@@ -82,13 +85,19 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
             return dataclasses.replace(node, steps=keep(steps), summary=known.summary(steps))
         if isinstance(node, ColumnNode):
             column = packed.table.columns[node.column]
+            if column.level != DENSE:
+                raise TypeError(
+                    f"{name} is padded or sparse, and takes no transform. Use batch_transform=."
+                )
             form = "tensor" if column.convert else forms.expected(name, column.data, steps)
         elif not isinstance(node, nodes.GraphNode | nodes.ObjectsNode):
             raise TypeError(f"{name} is Ragged, which takes no transform. Use batch_transform=.")
         return node_of(name, node, steps, form, keep) if steps else node
 
     tree = attach(packed.recipe.tree, transform, name)
-    return packed._replace(recipe=packed.recipe._replace(tree=tree, objects=objects))
+    return packed._replace(
+        recipe=packed.recipe._replace(tree=tree, objects=objects, stores=tuple(stores))
+    )
 
 
 def in_format(packed: Packed, memory_format: torch.memory_format | None) -> Packed:
@@ -116,6 +125,9 @@ def in_format(packed: Packed, memory_format: torch.memory_format | None) -> Pack
             else node
         )
 
+    stores = tuple(in_format(store, memory_format) for store in packed.recipe.stores)
     return packed._replace(
-        recipe=packed.recipe._replace(tree=change(packed.recipe.tree), objects=objects)
+        recipe=packed.recipe._replace(
+            tree=change(packed.recipe.tree), objects=objects, stores=stores
+        )
     )

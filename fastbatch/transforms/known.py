@@ -40,6 +40,12 @@ _RANDOM = {
         RandomHorizontalFlip RandomResizedCrop RandomRotation RandomVerticalFlip
     """.split(),  # noqa: SIM905
 }
+MARK = "__fastbatch_deterministic__"  # an attribute, so that copies and pickles keep it
+
+
+def is_marked(x: object) -> bool:
+    """Whether the user has called it, or its exact class, deterministic."""
+    return MARK in getattr(x, "__dict__", ()) or MARK in vars(type(x))
 
 
 def name_of(step: object) -> str | None:
@@ -68,13 +74,14 @@ def _is_listed(step: object, names: dict[str, list[str]]) -> bool:
 
 
 def is_deterministic(step: object) -> bool:
-    """Whether it may run once, in place of once an epoch. It then edits no tensor in place."""
-    return _is_listed(step, _DETERMINISTIC) and not getattr(step, "inplace", False)
+    """Whether it may run once, and not once an epoch. Only a marked one may edit its input."""
+    listed = _is_listed(step, _DETERMINISTIC) and not getattr(step, "inplace", False)
+    return listed or is_marked(step)
 
 
 def is_random(step: object) -> bool:
     """Whether it may draw, as any unknown one may."""
-    return not _is_listed(step, _DETERMINISTIC)
+    return not _is_listed(step, _DETERMINISTIC) and not is_marked(step)
 
 
 def is_known(step: Any) -> bool:

@@ -49,6 +49,7 @@ def sample(order: Order, start: int, count: int, device: torch.device = HOST) ->
     """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     out = _empty_on_host((count,), (1,), torch.int64)
     native.sample(_fields(order), start, count, out.data_ptr())
+    out = out if order.samples is None else order.samples[out]
     return out if device is HOST else out.to(device)
 
 
@@ -63,17 +64,25 @@ def batches_of(run: Run) -> Iterator[Tensor]:
 
 
 def fill(
-    order: Order, span: range, batch_size: int, costs: Tensor, budgets: list[int]
+    order: Order,
+    span: range,
+    batch_size: int,
+    costs: Tensor,
+    budgets: list[int],
+    padded: bool = False,
 ) -> list[int]:
     """Cut these positions into the longest batches within `budgets`. Return their bounds.
 
     `costs` is contiguous int64 `[samples, len(budgets)]`, and no row of it exceeds `budgets`.
+    If `padded`, each sample of a batch costs as much as its costliest.
     """
-    return native.fill(_fields(order), span.start, span.stop, batch_size, costs.data_ptr(), budgets)
+    return native.fill(
+        _fields(order), span.start, span.stop, batch_size, costs.data_ptr(), budgets, padded
+    )
 
 
 def _fields(order: Order) -> tuple[object, ...]:
-    n, low_bits, radix, keys, step, tickets, _, _, _ = order
+    n, low_bits, radix, keys, step, tickets, _, _, _, _ = order
     address, holders = (0, 0) if tickets is None else order.holders(HOST)
     return n, low_bits, radix, keys or (0,) * ROUNDS, step, address, holders
 
@@ -122,9 +131,9 @@ def storages(table: Table) -> native.Storages:
 def allocator(table: Table) -> native.Outputs:
     """Return what makes a batch's uninitialized tensors, while the table's device is current."""
     empty = torch_internals.allocator(table.device)
-    outputs = [(c.dtype, table.shape(c), c.channels_last) for c in table.columns]
+    outputs = [(c.dtype, table.shape(c), c.channels_last, c.multiple) for c in table.columns]
     if table.keeps_plan:
-        outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape], False))
+        outputs.append((torch.int64, [(size, FIXED) for size in table.plan_shape], False, 1))
     return native.Outputs(empty or functools.partial(_empty, device=table.device), outputs)
 
 
@@ -208,6 +217,7 @@ def _describe(column: Column) -> tuple[object, ...]:
         conversion,
         (0, 0) if column.filler is None else (column.filler.data_ptr(), column.filler.nbytes),
         _describe_augment(column),
+        (column.pad_bits, column.padding.left, column.multiple),
     )
 
 

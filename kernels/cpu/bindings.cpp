@@ -27,7 +27,7 @@ using AugmentFields =
 using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
-               std::pair<Address, i64>, std::optional<AugmentFields>>;
+               std::pair<Address, i64>, std::optional<AugmentFields>, std::tuple<i64, bool, i64>>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -101,7 +101,8 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
 
 Column column_of(const ColumnFields& fields) {
   const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, capacity,
-               conversion, filler, augment] = fields;
+               conversion, filler, augment, padding] = fields;
+  const auto [bits, left, multiple] = padding;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
                 level,
@@ -116,7 +117,8 @@ Column column_of(const ColumnFields& fields) {
                 nullptr,
                 std::vector<double>((bytes + 7) / 8),
                 std::vector<char>(at<char>(filler.first), at<char>(filler.first) + filler.second),
-                augment ? augment_of(*augment) : nullptr};
+                augment ? augment_of(*augment) : nullptr,
+                {bits, left, multiple}};
   if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
     throw std::invalid_argument("No such conversion.");
   }
@@ -151,7 +153,8 @@ class Columns {
     for (std::size_t i = 0; i < columns_.size(); ++i) {
       const Column& column = columns_[i];
       const i64 rows = column.level < 0 ? plan.real() : plan.total(column.level);
-      const bool reads = column.kind == Kind::kCopy || column.kind == Kind::kStack;
+      const bool reads = column.kind == Kind::kCopy || column.kind == Kind::kStack ||
+                         column.kind == Kind::kScatter;
       tasks[i] = {&column, nullptr, at<char>(address_of(tensors[i])), &draws};
       if (reads && rows && column.outer && column.row_bytes) {
         tasks[i].source = at<char>(address_of(sources_[i]));
@@ -192,10 +195,11 @@ NB_MODULE(_fastbatch_cpu, m) {
   m.def("keys", &keys_of);
 
   m.def("fill", [](const OrderFields& order, i64 start, i64 end, i64 batch_size, Address costs,
-                   const std::vector<i64>& budgets) {
+                   const std::vector<i64>& budgets, bool padded) {
     std::vector<i64> bounds;
-    run((end - start) * 8,
-        [&] { bounds = fill(order_of(order), start, end, batch_size, at<i64>(costs), budgets); });
+    run((end - start) * 8, [&] {
+      bounds = fill(order_of(order), start, end, batch_size, at<i64>(costs), budgets, padded);
+    });
     return bounds;
   });
 

@@ -60,21 +60,23 @@ struct Outputs {
   static constexpr i64 kFixed = -2;  // FIXED of kernels/table.py
 
   nb::object empty;
-  // The dtype, the shape, and whether the channels are last in memory.
-  std::vector<std::tuple<nb::object, std::vector<std::pair<i64, i64>>, bool>> each;
+  // The dtype, the shape, whether the channels are last in memory, and what the second size is
+  // rounded up to.
+  std::vector<std::tuple<nb::object, std::vector<std::pair<i64, i64>>, bool, i64>> each;
 
   // Each size is a constant, plus `total(extent)` unless its extent is kFixed.
   template <class Total>
   nb::list allocate(Total total) const {
     nb::list tensors;
-    for (const auto& [dtype, shape, channels_last] : each) {
+    for (const auto& [dtype, shape, channels_last, multiple] : each) {
       const auto sizes = nb::steal(PyTuple_New(shape.size()));
       const auto strides = nb::steal(PyTuple_New(shape.size()));
       i64 stride = 1;
       for (std::size_t k = 0; k < shape.size(); ++k) {
         const std::size_t d = shape.size() - 1 - (channels_last && k < 3 ? (k + 2) % 3 : k);
         const auto [constant, extent] = shape[d];
-        const i64 size = constant + (extent == kFixed ? 0 : total(extent));
+        const i64 size =
+            round_up(constant + (extent == kFixed ? 0 : total(extent)), d == 1 ? multiple : 1);
         PyTuple_SET_ITEM(sizes.ptr(), d, nb::int_(size).release().ptr());
         PyTuple_SET_ITEM(strides.ptr(), d, nb::int_(stride).release().ptr());
         stride *= std::max<i64>(size, 1);

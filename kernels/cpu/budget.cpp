@@ -6,26 +6,29 @@
 namespace fastbatch {
 
 std::vector<i64> fill(const Order& order, i64 start, i64 end, i64 batch_size, const i64* costs,
-                      const std::vector<i64>& budgets) {
+                      const std::vector<i64>& budgets, bool padded) {
   constexpr i64 kBlock = 1024;
   const i64 kinds = i64(budgets.size());
-  std::vector<i64> bounds, left(kinds);
-  i64 samples[kBlock], room = 0;
+  std::vector<i64> bounds, used(kinds);  // by the batch, or if it is padded, by each of its samples
+  i64 samples[kBlock], taken = batch_size;
   for (i64 first = start; first < end; first += kBlock) {
     const i64 count = std::min(kBlock, end - first);
     sample(order, first, count, samples);
     for (i64 i = 0; i < count; ++i) {
       if (i + 16 < count) FASTBATCH_PREFETCH(costs + samples[i + 16] * kinds);
       const i64* cost = costs + samples[i] * kinds;
-      bool fits = room > 0;
-      for (i64 k = 0; k < kinds; ++k) fits &= cost[k] <= left[k];
+      bool fits = taken < batch_size;
+      for (i64 k = 0; fits && k < kinds; ++k) {
+        fits = padded ? std::max(cost[k], used[k]) <= budgets[k] / (taken + 1)
+                      : cost[k] <= budgets[k] - used[k];
+      }
       if (!fits) {
         bounds.push_back(first + i);
-        left = budgets;
-        room = batch_size;
+        std::fill(used.begin(), used.end(), taken = 0);
       }
-      --room;
-      for (i64 k = 0; k < kinds; ++k) left[k] -= cost[k];
+      ++taken;
+      for (i64 k = 0; k < kinds; ++k)
+        used[k] = padded ? std::max(used[k], cost[k]) : used[k] + cost[k];
     }
   }
   bounds.push_back(end);

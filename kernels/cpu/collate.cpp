@@ -103,17 +103,47 @@ void concatenate(const Plan& plan, Part part, const Column& column, const char* 
   if (part.last) std::fill(out + total * row, out + extent(plan, column) * row, 0);
 }
 
-// Each sample's rows, and zeros up to the longest.
+// `bytes` is a whole number of values, of which `bits` has one or more.
+inline void pad(char* out, i64 bytes, i64 bits) {
+  if (!bits) return void(std::memset(out, 0, bytes));
+  for (; bytes >= 8; bytes -= 8, out += 8) std::memcpy(out, &bits, 8);
+  std::memcpy(out, &bits, bytes);
+}
+
+// Each sample's rows, padded to one length.
 void stack(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
-  const i64 longest = column.capacity < 0 ? plan.longest(column.level) : column.capacity;
-  const i64 row = column.out_row_bytes, each = longest * row;
+  const SequencePadding padding = column.padding;
+  const i64 length = column.capacity < 0 ? round_up(plan.longest(column.level), padding.multiple)
+                                         : column.capacity;
+  const i64 row = column.out_row_bytes, each = length * row;
   if (each * plan.count() == 0) return;
   for_each_span(plan, part, column, source, out,
                 [&](i64 i, const char* from, char*, i64 rows, Span later) {
-                  move_rows(column, from, out + i * each, rows, later);
-                  std::memset(out + i * each + rows * row, 0, each - rows * row);
+                  char* const to = out + i * each;
+                  const i64 lacking = each - rows * row;
+                  move_rows(column, from, padding.left ? to + lacking : to, rows, later);
+                  pad(padding.left ? to : to + rows * row, lacking, padding.bits);
                 });
-  if (part.last) std::memset(out + plan.real() * each, 0, (plan.count() - plan.real()) * each);
+  if (part.last) pad(out + plan.real() * each, (plan.count() - plan.real()) * each, padding.bits);
+}
+
+// A dense row of `T` for each sample, from its pairs of a place and a value.
+template <class T>
+void scatter(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
+  using Word = std::conditional_t<sizeof(T) == 8, std::uint64_t, u32>;
+  T* const rows = reinterpret_cast<T*>(out);
+  const i64 width = column.width;
+  const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
+  const Word* const pairs = reinterpret_cast<const Word*>(source);
+  for (i64 i = part.begin; i < part.end; ++i) {
+    FASTBATCH_PREFETCH(pairs + 2 * sources[std::min(i + kAhead, part.end - 1)]);
+    T* const row = rows + i * width;
+    std::fill_n(row, width, T(0));
+    for (i64 k = sources[i], end = k + starts[i + 1] - starts[i]; k < end; ++k) {
+      if (pairs[2 * k] < std::uint64_t(width)) row[pairs[2 * k]] = T(pairs[2 * k + 1]);
+    }
+  }
+  if (part.last) std::fill(rows + plan.real() * width, rows + plan.count() * width, T(0));
 }
 
 // What to add to the values of sample `i`. PyG adds nothing where all of a batch's shifts are 0,
@@ -200,6 +230,12 @@ void collate(const Plan& plan, Part part, const Task& task) {
     if (part.last) tabulate(plan, column, out);
   } else if (column.kind == Kind::kStack) {
     stack(plan, part, column, source, out);
+  } else if (column.kind == Kind::kScatter) {
+    const i64 size = row / std::max<i64>(column.width, 1);
+    if (size == 1) scatter<std::uint8_t>(plan, part, column, source, out);
+    if (size == 2) scatter<std::uint16_t>(plan, part, column, source, out);
+    if (size == 4) scatter<u32>(plan, part, column, source, out);
+    if (size == 8) scatter<std::uint64_t>(plan, part, column, source, out);
   } else if (rows * column.outer * row == 0) {
     return;  // an empty tensor's address is null
   } else if (column.kind == Kind::kBatch) {

@@ -52,9 +52,10 @@ std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t ep
 void sample(const Order& order, i64 start, i64 count, i64* out);
 
 // Returns where each batch of positions `start` to `end` begins, and then `end`. `costs` is
-// [samples, budgets.size()], and no sample alone exceeds a budget.
+// [samples, budgets.size()], and no sample alone exceeds a budget. If `padded`, each sample of
+// a batch costs as much as its costliest.
 std::vector<i64> fill(const Order& order, i64 start, i64 end, i64 batch_size, const i64* costs,
-                      const std::vector<i64>& budgets);
+                      const std::vector<i64>& budgets, bool padded);
 
 // See Table in kernels/table.py.
 struct Offsets {
@@ -99,7 +100,7 @@ class Plan {
   std::unique_ptr<i64[]> words_;
 };
 
-enum class Kind { kCopy, kBatch, kPtr, kStack, kCounts, kMask };
+enum class Kind { kCopy, kBatch, kPtr, kStack, kCounts, kMask, kScatter };
 enum class Number {
   kUint8,
   kInt8,
@@ -151,6 +152,17 @@ struct Draws;
 // Moves some rows, and meanwhile prefetches `later`.
 using Move = void (*)(const Column& column, const char* source, char* out, i64 rows, Span later);
 
+// See Padding in kernels/table.py.
+struct SequencePadding {
+  i64 bits;  // eight bytes of it
+  bool left;
+  i64 multiple;
+};
+
+constexpr i64 round_up(i64 size, i64 multiple) {
+  return multiple > 1 ? (size + multiple - 1) / multiple * multiple : size;
+}
+
 // See Column in kernels/table.py. `number` is the type of the data, where that matters.
 struct Column {
   Kind kind;
@@ -163,6 +175,7 @@ struct Column {
   std::vector<double> moments;  // the bytes of the means and then the deviations, or none
   std::vector<char> filler;     // as large as the output, or none
   std::shared_ptr<const Augment> augment;  // or null
+  SequencePadding padding;
 };
 
 // Null where `to` is no type to convert `from` to.

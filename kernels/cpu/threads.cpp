@@ -101,7 +101,8 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) 
   for (const Task& task : tasks) {
     const Column& column = *task.column;
     if (column.kind == Kind::kPtr || column.kind == Kind::kCounts) continue;
-    const i64 rows = column.level < 0 ? samples : plan.starts(column.level)[samples];
+    const bool dense = column.level < 0 || column.kind == Kind::kScatter;
+    const i64 rows = dense ? samples : plan.starts(column.level)[samples];
     bytes += rows * column.outer * column.out_row_bytes;
   }
   return bytes;

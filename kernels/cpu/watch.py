@@ -24,8 +24,13 @@ def digests(addresses: Tensor, sizes: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> int:
     """Return a checksum of a plain host tensor's values."""
-    data, words = tensor.contiguous(), array.array("q", [0, 0, 0])
-    words[0], words[1], at = data.data_ptr(), data.nbytes, words.buffer_info()[0]
+    data = tensor.contiguous()
+    return digest_at(data.data_ptr(), data.nbytes)
+
+
+def digest_at(address: int, size: int) -> int:
+    words = array.array("q", [address, size, 0])
+    at = words.buffer_info()[0]
     native.digests(at, at + 8, 1, at + 16)
     return words[2]
 

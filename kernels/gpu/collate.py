@@ -28,6 +28,7 @@ _PTR = tl.constexpr(int(Kind.PTR))
 _STACK = tl.constexpr(int(Kind.STACK))
 _COUNTS = tl.constexpr(int(Kind.COUNTS))
 _MASK = tl.constexpr(int(Kind.MASK))
+_SCATTER = tl.constexpr(int(Kind.SCATTER))
 
 
 class _Arguments(NamedTuple):
@@ -78,16 +79,40 @@ def _gather(column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> N
 def _stack(
     column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
-    """Fill one tile of `[count, longest, width]`: each sample's rows, and then zeros."""
-    longest, width = column.rows, column.width
-    place = divide(tile * G.tile, longest * width, G)
+    """Fill one tile of `[count, length, width]`: each sample's rows, and its padding."""
+    length, width = column.rows, column.width
+    place = divide(tile * G.tile, length * width, G)
     row, lane = place.row, place.lane
     live = row < count
     rows = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
     source = tl.load(starts_ptr + count + 1 + row, live, 0)
-    values = read(column, source * width + lane, lane, lane < rows * width, G)
+    own = lane - (length - rows) * width if G.left else lane
+    real = own >= 0 if G.left else own < rows * width
+    values = read(column, source * width + own, lane, real, G)
+    if G.pad != 0:
+        padding = tl.full([G.tile, G.words], G.pad, G.pad_word).to(G.out_word, bitcast=True)
+        values = tl.where(real[:, None], values, padding)
     items = tile * G.tile + tl.arange(0, G.tile)
     tl.store(words_at(column.out, items, G.out_word, G), values, live[:, None])
+
+
+@triton.jit
+def _scatter(
+    column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+) -> None:
+    """Fill one tile of dense rows. Each item looks for its place among its sample's pairs."""
+    place, pairs_ptr = divide(tile * G.tile, column.width, G), pointer(column.source, G.word)
+    row, lane = place.row, place.lane.to(tl.int64)
+    live = row < count
+    span = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
+    at = tl.load(starts_ptr + count + 1 + row, live, 0)
+    while tl.max(span) > 1:
+        half = span >> 1
+        at = tl.where(tl.load(pairs_ptr + 2 * (at + half), half > 0, 0) <= lane, at + half, at)
+        span -= half
+    found = tl.load(pairs_ptr + 2 * at, span > 0, -1) == lane
+    values = tl.load(pairs_ptr + 2 * at + 1, found, 0).to(G.out_word)
+    tl.store(pointer(column.out, G.out_word) + tile * G.tile + tl.arange(0, G.tile), values, live)
 
 
 @triton.jit
@@ -243,7 +268,8 @@ def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.cons
     rows = tl.cast(arguments.totals[G.extents[M]], tl.int64)
     stride, items = tl.cast(arguments.strides[G.places[M]], tl.int64), rows * width
     if G.kind == _STACK:
-        items *= slots
+        rows = tl.cdiv(rows, G.multiple) * G.multiple
+        items = rows * width * slots
     elif G.kind == _PTR:
         items = slots + 1
     source = tl.cast(arguments.sources[G.places[M]], tl.int64)
@@ -287,6 +313,8 @@ def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr
             _gather(column, batch, at, G)
         elif G.kind == _STACK:
             _stack(column, starts_ptr, batch.slots, at, G)
+        elif G.kind == _SCATTER:
+            _scatter(column, starts_ptr, batch.slots, at, G)
         elif (G.kind == _PTR) | (G.kind == _COUNTS) | (G.kind == _MASK):
             _tabulate(column, starts_ptr, batch.slots, at, G)
         else:

@@ -232,9 +232,9 @@ def _launch(
     compiled = variant(columns, extents, planned, table.plan_shape[0] if kept else 0)
     # As the kernel counts its tiles.
     tilings = [
-        (extents.count + DENSE, 1, 1, False, g.tile, 1)
+        (extents.count + DENSE, 1, 1, 0, g.tile, 1)
         if g.kind == Kind.PTR
-        else (extent, width, 0, g.kind == Kind.STACK, g.tile, outer)
+        else (extent, width, 0, g.multiple * (g.kind == Kind.STACK), g.tile, outer)
         for g in compiled.constants[0]
         for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
     ]

@@ -104,8 +104,11 @@ def _code(column: Column, extra: int) -> Group:
             size // data.element_size(),
         )
         tile = min(tile, 4 * tile // words)
+    if column.kind == Kind.SCATTER:
+        out_word, tile = _WORDS[column.dtype.itemsize], TUNING.dense_tile
     # A stacked row is as long as a sample, which all the data bound.
-    longest = max(len(data), column.capacity or 0) if column.kind == Kind.STACK else 1
+    longest = max(column.padding.length(len(data)), column.capacity or 0)
+    longest = longest if column.kind == Kind.STACK else 1
     return Group(
         kind=int(column.kind),
         dense=column.level == DENSE,
@@ -120,6 +123,10 @@ def _code(column: Column, extra: int) -> Group:
         lanes=len(column.shifts),
         lanes_in_row=len(column.shifts) > 1 and column.width > 1,
         huge=_items_in_row(column) * longest >= 2**30,
+        pad=column.pad_bits >> 64 - out_word.primitive_bitwidth,
+        pad_word=_WORDS[out_word.primitive_bitwidth // 8],
+        left=column.padding.left,
+        multiple=column.multiple,
     )
 
 
@@ -155,6 +162,8 @@ def _items_in_row(column: Column, tile: int = 1) -> int:
         return -(-math.prod(column.augment.shape) // tile) * tile
     if isinstance(column.augment, Points) and _moves(column.augment):
         return 1
+    if column.row is not None:
+        return column.row.width
     return column.width * column.data.element_size() // item_bytes(column)
 
 
@@ -163,7 +172,7 @@ def item_bytes(column: Column) -> int:
     data, size = column.data, column.data.element_size()
     augment = column.augment
     apart = isinstance(augment, Images) or (isinstance(augment, Points) and _moves(augment))
-    if column.shifts or apart or not column.has_data:
+    if column.shifts or apart or column.kind not in (Kind.COPY, Kind.STACK):
         return size
     # The offset counts besides the address, so that the answer holds if the storage moves.
     elements = math.gcd(column.width, column.stride, int(data.storage_offset()))

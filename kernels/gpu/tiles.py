@@ -49,6 +49,11 @@ class Group:
     lanes: int  # shifts in a column
     lanes_in_row: bool  # whether they differ within one outer part
     huge: bool  # whether a row has too many items for 32-bit arithmetic
+    # Of sequences that are padded: the bits of a word of padding, its side, and `Column.multiple`.
+    pad: int
+    pad_word: tl.dtype
+    left: bool
+    multiple: int
     augment: Code | None = None
     checks: bool = False  # whether it flags indices that are out of range
     # The rest has an entry for each column; `shifts` has `lanes` of them.

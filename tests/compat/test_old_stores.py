@@ -40,7 +40,7 @@ def test_a_store_that_was_pickled_in_format_2_loads():
 @pytest.mark.filterwarnings("ignore:abs is no transform")
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fastbatch.store._PICKLE_FORMAT", 99)
+        patch.setattr("fastbatch.schema.pickling._FORMAT", 99)
         pickled = pickle.dumps(fastbatch.pack(torch.ones(1), transform=abs))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         pickle.loads(pickled)

@@ -85,7 +85,7 @@ def edited(edit):
         (lambda whole: (2**40).to_bytes(8, "little") + whole[8:], "header"),
         (lambda whole: whole.replace(b"edge_index", b"edge_indey"), "header is corrupt"),
         (lambda whole: whole.replace(b"fastbatch", b"slowbatch"), "not a saved store"),
-        (edited(lambda f: f.header.update(format=2, tree=None)), "format 2.*Upgrade"),
+        (edited(lambda f: f.header.update(format=3, tree=None)), "format 3.*Upgrade"),
         (edited(lambda f: f.tensors["column.0"].update(shape=[2**40])), "header"),
         (edited(lambda f: f.header["columns"][0].update(offset=1)), "x points outside its data"),
         (edited(lambda f: f.header["columns"][2].update(stride=2**40)), "y points outside"),

@@ -252,7 +252,7 @@ def test_a_shard_that_differs_is_named(second, lengths, message):
         ([1], {"load": id, "lengths": [1, 2]}, ValueError, "list of 1"),
         ([1], {"load": id, "lengths": -1}, ValueError, "lengths must be"),
         ([1], {"load": id, "prefetch": -1}, ValueError, "prefetch must be"),
-        ([1], {"load": id, "rank": 0, "world_size": 2}, ValueError, "lengths must be known"),
+        ([1], {"load": id, "rank": 0, "world_size": 2}, TypeError, "Shard 1 failed.*be packed"),
         ([1], {"load": id, "weights": [1]}, TypeError, "unexpected arguments: weights"),
     ],
 )

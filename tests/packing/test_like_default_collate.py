@@ -106,8 +106,7 @@ def test_pandas_goes_by_position(order):
     assert [batch["x"].tolist(), batch["y"].tolist(), list(batch["name"])] == expected
     for wrapped in Subset(frame["y"], [2, 0]), Subset(ConcatDataset([frame["y"]]), [2, 0]):
         assert next(iter(Loader(wrapped, 8))).tolist() == expected[1][2::-2]
-    with pytest.raises(TypeError, match=r"dict\(frame\)"):
-        Loader(frame, 8)
+    assert_same(next(iter(Loader(frame, 8))), batch)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from fastbatch.store import engine_of
 def test_every_kind_of_node_survives_json():
     stores = [fastbatch.pack(data, **options) for data, options in datasets().values()]
     stores.append(fastbatch.pack(random_clouds(2), transform=RandomRotate(9), follow_batch=["y"]))
+    stores.append(fastbatch.pack((stores[0].subset([0]), [1])))
     trees = [engine_of(store).source.recipe.tree for store in stores]
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree

@@ -1,0 +1,39 @@
+"""Tells other libraries' objects by their classes, and imports none of those libraries."""
+
+from __future__ import annotations
+
+import sys
+
+
+def is_of(value: object, module: str, *classes: str) -> bool:
+    """Whether `value` is of one of these classes. It cannot be unless their module is imported."""
+    found = sys.modules.get(module)
+    return found is not None and any(isinstance(value, getattr(found, c, ())) for c in classes)
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a table of pandas, polars or Arrow."""
+    return (
+        is_of(value, "pandas", "DataFrame")
+        or is_of(value, "polars", "DataFrame")
+        or is_of(value, "pyarrow", "Table", "RecordBatch")
+    )
+
+
+def is_series(value: object) -> bool:
+    """Whether it is a column of such a table."""
+    return (
+        is_of(value, "pandas", "Series")
+        or is_of(value, "polars", "Series")
+        or is_of(value, "pyarrow", "Array", "ChunkedArray")
+    )
+
+
+def is_sparse_matrix(value: object) -> bool:
+    return is_of(value, "scipy.sparse", "spmatrix", "sparray")
+
+
+def is_tensordict(value: object) -> bool:
+    """Whether it is a `TensorDict` or a tensorclass."""
+    module = sys.modules.get("tensordict")
+    return module is not None and module.is_tensor_collection(type(value))

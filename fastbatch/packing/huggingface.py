@@ -1,0 +1,105 @@
+"""Reads a Hugging Face `Dataset` from its Arrow table, in the dtypes that its format gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.arguments import is_stock
+from ..base.libraries import is_of
+from . import frames
+from .sequences import Lists
+from .tables_internals import indices_of
+from .wrappers import Convert
+
+_TABLES = "arrow", "pandas", "polars"  # formats whose rows are tables, in the columns' own dtypes
+_FEW = 32  # so small a part of a table is gathered row by row
+
+
+def columns_of(name: str, data: Any, rows: Tensor | None, pads: bool) -> dict[Hashable, Any] | None:
+    """Return these rows, or all; or None if the dataset has to be read a sample at a time.
+
+    With no format, a list is a tuple of columns, as for torch's loader, unless the batch `pads`.
+    """
+    library = sys.modules.get("datasets")
+    if library is None or not is_stock(data, library.Dataset) or not len(data):
+        return None
+    form = data.format
+    kind, keys = form["type"], [key for key in data.column_names if key in form["columns"]]
+    usual = kind in (None, "torch", "numpy", *_TABLES) and not form["format_kwargs"]
+    mixed = form["output_all_columns"] and len(keys) < data.num_columns
+    if not usual or mixed or not all(_is_plain(data.features[key]) for key in keys):
+        return None
+    columns = frames.columns_of(name, _table(data, keys, rows))
+    if kind in _TABLES:
+        return columns
+    sample = data[0 if rows is None else int(rows[0])] if kind else {}
+    return {
+        k: _formatted(f"{name}[{k!r}]", c, sample.get(k), kind or pads) for k, c in columns.items()
+    }
+
+
+def column_of(name: str, column: Any, rows: Tensor | None, pads: bool) -> Any:
+    """The same for `dataset[key]`."""
+    if not is_of(column, "datasets", "Column") or not is_of(column.source, "datasets", "Dataset"):
+        return None
+    source, key = column.source, column.column_name
+    if source.format["type"] == "custom":  # which may read the other columns
+        return None
+    alone = source.with_format(source.format["type"], [key], **source.format["format_kwargs"])
+    found = columns_of(name, alone, rows, pads)
+    return found and found[key]
+
+
+def _is_plain(feature: Any, depth: int = 0) -> bool:
+    """Whether it is numbers or a string, and needs no decoding."""
+    if is_of(feature, "datasets", "List", "LargeList", "Sequence"):
+        return _is_plain(feature.feature, depth + 1)
+    if not is_of(feature, "datasets", "Value", "ClassLabel"):
+        return False
+    return not depth or str(feature.pa_type).startswith(
+        ("int", "uint", "float", "double", "half", "bool")
+    )
+
+
+def _table(data: Any, keys: list[str], rows: Tensor | None) -> Any:
+    table, indices = data.data.table.select(keys), indices_of(data)
+    if rows is not None:
+        indices = rows.numpy() if indices is None else indices.take(rows.numpy())
+    if indices is None:
+        return table
+    if len(indices) * _FEW < len(table):  # `take` would join all of the table's chunks first
+        return data.data.fast_gather(
+            indices.tolist() if hasattr(indices, "tolist") else indices.to_pylist()
+        ).select(keys)
+    return table.take(indices)
+
+
+def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
+    """Give a column the dtype of its `sample`, or else that which Python's numbers get."""
+    values = column.values if isinstance(column, Lists) else column
+    if not isinstance(values, Tensor):
+        return column
+    if hasattr(sample, "dtype"):
+        dtype = sample.dtype if isinstance(sample, Tensor) else getattr(torch, sample.dtype.name)
+    elif values.is_floating_point():
+        dtype = torch.get_default_dtype() if tensors else torch.float64
+    else:
+        dtype = torch.bool if values.dtype == torch.bool else torch.int64
+    if values.dtype == torch.uint64:  # which no kernel converts
+        values = values.to(dtype)
+    if not isinstance(column, Lists):
+        return values if dtype == values.dtype else Convert(values, dtype)
+    column = dataclasses.replace(column, values=values, dtype=dtype)
+    return column if tensors else _by_position(column.stacked(name), dtype)
+
+
+def _by_position(values: Tensor, dtype: torch.dtype) -> Any:
+    if values.dim() > 1:
+        return tuple(_by_position(each, dtype) for each in values.unbind(1))
+    return values if dtype == values.dtype else Convert(values, dtype)

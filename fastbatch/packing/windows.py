@@ -1,0 +1,127 @@
+"""Keeps samples that are overlapping windows of one sequence as rows of one tensor.
+
+It goes by their values, so a `__getitem__` that copies or converts its slices is served too. Each
+sample is compared with the one before it, and starts anew where they do not overlap.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import itertools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.cpu import HOST
+from ..kernels.table import Table
+from ..kernels.words import as_words
+from ..schema.columns import describe
+from ..schema.recipe import Packed
+
+ADVICE = (
+    "Pass the windows as a view instead, such as tokens.unfold(0, length, stride), or for [N, C] "
+    "data x.unfold(0, length, stride).transpose(1, 2). Rows that overlap are stored once."
+)
+_LEAST_GAIN = 2
+
+
+def shift_of(rows: Tensor, places: Tensor) -> int:
+    """By how many values a flat row is ahead of that of the sample before it, or else its width."""
+    flat = as_words(rows.flatten(1).contiguous().cpu()) if rows.dim() > 1 else rows.new_empty(0, 1)
+    size, found = flat.element_size(), collections.Counter[int]()
+    each = (
+        [ctypes.string_at(row.data_ptr(), row.nbytes) for row in flat] if flat.shape[1] > 1 else []
+    )
+    for (before, after), apart in zip(
+        itertools.pairwise(each), places.diff().tolist(), strict=False
+    ):
+        at = before.find(after[: len(after) // 2], size)
+        if at > 0 and apart > 0 and not at % (size * apart) and after.startswith(before[at:]):
+            found[at // size // apart] += 1
+    return next((s for s, count in found.most_common(1) if 4 * count >= len(each)), flat.shape[1])
+
+
+def shifts_of(tensors: Sequence[Tensor], places: Tensor) -> list[int] | None:
+    """Each column's shift, if the first few samples overlap enough."""
+    shifts = [shift_of(tensor, places) for tensor in tensors]
+    kept = sum(shift * t.element_size() for shift, t in zip(shifts, tensors, strict=True))
+    return shifts if _LEAST_GAIN * kept <= sum(t[0].nbytes for t in tensors) else None
+
+
+class UnlikeError(Exception):
+    """The samples differ in their schema, or have stopped overlapping."""
+
+
+def joined(parts: Iterable[tuple[Packed, Tensor]], shifts: list[int]) -> tuple[Packed, Tensor]:
+    """Join dense parts, each given with its samples' positions. Return each sample's row too.
+
+    Where a sample starts anew, the rows before its own are of no sample.
+    """
+    model: Packed | None = None
+    pieces: list[list[Tensor]] = [[] for _ in shifts]
+    rows: list[Tensor] = []
+    last: list[Tensor] = []  # the sample before the part, and its position
+    count = 0
+    for packed, places in parts:
+        model = model or packed
+        if _schema(packed) != _schema(model):
+            raise UnlikeError
+        flats = [as_words(c.data.reshape(len(places), -1)) for c in packed.table.columns]
+        if last:
+            *flats, places = (torch.cat(pair) for pair in zip(last, [*flats, places], strict=True))
+        own = _rows(flats, places, shifts)
+        for kept, flat, shift in zip(pieces, flats, shifts, strict=True):
+            width = flat.shape[1]
+            values = flat.new_zeros(int(own[-1]) * shift + width)
+            at = own.to(flat.device)[:, None] * shift + torch.arange(width, device=flat.device)
+            values[at] = flat
+            kept.append(values[width:] if last else values)
+        rows.append(own[1:] + rows[-1][-1] if last else own)
+        last, count = [t[-1:] for t in (*flats, places)], count + len(rows[-1])
+        plain = count * sum(flat[0].nbytes for flat in flats)
+        if (
+            int(rows[-1][-1])
+            * sum(s * f.element_size() for s, f in zip(shifts, flats, strict=True))
+            > plain
+        ):
+            raise UnlikeError
+    assert model is not None
+    size, columns = int(rows[-1][-1]) + 1, []
+    for column, kept, shift in zip(model.table.columns, pieces, shifts, strict=True):
+        row = column.data[0].contiguous()
+        values = torch.cat(kept).view(row.dtype)
+        columns.append(
+            column._replace(data=values.as_strided((size, *row.shape), (shift, *row.stride())))
+        )
+        kept.clear()
+    offsets = torch.empty(size + 1, 0, dtype=torch.int64, device=HOST)
+    return Packed(Table(tuple(columns), offsets, model.table.device), model.recipe), torch.cat(rows)
+
+
+def _rows(flats: list[Tensor], places: Tensor, shifts: list[int]) -> Tensor:
+    """The samples' rows, from 0: as far apart as their positions are, if they overlap so."""
+    gap = max(
+        -(-flat.shape[1] // shift) for flat, shift in zip(flats, shifts, strict=True) if shift
+    )
+    apart = places.diff()
+    steps = torch.full_like(apart, gap)
+    for step in apart[(apart >= 0) & (apart < gap)].unique().tolist():
+        agree = apart == step
+        for flat, shift in zip(flats, shifts, strict=True):
+            shared = max(flat.shape[1] - step * shift, 0)
+            agree &= (flat[:-1, step * shift :] == flat[1:, :shared]).all(1).cpu()
+        steps[agree] = step
+    return torch.cat([steps.new_zeros(1), steps.cumsum(0)])
+
+
+def _schema(packed: Packed) -> object:
+    table, recipe = packed
+    return (
+        recipe.tree,
+        recipe.objects,
+        packed.planned,
+        table.device,
+        list(map(describe, table.columns)),
+    )

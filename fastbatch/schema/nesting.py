@@ -1,0 +1,138 @@
+"""Stores that are columns of a dataset.
+
+A table has one selection. So a store that has its own stays apart, in the recipe's `stores`, and
+makes its part of a batch with a launch of its own. Any other becomes a part of the table.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from ..base import memory
+from ..kernels.cpu import HOST
+from ..kernels.table import Table
+from . import cutting, nodes
+from .nodes import Node, Role, StoreNode
+from .recipe import Packed
+
+
+def tables_of(packed: Packed) -> Iterator[Table]:
+    """Its own, and those of its stores."""
+    yield packed.table
+    for store in packed.recipe.stores:
+        yield from tables_of(store)
+
+
+def placed(packed: Packed, device: torch.device, copy: bool = False) -> Packed:
+    """Return the same on `device`. Data that several stores share are moved once."""
+    columns = [column for table in tables_of(packed) for column in table.columns]
+    moved = iter(memory.place(columns, device, copied=range(len(columns)) if copy else ()))
+
+    def rebuilt(packed: Packed) -> Packed:
+        table, recipe = packed
+        table = table._replace(columns=tuple(next(moved) for _ in table.columns), device=device)
+        return Packed(table, recipe._replace(stores=tuple(map(rebuilt, recipe.stores))))
+
+    return rebuilt(packed)
+
+
+def renamed(packed: Packed, name: str) -> Packed:
+    """Return the same as the column `name` of a dataset, for messages and for its limits."""
+    table, recipe = packed
+
+    def new(old: str) -> str:
+        return name + old.removeprefix("data") if old.startswith("data") else old
+
+    return Packed(
+        table._replace(columns=tuple(c._replace(name=new(c.name)) for c in table.columns)),
+        recipe._replace(
+            object_names=list(map(new, recipe.object_names)),
+            limits=[limit._replace(name=new(limit.name)) for limit in recipe.limits],
+            stores=tuple(renamed(store, name) for store in recipe.stores),
+        ),
+    )
+
+
+def with_stores(packed: Packed, stores: Sequence[Packed], copy: bool) -> Packed:
+    """Give a new dataset the stores of its `StoreNode`s. With `copy`, they share nothing."""
+    table, recipe = packed
+    if isinstance(recipe.tree, StoreNode):
+        return placed(stores[0], table.device, copy)
+    if copy:
+        stores = [cutting.copied(each, _all(each)) for each in map(flattened, stores)]
+    whole = placed(Packed(table, recipe._replace(stores=tuple(stores))), table.device)
+    return _joined(whole, lambda store: store)
+
+
+def flattened(packed: Packed) -> Packed:
+    """Return the same in one table, for which the samples that its stores select are copied."""
+    if not packed.recipe.stores:
+        return packed
+
+    def gathered(store: Packed) -> Packed:
+        return flattened(
+            store if store.table.selection is None else cutting.copied(store, _all(store))
+        )
+
+    return _joined(cutting.smallest(packed, range(packed.table.size)), gathered)
+
+
+def _all(packed: Packed) -> torch.Tensor:
+    return torch.arange(packed.table.size, device=HOST)
+
+
+def _joined(packed: Packed, prepare: Callable[[Packed], Packed]) -> Packed:
+    """Take into the table each store that has no selection once it is prepared."""
+    table, recipe = packed[0], packed[1]._replace(stores=())
+    trees: list[Node] = []
+    for store in map(prepare, packed.recipe.stores):
+        if store.table.selection is not None or store.recipe.stores:
+            trees.append(StoreNode(len(recipe.stores)))
+            recipe = recipe._replace(stores=(*recipe.stores, store))
+        else:
+            (table, recipe), tree = _beside(Packed(table, recipe), store)
+            trees.append(tree)
+    tree = nodes.mapped(recipe.tree, lambda n: trees[n.store] if isinstance(n, StoreNode) else n)
+    return Packed(table, recipe._replace(tree=tree))
+
+
+def _beside(packed: Packed, store: Packed) -> tuple[Packed, Node]:
+    """Add the columns, levels and objects of `store`. Return its tree too, renumbered for that."""
+    (table, recipe), (added, own) = packed, store
+
+    def level(number: int | None) -> int | None:
+        return number if number is None or number < 0 else number + table.levels
+
+    def field(role: Role, value: object) -> object:
+        if role is Role.LEVELS and isinstance(value, tuple):
+            return tuple(map(level, value))
+        if not isinstance(value, int) or role is Role.PLAIN:
+            return value
+        if role is Role.LEVEL:
+            return level(value)
+        return value + len(table.columns if role is Role.COLUMN else recipe.objects)
+
+    def renumbered(node: Node) -> Node:
+        fields = {name: field(role, value) for name, role, value in nodes.fields_of(node)}
+        return dataclasses.replace(node, **fields)
+
+    columns = (
+        c._replace(level=level(c.level), shifts=tuple(map(level, c.shifts)))  # type: ignore[arg-type]
+        for c in added.columns
+    )
+    limits = (limit._replace(level=limit.level + table.levels) for limit in own.limits)
+    return Packed(
+        table._replace(
+            columns=(*table.columns, *columns), offsets=torch.cat([table.offsets, added.offsets], 1)
+        ),
+        recipe._replace(
+            objects=[*recipe.objects, *own.objects],
+            object_names=[*recipe.object_names, *own.object_names],
+            per_sample=recipe.per_sample or own.per_sample,
+            shares_objects=recipe.shares_objects or own.shares_objects,
+            limits=[*recipe.limits, *limits],
+        ),
+    ), nodes.mapped(own.tree, renumbered)

@@ -1,0 +1,65 @@
+"""A store's contents as a pickle has them, in the oldest format that can hold them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..base import memory
+from ..kernels import cpu
+from ..kernels.table import Column, Table
+from ..kernels.words import as_words
+from . import columns as encoding
+from . import nesting
+from .nodes import TransformNode, walk
+from .recipe import Packed, Recipe
+
+# 1 has no conversions or sequences; 2 no transforms, pad values, sparse rows or stores as columns.
+_FORMAT = 3
+_PICKLABLE = {
+    *(*cpu.NUMBERS, torch.bool, torch.float16, torch.bfloat16),
+    *(torch.complex64, torch.complex128),
+}
+
+
+def state_of(packed: Packed) -> dict[str, object]:
+    table, recipe = packed
+    transforms = any(isinstance(node, TransformNode) for node in walk(recipe.tree))
+    old = not transforms and not recipe.stores and all(map(encoding.is_of_format_1, table.columns))
+    return {
+        "format": 2 if old else _FORMAT,
+        "columns": list(map(_column_state, _picklable(table))),
+        "offsets": table.offsets,
+        "selection": table.selection,
+        "recipe": recipe.state(),
+        "stores": list(map(state_of, recipe.stores)),
+    }
+
+
+def from_state(state: dict[str, Any], device: torch.device) -> Packed:
+    if state["format"] > _FORMAT:
+        raise ValueError(
+            f"This store was pickled in format {state['format']}, and this fastbatch reads up "
+            f"to {_FORMAT}. Upgrade fastbatch."
+        )
+    columns = tuple(encoding.decode(column, column["data"]) for column in state["columns"])
+    selection = None if state["selection"] is None else state["selection"].cpu()
+    stores = tuple(from_state(each, device) for each in state.get("stores", ()))
+    recipe = Recipe.from_state(state["recipe"])._replace(stores=stores)
+    return nesting.placed(
+        Packed(Table(columns, state["offsets"].cpu(), device, selection), recipe), device
+    )
+
+
+def _picklable(table: Table) -> list[Column]:
+    """torch.save refuses two dtypes over one storage, and the user's tensor may be saved too."""
+    viewed = [i for i, c in enumerate(table.columns) if c.data.dtype not in _PICKLABLE]
+    return list(memory.place(table.columns, table.data_device, copied=viewed))
+
+
+def _column_state(column: Column) -> dict[str, object]:
+    """torch cannot unpickle uint16, float8 and their like, so those go as integers."""
+    dtype = column.data.dtype
+    data = column.data if dtype in _PICKLABLE else as_words(column.data)
+    return {**encoding.encode(column), "data": data}

@@ -1,0 +1,134 @@
+"""Version stamps for what any library's loader may hold: transforms, and datasets of other types.
+
+A stamp is an object that stays the same for as long as the contents do. Nothing here keeps a
+dataset object alive.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..packing import own_transforms
+from ..transforms import known
+from .rules import Look, NotServedError, Source, attached, forget_attached
+from .watch import KEPT_STORES, Watch
+
+
+class _Record:
+    """What lives as long as a dataset or a transform."""
+
+    def __init__(self) -> None:
+        self.version: object = object()
+        self.stores: collections.deque[object] = collections.deque(maxlen=KEPT_STORES)
+
+
+class _Held:
+    """The version stamp of a frozen object that cannot be weakly referenced."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+
+_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
+
+
+def forget() -> None:
+    """Drop every record, and the stores that they keep."""
+    forget_attached()
+    _watches.clear()
+    _held.clear()
+
+
+def autocast() -> object:
+    """What a transform's result may depend on besides its input."""
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+def watch_of(root: object, kind: type[Watch], before: Callable[[], None] = lambda: None) -> Watch:
+    """It holds `root`, so that its id stays its own. `before` is called if a new one is needed."""
+    watch = _watches.get(id(root))
+    if watch is None or not watch.unchanged():
+        before()
+        watch = _watches[id(root)] = kind([(root,)])
+    return watch
+
+
+def frozen(item: object) -> tuple[object, collections.deque[object] | None]:
+    """Return the stamp of what the user has declared unchanging, and where to keep its stores."""
+    try:
+        record = attached(item, _Record)
+    except TypeError:  # a list has no weak references: hold it, for as long as a loader does
+        return _held.setdefault(id(item), _Held(item)), None
+    return record.version, record.stores
+
+
+def stores_of(dataset: object, version: object) -> collections.deque[object] | None:
+    """Where to keep the dataset's stores. Those of another version are freed."""
+    try:
+        record = attached(dataset, _Record)
+    except TypeError:
+        return None
+    if record.version != version:
+        record.version = version
+        record.stores.clear()
+    return record.stores
+
+
+def by_attributes(
+    dataset: Any, rows: Tensor | None, look: Look, kind: type[Watch], library: str
+) -> Source:
+    """A dataset whose samples follow from its attributes."""
+    freezes = freezes_transform(dataset, look, library)
+    watch = watch_of(vars(dataset), kind, look.before_packing)
+    versions, size = (watch, autocast()), len(dataset)
+    return Source(
+        versions, lambda: dataset, size, rows, freezes, watch.nbytes, stores_of(dataset, watch)
+    )
+
+
+def unknown(
+    dataset: Any, rows: Tensor | None, look: Look, kind: type[Watch], library: str, reason: str
+) -> Source:
+    """A dataset that is served only at the user's word. `reason` says why."""
+    if known.is_marked(dataset):
+        return by_attributes(dataset, rows, look, kind, library)
+    if not look.freeze:
+        marks = hasattr(dataset, "__dict__")
+        way_out = (
+            "pass fastbatch.deterministic(dataset) to the loader"
+            if marks
+            else "use fastbatch.Loader"
+        )
+        raise NotServedError(
+            f"{reason} If each sample is the same every time that it is read, {way_out}."
+        )
+    version, stores = frozen(dataset)
+    return Source((version, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, stores)
+
+
+def freezes_transform(dataset: object, look: Look, library: str) -> bool:
+    """Whether only `freeze` lets the dataset's transforms be served. Raise if nothing does."""
+    if (odd := own_transforms.unknown_of(dataset)) is None:
+        return False
+    name, other = type(dataset).__name__, own_transforms.neither_known_nor_marked(dataset)
+    if other is None and look.augment:
+        return False
+    if look.freeze:
+        return True
+    if other is None:
+        raise NotServedError(
+            f"{name} has the random transform {known.describe(odd)}. fastbatch would draw other "
+            f"numbers for it than {library} does. If that will do, pass augment=True to register()."
+        )
+    raise NotServedError(
+        f"{name} has the transform {known.describe(other)}, which may give another result each "
+        "time. If it is random, this is the right path. If it is not, give the dataset "
+        "fastbatch.deterministic(transform) in its place."
+    )

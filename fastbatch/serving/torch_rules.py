@@ -1,0 +1,144 @@
+"""What the server needs to know of torch's own loader, and of the datasets that it is given."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+
+from ..base import addresses
+from ..base.arguments import is_array, is_stock
+from ..kernels.torch_internals import AnyLoader, address_of, collate_rules
+from ..packing import stock, vision
+from ..packing.own_transforms import leaves_of
+from ..packing.reading import is_map_style
+from ..schema.builder import Options
+from . import sources
+from .costs import BYTES, PACK, PART, Costs
+from .rules import Look, NotServedError, Source
+from .watch import Watch
+
+
+class TorchRules:
+    """The `Rules` of rules.py."""
+
+    library = "torch"
+    shares_tensors = True
+    forget = staticmethod(sources.forget)
+
+    def require_stock_collation(self, loader: AnyLoader) -> None:
+        if loader.collate_fn is not default_collate and loader.batch_sampler is not None:
+            raise NotServedError(
+                "The loader has a collate_fn of its own. If that pads sequences, use "
+                "fastbatch.Loader(..., pad_values=...)."
+            )
+
+    def options(self, loader: AnyLoader, freeze: bool) -> Options:
+        return Options(freeze=freeze, repair=False, share_objects=True, freezes_all=freeze)
+
+    def source_of(self, dataset: Any, rows: Tensor | None, look: Look) -> Source:
+        source = _source_of(dataset, rows, look)
+        return source._replace(versions=(*source.versions, *collate_rules.items()))
+
+    def costs_of(self, dataset: Any, freeze: bool) -> Costs:
+        size = len(dataset)
+        if isinstance(dataset, Subset):
+            inner = self.costs_of(dataset.dataset, freeze)
+            return inner._replace(look=inner.look + size / 100)
+        if isinstance(dataset, ConcatDataset):
+            return Costs(
+                PART * len(dataset.datasets) + size / 100, PACK + size, 0, (id(dataset), size)
+            )
+        if (tensors := _tensors_of(dataset)) is not None:
+            copied = sum(t.nbytes for t in tensors if not _is_shareable(t, None)) / BYTES
+            return Costs(copied / 2, PACK + 4 * copied, copied / size, tuple(map(id, tensors)))
+        if isinstance(dataset, list | tuple):
+            each = sum(_nbytes(value) for value in leaves_of(dataset[0])) / BYTES
+            return Costs(
+                size * (1 / 16 + each / 2), PACK + size * (1 + 4 * each), each, (id(dataset), size)
+            )
+        held = [dataset] if is_array(dataset) else list(getattr(dataset, "__dict__", {}).values())
+        copied = sum(map(_nbytes, held)) / BYTES
+        look = copied / 2 + sum(len(value) for value in held if isinstance(value, list)) / 100
+        read = 0 if is_array(dataset) else size
+        return Costs(
+            0 if freeze else look, PACK + 4 * copied + read, copied / size, (id(dataset), size)
+        )
+
+    def same_batch(self, ours: object, theirs: object) -> bool:
+        return stock.are_same(ours, theirs)
+
+    def samples_in(self, batch: object) -> int:
+        sized = (v for v in leaves_of(batch) if isinstance(v, Tensor) and v.dim())
+        return len(next(sized, batch if isinstance(batch, Sized) else [batch]))
+
+
+def _nbytes(value: object) -> int:
+    dense = is_array(value) or (isinstance(value, Tensor) and value.layout is torch.strided)
+    return value.nbytes if dense else 0  # type: ignore[attr-defined]
+
+
+def _tensors_of(dataset: Any) -> tuple[Tensor, ...] | None:
+    """Those whose rows are the samples, if that is all that the dataset is."""
+    tensors = dataset.tensors if is_stock(dataset, TensorDataset) else (dataset,)
+    return tuple(tensors) if all(isinstance(tensor, Tensor) for tensor in tensors) else None
+
+
+def _is_shareable(tensor: Tensor, device: torch.device | None) -> bool:
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return plain and tensor.dim() > 0 and addresses.is_ready(tensor, device or tensor.device)
+
+
+def _source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
+    kind = type(dataset).__name__
+    if (tensors := _tensors_of(dataset)) is not None:
+        return _of_tensors(dataset, tensors, rows, look)
+    if is_stock(dataset, list) or type(dataset) is tuple or is_array(dataset):
+        watch = sources.watch_of(dataset, Watch, look.before_packing)
+        # To `pack`, a tuple is columns.
+        whole = (lambda: list(dataset)) if type(dataset) is tuple else lambda: dataset
+        return Source((watch,), whole, len(dataset), rows, False, watch.nbytes)
+    if vision.is_in_memory(dataset):
+        return sources.by_attributes(dataset, rows, look, Watch, "torch")
+    if not is_map_style(dataset):
+        raise NotServedError(f"{kind} is not a map-style dataset, so it cannot be read ahead.")
+    reason = f"{kind} reads its samples in a way of its own."
+    return sources.unknown(dataset, rows, look, Watch, "torch", reason)
+
+
+def _of_tensors(
+    dataset: Any, tensors: tuple[Tensor, ...], rows: Tensor | None, look: Look
+) -> Source:
+    """Where the store will share the tensors, it has every edit, and their bytes need no look."""
+    watches = [
+        None
+        if look.shares and _is_shareable(t, look.device)
+        else sources.watch_of(t, Watch, look.before_packing)
+        for t in tensors
+    ]
+    stamps = [watch or _stamp(t) for watch, t in zip(watches, tensors, strict=True)]
+    own = dataset is not tensors[0]
+    copied = [watch for watch in watches if watch]
+    addresses_then = [t.data_ptr() for t in tensors] if not copied else []
+
+    def untouched() -> bool:
+        now = dataset.tensors if own else tensors
+        same = len(now) == len(tensors) and all(map(operator.is_, now, tensors))
+        if copied:
+            return same and all(watch.unwritten() for watch in copied)
+        return same and list(map(Tensor.data_ptr, tensors)) == addresses_then
+
+    versions = own, *stamps
+    stores: collections.deque[object] | None = sources.stores_of(dataset, versions) if own else None
+    nbytes = sum(watch.nbytes for watch in copied)
+    return Source(versions, lambda: dataset, len(dataset), rows, False, nbytes, stores, untouched)
+
+
+def _stamp(tensor: Tensor) -> object:
+    """The store keeps the storage alive, so no other tensor can get the same stamp."""
+    return addresses.view_of(tensor), address_of(tensor.untyped_storage()), tensor.requires_grad
