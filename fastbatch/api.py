@@ -8,25 +8,18 @@ from typing import Any, Literal, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .base import backends, host_indices
-from .base.arguments import Device, Indices, as_device, warn
+from .base import host_indices
+from .base.arguments import Device, Indices, as_device
+from .building import build, one_of_each_shape, warn_of_python
 from .engine import Engine
 from .files import reading
 from .files.header import Path
 from .kernels import cpu
 from .kernels.draws import Draws
-from .packing import stock
-from .packing.datasets import ACT_WHEN_PACKED, add_dataset
-from .packing.pending import split
-from .packing.reading import is_map_style
 from .packing.sequences import paddings_of
-from .schema.builder import Builder, Options
-from .schema.nodes import GraphNode
-from .store import Store, engine_of, repacked
-from .transforms import attaching
+from .schema.builder import Options
+from .store import Store, engine_of
 from .transforms.attaching import Transform
-from .transforms.graph import Draft, Graph
-from .transforms.known import steps_of
 
 _default: Store | None = None
 
@@ -75,72 +68,10 @@ def pack(
         data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
     )
     if engine_of(store).per_sample and (transform is not None or not isinstance(data, Store)):
-        if len(store):
-            engine_of(store).collate([0], None, Draws())  # so that it fails now, if it does
+        for row in one_of_each_shape(store):
+            engine_of(store).collate([row], None, Draws())  # so that it fails now, if it does
         warn_of_python(store)
     return store
-
-
-def build(
-    data: object,
-    options: Options,
-    device: torch.device | None,
-    backend: str | None = None,
-    *,
-    copy: bool = False,
-    transform: Transform | None = None,
-    memory_format: torch.memory_format | None = None,
-) -> Store:
-    """`pack`, once its arguments are checked. It runs no transform that is left to Python."""
-    attaching.check(transform)
-    if isinstance(data, Store):
-        if options.follow_batch or options.exclude_keys or options.paddings:
-            raise ValueError(ACT_WHEN_PACKED)
-        engine, device = engine_of(data), device or data.device
-        if transform is None and memory_format is None:
-            return repacked(data, device, backend, copy)
-        tree = engine.source.recipe.tree
-        if not (isinstance(tree, GraphNode) and len(data) and split(steps_of(transform))[0]):
-            recipe = attaching.in_format(
-                attaching.attached(engine.source, transform), memory_format
-            ).recipe
-            return Store(engine.moved(device, backend, copy=copy, recipe=recipe))
-        # Its first steps run once, so the graphs are packed anew.
-        options = options._replace(
-            follow_batch=frozenset(Graph(Draft(engine.source), tree).followed)
-        )
-        backend = backend or backends.carried(engine.asked, engine.device, device)
-        data = data.collate(range(len(data))).cpu().to_data_list()
-    # With grad on, so that a sample that would carry a gradient is seen to.
-    with torch.inference_mode(False), torch.enable_grad():
-        builder = Builder(options)
-        packed = builder.finish(add_dataset(builder, data, transform=transform), device, copy=copy)
-    store = Store(Engine(attaching.in_format(packed, memory_format), backend))
-    if (
-        stock.own_rules()
-        and transform is None
-        and is_map_style(data)
-        and not isinstance(data, tuple | Mapping)
-    ):
-        stock.compare_rows(data, len(store), store.collate)
-    return store
-
-
-def warn_of_python(store: Store) -> None:
-    for name, reason in engine_of(store).per_sample:
-        why = (
-            f"cannot be fused here: {reason.rstrip('.')}"
-            if reason
-            else "is no transform that fastbatch knows"
-        )
-        advice = (
-            " If neither it nor a step before it is random, fastbatch.deterministic(t) has it run "
-            "once, when packing."
-        ) * (not reason)
-        warn(
-            f"{name} {why}. It runs on each sample in Python, which is right, but about as slow as "
-            f"the stock loader.{advice}"
-        )
 
 
 def options_of(

@@ -71,7 +71,8 @@ class IteratorPatch:
 
     def __init__(self, cls: type[AnyLoader], make: Callable[[AnyLoader], object]) -> None:
         self._cls, self._make = cls, lambda loader: make(loader)  # a function, so that it binds
-        self._applied, self._before = False, None
+        self._applied = False
+        self._before: Any = None
         vars(self._make)["patch"] = self
 
     def apply(self) -> None:

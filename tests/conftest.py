@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from oracle import DEVICE
 
 import fastbatch
 from examples import data
+
+# transformers would take the checkout's folder `kernels` for the package of that name.
+sys.modules["kernels"] = None
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 torch.set_num_threads(1)

@@ -185,9 +185,12 @@ def test_a_plain_shard_loader_resumes_from_any_step(tmp_path, lengths):
     assert_resumes(lambda: shards(lengths=lengths), tmp_path, ["on_train_batch_end"], max_epochs=3)
 
 
+def test_the_datamodule_counts_the_shards_for_training():
+    (data := DataModule(shards())).setup("fit")
+    assert len(data.train_dataloader()) == len(shards(lengths=[4, 1, 6]))
+
+
 def test_the_datamodule_refuses_what_it_cannot_do_for_shards():
-    with pytest.raises(ValueError, match="needs lengths="):
-        DataModule(shards()).setup("fit")
     with pytest.raises(ValueError, match="its own batch_transform"):
         DataModule(shards(lengths=[4, 1, 6]), train_transform=torch.neg).setup("fit")
     for name, value in {"shuffle": False, "batch_size": 4, "drop_last": True, "seed": 1}.items():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import os
 
 import torch
 
@@ -22,14 +22,13 @@ class Counter:
 
     def __init__(self, device: torch.device) -> None:
         self._calls = itertools.count()
+        self._seeds: dict[int, int] = {}  # by process, or forked workers would repeat their parent
         self._replays = torch.zeros(1, dtype=torch.int64, device=device)
 
-    @functools.cached_property
-    def _seed(self) -> int:
-        return int(torch.empty((), dtype=torch.int64, device=HOST).random_())
-
     def draws(self) -> Draws:
-        draws = Draws.of(self._seed, next(self._calls))
+        if (process := os.getpid()) not in self._seeds:
+            self._seeds[process] = int(torch.empty((), dtype=torch.int64, device=HOST).random_())
+        draws = Draws.of(self._seeds[process], next(self._calls))
         if self._replays.is_cuda and cuda.is_capturing():
             return draws._replace(offsets=self._replays.add_(_BATCH))
         return draws

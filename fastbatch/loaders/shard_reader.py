@@ -14,6 +14,7 @@ import torch
 from .. import api
 from ..base import memory
 from ..base.arguments import integer
+from ..building import build, warn_of_python
 from ..engine import Engine
 from ..files import folders, reading
 from ..kernels import cpu
@@ -98,7 +99,7 @@ class ShardReader:
         """Of transforms that run in Python."""
         if engine_of(store).per_sample and not self._warned:
             self._warned = True
-            api.warn_of_python(store)
+            warn_of_python(store)
 
     @property
     def names(self) -> list[str | None]:
@@ -160,7 +161,7 @@ class ShardReader:
             ]
         stays = device in (None, store.device)
         later = self._transforms if self._load is None else {}  # so only where the data end up
-        store = api.build(store, Options(), device, self._backend, **later)
+        store = build(store, Options(), device, self._backend, **later)
         if stays and self._load is not None:  # which may fill the same buffer again meanwhile
             engine = engine_of(store).unshared()
             store = store if engine is engine_of(store) else Store(engine)
@@ -175,7 +176,7 @@ class ShardReader:
         # A shard is read anew in each epoch, so nothing random in it stays frozen.
         options = api.options_of(**given)._replace(freeze=True, augment="known")
         now = {} if self._load is None else self._transforms
-        store = api.build(data, options, None, copy=given.get("copy", False), **now)
+        store = build(data, options, None, copy=given.get("copy", False), **now)
         engine = engine_of(store)  # batches that span shards are cut from one table
         return (
             Store(Engine(nesting.flattened(engine.readable()), engine.asked))

@@ -74,7 +74,7 @@ def add_dataset(
     if column or (is_series(data) and not (is_pandas(data) and data.dtype == object)):
         data, rows = _column(builder, name, data, rows)
     if isinstance(data, Lists):
-        data, rows = _typed(data.at(rows).stacked(name), data.dtype), None
+        data, rows = _typed(at(data, rows).stacked(name), data.dtype), None
     if isinstance(data, Convert):
         node = _add_converted(builder, name, data, rows, deeper(depth, name))
         return with_steps(builder, name, node, _steps(name, transform), "tensor")
@@ -119,9 +119,9 @@ def add_dataset(
         return flat
     if arrays := arrays_of(name, data, rows, builder.options):
         steps = [*arrays.steps, *_steps(f"{name}[0]", transform)]
-        images = _add_tensor(builder, f"{name}[0]", arrays.images, arrays.rows, steps, "PIL")
+        images = _add_tensor(builder, f"{name}[0]", arrays.images, arrays.rows, steps, "PIL", False)
         return builder.sequence(
-            [images, builder.borrowed(f"{name}[1]", arrays.labels, arrays.rows)]
+            [images, builder.borrowed(f"{name}[1]", arrays.labels, arrays.rows, False)]
         )
     reader = read if split(all_steps(transform))[0] else read_or_packed  # steps that run once
     found = reader(name, data, rows, builder.options)
@@ -276,14 +276,20 @@ def _add_read(
 
 
 def _add_tensor(
-    builder: Builder, name: str, data: Tensor, rows: Tensor | None, steps: list[Any], form: Form
+    builder: Builder,
+    name: str,
+    data: Tensor,
+    rows: Tensor | None,
+    steps: list[Any],
+    form: Form,
+    shared: bool = True,
 ) -> Node:
     if form == "array" and data.dim() == 1:  # NumPy gives numbers, not arrays
         form = "tensor"
     if form == "tensor" and steps:
         form = forms.expected(name, data, steps)
     if not split(steps, one_size=True)[0]:
-        return with_steps(builder, name, builder.borrowed(name, data, rows), steps, form)
+        return with_steps(builder, name, builder.borrowed(name, data, rows, shared), steps, form)
     builder.expect(name, len(data if rows is None else rows))
     builder.found_on(name, data.device)
     deferred, each = Deferred(*steps), data.cpu() if rows is None else data.cpu()[rows]

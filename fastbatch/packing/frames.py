@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..base.arguments import running_sum
 from ..base.libraries import is_of
-from .sequences import Lists
+from ..schema.builder import Builder, Options
+from .sequences import Lists, as_lists
 from .tensors import from_array
 
 _BLOCK_BYTES = 2**18  # of a matrix are filled at a time, so that they stay in the cache
@@ -146,7 +147,16 @@ def _from_arrow(name: str, array: Any) -> Any:
 
 
 def _from_numpy(name: str, array: Any) -> Any:
-    return array.tolist() if array.dtype.kind in "USO" else from_array(name, array)
+    if array.dtype.kind not in "USO":
+        return from_array(name, array)
+    values, numpy = array.tolist(), sys.modules["numpy"]
+    lists = filter(len, values) if values and isinstance(values[0], list | tuple) else ()
+    first = next(iter(lists), None)
+    if first is None or (kind := numpy.asarray(first).dtype.kind) not in "biuf":
+        return values
+    return as_lists(
+        Builder(Options()), name, list(map(numpy.asarray, values)) if kind == "f" else values
+    )
 
 
 def _lists(name: str, items: Any, counts: Any, as_objects: Any) -> Any:

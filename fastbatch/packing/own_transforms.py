@@ -18,8 +18,9 @@ from ..transforms.per_sample import generators_kept
 from .pending import Deferred, Pending
 
 ADVICE = (
-    "Otherwise take the random part t out of the dataset and pass Loader(..., transform=t), which "
-    "applies it to each sample anew in every epoch; or keep the stock DataLoader."
+    "Otherwise take the random part t out of the dataset, or out of one that it wraps, and pass "
+    "Loader(..., transform=t), which applies it to each sample anew in every epoch; or keep the "
+    "stock DataLoader."
 )
 _ATTRIBUTES = "transform", "target_transform", "transforms"
 _LIBRARIES = "torchvision.datasets.", "torch_geometric.data.dataset"
@@ -146,7 +147,7 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
     with generators_kept():
         recording = replaced(dataset, record)
         read(recording)
-        count = len(calls)
+        count, earlier = len(calls), [before for before, after, _ in calls if before != after]
         calls.clear()
         returned = list(map(id, leaves_of(read(recording))))  # again, since it may keep the first
         try:
@@ -154,7 +155,8 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
         except Exception:  # it passes more than a value, or works on the result
             return dataset
     starts = [before for before, after, _ in calls if before != after]
-    paired = any(start in starts[:i] for i, start in enumerate(starts))  # as an image and its mask
+    # It sets the generators: for an image and its mask, or to give a sample the same draws always.
+    paired = any(start in (*earlier, *starts[:i]) for i, start in enumerate(starts))
     same = 0 < count == len(calls) == pending and all(
         id(result) in returned for *_, result in calls
     )

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ..base.libraries import is_tensordict
 from ..schema.builder import Builder, Options
@@ -23,6 +23,12 @@ class Pending:
     value: Any  # as it is stored
     form: forms.Form
     steps: list[Any]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"The dataset uses .{name} of its transform's result, so fastbatch cannot apply that "
+            "transform later. Take it out of the dataset, and pass it as transform=."
+        )
 
 
 def split(steps: list[Any], one_size: bool = False) -> tuple[list[Any], list[Any]]:
@@ -123,16 +129,11 @@ def add_pending(
         packs = can_fuse(steps, builder.options)
     else:
         packs = form != "object" and len({(value.shape, value.dtype) for value in values}) == 1
+    if form == "tensor":
+        form = forms.expected(name, values[0][None], steps)
     if not packs:
         return with_steps(builder, name, builder.objects(name, values), steps, form)
-    node = add(values)
-    return with_steps(
-        builder,
-        name,
-        node,
-        steps,
-        forms.expected(name, values[0][None], steps) if form == "tensor" else form,
-    )
+    return with_steps(builder, name, add(values), steps, form)
 
 
 def can_fuse(steps: list[Any], options: Options) -> bool:

@@ -168,7 +168,7 @@ def _object_to_draws(
         warn(
             f"{describe(odd)} draws random numbers, and under register(freeze=True) "
             "fastbatch keeps one draw for all epochs, which ends that augmentation. Drop "
-            "freeze=True, and give the loaders that need it fastbatch.Loader(..., freeze=True)."
+            "freeze=True, and mark what is not random by fastbatch.deterministic."
         )
         return
     watch.undo()

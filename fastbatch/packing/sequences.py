@@ -36,9 +36,7 @@ class Lists:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def at(self, rows: Tensor | None) -> Lists:
-        if rows is None:
-            return self
+    def __getitem__(self, rows: Tensor) -> Lists:
         counts = self.offsets.diff()[rows]
         chosen = reference.spans(self.offsets[rows], counts, int(counts.sum()))
         return Lists(select(self.values, 0, chosen), running_sum(counts), self.dtype)
@@ -83,7 +81,7 @@ def paddings_of(
 def at(column: Any, rows: Tensor | None) -> Any:
     """These rows, or all, of `Lists`, a tensor or a list."""
     if rows is None or isinstance(column, Lists):
-        return column if rows is None else column.at(rows)
+        return column if rows is None else column[rows]
     if isinstance(column, Tensor):
         return select(column, 0, rows.to(column.device))
     return [column[i] for i in rows.tolist()]

@@ -22,7 +22,8 @@ from ..schema.recipe import Packed
 
 ADVICE = (
     "Pass the windows as a view instead, such as tokens.unfold(0, length, stride), or for [N, C] "
-    "data x.unfold(0, length, stride).transpose(1, 2). Rows that overlap are stored once."
+    "data x.unfold(0, length, stride).transpose(1, 2), with the time first in each row. Rows "
+    "that overlap are then stored once."
 )
 _LEAST_GAIN = 2
 

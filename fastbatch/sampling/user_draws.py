@@ -6,11 +6,14 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from ..base.arguments import integer
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
 from .epochs import SavedState, State
 from .permutation import MAX_SEED, branch
+from .ranks import group_size
 
 
 class UserDraws:
@@ -35,7 +38,9 @@ class UserDraws:
             self._lap = self._lap + 1 if epoch == self._epoch else 0
         self._epoch, samples = epoch, self._samples if self._stateful else 0
         seed, epoch = (self._seed, 0) if self._stateful else (branch(self._seed, self._lap), epoch)
-        rank, ranks = getattr(self._source, "rank", 0), getattr(self._source, "num_replicas", 1)
+        size = group_size()  # for a sampler that does not say whose slice it gives
+        rank = getattr(self._source, "rank", torch.distributed.get_rank() if size else 0)
+        ranks = getattr(self._source, "num_replicas", size or 1)
         for indices in batches:
             draws = Draws.of(seed, epoch, rank + samples * ranks, ranks)
             self._samples = samples = samples + _count(indices)

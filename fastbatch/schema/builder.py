@@ -47,6 +47,7 @@ class Builder:
         self._counted: str | None = None
         self._columns: list[Column] = []
         self._borrowed: dict[int, Tensor | None] = {}  # the user's columns, and the rows wanted
+        self._copied: list[int] = []  # those of them that must not be shared
         self._levels: list[Tensor] = []
         self._levels_by_digest: dict[int, list[int]] = {}
         self._objects: Objects = []
@@ -96,13 +97,16 @@ class Builder:
         self._columns.append(column)
         return ColumnNode(len(self._columns) - 1)
 
-    def borrowed(self, name: str, data: Tensor, rows: Tensor | None) -> ColumnNode:
-        """Add these rows, or all, of the user's dense tensor."""
+    def borrowed(
+        self, name: str, data: Tensor, rows: Tensor | None, shared: bool = True
+    ) -> ColumnNode:
+        """Add these rows, or all, of the user's dense tensor, which the store may have `shared`."""
         self.expect(name, len(data if rows is None else rows))
         if not addresses.is_backed(data):
             raise ValueError(f"The storage of {name} was freed or shrunk, so it has no values.")
         self.found_on(name, data.device)
         self._borrowed[len(self._columns)] = rows
+        self._copied += [] if shared else [len(self._columns)]
         return self.column(Column(name, data.detach()))
 
     def store(self, name: str, packed: Packed, rows: Tensor | None) -> StoreNode:
@@ -184,10 +188,12 @@ class Builder:
             check_padding(column)
         device = device or self._home()
         rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
-        selection = self._shared_selection(rows, device, copy)
+        selection = self._shared_selection(rows, device, copy or bool(self._copied))
         if selection is not None:
             rows, self.count = {}, len(self._columns[0].data)
-        columns = memory.place(self._columns, device, rows, self._borrowed if copy else ())
+        columns = memory.place(
+            self._columns, device, rows, self._borrowed if copy else self._copied
+        )
         offsets = (
             torch.stack(self._levels, 1)
             if self._levels

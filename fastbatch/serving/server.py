@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset
 
-from ..api import build
 from ..base import memory
 from ..base.arguments import warn
+from ..building import build
 from ..kernels.cpu import HOST
 from ..kernels.torch_internals import AnyLoader
 from ..packing import stock

@@ -72,7 +72,9 @@ class _Work:
             draft.columns[value.column], form, rest, reason = images.transformed(
                 *given, node.channels_last
             )
-            culprit = rest[0] if rest else None
+            culprit = next(
+                (s for s in rest if reason or not is_known(s)), rest[0] if rest else None
+            )
         elif isinstance(value, GraphNode) and all(map(is_known, rest)):
             trial = copy.copy(draft)
             try:
@@ -106,7 +108,9 @@ class _Work:
 def _why_objects(node: TransformNode, step: object) -> str:
     """Why samples with only known steps were not packed."""
     if node.form != "object":
-        return f"the samples of {node.name} differ in shape. Start with Resize or CenterCrop"
+        return (
+            f"the samples of {node.name} differ in shape. Start with Resize((h, w)) or CenterCrop"
+        )
     if is_for_graphs(step):
         return "follow_batch or exclude_keys names a field that it may use"
     return f"the samples of {node.name} are no images"

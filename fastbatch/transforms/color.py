@@ -94,4 +94,5 @@ def _turned(images: Tensor, turn: Tensor) -> Tensor:
     # In sixths of the circle, a channel is highest within 1 of its own hue, and lowest from 2 on.
     own = torch.arange(0, 6, 2, device=images.device).view(3, 1, 1)
     distance = (hue + (3 - own)).remainder_(6).sub_(3).abs_()
-    return torch.addcmul(high, distance.sub_(1).clamp_(0, 1), spread, value=-1)
+    turned = torch.addcmul(high, distance.sub_(1).clamp_(0, 1), spread, value=-1)
+    return torch.where(distance == 0, high, turned.clamp_(0, 1))  # as torchvision, past 0 and 1

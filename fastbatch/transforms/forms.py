@@ -57,12 +57,13 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
     for step, kind in zip(steps, names, strict=True):
         if kind in ("ToPILImage", "ToImage", "Normalize", "ToDtype", "ConvertImageDtype"):
             break
-        if kind in ("ToTensor", "PILToTensor") and not is_v2(step):
+        if kind == "ToTensor" or (kind == "PILToTensor" and not is_v2(step)):
             if data.dtype == torch.uint8 and (
                 data.dim() == 3 or (data.dim() == 4 and data.shape[1] <= 4)
             ):
                 return "PIL"
-            if all(names[: names.index(kind)]):  # or else an unknown step may make an image of it
+            # v2 passes a tensor on, and an unknown step may make an image of it.
+            if not is_v2(step) and all(names[: names.index(kind)]):
                 raise TypeError(
                     f"{kind} takes images, but a sample of {name} is a tensor of {data.dtype}"
                     f"{list(data.shape[1:])}. Pass uint8 [N, C, H, W] or a NumPy array "

@@ -274,6 +274,8 @@ class _Images:
         if name == "ColorJitter":
             return self._then(color.Jitter(step, word, self._device), shape, dtype)
         channels = getattr(step, "num_output_channels", shape[0])
+        if shape[0] == 1 and self.form != "PIL" and not is_v2(step):  # it leaves such a tensor
+            channels = 1
         gray: Stage = functools.partial(color.grayscale, channels)
         if name == "RandomGrayscale":
             gray = Gated(Chain([gray]), gate(word + Words.GATE, step.p))

@@ -93,7 +93,8 @@ class _Points:
 
     def _positions(self) -> Column:
         if "pos" not in self._graph.fields:
-            raise ValueError(f"the graphs have no pos, only {', '.join(self._graph.keys)}")
+            keys = ", ".join(self._graph.keys)
+            raise ValueError(f"the graphs have no pos{keys and ', only '}{keys}")
         column = self._graph.column("pos")
         if (
             column is None

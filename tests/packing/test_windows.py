@@ -82,3 +82,97 @@ def test_an_upload_in_pieces_is_a_copy(target, count):
     out = torch.zeros(count, dtype=torch.int64, device=target["device"])
     cuda.upload(out, TOKENS[:count], piece_bytes=32)
     assert torch.equal(out.cpu(), TOKENS[:count])
+
+
+class Sliding(torch.utils.data.Dataset):
+    """`make` turns the rows from a start on into a sample."""
+
+    def __init__(self, make, starts):
+        self.make, self.starts, self.reads = make, starts, 0
+
+    def __len__(self):
+        return len(self.starts)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.make(self.starts[index])
+
+
+CORPUS = torch.randint(1000, (6000,), generator=torch.Generator().manual_seed(0))
+SERIES = CORPUS.float().view(-1, 2)
+
+
+def _next_tokens(at):
+    return CORPUS[at : at + 128], CORPUS[at + 1 : at + 129]
+
+
+SLIDING = {
+    "views": lambda: Sliding(_next_tokens, range(3000)),
+    "copies": lambda: Sliding(
+        lambda at: {"ids": CORPUS.numpy()[at : at + 128].astype("i4")}, range(3000)
+    ),
+    "a stride": lambda: Sliding(_next_tokens, range(0, 5000, 4)),
+    "a target": lambda: Sliding(
+        lambda at: (SERIES[at : at + 99], float(SERIES[at + 99, 0]), at), range(2500)
+    ),
+    "documents": lambda: Sliding(_next_tokens, [*range(900), *range(3000, 4000), *range(5, 800)]),
+    "a split": lambda: torch.utils.data.random_split(
+        Sliding(_next_tokens, range(3000)), [0.8, 0.2]
+    )[0],
+    "several": lambda: torch.utils.data.ConcatDataset(
+        [Sliding(_next_tokens, range(at, at + 900)) for at in (0, 3000, 100)]
+    ),
+    "repeats": lambda: torch.utils.data.Subset(
+        Sliding(_next_tokens, range(900)), [*range(900)] * 2
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SLIDING)
+def test_a_dataset_of_windows_is_stored_once(kind, tmp_path):
+    data = SLIDING[kind]()
+    store, expected = fastbatch.pack(data), torch.utils.data.default_collate(list(data))
+    assert_same(store.collate(range(len(data))), expected)
+    assert store.nbytes < 2.2 * CORPUS.nbytes
+    store.save(tmp_path / "file")
+    assert (tmp_path / "file").stat().st_size < 2.6 * CORPUS.nbytes
+    assert_same(fastbatch.load(tmp_path / "file").collate(range(len(data))), expected)
+
+
+def test_windows_are_read_once_and_serve_every_backend(pack):
+    data = SLIDING["documents"]()
+    store, rows = pack((data, range(len(data)))), [899, 900, 0, len(data) - 1]
+    assert data.reads == len(data)
+    assert_same(store.collate(rows)[0], torch.utils.data.default_collate([data[i] for i in rows]))
+
+
+@pytest.mark.parametrize("odd", [1, 64, 1500, 2999])
+def test_a_window_that_differs_in_one_value_keeps_it(odd):
+    def make(at):
+        return CORPUS[at : at + 128].index_fill(
+            0, torch.tensor([5] if at == odd else [], dtype=torch.long), -1
+        )
+
+    data = Sliding(make, range(3000))
+    assert_same(fastbatch.pack(data).collate(range(3000)), torch.stack(list(data)))
+
+
+def test_samples_that_stop_overlapping_or_change_their_shape_are_packed_as_any_others():
+    data = Sliding(_next_tokens, [*range(64), *torch.randint(5000, (2000,)).tolist()])
+    assert_same(
+        fastbatch.pack(data).collate(range(len(data))), torch.utils.data.default_collate(list(data))
+    )
+    with pytest.raises(ValueError, match=r"shape \[127\] in sample 2873"):
+        fastbatch.pack(Sliding(lambda at: CORPUS[at : at + 128], range(3000, 5900)))
+
+
+def test_windows_that_cannot_be_shared_get_advice_before_they_are_read(monkeypatch):
+    data = Sliding(lambda at: SERIES[at : at + 99].T, range(2500))
+    monkeypatch.setattr("fastbatch.base.memory.could_hold", lambda device, needed: False)
+    with pytest.raises(torch.OutOfMemoryError, match=r"1,980,000 bytes.*unfold"):
+        fastbatch.pack(data)
+    assert data.reads <= 64
+    view = SERIES.unfold(0, 99, 1).transpose(1, 2)[:2500]
+    loader = fastbatch.Loader(view, 2500, batch_transform=lambda x: x.transpose(1, 2))
+    assert_same(list(loader), [torch.stack(list(data))])
+    assert loader.store.nbytes <= SERIES.nbytes

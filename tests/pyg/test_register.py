@@ -17,7 +17,7 @@ from torch_geometric.loader import DataLoader
 
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
-from fastbatch import Loader
+from fastbatch import deterministic
 from fastbatch.pyg import register, status, unregister
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -229,10 +229,13 @@ def _jitter(graph):
 
 
 STOCK = {
-    "on disk": (OnDisk, "on disk.*freeze=True"),
-    "own get": (lambda: OwnGet(graphs()), "way of its own.*freeze=True"),
-    "pairs": (lambda: [(graph, 1.5) for graph in graphs()], "does not hold graphs.*freeze=True"),
-    "transform": (lambda: InMemory(graphs(), _jitter), "_jitter.*freeze=True"),
+    "on disk": (OnDisk, "on disk.*deterministic"),
+    "own get": (lambda: OwnGet(graphs()), "way of its own.*deterministic"),
+    "pairs": (
+        lambda: [(graph, 1.5) for graph in graphs()],
+        "does not hold graphs.*use fastbatch.Loader",
+    ),
+    "transform": (lambda: InMemory(graphs(), _jitter), "_jitter.*deterministic"),
     "inner transform": (lambda: ConcatDataset([graphs(), InMemory(graphs(), _jitter)]), "_jitter"),
     "extra key": (lambda: _changed(z=1), "'z' in sample 1"),
     "dtypes": (lambda: _changed(y=torch.ones(1)), "float32"),
@@ -316,19 +319,28 @@ def test_freeze_keeps_one_draw_for_all_loaders():
     assert_same(first, list(DataLoader(dataset[:12], 4)))
 
 
-def test_freezing_one_loader_as_advised_leaves_the_others_their_augmentation():
-    def script(freeze):
-        dataset = InMemory(graphs(), lambda graph: graph.update({"x": graph.x * 2}))
-        fixed = Loader(dataset, 4, freeze=True) if freeze else DataLoader(dataset, 4)
-        fixed = list(fixed)
-        torch.manual_seed(1)
-        return fixed, epochs(DataLoader(InMemory(graphs(), _jitter), 4))
+def test_marking_one_transform_as_advised_leaves_the_others_their_augmentation():
+    def script(mark):
+        dataset = InMemory(graphs(), mark(lambda graph: graph.update({"x": graph.x * 2})))
+        fixed, random = DataLoader(dataset, 4), DataLoader(InMemory(graphs(), _jitter), 4)
+        return epochs(fixed), epochs(random), fixed
 
-    stock, _ = run(lambda: script(False))
+    stock, _ = run(lambda: script(lambda t: t))
     register()
-    _, advice = run(lambda: script(False))
-    assert "fastbatch.Loader(..., freeze=True)" in advice[0]
-    assert_same(run(lambda: script(True))[0], stock)
+    _, advice = run(lambda: script(lambda t: t))
+    assert "<lambda>" in advice[0]
+    assert "fastbatch.deterministic(transform)" in advice[0]
+    ours, _ = run(lambda: script(deterministic))
+    assert status(ours[0][2]).served
+    assert_same([ours[0][:2], ours[1]], [stock[0][:2], stock[1]])
+
+
+@pytest.mark.parametrize("kind", ["on disk", "own get"])
+def test_a_dataset_that_is_marked_as_advised_is_served(kind):
+    dataset = deterministic(STOCK[kind][0]())
+    assert compare(lambda: epochs(DataLoader(dataset, 4, shuffle=True))) == []
+    register()
+    assert status(DataLoader(dataset, 4)).served
 
 
 @pytest.mark.filterwarnings("ignore:fastbatch")

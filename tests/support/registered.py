@@ -15,13 +15,17 @@ def run(script):
         warnings.simplefilter("always")
         result = script(), torch.rand(1)
     messages = [str(warning.message) for warning in caught]
-    return result, [m for m in messages if "fastbatch" in m or "PyG collates" in m]
+    return result, [m for m in messages if "fastbatch" in m or " collates " in m]
 
 
-def compare(script, **options):
+def compare(script, register=fastbatch.pyg.register, **options):
     """Return the warnings of the registered run."""
     stock, _ = run(script)
-    with fastbatch.pyg.register(**options):
+    with register(**options):
         ours, messages = run(script)
     assert_same(ours, stock)
     return messages
+
+
+def compare_torch(script, **options):
+    return compare(script, fastbatch.register, **options)

@@ -117,7 +117,7 @@ def test_the_advice_for_images_of_several_sizes():
     from vision import pixels, v2
 
     images, crop = [pixels(1, 3, 9 + i, 9)[0] for i in range(3)], v2.RandomCrop(8)
-    with pytest.warns(UserWarning, match="differ in shape. Start with Resize or CenterCrop"):
+    with pytest.warns(UserWarning, match=r"differ in shape. Start with Resize\(\(h, w"):
         assert next(iter(Loader(images, 3, transform=crop))).shape == (3, 3, 8, 8)
     for first in v2.Resize((9, 9)), v2.CenterCrop(9):
         with warnings.catch_warnings():
@@ -181,7 +181,9 @@ def test_the_advice_for_a_random_dataset_trains_the_same_model():
         per_sample.seed(key.stream().key)
         return noisy(row)
 
-    with pytest.raises(ValueError, match=r"out of the dataset and pass Loader\(..., transform=t"):
+    with pytest.raises(
+        ValueError, match=r"out of the dataset, .*and pass Loader\(..., transform=t"
+    ):
         Loader(Noisy(), 4)
     stock = TorchLoader(GivenOurDraws(ROWS, seeded), 4)
     assert_same(trained(Loader(ROWS, 4, seed=0, transform=noisy)), trained(stock))
@@ -216,3 +218,40 @@ def test_a_dataset_that_does_more_with_its_transform_is_refused(use):
 def test_one_that_calls_it_twice_gets_two_draws():
     (batch,) = Loader(_Own(lambda t, x: {"a": t(x * 0), "b": t(x * 0)}), 6)
     assert len(torch.cat(list(batch.values())).unique()) == 12
+
+
+def _noisy(x):
+    return x + torch.rand(x.shape)
+
+
+@pytest.mark.filterwarnings("ignore:_noisy", "ignore:This process")
+def test_forked_workers_draw_anew_in_each_epoch():
+    store = fastbatch.pack(torch.zeros(8, 1), transform=_noisy)
+    store.collate([0])
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": store.collate}
+    loader = torch.utils.data.DataLoader(range(8), 4, **options)
+    assert torch.cat([*loader, *loader]).unique().numel() == 16
+
+
+@pytest.mark.filterwarnings("ignore:_noisy")
+def test_ranks_draw_apart_under_a_sampler_that_names_no_rank(monkeypatch):
+    monkeypatch.setattr("fastbatch.sampling.user_draws.group_size", lambda: 2)
+    values = []
+    for rank in 0, 1:
+        monkeypatch.setattr("torch.distributed.get_rank", lambda rank=rank: rank)
+        own = list(range(rank, 8, 2))
+        values += fastbatch.Loader(torch.zeros(8, 1), 2, sampler=own, seed=0, transform=_noisy)
+    assert torch.cat(values).unique().numel() == 8
+
+
+def test_a_dataset_that_seeds_its_transform_for_each_sample_is_refused():
+    class Seeded(list):
+        def __getitem__(self, index):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(index)
+                return self.transform(super().__getitem__(index))
+
+    (data := Seeded(torch.zeros(4, 1))).transform = _noisy
+    with pytest.raises(ValueError, match="freeze=True"):
+        fastbatch.pack(data)
+    assert torch.equal(fastbatch.pack(data, freeze=True).collate([2])[0], data[2])

@@ -8,7 +8,7 @@ import drawn
 import pytest
 import torch
 from oracle import assert_same, torch_batch
-from torch.utils.data import ConcatDataset, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 from vision import MEAN, STD, both, cifar_transform, dataset, pixels, torchvision, v1, v2
 
 import fastbatch
@@ -177,3 +177,55 @@ def test_the_example_resumes_on_a_folder_of_cifars_files(tmp_path, monkeypatch, 
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # so that it is put back
     cifar.main(tmp_path, epochs=2)
     assert "The weights are identical." in capsys.readouterr().out
+
+
+def test_to_tensor_of_v2_scales_the_pixels_of_a_store_too():
+    with pytest.warns(UserWarning, match="deprecated"):
+        data, transform = dataset("CIFAR10", 4), v2.Compose([v2.CenterCrop(16), v2.ToTensor()])
+    expected = torch.stack([transform(image) for image, _ in data])
+    for given in data, fastbatch.pack(data):
+        assert_same(fastbatch.pack(given, transform=transform).collate(range(4))[0], expected)
+
+
+@pytest.mark.parametrize("name", ["MNIST", "CIFAR10", "SVHN"])
+def test_a_store_keeps_its_samples_when_the_dataset_is_edited(name):
+    data = dataset(name, 4, v1.ToTensor())
+    expected, store = next(iter(DataLoader(data, 4))), fastbatch.pack(data)
+    data.data[:] = 0
+    getattr(data, "labels" if name == "SVHN" else "targets")[:] = [0] * 4 if name != "MNIST" else 0
+    assert_same(store.collate(range(4)), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_deterministic_steps_that_the_kernel_cannot_do_run_once(tmp_path):
+    per_pixel = v1.Normalize(torch.rand(3, 32, 32), 1.0)
+    data = dataset("CIFAR10", 4, v1.Compose([v1.ToTensor(), per_pixel]))
+    fastbatch.pack(data).save(tmp_path / "file")
+    expected = next(iter(DataLoader(data, 4)))
+    assert_same(fastbatch.load(tmp_path / "file").collate(range(4)), expected)
+    assert_same(next(iter(fastbatch.Loader(data, 4, pad=True))).data, expected)
+
+
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        (v1.ColorJitter(hue=(0.1, 0.1)), (3, 8, 8)),
+        (v2.ColorJitter(hue=(-0.3, -0.3)), (3, 8, 8)),
+        (v1.Grayscale(3), (1, 8, 8)),
+        (v2.Grayscale(3), (1, 8, 8)),
+    ],
+)
+def test_colours_of_normalized_images_are_torchvisions(step, shape):
+    images, transform = torch.randn(4, *shape), v2.Compose([v2.RandomHorizontalFlip(1), step])
+    ours = fastbatch.pack(images, transform=transform).collate(range(4))
+    torch.testing.assert_close(ours, torch.stack(list(map(transform, images))), atol=1e-4, rtol=0)
+
+
+def test_images_of_several_sizes_are_tried_when_the_loader_is_made():
+    images = [pixels(3, 40, 40), pixels(3, 36, 50), pixels(3, 50, 20)]
+    transform = v1.Compose([v1.RandomCrop(32), v1.ToTensor()])
+    with pytest.raises(ValueError, match="RandomCrop fails"):
+        fastbatch.Loader(images, 2, transform=transform)
+    with pytest.warns(UserWarning, match=r"Start with Resize\(\(h, w\)\)"):
+        (batch,) = fastbatch.Loader(images[:2], 2, transform=transform)
+    assert (batch.shape, batch.dtype) == ((2, 3, 32, 32), torch.float32)
