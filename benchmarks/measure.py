@@ -184,6 +184,11 @@ _PACKAGES = (
     "torchvision",
     "kornia",
     "tensordict",
+    "pandas",
+    "polars",
+    "pyarrow",
+    "datasets",
+    "transformers",
     "nvalchemi-toolkit",
 )
 

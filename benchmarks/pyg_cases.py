@@ -152,7 +152,7 @@ def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[o
     store, candidates = _store(graphs, device), neighbours.nearest(graphs)
     stock = DataLoader(_WithNeighbours(graphs, candidates), 128, shuffle=True)
     yield row(
-        "Anchor and 10 neighbours", 128, stock, lambda: neighbours.batches(store, candidates, 128)
+        "Anchor and 10 neighbours", 128, stock, lambda: neighbours.epoch_of(store, candidates, 128)
     )
 
 

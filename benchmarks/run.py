@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from benchmarks import (
 from benchmarks.measure import REPORT, machine
 from examples import data
 
-GROUPS = "epochs micro host pyg packing growth sampling shards static transforms".split()  # noqa: SIM905
+GROUPS = "epochs micro host pyg packing growth sampling shards static tables transforms".split()  # noqa: SIM905
 
 
 def main() -> None:
@@ -51,6 +52,7 @@ def main() -> None:
         3 if quick else 11,
         datasets["NCI1" if "NCI1" in datasets else "generated graphs"],
     )
+    rows = datasets["letter" if "letter" in datasets else "generated rows"]
     groups = {
         "epochs": lambda: epochs.run(datasets, device, rounds, quick),
         "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
@@ -61,6 +63,9 @@ def main() -> None:
         "sampling": lambda: sampling.run(device, quick),
         "shards": lambda: shards.run(device, quick),
         "static": lambda: static.run(datasets, device, rounds, quick),
+        "tables": lambda: importlib.import_module("benchmarks.tables").run(
+            rows, graphs, device, rounds, quick
+        ),
         "transforms": lambda: transforms.run(device, rounds, quick),
     }
     for name in options.only:

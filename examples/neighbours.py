@@ -1,13 +1,13 @@
-"""Each anchor graph with 10 random neighbours, as two `collate` calls.
+"""Samples that refer to other samples: each anchor graph with 10 random neighbours.
 
     python -m examples.neighbours
 
-A dataset that drew the neighbours in `__getitem__` could not be packed. Draw indices instead.
+A dataset that drew the neighbours in `__getitem__` could not be packed. Draw their indices anew in
+each epoch instead, and make subsets of the store the columns: no graph is copied for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,14 +26,11 @@ def nearest(graphs: list[Any], count: int = 50) -> Tensor:
     return torch.cdist(means, means).topk(count + 1, largest=False).indices[:, 1:]
 
 
-def batches(
-    store: fastbatch.Store, candidates: Tensor, batch_size: int
-) -> Iterator[tuple[Any, Any]]:
-    """Yield `B` anchors, and their `B * NEIGHBOURS` neighbours, anchor by anchor."""
-    # Indices on the host size a graph batch without a wait for the GPU.
-    for anchors in fastbatch.Sampler(store, batch_size, shuffle=True, device="cpu"):
-        picks = torch.randint(candidates.shape[1], (len(anchors), NEIGHBOURS))
-        yield store.collate(anchors), store.collate(candidates[anchors[:, None], picks].flatten())
+def epoch_of(store: fastbatch.Store, candidates: Tensor, batch_size: int) -> fastbatch.Loader:
+    """A batch is `B` anchors, and a list of `NEIGHBOURS` batches with one neighbour of each."""
+    picks = candidates.gather(1, torch.randint(candidates.shape[1], (len(store), NEIGHBOURS)))
+    neighbours = tuple(store.subset(column) for column in picks.T)
+    return fastbatch.Loader((store, neighbours), batch_size, shuffle=True)
 
 
 def main() -> None:
@@ -44,9 +41,9 @@ def main() -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for epoch in range(5):
         losses = []
-        for anchors, neighbours in batches(store, candidates, 64):
+        for anchors, neighbours in epoch_of(store, candidates, 64):
             # Each anchor should be closer to its own neighbours than to the other anchors'.
-            centres = model(neighbours).view(anchors.num_graphs, NEIGHBOURS, -1).mean(1)
+            centres = torch.stack([model(each) for each in neighbours]).mean(0)
             own = torch.arange(anchors.num_graphs, device=store.device)
             loss = torch.nn.functional.cross_entropy(-torch.cdist(model(anchors), centres), own)
             optimizer.zero_grad()

@@ -14,7 +14,7 @@ import fastbatch
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
-    name: getattr(m, name)
+    f"{m.__name__}.{name}": getattr(m, name)
     for m in (fastbatch, fastbatch.pyg, fastbatch.lightning)
     for name in m.__all__
 }
@@ -22,7 +22,7 @@ PUBLIC = {
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_examples(name, tmp_path):
-    if name == "load":
+    if name == "fastbatch.load":
         pytest.importorskip("safetensors")
     scope = {"fastbatch": fastbatch, "torch": torch, "Data": Data, "DataLoader": DataLoader}
     scope["path"] = tmp_path / "store.safetensors"
@@ -48,6 +48,15 @@ def test_the_page_of_transforms_runs():
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, scope)
     assert (scope["x"].shape, scope["x"].dtype) == ((128, 3, 32, 32), torch.float32)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_page_of_tables_and_text_runs():
+    page, scope = (ROOT / "docs" / "tables-and-text.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, scope)
+    assert (scope["x"].shape, scope["x"].dtype) == ((1, 2), torch.float32)
+    assert scope["batch"]["labels"].numel() <= 512
 
 
 def test_links_between_pages_lead_somewhere():

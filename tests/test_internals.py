@@ -18,6 +18,7 @@ from examples.data import InMemory
 from fastbatch.graphs import pyg_internals
 from fastbatch.kernels import torch_internals
 from fastbatch.loaders import accelerate_internals, lightning_internals
+from fastbatch.packing import tables_internals
 
 
 def test_torch_counts_versions_and_holders():
@@ -232,3 +233,22 @@ def test_accelerate_rebuilds_a_loader_where_we_look():
     accelerate, loader = pytest.importorskip("accelerate"), fastbatch.Loader(range(4), 2)
     assert accelerate.skip_first_batches(loader, 1).dataset is loader.store
     assert not accelerate_internals.skips_batches()
+
+
+def test_pandas_keeps_its_columns_in_blocks_with_the_rows_last():
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]})
+    arrays = tables_internals.arrays_in(frame)
+    assert sorted(row for array in arrays for row in array.tolist()) == [[1, 2, 3], [4, 5, 6]]
+    assert list(map(id, arrays)) == list(map(id, tables_internals.arrays_in(frame)))
+    assert [a.tolist() for a in tables_internals.column_arrays(frame)] == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_a_hugging_face_dataset_keeps_its_order_apart_from_its_table():
+    import datasets
+
+    data = datasets.Dataset.from_dict({"a": [5, 6, 7]})
+    assert tables_internals.indices_of(data) is None
+    assert tables_internals.indices_of(data.select([2, 0])).to_pylist() == [2, 0]
+    assert data.select([2, 0]).data.table["a"].to_pylist() == [5, 6, 7]

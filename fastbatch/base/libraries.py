@@ -8,7 +8,10 @@ import sys
 def is_of(value: object, module: str, *classes: str) -> bool:
     """Whether `value` is of one of these classes. It cannot be unless their module is imported."""
     found = sys.modules.get(module)
-    return found is not None and any(isinstance(value, getattr(found, c, ())) for c in classes)
+    for name in () if found is None else classes:
+        if isinstance(value, getattr(found, name, ())):
+            return True
+    return False
 
 
 def is_frame(value: object) -> bool:

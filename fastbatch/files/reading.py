@@ -16,7 +16,7 @@ from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Conversion, DenseRow, Kind, Padding, Table
 from ..schema import nodes
-from ..schema.columns import check_conversion, check_padding, pair_dtype
+from ..schema.columns import MAX_MULTIPLE, check_conversion, check_padding, pair_dtype
 from ..schema.nodes import Node, Objects, Role, referred, walk
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
@@ -112,11 +112,11 @@ class _Reader:
         if kind == Kind.STACK and "padding" in entry:
             value, left, multiple = values.decode(entry["padding"])
             _require(type(value) in (bool, int, float), f"the pad value of {name} is no number")
-            padding = Padding(value, bool(left), _count("a multiple", multiple, 1, _MAX_ROWS))
+            padding = Padding(value, bool(left), _count("a multiple", multiple, 1, MAX_MULTIPLE))
             check_padding(column := column._replace(padding=padding))
         if kind == Kind.SCATTER:
             row = DenseRow(
-                values.DTYPES[entry["row"][0]], _count("a width", entry["row"][1], 0, _MAX_ROWS)
+                values.DTYPES[entry["row"][0]], _count("a width", entry["row"][1], 0, 2**31 - 1)
             )
             pairs = (column.data.dtype, column.data.shape[1:]) == (pair_dtype(row.dtype), (2,))
             fits = pairs and column.convert is None and row.dtype.itemsize <= 8

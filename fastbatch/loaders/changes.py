@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..base.addresses import locate
 from ..base.arguments import is_array, is_pandas, is_stock
-from ..base.libraries import is_frame, is_of, is_sparse_matrix
+from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
 from ..kernels import cuda
 from ..kernels.cpu.watch import contents, same_contents
 from ..kernels.torch_internals import version_of
@@ -114,8 +115,12 @@ class Changes:
             self._held.append(arrays := arrays_in(value))
             for array in filter(self._is_copied, filter(is_array, arrays)):
                 self._look(_cells, array, spread(len(value), _PROBES))
-        elif is_of(value, "polars", "DataFrame"):
+        elif is_of(value, "polars", "DataFrame") or (
+            is_of(value, "polars", "Series") and value.dtype.is_numeric()
+        ):
             self._look(_rows, value)
+        elif is_of(value, "polars", "Series"):
+            self._look(_read, value)
         elif is_sparse_matrix(value):
             inner = [vars(value)]
         elif is_array(value) or is_pandas(value):
@@ -158,7 +163,7 @@ def _is_plain(data: Any) -> bool:
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
     stock = is_stock(data, list) or is_stock(data, TensorDataset)
-    table = is_pandas(data) or is_frame(data) or is_sparse_matrix(data)
+    table = is_series(data) or is_frame(data) or is_sparse_matrix(data)
     return stock or table or isinstance(data, Tensor | tuple | Ragged) or is_array(data)
 
 
@@ -176,7 +181,9 @@ def _cells(array: Any, probes: list[int]) -> bytes:
 
 
 def _rows(frame: Any) -> object:
-    return frame.shape, repr(list(map(frame.row, spread(len(frame), _PROBES))))
+    """Of polars. As bytes, NaN equals itself."""
+    read = frame.row if hasattr(frame, "row") else frame.item
+    return len(frame), pickle.dumps(list(map(read, spread(len(frame), _PROBES))))
 
 
 def _read(data: Any) -> object:

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix, is_tensordict
 from ..schema.builder import Builder
-from ..schema.columns import check_conversion
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
-from ..schema.nodes import ColumnNode, Node, NoneNode, SequencesNode
+from ..schema.nodes import Node
 from ..schema.objects import deeper
 from ..schema.recipe import Packed
 from ..transforms import forms, known
 from ..transforms.attaching import Transform, attached, by_key
 from ..transforms.forms import Form
-from . import frames, huggingface, own_transforms
+from . import own_transforms
+from .columns import add_columns, add_converted, add_ragged, column_of, table_of
 from .map_style import read_or_packed
 from .pending import Deferred, all_steps, can_fuse, deferring, split, with_steps
 from .randomness import requiring_no_draws
-from .reading import by_position, is_map_style, is_store, read, subset_rows
+from .reading import by_position, is_map_style, is_store, subset_rows
 from .samples import add_samples
-from .sequences import Lists, add_fields, add_sequences, as_lists, at, holds_sequences, paddings_in
+from .sequences import Lists, at
 from .sparse import add_sparse
 from .tensors import from_array, plain
 from .vision import arrays_of
-from .wrappers import Convert, Ragged, converted
+from .wrappers import Convert, Ragged, typed
 
 ACT_WHEN_PACKED = (
     "follow_batch, exclude_keys and pad_values act when a dataset is packed. Pass them with the "
@@ -52,6 +50,8 @@ def add_dataset(
     transform: Transform | None = None,
 ) -> Node:
     """Add these `rows` of `data`, or all. `in_tuple` says that its samples are items of tuples."""
+    if type(data) is Tensor and data.dim() and transform is None:  # a table has many of these
+        return builder.borrowed(name, plain(name, data), rows)
     if type(data) is not data.__class__:  # a loader's `dataset`, which stands for its columns
         data = getattr(data, "__wrapped__", data)
     if is_stock(data, Subset) and (chosen := subset_rows(name, data)) is not None:
@@ -65,18 +65,18 @@ def add_dataset(
     if is_store(data):
         return _add_store(builder, name, data, rows, transform)
     if isinstance(data, Ragged):
-        return _add_ragged(builder, name, data, rows)
+        return add_ragged(builder, name, data, rows)
     if is_sparse_matrix(data):
         return add_sparse(builder, name, data, rows)
-    if (table := _table(builder, name, data, rows)) is not None:
-        return _add_columns(builder, name, *table, deeper(depth, name), transform)
+    if (table := table_of(builder, name, data, rows)) is not None:
+        return add_columns(builder, name, *table, deeper(depth, name), transform, add_dataset)
     column = is_frame(data) or is_of(data, "datasets", "Column")
     if column or (is_series(data) and not (is_pandas(data) and data.dtype == object)):
-        data, rows = _column(builder, name, data, rows)
+        data, rows = column_of(builder, name, data, rows)
     if isinstance(data, Lists):
-        data, rows = _typed(at(data, rows).stacked(name), data.dtype), None
+        data, rows = typed(at(data, rows).stacked(name), data.dtype), None
     if isinstance(data, Convert):
-        node = _add_converted(builder, name, data, rows, deeper(depth, name))
+        node = add_converted(builder, name, data, rows, deeper(depth, name), add_dataset)
         return with_steps(builder, name, node, _steps(name, transform), "tensor")
     data = by_position(name, data)
     form: Form = "array" if is_array(data) else "tensor"
@@ -111,7 +111,9 @@ def add_dataset(
     if isinstance(data, Mapping):
         columns = {key: data[key] for key in data.keys()}  # noqa: SIM118 (it may iterate over rows)
         like = data if _iterates_over_keys(data) else None
-        return _add_columns(builder, name, columns, rows, like, deeper(depth, name), transform)
+        return add_columns(
+            builder, name, columns, rows, like, deeper(depth, name), transform, add_dataset
+        )
     if not is_map_style(data):
         raise _unknown(name, data)
     builder.expect(name, len(data if rows is None else rows))
@@ -123,8 +125,7 @@ def add_dataset(
         return builder.sequence(
             [images, builder.borrowed(f"{name}[1]", arrays.labels, arrays.rows, False)]
         )
-    reader = read if split(all_steps(transform))[0] else read_or_packed  # steps that run once
-    found = reader(name, data, rows, builder.options)
+    found = read_or_packed(name, data, rows, builder.options, all_steps(transform))
     if isinstance(found, Packed):
         return builder.store(name, attached(found, transform, name), None)
     return _add_read(builder, name, found, depth, in_tuple, transform)
@@ -141,118 +142,6 @@ def _add_store(
     if builder.options.follow_batch or builder.options.exclude_keys:
         raise ValueError(f"{name} is a store. {ACT_WHEN_PACKED}")
     return builder.store(name, attached(store.__packed__(), transform, name), rows)
-
-
-def _add_ragged(builder: Builder, name: str, ragged: Ragged, rows: Tensor | None) -> Node:
-    column, rows = _column(builder, name, ragged.rows, rows, pads=True)
-    builder.expect(name, len(column if rows is None else rows))
-    lists = as_lists(builder, name, at(column, rows))
-    return add_sequences(builder, name, lists, None if ragged.flat else ragged.padding)
-
-
-def _add_converted(
-    builder: Builder, name: str, convert: Convert, rows: Tensor | None, depth: int
-) -> Node:
-    if is_sparse_matrix(convert.column):
-        if convert.mean is not None or convert.std is not None:
-            raise ValueError(f"{name} is sparse, which takes no mean or std. Scale it beforehand.")
-        return add_sparse(builder, name, convert.column, rows, convert.dtype)
-    column = convert.column
-    if is_frame(column) or is_of(column, "datasets", "Column"):
-        column, rows = _column(builder, name, column, rows, pads=True)
-        column = column.column if isinstance(column, Convert) else column
-    column = dataclasses.replace(column, dtype=None) if isinstance(column, Lists) else column
-    node = add_dataset(builder, column, name, rows, depth)
-    values = node.items[0] if isinstance(node, SequencesNode) else node
-    if not isinstance(values, ColumnNode):
-        raise TypeError(f"Convert takes one column of numbers, which {name} is not.")
-    if isinstance(column, Ragged) and is_of(column.rows, "datasets", "Column"):  # by its format
-        builder.edit(values, lambda column: column._replace(convert=None))
-    builder.edit(values, lambda column: converted(name, column, convert))
-    return node
-
-
-def _table(
-    builder: Builder, name: str, data: Any, rows: Tensor | None
-) -> tuple[Mapping[Any, Any], Tensor | None, object] | None:
-    """If it has named columns: those, the rows that are wanted, and what a batch is like."""
-    if is_frame(data) and name == "data":
-        return frames.columns_of(name, data), rows, None
-    if is_record(data):
-        if is_tensordict(data) and not data.batch_size:
-            raise ValueError(f"{name} has no batch size. Set it to [N], the number of samples.")
-        return items_of(data), rows, data
-    keys = getattr(data, "column_names", None) if is_of(data, "datasets", "Dataset") else None
-    columns = keys and huggingface.columns_of(name, data, rows, bool(paddings_in(builder, keys)))
-    return (columns, None, None) if columns else None
-
-
-def _column(
-    builder: Builder, name: str, data: Any, rows: Tensor | None, pads: bool = False
-) -> tuple[Any, Tensor | None]:
-    """Return a library's column, or its frame as a matrix, and the rows that are wanted of that."""
-    if is_frame(data) or is_series(data):
-        return (frames.matrix_of if is_frame(data) else frames.column_of)(name, data), rows
-    found = huggingface.column_of(name, data, rows, pads)
-    return (data, rows) if found is None else (found, None)
-
-
-def _add_columns(
-    builder: Builder,
-    name: str,
-    columns: Mapping[Any, Any],
-    rows: Tensor | None,
-    like: object,
-    depth: int,
-    transform: Transform | None,
-) -> Node:
-    each, pads = by_key(name, transform, list(columns)), paddings_in(builder, list(columns))
-    wanted: dict[Any, Tensor | None] = dict.fromkeys(columns, rows)
-    if pads:
-        columns, like = dict(columns), like if is_record(like) else None
-        for key, column in columns.items():
-            own = f"{name}[{key!r}]"
-            column, wanted[key] = _column(builder, own, column, rows, pads=True)
-            if key in pads or isinstance(column, list):
-                if each.get(key) is not None and key in pads:
-                    raise TypeError(
-                        f"{own} is padded, and takes no transform. Use batch_transform=."
-                    )
-                column, wanted[key] = _paddable(builder, own, column, wanted[key]), None
-            columns[key] = column
-
-    def add(key: Any, column: Any) -> Node:
-        if column is None and is_record(like):
-            return NoneNode()
-        return add_dataset(
-            builder, column, f"{name}[{key!r}]", wanted[key], depth, False, each.get(key)
-        )
-
-    return builder.mapping(add_fields(builder, name, columns, add), like, batched=True)
-
-
-def _paddable(builder: Builder, name: str, column: Any, rows: Tensor | None) -> Any:
-    """Return these rows, or all, in a form that `add_fields` reads."""
-    if isinstance(column, Convert) and column.mean is None and column.std is None:
-        inner = _paddable(builder, name, *_column(builder, name, column.column, rows, pads=True))
-        if not holds_sequences(inner):
-            return Convert(inner, column.dtype)
-        lists = as_lists(builder, name, inner)
-        check_conversion(name, lists.values.dtype, column.dtype)
-        return dataclasses.replace(lists, dtype=column.dtype)
-    if is_array(column):
-        column = list(column) if column.dtype == object else from_array(name, column)
-    if isinstance(column, Lists | Tensor | list):
-        return at(column, rows)
-    if not is_map_style(column) or is_store(column):
-        raise TypeError(
-            f"pad_values cannot pad {name}, a {type(column).__name__}. Pass its sequences."
-        )
-    return read(name, column, rows, builder.options)
-
-
-def _typed(values: Tensor, dtype: torch.dtype | None) -> Tensor | Convert:
-    return values if dtype is None or dtype == values.dtype else Convert(values, dtype)
 
 
 def _steps(name: str, transform: Transform | None) -> list[Any]:

@@ -10,16 +10,14 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
-from ..base.arguments import running_sum
+from ..base.arguments import is_array, running_sum
 from ..base.libraries import is_of
 from ..schema.builder import Builder, Options
 from .sequences import Lists, as_lists
+from .tables_internals import column_arrays
 from .tensors import from_array
-
-_BLOCK_BYTES = 2**18  # of a matrix are filled at a time, so that they stay in the cache
 
 
 def columns_of(name: str, frame: Any) -> dict[Hashable, Any]:
@@ -36,11 +34,18 @@ def matrix_of(name: str, frame: Any) -> Tensor:
     """Return `[N, columns]`, in the dtype that NumPy finds for them all."""
     import numpy  # noqa: PLC0415 (each of the libraries converts to it)
 
-    if is_of(frame, "pandas", "DataFrame") and len(dtypes := set(frame.dtypes)) == 1:
-        dtype = dtypes.pop()
-        numeric = isinstance(dtype, numpy.dtype) and dtype.kind in "biufc"
-        if numeric and (whole := frame.to_numpy())[:1].flags.c_contiguous:
-            return from_array(name, whole)
+    if is_of(frame, "pandas", "DataFrame"):
+        dtypes = set(frame.dtypes)
+        if dtypes and all(map(_is_numbers, dtypes)):
+            return from_array(
+                name, numpy.ascontiguousarray(frame.to_numpy(numpy.result_type(*dtypes)))
+            )
+    elif (
+        is_of(frame, "polars", "DataFrame")
+        and len(set(frame.dtypes)) == 1
+        and frame.dtypes[0].is_float()
+    ):
+        return from_array(name, frame.to_numpy(order="c"))
     arrays = []
     for key, series in zip(*_series(frame), strict=True):
         column = column_of(f"{name}[{key!r}]", series)
@@ -53,17 +58,16 @@ def matrix_of(name: str, frame: Any) -> Tensor:
         arrays.append(column.numpy())
     if not arrays:
         raise ValueError(f"{name} has no columns.")
-    matrix = numpy.empty((len(frame), len(arrays)), numpy.result_type(*{a.dtype for a in arrays}))
-    step = max(_BLOCK_BYTES // matrix[:1].nbytes, 1024) if len(frame) else 1
-    for first in range(0, len(frame), step):
-        block = slice(first, first + step)
-        matrix[block] = numpy.array([array[block] for array in arrays], matrix.dtype).T
-    return torch.from_numpy(matrix)
+    return from_array(name, numpy.ascontiguousarray(numpy.stack(arrays).T))
 
 
 def _series(frame: Any) -> tuple[list[Any], list[Any]]:
+    """The keys and the columns. Those that pandas keeps as NumPy's numbers come as arrays."""
     if is_of(frame, "pandas", "DataFrame"):
-        return list(frame.columns), [series for _, series in frame.items()]
+        return list(frame.columns), [
+            a if _is_numbers(a.dtype) else frame.iloc[:, i]
+            for i, a in enumerate(column_arrays(frame))
+        ]
     if is_of(frame, "polars", "DataFrame"):
         return frame.columns, frame.get_columns()
     return frame.column_names, frame.columns
@@ -71,6 +75,8 @@ def _series(frame: Any) -> tuple[list[Any], list[Any]]:
 
 def column_of(name: str, series: Any) -> Any:
     """Categories give their values. A missing float is NaN, and any other null an error."""
+    if is_array(series):
+        return from_array(name, series)
     if is_of(series, "pandas", "Series"):
         return _from_pandas(name, series)
     return (
@@ -81,6 +87,8 @@ def column_of(name: str, series: Any) -> Any:
 
 
 def _from_pandas(name: str, series: Any) -> Any:
+    if _is_numbers(series.dtype):
+        return from_array(name, series.to_numpy())
     pandas = sys.modules["pandas"]
     if isinstance(series.dtype, pandas.ArrowDtype):
         return _from_arrow(name, sys.modules["pyarrow"].array(series))
@@ -89,17 +97,14 @@ def _from_pandas(name: str, series: Any) -> Any:
     dtype = getattr(series.dtype, "categories", series).dtype
     if dtype.kind in "mM" or isinstance(dtype, pandas.PeriodDtype):
         _refuse_dates(name, dtype)
-    if (
-        dtype.kind not in "fc"
-        and not _has_no_nulls(series.dtype)
-        and (nulls := series.isna()).any()
-    ):
+    if dtype.kind not in "fc" and (nulls := series.isna()).any():
         _refuse_nulls(name, nulls.to_numpy())
     return _from_numpy(name, series.to_numpy())
 
 
-def _has_no_nulls(dtype: Any) -> bool:
-    return isinstance(dtype, sys.modules["numpy"].dtype) and dtype.kind != "O"
+def _is_numbers(dtype: Any) -> bool:
+    """Whether a pandas dtype is one of NumPy's numbers, which have no null."""
+    return isinstance(dtype, sys.modules["numpy"].dtype) and dtype.kind in "biufc"
 
 
 def _from_polars(name: str, series: Any) -> Any:
@@ -142,7 +147,11 @@ def _from_arrow(name: str, array: Any) -> Any:
         import pyarrow.compute as compute  # noqa: PLC0415
 
         items = _from_arrow(f"an item of {name}", compute.list_flatten(array))
+        if types.is_fixed_size_list(kind) and isinstance(items, Tensor):
+            return items.view(len(array), kind.list_size, *items.shape[1:])
         return _lists(name, items, compute.list_value_length(array).to_numpy(), array.to_pylist)
+    if types.is_primitive(kind) and getattr(array, "num_chunks", 1) > 1:
+        array = array.combine_chunks()  # in less time than `to_numpy` joins them
     return _from_numpy(name, array.to_numpy(zero_copy_only=False))
 
 

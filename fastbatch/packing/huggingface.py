@@ -15,7 +15,7 @@ from ..base.libraries import is_of
 from . import frames
 from .sequences import Lists
 from .tables_internals import indices_of
-from .wrappers import Convert
+from .wrappers import typed
 
 _TABLES = "arrow", "pandas", "polars"  # formats whose rows are tables, in the columns' own dtypes
 _FEW = 32  # so small a part of a table is gathered row by row
@@ -94,7 +94,7 @@ def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
     if values.dtype == torch.uint64:  # which no kernel converts
         values = values.to(dtype)
     if not isinstance(column, Lists):
-        return values if dtype == values.dtype else Convert(values, dtype)
+        return typed(values, dtype) if tensors else _by_position(values, dtype)
     column = dataclasses.replace(column, values=values, dtype=dtype)
     return column if tensors else _by_position(column.stacked(name), dtype)
 
@@ -102,4 +102,4 @@ def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
 def _by_position(values: Tensor, dtype: torch.dtype) -> Any:
     if values.dim() > 1:
         return tuple(_by_position(each, dtype) for each in values.unbind(1))
-    return values if dtype == values.dtype else Convert(values, dtype)
+    return typed(values, dtype)

@@ -19,19 +19,20 @@ from ..schema.recipe import Packed
 from ..transforms.applying import transforms_in
 from . import windows
 from .own_transforms import leaves_of
+from .pending import split
 from .reading import Block, blocks, collected, read
 from .samples import add_samples
 
 _WORTH_A_LOOK = 2**20  # bytes of all samples
 _WORTH_A_WORD = 2**26
 _PROBED = 16  # samples
-_PART_BYTES = 2**20  # are packed at a time
+_PART_BYTES = 2**22  # are packed at a time
 
 
 def read_or_packed(
-    name: str, data: Any, rows: Tensor | None, options: Options
+    name: str, data: Any, rows: Tensor | None, options: Options, steps: list[Any]
 ) -> list[object] | Packed:
-    """Return these samples, or all."""
+    """Return these samples, or all. `steps` are those of the transforms that they will get."""
     count = len(data if rows is None else rows)
     with contextlib.closing(blocks(name, data, rows, options)) as stream:
         first = next(stream)
@@ -50,6 +51,9 @@ def read_or_packed(
         if (shifts := windows.shifts_of(columns, places)) is None:
             if windows.shifts_of([t.movedim(-1, 1) if t.dim() > 2 else t for t in columns], places):
                 _object(name, count * each)
+            return collected(every, count)
+        if steps and (split(steps)[0] or any(map(is_array, tensors))):  # they need the samples
+            _object(name, count * each)
             return collected(every, count)
         order: list[Tensor] = []
         with contextlib.suppress(windows.UnlikeError):

@@ -18,6 +18,7 @@ from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Kind, Padding
 from ..kernels.words import select
 from ..schema.builder import Builder
+from ..schema.columns import MAX_MULTIPLE
 from ..schema.nodes import ColumnNode, Node, SequencesNode
 from .tensors import PAD_THEM, concatenate, from_array, plain
 
@@ -44,7 +45,8 @@ class Lists:
     def stacked(self, name: str) -> Tensor:
         """As `[samples, length, ...]`, which needs them all of one length."""
         counts = self.offsets.diff()
-        if len(odd := (counts != counts[:1]).nonzero()):
+        if len(counts) and int(counts.max()) * len(counts) != len(self.values):
+            odd = (counts != counts[0]).nonzero()
             raise ValueError(
                 f"{name} is of length {int(counts[0])} in sample 0, but of length "
                 f"{int(counts[odd[0]])} in sample {int(odd[0])}. {PAD_THEM}"
@@ -59,7 +61,7 @@ def padding_of(value: object, side: object, multiple: object, name: str = "pad_v
         raise TypeError(f"{name} must be a number, not {value!r}.{hint}")
     if side not in ("left", "right"):
         raise ValueError(f'padding_side must be "left" or "right", not {side!r}.')
-    count = 1 if multiple is None else integer("pad_to_multiple_of", multiple, 1, 2**31)
+    count = 1 if multiple is None else integer("pad_to_multiple_of", multiple, 1, MAX_MULTIPLE)
     return Padding(int(value) if isinstance(value, int) else float(value), side == "left", count)
 
 

@@ -16,3 +16,8 @@ def indices_of(dataset: Any) -> Any:
 def arrays_in(frame: Any) -> list[Any]:
     """What a pandas frame keeps its columns in. Asking it for them takes 10 us a column."""
     return [block.values for block in frame._mgr.blocks]
+
+
+def column_arrays(frame: Any) -> list[Any]:
+    """The same for each column in turn."""
+    return list(frame._iter_column_arrays())

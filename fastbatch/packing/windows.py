@@ -74,11 +74,7 @@ def joined(parts: Iterable[tuple[Packed, Tensor]], shifts: list[int]) -> tuple[P
             *flats, places = (torch.cat(pair) for pair in zip(last, [*flats, places], strict=True))
         own = _rows(flats, places, shifts)
         for kept, flat, shift in zip(pieces, flats, shifts, strict=True):
-            width = flat.shape[1]
-            values = flat.new_zeros(int(own[-1]) * shift + width)
-            at = own.to(flat.device)[:, None] * shift + torch.arange(width, device=flat.device)
-            values[at] = flat
-            kept.append(values[width:] if last else values)
+            kept += [*([] if last else [flat[0].clone()]), _new_values(flat, own, shift)]
         rows.append(own[1:] + rows[-1][-1] if last else own)
         last, count = [t[-1:] for t in (*flats, places)], count + len(rows[-1])
         plain = count * sum(flat[0].nbytes for flat in flats)
@@ -101,6 +97,16 @@ def joined(parts: Iterable[tuple[Packed, Tensor]], shifts: list[int]) -> tuple[P
     return Packed(Table(tuple(columns), offsets, model.table.device), model.recipe), torch.cat(rows)
 
 
+def _new_values(flat: Tensor, rows: Tensor, shift: int) -> Tensor:
+    """What follows the first sample's values, if the samples have these rows."""
+    values, steps = flat.new_zeros(int(rows[-1]) * shift), rows.diff()
+    for step in steps.unique().tolist():
+        chosen, new = (steps == step).nonzero()[:, 0] + 1, min(step * shift, flat.shape[1])
+        at = rows[chosen, None] * shift - torch.arange(new, 0, -1, device=HOST)
+        values[at] = flat[chosen, flat.shape[1] - new :]
+    return values
+
+
 def _rows(flats: list[Tensor], places: Tensor, shifts: list[int]) -> Tensor:
     """The samples' rows, from 0: as far apart as their positions are, if they overlap so."""
     gap = max(
@@ -112,7 +118,9 @@ def _rows(flats: list[Tensor], places: Tensor, shifts: list[int]) -> Tensor:
         agree = apart == step
         for flat, shift in zip(flats, shifts, strict=True):
             shared = max(flat.shape[1] - step * shift, 0)
-            agree &= (flat[:-1, step * shift :] == flat[1:, :shared]).all(1).cpu()
+            before, after = flat[:-1, step * shift :], flat[1:, :shared]
+            if not torch.equal(before, after):
+                agree &= (before == after).all(1).cpu()
         steps[agree] = step
     return torch.cat([steps.new_zeros(1), steps.cumsum(0)])
 

@@ -92,6 +92,10 @@ class Convert:
         return Requested(self, indices)
 
 
+def typed(values: Tensor, dtype: torch.dtype | None) -> Tensor | Convert:
+    return values if dtype is None or dtype == values.dtype else Convert(values, dtype)
+
+
 def converted(name: str, column: Column, convert: Convert) -> Column:
     check_conversion(name, column.data.dtype, convert.dtype)
     if column.convert is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..kernels.table import Column, Conversion, DenseRow, Kind, Padding
 
+MAX_MULTIPLE = 2**24  # that sequences are padded to
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (
     torch.bool,

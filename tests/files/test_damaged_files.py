@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 import schemas
+import scipy.sparse
 import torch
 from oracle import assert_same
 
@@ -162,6 +163,10 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
         images = fastbatch.Convert(torch.ones(5, 3, dtype=torch.uint8), torch.float32, 1, 2)
         rows = [torch.ones(length, 2) for length in range(5)]
         data = images, fastbatch.Ragged(rows), fastbatch.Ragged(rows, flat=True)
+    if seed == 8:
+        rows = [torch.ones(length, 2) for length in range(5)]
+        left = fastbatch.Ragged(rows, pad_value=-1, padding_side="left", pad_to_multiple_of=3)
+        data = left, scipy.sparse.csr_array(torch.eye(5, 9).numpy())
     store = fastbatch.pack(data, **(other if seed % 4 else {}))
     store.subset(range(len(store))[:-20:-1]).save(path)
     whole, refused = path.read_bytes(), 0

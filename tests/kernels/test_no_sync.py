@@ -99,3 +99,20 @@ def test_padded_batches_and_refills_wait_for_nothing():
         loader.store.collate([4], out=second)
     assert_same(fastbatch.unpad(first), pyg_batch(graphs, indices))
     assert_same(fastbatch.unpad(second), pyg_batch(graphs, [4]))
+
+
+def test_text_sparse_rows_and_pairs_wait_for_nothing():
+    import scipy.sparse
+
+    def loaders(**target):
+        text = [{"ids": [1] * n} for n in range(20)]
+        grouping = {"pad_values": {"ids": -1}, "max_tokens": 50, "group_by_length": True}
+        store = fastbatch.pack(named_graphs(), **target)
+        datasets = scipy.sparse.csr_array(torch.eye(20).numpy()), (store[1:], store[:-1], range(19))
+        made = [fastbatch.Loader(data, 8, True, seed=1, **target) for data in datasets]
+        return [*made, fastbatch.Loader(text, 8, True, seed=1, **grouping, **target)]
+
+    ours = loaders(**TRITON)
+    with no_sync():
+        epochs = list(map(list, ours))
+    assert_same(epochs, list(map(list, loaders(device="cpu"))))

@@ -270,3 +270,30 @@ def test_a_resumed_rank_pads_with_the_same_sample(lengths, world, size):
         for done, (_, state) in enumerate(stops[:-1], 1):
             resumed.load_state_dict(state)
             assert flat(resumed) == flat(batch for batch, _ in stops[done:])
+
+
+def test_ranks_count_the_shards_themselves(capsys, monkeypatch):
+    monkeypatch.setattr("fastbatch.packing.progress._SLOW_SECONDS", 0)
+    for rank in range(3):
+        counting, told = Numbers(), Numbers().loader(4, rank=rank, world_size=3)
+        loader = counting.loader(4, known=False, rank=rank, world_size=3)
+        assert counting.loaded == list(range(len(LENGTHS)))
+        assert (len(loader), len(loader.dataset)) == (len(told), sum(LENGTHS))
+        assert_same(list(loader), list(told))
+        assert loader.state_dict() == told.state_dict()
+    assert "Counting samples [####################] 7/7 shards" in capsys.readouterr().err
+
+
+def test_one_rank_goes_on_from_the_state_of_several_with_no_lengths():
+    ranks = [Numbers().loader(3, known=False, rank=rank, world_size=2) for rank in (0, 1)]
+    seen = flat(next(iter(loader)) for loader in ranks)
+    (alone := Numbers().loader(3, known=False)).load_state_dict(ranks[0].state_dict())
+    assert sorted(seen + flat(alone)) == list(range(sum(LENGTHS)))
+
+
+def test_a_shard_must_keep_the_length_that_was_counted():
+    shards = Numbers([4, 4])
+    loader = shards.loader(2, False, known=False, rank=0, world_size=2)
+    shards.lengths = [5, 4]
+    with pytest.raises(ValueError, match="5 samples, but 4 were counted before"):
+        list(loader)

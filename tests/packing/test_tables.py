@@ -393,3 +393,14 @@ libraries = "pandas polars pyarrow datasets tensordict scipy transformers torch_
 assert not set(libraries.split()) & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("kind", [None, "torch"])
+def test_lists_of_a_fixed_size(kind):
+    features = datasets.Features({"ids": datasets.List(datasets.Value("int32"), 2)})
+    rows = [[i, -i] for i in range(5)]
+    data = datasets.Dataset.from_dict({"ids": rows}, features).shuffle(0).with_format(kind)
+    assert_same(fastbatch.pack(data).collate(ROWS), torch_batch(data, ROWS))
+    expected = torch.tensor(data.with_format(None)[ROWS]["ids"])
+    assert_same(fastbatch.pack(Ragged(data["ids"])).collate(ROWS).padded, expected)
+    assert_same(fastbatch.pack(data, pad_values={"ids": 0}).collate(ROWS)["ids"], expected)

@@ -32,6 +32,13 @@ def test_plain_ddp(tmp_path):
                 assert "distributed=False" in rank[name]
             assert "Ranks 0 and 1 differ in the number of samples" in rank["lengths"]
             assert "Ranks 0 and 1 differ in seed" in rank["seeds"]
+            told, *learned = rank["lengths learned"]
+            assert learned == [told, told]
+        assert [r["counted"] for r in ranks] == [
+            [*range(i, 4, len(ranks))] for i in range(len(ranks))
+        ]
+        assert "Another rank could not load a shard" in ranks[0]["bad shard"]
+        assert "Shard 'x' failed" in ranks[1]["bad shard"]
     before, after = (
         [dealt([r["epochs"][e] for r in run]) for e in range(3)] for run in (two, three)
     )

@@ -37,6 +37,12 @@ def budgeted(**options):
     return fastbatch.Loader(GRAPHS, 4, True, seed=5, max_nodes=7, **options).sampler.__schedule__()
 
 
+def grouped(**options):
+    text, sizes = fastbatch.Ragged([[0] * (i % 4) for i in range(N)]), {"max_tokens": 7}
+    loader = fastbatch.Loader(text, 4, True, seed=5, group_by_length=True, **sizes, **options)
+    return loader.sampler.__schedule__()
+
+
 def users(rank=0, world_size=1):
     inner = torch.utils.data.DistributedSampler(range(N), world_size, rank, seed=5)
     return fastbatch.Loader(range(N), 3, sampler=inner)._custom
@@ -51,6 +57,7 @@ WITH_RANKS = {
     "shuffled": lambda **ranks: sampler(shuffle=True, **ranks),
     "weighted": lambda **ranks: sampler(weights=range(1, N + 1), **ranks),
     "budgeted": budgeted,
+    "grouped": grouped,
     "shards": sharded,
     "distributed items": distributed_items,
     "the user's": users,

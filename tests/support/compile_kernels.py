@@ -11,6 +11,7 @@ import sys
 import tempfile
 
 import schemas
+import scipy.sparse
 import torch
 import torch_geometric.transforms as T
 from triton import knobs
@@ -51,7 +52,9 @@ def variants():
     custom.face = torch.ones(3, 2, dtype=torch.int16)
     images = fastbatch.Convert(dense[-1][:1], torch.bfloat16, 128, 64)
     tokens = fastbatch.Convert(fastbatch.Ragged([dense[0][0].to(torch.uint16)]), torch.int64)
-    for data in (dense, random_graphs(2, features=37), [custom], (images, tokens)):
+    text = fastbatch.Ragged([[1]], pad_value=-100, padding_side="left", pad_to_multiple_of=8)
+    sparse = scipy.sparse.csr_array([[1.0]])
+    for data in (dense, random_graphs(2, features=37), [custom], (images, tokens), (text, sparse)):
         store = fastbatch.pack(data)
         yield variant(
             store._engine.table.columns, Extents(store._engine.table), store._engine.table.planned

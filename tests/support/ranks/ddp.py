@@ -12,6 +12,9 @@ import fastbatch
 
 folder, rows = Path(sys.argv[1]), torch.arange(47)
 early = {told: fastbatch.Loader(rows, 4, True, distributed=told) for told in (True, None)}
+counted = []
+uncounted = {"load": lambda key: counted.append(key) or rows.split([30, 0, 4, 13])[key], "seed": 0}
+early["shards"] = fastbatch.ShardLoader(range(4), 4, distributed=True, **uncounted)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)
@@ -49,6 +52,13 @@ loaders = {
 unbroken = copy.deepcopy(loaders["shards"])
 seen["unbroken"] = [[batch.tolist() for batch in unbroken] for _ in range(3)]
 seen["shard order"] = outcome(lambda: fastbatch.ShardLoader([rank, 1, 2, 3], 4, **parts))
+late = fastbatch.ShardLoader(range(4), 4, distributed=True, **uncounted)
+seen["counted"] = list(counted)
+told = fastbatch.ShardLoader(range(4), 4, **parts)
+seen["lengths learned"] = [outcome(lambda own=own: own) for own in (told, late, early["shards"])]
+seen["bad shard"] = outcome(
+    lambda: fastbatch.ShardLoader(["1", "x"], 4, load=lambda key: [int(key)], distributed=True)
+)
 resumes = checkpoint.exists()
 if resumes:
     for name, state in torch.load(checkpoint, weights_only=True).items():
