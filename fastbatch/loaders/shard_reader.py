@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -29,6 +28,8 @@ from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
 from ..store import Store, engine_of
 from ..transforms import attaching
+
+T = TypeVar("T")
 
 
 class Opened(NamedTuple):
@@ -119,16 +120,14 @@ class ShardReader:
 
     def open(self, load: ShardLoad, progress: ShardProgress, device: torch.device | None) -> Opened:
         """Load a shard. An error keeps its type where it can, and gains the shard's name."""
-        with _named(key := self.keys[load.shard]):
-            return self._open(key, load, progress, device)
+        return _named(self._open, self.keys[load.shard], load, progress, device)
 
     def count(self, shards: range) -> list[int]:
         """Load each of these shards to learn its length, and free it."""
         lengths = []
         with Progress(len(shards), "Counting samples", "shards") as progress:
             for shard in shards:
-                with _named(self.keys[shard]):
-                    lengths.append(len(self._read(self.keys[shard]) or ()))
+                lengths.append(len(_named(self._read, self.keys[shard]) or ()))
                 progress.advance(1)
         return lengths
 
@@ -207,11 +206,10 @@ class ShardReader:
         return counts
 
 
-@contextlib.contextmanager
-def _named(key: object) -> Iterator[None]:
+def _named(work: Callable[..., T], key: object, *arguments: object) -> T:
     try:
         with torch.inference_mode(False):
-            yield
+            return work(key, *arguments)
     except Exception as error:
         shown = os.fspath(key) if isinstance(key, os.PathLike) else key
         message = f"Shard {shown!r} failed with {type(error).__name__}: {error}"

@@ -302,7 +302,7 @@ def test_plain_datasets_are_packed_without_reading_a_graph(cached, monkeypatch):
     dataset = InMemory(graphs)
     if cached:
         list(dataset)
-    monkeypatch.setattr("fastbatch.packing.datasets.read", None)
+    monkeypatch.setattr("fastbatch.packing.datasets.read_or_packed", None)
     check(fastbatch.pack, dataset.shuffle())
 
 

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 import fastbatch
 from fastbatch.kernels import cpu
 from fastbatch.kernels.order import Run
-from fastbatch.sampling import batches, budgets, items, shards, user
+from fastbatch.sampling import batches, budgets, items, lengths, shards, user
 from fastbatch.sampling.schedule import Schedule
 
 N, LENGTHS = 11, [4, 2, 5]
@@ -101,7 +101,12 @@ def test_every_schedule_is_under_this_contract():
         own = set() if cls.__abstractmethods__ or cls.__module__ == "fastbatch.compat" else {cls}
         return own.union(*map(concrete, cls.__subclasses__()))
 
-    known = batches.BatchSchedule, budgets.BudgetSchedule, items.ItemSchedule
+    known = (
+        batches.BatchSchedule,
+        budgets.BudgetSchedule,
+        lengths.GroupedSchedule,
+        items.ItemSchedule,
+    )
     assert concrete(Schedule) == {*known, shards.ShardSchedule, user.UserSchedule}
     assert concrete(Schedule) == {type(make()) for make in MAKERS.values()}
 
