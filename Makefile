@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/python -m examples.demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # The tests that touch a device: on a real GPU where there is one, and otherwise under cudasim.
 ON_DEVICE := -m pytest -n 2 -m "(cuda or device or triton) and not large" $(ARGS)

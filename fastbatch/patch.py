@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from .base.arguments import Device
 from .base.libraries import is_of
 from .kernels.torch_internals import AnyLoader
+from .loaders import lightning_internals
 from .serving.patch import Patch, Registration, Status
 from .serving.rules import Rules
 from .serving.torch_rules import TorchRules
@@ -64,6 +65,8 @@ def status(loader: object) -> Status:
     >>> print(fastbatch.status(torch.utils.data.DataLoader([1, 2])))
     On the stock path. fastbatch.register() has not been called.
     """
+    loader = lightning_internals.inside_fabric(loader)
+    loader = getattr(loader, "base_dataloader", loader)  # Accelerate's
     if not isinstance(loader, DataLoader):
         return Status(False, f"{type(loader).__name__} is not a DataLoader of torch's or PyG's.")
     return _patch.status(loader)

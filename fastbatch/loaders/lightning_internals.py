@@ -157,3 +157,8 @@ def _between_epochs(loop: Json, next_epoch: int) -> None:
 def _set(progress: Json, *counts: int) -> None:
     for span in ("total", "current"):
         progress[span] = dict(zip(_STAGES, counts, strict=True))
+
+
+def inside_fabric(loader: Any) -> object:
+    """The loader that `Fabric.setup_dataloaders` has wrapped, or else the one that is given."""
+    return loader._dataloader if type(loader).__name__ == "_FabricDataLoader" else loader

@@ -13,7 +13,7 @@ from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix, is_te
 from ..schema.builder import Builder
 from ..schema.columns import check_conversion
 from ..schema.containers import is_record, items_of
-from ..schema.nodes import ColumnNode, Node, NoneNode, SequencesNode
+from ..schema.nodes import ColumnNode, Node, NoneNode, SequencesNode, StoreNode
 from ..transforms.attaching import Transform, by_key
 from . import frames, huggingface
 from .reading import is_map_style, is_store, read
@@ -45,6 +45,8 @@ def add_converted(
         column = column.column if isinstance(column, Convert) else column
     column = dataclasses.replace(column, dtype=None) if isinstance(column, Lists) else column
     node = add_dataset(builder, column, name, rows, depth)
+    if isinstance(node, StoreNode) and not is_store(column):  # windows, in a table of their own
+        return builder.edit_store(node, lambda column: converted(name, column, convert))
     values = node.items[0] if isinstance(node, SequencesNode) else node
     if not isinstance(values, ColumnNode):
         raise TypeError(f"Convert takes one column of numbers, which {name} is not.")

@@ -23,7 +23,7 @@ from ..transforms.attaching import Transform, attached, by_key
 from ..transforms.forms import Form
 from . import own_transforms
 from .columns import add_columns, add_converted, add_ragged, column_of, table_of
-from .map_style import read_or_packed
+from .map_style import WORTH_A_LOOK, nbytes_of, read_or_packed
 from .pending import Deferred, all_steps, can_fuse, deferring, split, with_steps
 from .randomness import requiring_no_draws
 from .reading import by_position, is_map_style, is_store, subset_rows
@@ -97,7 +97,9 @@ def add_dataset(
     if is_stock(data, list) or (isinstance(data, tuple) and data and is_graph(data[0])):
         samples = data if rows is None else [data[i] for i in rows.tolist()]
         builder.expect(name, len(samples))
-        return _add_read(builder, name, samples, depth, in_tuple, transform)
+        if len(samples) * nbytes_of(samples[0]) < WORTH_A_LOOK:  # or else they may be windows
+            return _add_read(builder, name, samples, depth, in_tuple, transform)
+        return _add_map_style(builder, name, data, rows, depth, in_tuple, transform)
     if is_stock(data, TensorDataset):
         data = tuple(data.tensors)
         _require_one_length(name, data)
@@ -125,6 +127,18 @@ def add_dataset(
         return builder.sequence(
             [images, builder.borrowed(f"{name}[1]", arrays.labels, arrays.rows, False)]
         )
+    return _add_map_style(builder, name, data, rows, depth, in_tuple, transform)
+
+
+def _add_map_style(
+    builder: Builder,
+    name: str,
+    data: Any,
+    rows: Tensor | None,
+    depth: int,
+    in_tuple: bool,
+    transform: Transform | None,
+) -> Node:
     found = read_or_packed(name, data, rows, builder.options, all_steps(transform))
     if isinstance(found, Packed):
         return builder.store(name, attached(found, transform, name), None)

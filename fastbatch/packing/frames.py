@@ -48,6 +48,8 @@ def matrix_of(name: str, frame: Any) -> Tensor:
         return from_array(name, frame.to_numpy(order="c"))
     arrays = []
     for key, series in zip(*_series(frame), strict=True):
+        if str(key).startswith("__index_level_"):  # pandas' labels, which came along
+            continue
         column = column_of(f"{name}[{key!r}]", series)
         if not isinstance(column, Tensor) or column.dim() != 1:
             raise TypeError(

@@ -38,7 +38,7 @@ def columns_of(name: str, data: Any, rows: Tensor | None, pads: bool) -> dict[Ha
     columns = frames.columns_of(name, _table(data, keys, rows))
     if kind in _TABLES:
         return columns
-    sample = data[0 if rows is None else int(rows[0])] if kind else {}
+    sample = data.__getitems__([0 if rows is None else int(rows[0])])[0] if kind else {}
     return {
         k: _formatted(f"{name}[{k!r}]", c, sample.get(k), kind or pads) for k, c in columns.items()
     }

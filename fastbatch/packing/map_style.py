@@ -22,8 +22,9 @@ from .own_transforms import leaves_of
 from .pending import split
 from .reading import Block, blocks, collected, read
 from .samples import add_samples
+from .tensors import from_array, stack
 
-_WORTH_A_LOOK = 2**20  # bytes of all samples
+WORTH_A_LOOK = 2**20  # bytes of all samples
 _WORTH_A_WORD = 2**26
 _PROBED = 16  # samples
 _PART_BYTES = 2**22  # are packed at a time
@@ -37,23 +38,15 @@ def read_or_packed(
     with contextlib.closing(blocks(name, data, rows, options)) as stream:
         first = next(stream)
         every, few = itertools.chain([first], stream), first.samples[:_PROBED]
-        tensors = [v for v in leaves_of(few[0]) if isinstance(v, Tensor) or is_array(v)]
-        each = sum(
-            t.nbytes for t in tensors if getattr(t, "layout", torch.strided) is torch.strided
-        )
-        if (
-            count * each < _WORTH_A_LOOK
-            or len(few) < 3
-            or (probe := _dense(name, few, options)) is None
-        ):
+        places, each = as_indices(first.rows[:_PROBED]), nbytes_of(few[0])
+        if count * each < WORTH_A_LOOK or len(few) < 3 or not (shared := _overlapping(few, places)):
             return collected(every, count)
-        places, columns = as_indices(first.rows[:_PROBED]), [c.data for c in probe.table.columns]
-        if (shifts := windows.shifts_of(columns, places)) is None:
-            if windows.shifts_of([t.movedim(-1, 1) if t.dim() > 2 else t for t in columns], places):
-                _object(name, count * each)
-            return collected(every, count)
-        if steps and (split(steps)[0] or any(map(is_array, tensors))):  # they need the samples
-            _object(name, count * each)
+        # Steps that run once, or that take arrays, need the samples.
+        needed = steps and (split(steps)[0] or any(map(is_array, leaves_of(few[0]))))
+        probe = None if needed else _dense(name, few, options)
+        shifts = probe and windows.shifts_of([c.data for c in probe.table.columns], places)
+        if not shifts:
+            _object(name, count * shared)
             return collected(every, count)
         order: list[Tensor] = []
         with contextlib.suppress(windows.UnlikeError):
@@ -61,8 +54,32 @@ def read_or_packed(
             own = torch.empty_like(own).index_copy_(0, torch.cat(order), own)
             whole = len(own) == packed.table.size and bool((own.diff() == 1).all())
             return packed if whole else cutting.selected(packed, own)
-    _object(name, count * each)
+    _object(name, count * shared)
     return read(name, data, rows, options)
+
+
+def nbytes_of(sample: object) -> int:
+    """Of its dense tensors and arrays."""
+    return sum(value.nbytes for value in _arrays_in(sample))
+
+
+def _arrays_in(sample: object) -> list[Any]:
+    return [
+        value
+        for value in leaves_of(sample)
+        if is_array(value)
+        or (type(value) is Tensor and value.layout is torch.strided and not value.is_nested)
+    ]
+
+
+def _overlapping(samples: list[object], places: Tensor) -> int:
+    """The bytes of a sample that are windows, by what a few samples show."""
+    found = 0
+    for values in zip(*map(_arrays_in, samples), strict=False):
+        with contextlib.suppress(TypeError, ValueError):  # which packing will raise, if they matter
+            rows = stack(None, "", [from_array("", v) if is_array(v) else v for v in values])
+            found += values[0].nbytes * windows.overlaps(rows, places)
+    return found
 
 
 def _dense(name: str, samples: list[object], options: Options) -> Packed | None:

@@ -169,8 +169,13 @@ def _generators() -> object:
     return random.getstate(), torch.get_rng_state().tolist(), bytes(state[1]), state[2]
 
 
-def leaves_of(sample: object, depth: int = 0) -> Iterator[object]:
+def leaves_of(sample: object, above: tuple[int, ...] = ()) -> Iterator[object]:
+    """Yield it and all that it holds. A container that holds itself is not opened again."""
     yield sample
-    if isinstance(sample, Mapping | list | tuple) and depth < MAX_DEPTH:
+    if (
+        isinstance(sample, Mapping | list | tuple)
+        and id(sample) not in above
+        and len(above) < MAX_DEPTH
+    ):
         for item in sample.values() if isinstance(sample, Mapping) else sample:
-            yield from leaves_of(item, depth + 1)
+            yield from leaves_of(item, (*above, id(sample)))

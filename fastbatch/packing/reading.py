@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import reprlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -229,7 +230,8 @@ def _require_no_batch_effect(name: str, data: Any, samples: dict[int, Any]) -> N
             raise ValueError(
                 f"__getitems__ of {name} gives another sample {row} alone than among others, "
                 "as it would if it padded or normalized each batch. Packing would keep the effect "
-                "of other batches than yours. Do that part in Loader(batch_transform=...)."
+                "of other batches than yours. Do that part in Loader(batch_transform=...). If the "
+                f"sample has a null, fill that instead: alone it is {reprlib.repr(read[0])}."
             )
 
 

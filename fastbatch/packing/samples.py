@@ -174,7 +174,12 @@ class _Walk:
         return add_fields(self._builder, name, columns, add)
 
     def _sequences(self, name: str, values: Sequence[Any], depth: int) -> Node:
-        require_same(name, values, len, lambda size: f"of length {size}", PAD_THEM)
+        first = next(filter(len, values), [0])[0]
+        words = isinstance(first, str | bytes | Mapping)
+        way_out = (
+            "Only sequences of numbers can be padded, so remove this one." if words else PAD_THEM
+        )
+        require_same(name, values, len, lambda size: f"of length {size}", way_out)
         items = [
             self.add(f"{name}[{i}]", [value[i] for value in values], depth, True)
             for i in range(len(values[0]))

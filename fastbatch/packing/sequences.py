@@ -22,6 +22,7 @@ from ..schema.columns import MAX_MULTIPLE
 from ..schema.nodes import ColumnNode, Node, SequencesNode
 from .tensors import PAD_THEM, concatenate, from_array, plain
 
+_NARROW = torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32
 # What transformers pads its tokenizers' other outputs with.
 _TOKENIZER = {"attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1}
 
@@ -174,21 +175,40 @@ def add_fields(
     """
     paddings = paddings_in(builder, list(columns))
     fields: dict[Hashable, Node] = {}
-    padded: list[Lists] = []
+    padded: dict[Hashable, Lists] = {}
     for key, column in columns.items():
         own = f"{name}[{key!r}]"
         if key in paddings and holds_sequences(column):
             builder.expect(own, len(column))
-            padded.append(as_lists(builder, own, column))
-            fields[key] = add_lists(builder, own, padded[-1], paddings[key])
+            padded[key] = as_lists(builder, own, column)
+            fields[key] = add_lists(builder, own, padded[key], paddings[key])
         else:
             fields[key] = add(key, _as_tensor(builder, own, column) if paddings else column)
-    mask = "attention_mask"
-    if padded and mask not in columns and mask in dict(builder.options.paddings):
-        ones = torch.ones(len(padded[0].values), dtype=torch.int8, device=HOST)
-        lists = Lists(ones, padded[0].offsets, torch.int64)
+        chosen = hasattr(column, "column") or (
+            isinstance(column, Lists) and column.dtype
+        )  # by Convert
+        if paddings and not chosen and isinstance(node := fields[key], ColumnNode):
+            builder.edit(node, _as_collators_give)
+    given, mask = dict(builder.options.paddings), "attention_mask"
+    if padded and mask not in columns and mask in given:
+        inputs = padded[next(key for key in ("input_ids", *given, *padded) if key in padded)]
+        lists = Lists(
+            torch.ones(len(inputs.values), dtype=torch.int8, device=HOST),
+            inputs.offsets,
+            torch.int64,
+        )
         fields[mask] = add_lists(builder, f"{name}[{mask!r}]", lists, paddings[mask])
     return fields
+
+
+def _as_collators_give(column: Column) -> Column:
+    """They go through Python's numbers, which makes int64 and float32. Images are left alone."""
+    dtype = column.data.dtype
+    if column.convert or column.row or (column.kind != Kind.STACK and column.data.dim() > 2):
+        return column
+    if dtype == torch.float64:
+        return column._replace(convert=Conversion(torch.float32))
+    return column._replace(convert=Conversion(torch.int64)) if dtype in _NARROW else column
 
 
 def holds_sequences(column: object) -> bool:

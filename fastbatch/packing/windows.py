@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu import HOST
+from ..kernels.reference import same_bits
 from ..kernels.table import Table
 from ..kernels.words import as_words
 from ..schema.columns import describe
@@ -23,9 +24,10 @@ from ..schema.recipe import Packed
 ADVICE = (
     "Pass the windows as a view instead, such as tokens.unfold(0, length, stride), or for [N, C] "
     "data x.unfold(0, length, stride).transpose(1, 2), with the time first in each row. Rows "
-    "that overlap are then stored once."
+    "that overlap are then stored once, and need no pad_values."
 )
 _LEAST_GAIN = 2
+_WIDE = 32  # values; a shorter row that starts out constant is more likely a label
 
 
 def shift_of(rows: Tensor, places: Tensor) -> int:
@@ -44,11 +46,26 @@ def shift_of(rows: Tensor, places: Tensor) -> int:
     return next((s for s, count in found.most_common(1) if 4 * count >= len(each)), flat.shape[1])
 
 
+def overlaps(rows: Tensor, places: Tensor) -> bool:
+    """Whether the rows are windows, with the time first or last. Constant rows are not."""
+    if rows.dim() < 2 or _is_constant(rows):
+        return False
+    return any(shift_of(each, places) < rows[0].numel() for each in (rows, rows.movedim(-1, 1)))
+
+
 def shifts_of(tensors: Sequence[Tensor], places: Tensor) -> list[int] | None:
-    """Each column's shift, if the first few samples overlap enough."""
+    """Each column's shift, if the first few samples overlap enough. A constant row has 0."""
     shifts = [shift_of(tensor, places) for tensor in tensors]
+    pairs = zip(shifts, tensors, strict=True)
+    shifts = [0 if shift >= _WIDE and _is_constant(tensor) else shift for shift, tensor in pairs]
     kept = sum(shift * t.element_size() for shift, t in zip(shifts, tensors, strict=True))
-    return shifts if _LEAST_GAIN * kept <= sum(t[0].nbytes for t in tensors) else None
+    return (
+        shifts if any(shifts) and _LEAST_GAIN * kept <= sum(t[0].nbytes for t in tensors) else None
+    )
+
+
+def _is_constant(rows: Tensor) -> bool:
+    return same_bits(rows[1:], rows[:-1])
 
 
 class UnlikeError(Exception):
@@ -112,6 +129,8 @@ def _rows(flats: list[Tensor], places: Tensor, shifts: list[int]) -> Tensor:
     gap = max(
         -(-flat.shape[1] // shift) for flat, shift in zip(flats, shifts, strict=True) if shift
     )
+    if any(not shift and not _is_constant(flat) for flat, shift in zip(flats, shifts, strict=True)):
+        raise UnlikeError
     apart = places.diff()
     steps = torch.full_like(apart, gap)
     for step in apart[(apart >= 0) & (apart < gap)].unique().tolist():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.arguments import Requested, is_pandas
-from ..base.libraries import is_of
+from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Padding
 from ..schema.columns import FLOATS, check_conversion
@@ -86,7 +86,7 @@ class Convert:
         self.column, self.dtype, self.mean, self.std = column, dtype, mean, std
 
     def __len__(self) -> int:
-        return len(self.column)
+        return self.column.shape[0] if is_sparse_matrix(self.column) else len(self.column)
 
     def __getitems__(self, indices: list[int]) -> Requested:
         return Requested(self, indices)

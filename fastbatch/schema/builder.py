@@ -129,6 +129,18 @@ class Builder:
         """Replace the column of a node that was added."""
         self._columns[node.column] = change(self._columns[node.column])
 
+    def edit_store(self, node: StoreNode, change: Callable[[Column], Column]) -> StoreNode:
+        """The same for a store that is one column."""
+        table, recipe = self._stores[node.store]
+        if not isinstance(recipe.tree, ColumnNode):
+            raise TypeError(
+                f"Convert takes one column of numbers, but {table.columns[0].name} has more."
+            )
+        self._stores[node.store] = Packed(
+            table._replace(columns=(change(table.columns[0]),)), recipe
+        )
+        return node
+
     def keep(self, value: object) -> int:
         """Keep what JSON cannot hold beside the recipe, and return its position."""
         self._objects.append(value)

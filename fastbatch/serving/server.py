@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
 from ..base import memory
-from ..base.arguments import warn
+from ..base.arguments import is_pandas, warn
 from ..building import build
 from ..kernels.cpu import HOST
 from ..kernels.torch_internals import AnyLoader
@@ -130,6 +131,7 @@ class Server:
             options = self.rules.options(loader, self.freeze)
             options = options._replace(augment="known") if self.augment else options
             with torch.inference_mode(False):
+                _require_positions(loader.dataset)
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
                 look = look._replace(shares=len(found) == 1 and not copy)
                 each = [self.rules.source_of(f.dataset, f.rows, look) for f in found]
@@ -184,12 +186,32 @@ class Server:
     ) -> None:
         rows = torch.tensor([len(store) - 1, 0], device=HOST)
         with torch.inference_mode(False), HOST:
-            real = collater(read("The dataset", data, rows, Options(freeze=True)))
-            if not self.rules.same_batch(store.collate(rows), real):
+            stock_read = functools.partial(read, "The dataset", data, rows, Options(freeze=True))
+            if not self.rules.same_batch(store.collate(rows), real := collater(stock_read())):
+                if not self.rules.same_batch(collater(stock_read()), real):
+                    raise ValueError(
+                        "Reading a sample again gives other values, as when __getitem__ edits the "
+                        "data in place. It is not deterministic, so take that mark off."
+                    )
                 raise RuntimeError(
                     f"This version of {self.rules.library} makes another batch than fastbatch "
                     f"does. Upgrade fastbatch.{stock.own_rules()}"
                 )
+
+
+def _require_positions(data: Any) -> None:
+    """torch looks a `Series` up by its labels, and fastbatch by position."""
+    labelled: Any = data.indices if isinstance(data, Subset) else data
+    if is_pandas(labelled) and not (
+        labelled.ndim == 1 and labelled.index.tolist() == list(range(len(labelled)))
+    ):
+        raise NotServedError(
+            "The dataset, or the indices of a Subset, are pandas', which torch looks up by label. "
+            "For positions, pass them as .to_numpy()."
+        )
+    inner = [data.dataset] if isinstance(data, Subset) else []
+    for part in data.datasets if isinstance(data, ConcatDataset) else inner:
+        _require_positions(part)
 
 
 def _history(loader: AnyLoader) -> Usage | None:

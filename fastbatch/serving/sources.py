@@ -7,14 +7,16 @@ dataset object alive.
 from __future__ import annotations
 
 import collections
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..packing import own_transforms
+from ..schema.objects import ATOMS
 from ..transforms import known
 from .rules import Look, NotServedError, Source, attached, forget_attached
 from .watch import KEPT_STORES, Watch
@@ -86,11 +88,39 @@ def by_attributes(
 ) -> Source:
     """A dataset whose samples follow from its attributes."""
     freezes = freezes_transform(dataset, look, library)
-    watch = watch_of(vars(dataset), kind, look.before_packing)
-    versions, size = (watch, autocast()), len(dataset)
-    return Source(
-        versions, lambda: dataset, size, rows, freezes, watch.nbytes, stores_of(dataset, watch)
+    watch = watch_of(getattr(dataset, "__dict__", ()), kind, look.before_packing)
+    others = (v if type(v) in ATOMS else watch_of(v, kind) for v in _declared(dataset))
+    versions, size = (
+        (
+            watch,
+            frozen(dataset)[0] if not hasattr(dataset, "__dict__") else None,
+            autocast(),
+            *others,
+        ),
+        len(dataset),
     )
+    return Source(
+        versions,
+        lambda: dataset,
+        size,
+        rows,
+        freezes,
+        watch.nbytes,
+        stores_of(dataset, versions) if hasattr(dataset, "__dict__") else None,
+    )
+
+
+def _declared(dataset: object) -> Iterator[object]:
+    """The values of its slots, and the data that its own classes hold."""
+    for cls in type(dataset).__mro__:
+        if not cls.__module__.startswith(
+            ("torch.", "torchvision.", "torch_geometric.", "builtins", "typing")
+        ):
+            for name, value in vars(cls).items():
+                if isinstance(value, types.MemberDescriptorType):
+                    yield getattr(dataset, name, None)
+                elif not name.startswith("__") and not hasattr(type(value), "__get__"):
+                    yield value
 
 
 def unknown(

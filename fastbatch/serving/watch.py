@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from ..base.addresses import is_backed
 from ..base.arguments import as_indices, is_array, is_pandas
-from ..base.libraries import is_sparse_matrix
+from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import watch as native
 from ..kernels.table import reach, span
 from ..kernels.torch_internals import sparse_parts
@@ -118,6 +118,7 @@ class Watch:
         """What to watch of an object, if it is of a kind whose attributes are watched."""
         if (
             isinstance(item, _NAMESPACES)
+            or is_of(item, "datasets", "Dataset")
             or is_marked(item)
             or type(item).__module__.startswith(_OPENED)
         ):

@@ -45,6 +45,8 @@ MARK = "__fastbatch_deterministic__"  # an attribute, so that copies and pickles
 
 def is_marked(x: object) -> bool:
     """Whether the user has called it, or its exact class, deterministic."""
+    if type(x).__name__ == "Lambda" and name_of(x) and is_marked(vars(x).get("lambd")):
+        return True
     return MARK in getattr(x, "__dict__", ()) or MARK in vars(type(x))
 
 

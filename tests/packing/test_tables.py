@@ -17,7 +17,7 @@ import scipy.sparse
 import tensordict
 import torch
 from oracle import assert_owned, assert_same, torch_batch
-from torch.utils.data import ConcatDataset, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import fastbatch
 from fastbatch import Convert, Loader, Ragged
@@ -54,9 +54,9 @@ WORDS = [*"vwxyz"]
 
 
 @frames
-def test_a_frame_alone_is_a_dict_of_its_columns(frame, pack):
+def test_a_frame_alone_is_a_dict_of_its_columns(frame):
     lists = [[i, i + 1] for i in range(5)]
-    batch = pack(frame({**NUMBERS, "word": WORDS, "pair": lists})).collate(ROWS)
+    batch = fastbatch.pack(frame({**NUMBERS, "word": WORDS, "pair": lists})).collate(ROWS)
     expected = {key: torch.from_numpy(column[ROWS]) for key, column in NUMBERS.items()}
     expected |= {"word": [WORDS[i] for i in ROWS], "pair": torch.tensor(lists)[ROWS]}
     assert_same(batch, expected)
@@ -213,14 +213,14 @@ VIEWS = {
 @pytest.mark.parametrize("kind", [None, "torch", "numpy"])
 def test_a_hugging_face_dataset_is_read_whole_and_gives_the_stock_batches(kind, view, monkeypatch):
     data, read = view(hugging_face().with_format(kind)), []
-    expected, stock = torch_batch(data, range(len(data))), datasets.Dataset.__getitem__
+    expected, stock = next(iter(DataLoader(data, len(data)))), datasets.Dataset.__getitem__
     if "word" in expected:
         expected["word"] = list(map(str, expected["word"]))  # NumPy's, in its format
     monkeypatch.setattr(
         datasets.Dataset, "__getitem__", lambda self, key: read.append(key) or stock(self, key)
     )
     assert_same(fastbatch.pack(data).collate(range(len(data))), expected)
-    assert len(read) <= 1
+    assert sum(map(len, read)) <= 1
 
 
 def test_what_hugging_face_decodes_or_transforms_is_read_by_it():
@@ -369,7 +369,7 @@ def test_a_sparse_store_stays_sparse_and_does_what_others_do(pack, tmp_path):
     assert_same(last.data, torch.cat([dense[8:], torch.zeros(3, 300)]))
     assert_same(pickle.loads(pickle.dumps(store)).collate(ROWS), dense[ROWS])
     assert_same(pack(Subset(matrix, ROWS)).collate(range(4)), dense[ROWS])
-    assert_same(pack(Convert(matrix, torch.bfloat16)).collate(ROWS), dense[ROWS].bfloat16())
+    assert_same(list(Loader(Convert(matrix, torch.bfloat16), 9)), [dense.bfloat16()])
     paths = [tmp_path / "a", tmp_path / "b"]
     store[:4].save(paths[0])
     store[4:].save(paths[1])
@@ -404,3 +404,9 @@ def test_lists_of_a_fixed_size(kind):
     expected = torch.tensor(data.with_format(None)[ROWS]["ids"])
     assert_same(fastbatch.pack(Ragged(data["ids"])).collate(ROWS).padded, expected)
     assert_same(fastbatch.pack(data, pad_values={"ids": 0}).collate(ROWS)["ids"], expected)
+
+
+def test_the_labels_that_pandas_has_left_in_a_table_are_no_feature():
+    table = pa.Table.from_pandas(pd.DataFrame({"a": [1.0, 2.0, 3.0]}, index=[7, 3, 4]))
+    for each in table, pl.from_arrow(table):
+        assert fastbatch.pack((each,)).collate([1])[0].tolist() == [[2.0]]

@@ -146,12 +146,12 @@ def test_batches_are_those_of_transformers_collator(form, side, multiple, tokeni
 
 @pytest.mark.parametrize("form", ["dicts", "columns", "Hugging Face"])
 @pytest.mark.parametrize("label", [3, 0.5, [1.0, 0.0]], ids=["class", "score", "several"])
-def test_labels_of_whole_samples_and_a_mask_that_is_asked_for(form, label, tokenizer, pack):
+def test_labels_of_whole_samples_and_a_mask_that_is_asked_for(form, label, tokenizer):
     from transformers import DataCollatorWithPadding
 
     samples = [{"input_ids": sample["input_ids"], "labels": label} for sample in tokenized(5)]
     tokenizer.padding_side = "right"
-    store = pack(FORMS[form](samples), pad_values={"input_ids": 0, "attention_mask": 0})
+    store = fastbatch.pack(FORMS[form](samples), pad_values={"input_ids": 0, "attention_mask": 0})
     expected = DataCollatorWithPadding(tokenizer)([samples[i] for i in ROWS])
     assert_same(store.collate(ROWS), dict(expected))
 
@@ -222,3 +222,31 @@ def test_other_ways_to_hold_tokens():
 def test_mistakes_are_named(data, options, error, message):
     with pytest.raises(error, match=message):
         fastbatch.pack(data, **options)
+
+
+def test_the_mask_that_is_made_is_that_of_the_inputs():
+    samples = [{"labels": [7, 8, 9], "input_ids": [1]}, {"labels": [7], "input_ids": [1, 2]}]
+    store = fastbatch.pack(
+        samples, pad_values={"labels": -100, "input_ids": 0, "attention_mask": 0}
+    )
+    assert store.collate([0, 1])["attention_mask"].tolist() == [[1, 0], [1, 1]]
+
+
+def test_narrow_columns_of_a_table_are_widened_as_by_the_collator(tokenizer):
+    from transformers import DataCollatorWithPadding
+
+    samples = [{**sample, "labels": 0.5} for sample in tokenized(5)]
+    data, tokenizer.padding_side = datasets.Dataset.from_list(samples), "right"
+    assert str(data.data.table["attention_mask"].type.value_type) == "int8"
+    expected = dict(DataCollatorWithPadding(tokenizer)([samples[i] for i in ROWS]))
+    for table in data.to_pandas(), data.to_polars(), data.data.table:
+        assert_same(fastbatch.pack(table, pad_values={"input_ids": 0}).collate(ROWS), expected)
+    kept = {"ids": Convert([torch.ones(2, dtype=torch.int32)], torch.int32)}
+    assert fastbatch.pack(kept, pad_values={"ids": 0}).collate([0])["ids"].dtype == torch.int32
+
+
+def test_a_column_of_words_is_to_be_removed():
+    data = datasets.Dataset.from_dict({"input_ids": [[1, 2], [3]], "tokens": [["a", "b"], ["c"]]})
+    with pytest.raises(ValueError, match=r"data\['tokens'\].*so remove this one"):
+        Loader(data, 2, pad_values={"input_ids": 0})
+    assert len(list(Loader(data.remove_columns("tokens"), 2, pad_values={"input_ids": 0}))) == 1

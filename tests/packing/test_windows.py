@@ -111,6 +111,10 @@ SLIDING = {
     "copies": lambda: Sliding(
         lambda at: {"ids": CORPUS.numpy()[at : at + 128].astype("i4")}, range(3000)
     ),
+    "a list": lambda: list(Sliding(_next_tokens, range(3000))),
+    "a constant": lambda: Sliding(
+        lambda at: (CORPUS[at : at + 128], torch.arange(300)), range(3000)
+    ),
     "a stride": lambda: Sliding(_next_tokens, range(0, 5000, 4)),
     "a target": lambda: Sliding(
         lambda at: (SERIES[at : at + 99], float(SERIES[at + 99, 0]), at), range(2500)
@@ -176,3 +180,28 @@ def test_windows_that_cannot_be_shared_get_advice_before_they_are_read(monkeypat
     loader = fastbatch.Loader(view, 2500, batch_transform=lambda x: x.transpose(1, 2))
     assert_same(list(loader), [torch.stack(list(data))])
     assert loader.store.nbytes <= SERIES.nbytes
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda at: (CORPUS[at : at + 128], "name"), {}),
+        (lambda at: (CORPUS[at : at + 128], torch.full((300,), at)), {}),
+        (lambda at: {"ids": CORPUS[at : at + 128]}, {"pad_values": {"ids": 0}}),
+        (lambda at: (CORPUS[at : at + 128], torch.arange(300) * (at < 999)), {}),
+    ],
+    ids=["strings", "a wide column", "padding", "a constant that changes"],
+)
+def test_windows_that_are_copied_say_so(make, options, monkeypatch):
+    monkeypatch.setattr("fastbatch.packing.map_style._WORTH_A_WORD", 2**21)
+    data = Sliding(make, range(3000))
+    with pytest.warns(UserWarning, match="overlap.*3,072,000 bytes.*unfold"):
+        store = fastbatch.pack(data, **options)
+    assert_same(store.collate(range(3000)), torch.utils.data.default_collate(list(data)))
+
+
+def test_windows_can_be_converted():
+    rows = list(Sliding(lambda at: CORPUS[at : at + 128], range(3000)))
+    store = fastbatch.pack(fastbatch.Convert(rows, torch.float32, 1, 2))
+    assert_same(store.collate([7]), (rows[7][None].float() - 1) / 2)
+    assert store.nbytes < CORPUS.nbytes

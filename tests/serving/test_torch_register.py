@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import re
 import weakref
 
@@ -192,6 +193,7 @@ STOCK = {
     "no batches": (lambda: DataLoader(table(), None), "batch_size=None"),
     "grad": (lambda: DataLoader(torch.ones(3, requires_grad=True), 2), "requires grad"),
     "mixed": (lambda: DataLoader([1, 2.5, 3], 2), "int in sample 0"),
+    "labels": (lambda: DataLoader(Subset(table(), pd.Series([3, 5], [1, 0]))), "by label"),
     "subclass": (lambda: Own(table(), 4), "its own iterators"),
 }
 
@@ -341,6 +343,7 @@ def test_torchvisions_transforms_and_edits():
     (message,) = compare(lambda: script(flat(lambda t: t)))
     assert re.search(r"Lambda.*fastbatch.deterministic\(transform\)", message)
     assert compare(lambda: script(flat(deterministic))) == []
+    assert compare(lambda: script(flat(lambda t: v1.Lambda(deterministic(t.lambd))))) == []
     (message,) = compare(lambda: script(cifar_transform()))
     assert "augment=True" in message
     register(augment=True)
@@ -390,3 +393,49 @@ def test_what_can_be_marked():
     assert_same(slow.collate([3]), default_collate([Rows(torch.neg)[3]]))
     with pytest.raises(TypeError, match="not a int"):
         deterministic(3)
+
+
+def test_what_a_marked_dataset_holds_in_other_places_is_watched():
+    import datasets
+
+    def script():
+        @deterministic
+        class Scaled:
+            __slots__ = ("inner", "shift")
+            scale = 1
+
+            def __len__(self):
+                return 9
+
+            def __getitem__(self, index):
+                return self.inner[index]["x"] * self.scale + self.shift
+
+        data, seen = Scaled(), []
+        data.inner, data.shift = datasets.Dataset.from_dict({"x": range(9)}), 0
+        loader = DataLoader(data, 9)
+        for owner, name, value in (data, "shift", 0), (Scaled, "scale", 10), (data, "shift", 1):
+            setattr(owner, name, value)
+            seen += loader
+        data.inner.set_transform(lambda rows: {"x": [-x for x in rows["x"]]})
+        served.append(status(loader).served)
+        return [*seen, *loader]
+
+    served = []
+    assert compare(script) == []
+    assert served == [False, True]
+
+
+def test_a_marked_dataset_that_varies_is_told_so():
+    register()
+    counter = itertools.count()
+    verdict = status(DataLoader(deterministic(Rows(lambda x: x + next(counter)))))
+    assert "again gives other values" in verdict.reason
+
+
+def test_status_looks_inside_the_loaders_of_accelerate_and_fabric():
+    from accelerate.data_loader import prepare_data_loader
+    from lightning import Fabric
+
+    register()
+    assert status(prepare_data_loader(DataLoader(table(), 4), num_processes=1, process_index=0))
+    assert status(Fabric(accelerator="cpu").setup_dataloaders(DataLoader(table(), 4)))
