@@ -171,7 +171,7 @@ def _move(
     else:
         p = _point(data_ptr, rows.source, rows.live, A.dims)
     for k in tl.static_range(len(A.steps)):
-        p = _moved(p, rows, values_ptr, A.dims, A.steps[k])
+        p = _moved(p, rows, values_ptr, A.dims, tl.constexpr(A.steps[k]))
     dims: tl.constexpr = A.dims
     for d in tl.static_range(dims):
         at, padding = items * A.dims + d, 0
@@ -191,7 +191,8 @@ def gather_points(
 ) -> None:
     """Make one tile of a column whose rows are picked, or whose points are moved, or both."""
     place, items = divide(tile * G.tile, column.width, G), tile * G.tile + tl.arange(0, G.tile)
-    rows, within = _rows(column, batch, choices_ptr, place.row, G.augment), items < column.items
+    A: tl.constexpr = G.augment  # Triton 3.6 does not take it for a constant otherwise
+    rows, within = _rows(column, batch, choices_ptr, place.row, A), items < column.items
     if G.augment.dims > 0:
         _move(column, rows, values_ptr, choices_ptr, items, G)
     else:
