@@ -217,6 +217,8 @@ class Builder:
         return nesting.with_stores(packed, self._stores, copy) if self._stores else packed
 
     def _home(self) -> torch.device:
+        if len(stored := {store.table.device for store in self._stores}) == 1:
+            return stored.pop()  # the other columns go to the stores
         if len(self._devices) > 1:
             places = " and ".join(f"{name} is on {at}" for at, name in self._devices.items())
             raise ValueError(f"A store has one device, but {places}. Pass device=.")

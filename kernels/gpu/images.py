@@ -108,7 +108,7 @@ def gather_image(
     sample = sample_at(batch, row, tile % tiles == 0, G)
     key, pixels = key_of(batch.draws, row, sample >= 0), _pixels(lane, A)
     for k in tl.static_range(len(A.steps) - 1, -1, -1):
-        pixels = _back(pixels, key, choices_ptr, A.steps[k])
+        pixels = _back(pixels, key, choices_ptr, tl.constexpr(A.steps[k]))
     channel, fill, valid = pixels.channel, pixels.fill, lane < tl.where(sample >= 0, size, 0)
     source = channel * A.strides[0] + pixels.y * A.strides[1] + pixels.x * A.strides[2]
     source, own = sample * column.stride + source, valid & (fill < 0)
