@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import random
 import statistics
 import time
@@ -151,9 +152,16 @@ def _kind_rows(device: torch.device, rounds: int, count: int) -> Iterator[list[o
     graphs = random_graphs(count, nodes=18, features=8)
     store, candidates = _store(graphs, device), neighbours.nearest(graphs)
     stock = DataLoader(_WithNeighbours(graphs, candidates), 128, shuffle=True)
-    yield row(
-        "Anchor and 10 neighbours", 128, stock, lambda: neighbours.epoch_of(store, candidates, 128)
-    )
+
+    def two_collates() -> Iterator[object]:
+        for anchors in fastbatch.Sampler(store, 128, shuffle=True, device="cpu"):
+            picks = torch.randint(candidates.shape[1], (len(anchors), neighbours.NEIGHBOURS))
+            others = candidates[anchors[:, None], picks].flatten()
+            yield store.collate(anchors), store.collate(others)
+
+    yield row("Anchor and 10 neighbours, by two calls of `collate`", 128, stock, two_collates)
+    subsets = functools.partial(neighbours.epoch_of, store, candidates, 128)
+    yield row("The same, by 10 new subsets as columns", 128, stock, subsets)
 
 
 def run(dataset: Any, device: torch.device, rounds: int, count: int) -> None:
