@@ -9,9 +9,10 @@ from .loaders.loader import Loader
 from .loaders.profile import profile
 from .loaders.shards import ShardLoader
 from .loaders.suggest import suggest_budget
+from .packing.graph_dicts import Graphs
 from .packing.marking import deterministic
 from .packing.wrappers import Convert, Ragged
-from .padding.batches import unpad
+from .padding.unpadding import unpad
 from .patch import register, status, unregister
 from .sampling.items import DistributedSampler, RandomSampler
 from .sampling.permutation import permutation
@@ -21,6 +22,7 @@ from .store import Store
 __all__ = [
     "Convert",
     "DistributedSampler",
+    "Graphs",
     "Loader",
     "Ragged",
     "RandomSampler",

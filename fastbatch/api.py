@@ -16,6 +16,7 @@ from .files import reading
 from .files.header import Path
 from .kernels import cpu
 from .kernels.draws import Draws
+from .packing.dense import units_of
 from .packing.sequences import paddings_of
 from .schema.builder import Options
 from .store import Store, engine_of
@@ -38,14 +39,16 @@ def pack(
     pad_values: Mapping[Any, float] | None = None,
     padding_side: Literal["left", "right"] = "right",
     pad_to_multiple_of: int | None = None,
+    dense: bool | Mapping[str, str] = False,
+    pairwise: Iterable[str] | None = None,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
     Args:
         data: A tensor or NumPy array `[N, ...]`; a list of samples, such as graphs; any map-style
             dataset, which is read once; a frame or a series of pandas, polars or Arrow; a Hugging
-            Face `Dataset`; a `TensorDict`; a SciPy sparse matrix; a `Store`; or a tuple, namedtuple
-            or dict of such columns.
+            Face `Dataset`; a `TensorDict`; a SciPy sparse matrix; `Graphs`; a `Store`; or a tuple,
+            namedtuple or dict of such columns.
         device: `None` is where the data are; "auto" is the current GPU, or else the CPU.
         backend: "triton", "cpu" or "torch"; `None` picks by device.
         copy: Snapshot dense tensors and stores that are on the device already, not share them.
@@ -57,12 +60,18 @@ def pack(
         memory_format: `torch.channels_last` lays out every `[B, C, H, W]` of a batch that way.
         pad_values: The keys that hold sequences, and what pads each to the longest of its batch.
         padding_side, pad_to_multiple_of: For those keys, as for `Ragged`.
+        dense: Lay graphs out as `to_dense_batch` and `to_dense_adj` do: fields of nodes as
+            `[B, longest, ...]`, with a `mask`, and `adj` and fields of edges as
+            `[B, longest, longest, ...]`. A dict also says whether a field has rows for "nodes",
+            "edges" or "graphs".
+        pairwise: With `dense`, the keys of fields `[n, n, ...]`, which are padded on both axes.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
     """
     target = None if device is None else as_device(device)
-    options = options_of(follow_batch, exclude_keys, pad_values, padding_side, pad_to_multiple_of)
+    padding = pad_values, padding_side, pad_to_multiple_of
+    options = options_of(follow_batch, exclude_keys, *padding, dense, pairwise)
     options = options._replace(freeze=freeze, augment="none" if freeze else "all")
     store = build(
         data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
@@ -80,11 +89,18 @@ def options_of(
     pad_values: Mapping[Any, float] | None = None,
     padding_side: str = "right",
     pad_to_multiple_of: int | None = None,
+    dense: bool | Mapping[str, str] = False,
+    pairwise: Iterable[str] | None = None,
     **others: object,
 ) -> Options:
     """Check those of `pack`'s arguments that say how fields are collated."""
     keys = _keys_of("follow_batch", follow_batch), _keys_of("exclude_keys", exclude_keys)
-    return Options(*keys, paddings=paddings_of(pad_values, padding_side, pad_to_multiple_of))
+    units, squares = units_of(dense), _keys_of("pairwise", pairwise)
+    dense = isinstance(dense, Mapping) or bool(dense)
+    if squares and not dense:
+        raise ValueError("pairwise is for dense batches. Pass dense=True too.")
+    paddings = paddings_of(pad_values, padding_side, pad_to_multiple_of)
+    return Options(*keys, paddings=paddings, dense=dense, units=units, pairwise=squares)
 
 
 def _keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:

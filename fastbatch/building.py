@@ -10,11 +10,14 @@ import torch
 from .base import backends
 from .base.arguments import warn
 from .engine import Engine
+from .kernels.cpu import HOST
 from .kernels.draws import Draws
 from .packing import stock
 from .packing.datasets import ACT_WHEN_PACKED, add_dataset
+from .packing.dense import densified
 from .packing.pending import all_steps, split
 from .packing.reading import is_map_style
+from .schema import nesting
 from .schema.builder import Builder, Options
 from .schema.nodes import GraphNode, ObjectsNode
 from .schema.samples import first_sample
@@ -42,6 +45,14 @@ def build(
         if options.follow_batch or options.exclude_keys or options.paddings:
             raise ValueError(ACT_WHEN_PACKED)
         engine, device = engine_of(data), device or data.device
+        if options.dense:
+            sparse = build(
+                data, Options(), None, copy=copy, transform=transform, memory_format=memory_format
+            )
+            packed = nesting.placed(densified(engine_of(sparse).readable(), options), device)
+            return Store(
+                Engine(packed, backend or backends.carried(engine.asked, engine.device, device))
+            )
         if transform is None and memory_format is None:
             return repacked(data, device, backend, copy)
         tree = engine.source.recipe.tree
@@ -72,7 +83,10 @@ def build(
     # With grad on, so that a sample that would carry a gradient is seen to.
     with torch.inference_mode(False), torch.enable_grad():
         builder = Builder(options)
-        packed = builder.finish(add_dataset(builder, data, transform=transform), device, copy=copy)
+        tree = add_dataset(builder, data, transform=transform)
+        packed = builder.finish(tree, HOST if device and options.dense else device, copy=copy)
+        if options.dense:
+            packed = nesting.placed(densified(packed, options), device or packed.table.device)
     store = Store(Engine(attaching.in_format(packed, memory_format), backend))
     if (
         stock.own_rules()

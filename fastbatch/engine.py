@@ -22,6 +22,7 @@ from .padding.batches import padded_objects
 from .padding.padder import Padders
 from .padding.refill import Contents
 from .schema import cutting, nesting, nodes, overflow
+from .schema.dense_size import DenseSize
 from .schema.nodes import Assemble
 from .schema.origin import Origin
 from .schema.recipe import Packed, Recipe, assembler
@@ -56,9 +57,8 @@ class Engine:
             (store.per_sample for store in self.stores), self.applied.per_sample
         )
         self._takes_request = bool(self.per_sample or self.stores)
-        self.table = table = packed.table._replace(
-            selection=source.table.selection, planned=packed.planned
-        )
+        table = packed.table._replace(selection=source.table.selection, planned=packed.planned)
+        self.table = table = table._replace(guard=DenseSize.of(Packed(table, packed.recipe)))
         self.recipe, self.device, self.asked = packed.recipe, device, backend
         self.packed = packed = packed._replace(table=table)
         self.source = source._replace(table=source.table._replace(planned=source.planned))

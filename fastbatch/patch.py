@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.utils.data import DataLoader
 
 from .base.arguments import Device
-from .base.libraries import is_of
+from .base.libraries import is_pygs
 from .kernels.torch_internals import AnyLoader
 from .loaders import lightning_internals
 from .serving.patch import Patch, Registration, Status
@@ -13,15 +13,15 @@ from .serving.rules import Rules
 from .serving.torch_rules import TorchRules
 
 
-def _rules_of(loader: AnyLoader) -> type[Rules]:
-    if not is_of(loader, "torch_geometric.loader", "DataLoader"):
+def _rules_of(loader: AnyLoader) -> type[Rules] | str:
+    if not is_pygs(loader):
         return TorchRules
-    from .pyg.rules import PygRules  # noqa: PLC0415 (the user has imported PyG by now)
+    from .pyg.loaders import rules_of  # noqa: PLC0415 (the user has imported PyG by now)
 
-    return PygRules
+    return rules_of(loader)
 
 
-_patch = Patch(DataLoader, "fastbatch.register()", _rules_of)
+_patch = Patch([DataLoader], "fastbatch.register()", _rules_of)
 
 
 def register(
@@ -67,6 +67,6 @@ def status(loader: object) -> Status:
     """
     loader = lightning_internals.inside_fabric(loader)
     loader = getattr(loader, "base_dataloader", loader)  # Accelerate's
-    if not isinstance(loader, DataLoader):
+    if not isinstance(loader, DataLoader) and not is_pygs(loader):
         return Status(False, f"{type(loader).__name__} is not a DataLoader of torch's or PyG's.")
     return _patch.status(loader)

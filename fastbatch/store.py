@@ -224,5 +224,6 @@ def repacked(store: Store, device: torch.device, backend: str | None, copy: bool
 
 def _stored_as(column: Column, table: Table) -> str:
     if column.row is not None:
-        return f"sparse {dtype_name(column.dtype)}{[len(table.offsets) - 1, column.row.width]}"
+        sizes = len(table.offsets) - 1, *"nn" * (column.side is not None), *column.row.shape
+        return f"sparse {dtype_name(column.dtype)}[{', '.join(map(str, sizes))}]"
     return f"{dtype_name(column.data.dtype)}{list(column.data.shape)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -171,15 +172,20 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
         level = column.level if augment.pick is None else augment.source
         sample = torch.repeat_interleave(own, output_size=total)
         rows, picks = spans(torch.zeros_like(own), own, total), (sources[level], counts[level])
-        return points.augmented(
+        out = points.augmented(
             augment, column.data, keys[sample], rows, *(t[sample] for t in picks)
         )
-    out = select(column.data, column.dim, spans(sources[column.level], own, total))
-    out = converted(column.convert, out)
+    else:
+        out = select(column.data, column.dim, spans(sources[column.level], own, total))
+        out = converted(column.convert, out)
+    at = column.stacked_level
+    length = 1 if at is None else column.padding.length(max(plan.counts(at), default=0))
+    length = length if column.capacity is None else column.capacity
+    sides = None if column.side is None else counts[column.side]
     if column.kind == Kind.STACK:
-        return _stacked(column, out, own, max(plan.counts(column.level), default=0))
+        return _stacked(column, out, own, sides, length)
     if column.kind == Kind.SCATTER:
-        return _scattered(column, out, own)
+        return _scattered(column, out, own, sides, length)
     if column.shifts and out.numel():
         steps = counts[list(column.shifts)]
         starts = steps.cumsum(1) - steps
@@ -188,6 +194,8 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
             # PyG adds nothing where all shifts are 0, which keeps -0.0; adding -0.0 does too.
             shifts = torch.where(starts[:, -1:] != 0, shifts, -0.0)
         out.view(column.outer, total, column.width).add_(_by_lane(column, shifts))
+    if column.closed:
+        return torch.cat([out, counts[column.shifts[0]].sum(0, keepdim=True).to(out.dtype)])
     return out
 
 
@@ -198,24 +206,34 @@ def _blank(column: Column, like: Tensor, shape: Sequence[int]) -> Tensor:
     return out.fill_(column.padding.value) if column.padding.value != 0 else out
 
 
-def _stacked(column: Column, rows: Tensor, counts: Tensor, longest: int) -> Tensor:
-    length = column.padding.length(longest) if column.capacity is None else column.capacity
-    out = _blank(column, rows, (len(counts), length, *rows.shape[1:]))
-    starts = torch.arange(len(counts), device=counts.device) * length
-    starts = starts + length - counts if column.padding.left else starts
-    as_words(out).flatten(0, 1)[spans(starts, counts, len(rows))] = as_words(rows)
+def _stacked(
+    column: Column, rows: Tensor, counts: Tensor, sides: Tensor | None, length: int
+) -> Tensor:
+    lengths = (length,) if sides is None else (length, length)
+    out = _blank(column, rows, (len(counts), *lengths, *rows.shape[1:]))
+    samples = torch.repeat_interleave(counts, output_size=len(rows))
+    own = spans(length - counts if column.padding.left else counts * 0, counts, len(rows))
+    places = (own,) if sides is None else (own // sides[samples], own % sides[samples])
+    as_words(out)[(samples, *places)] = as_words(rows)
     return out
 
 
-def _scattered(column: Column, pairs: Tensor, counts: Tensor) -> Tensor:
-    (places, values), width = pairs.T, column.shape[1]
-    samples = torch.repeat_interleave(counts, output_size=len(pairs))
+def _scattered(
+    column: Column, pairs: Tensor, counts: Tensor, sides: Tensor | None, length: int
+) -> Tensor:
+    places, values, row = pairs[:, 0].long(), pairs[:, 1], column.shape[1:]
+    width, samples = math.prod(row), torch.repeat_interleave(counts, output_size=len(pairs))
+    side = torch.ones_like(places) if sides is None else sides[samples]
+    inside, each = (places >= 0) & (places < side * side * width), length * length * width
+    places = places + places // (side * width).clamp(min=1) * (length - side) * width
     # One more place takes those that are outside the row.
-    wide = as_words(_blank(column, pairs, (len(counts), width + 1)))
-    wide[samples, torch.where(places < 0, width, places.long().clamp(max=width))] = values.to(
-        wide.dtype
+    wide = as_words(_blank(column, pairs, (len(counts), each + 1)))
+    wide[samples, torch.where(inside, places, each)] = values.to(wide.dtype)
+    out = pairs.new_empty(
+        (len(counts), *(() if sides is None else (length, length)), *row), dtype=column.dtype
     )
-    return first_rows(wide.view(column.dtype), 1, width)
+    as_words(out).view(len(counts), each).copy_(wide[:, :each])
+    return out
 
 
 def _by_lane(column: Column, shifts: Tensor) -> Tensor:

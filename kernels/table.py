@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -79,14 +79,18 @@ class Padding(NamedTuple):
 
 
 class DenseRow(NamedTuple):
-    """A sample of a `SCATTER` column.
+    """A sample of a `SCATTER` column; or if that is square, one of a sample's `[n, n]` entries.
 
     The data are integers `[total, 2]`: a place in the row, and the bits of its value. A sample's
     places rise, and the kernels pass over any that is outside the row.
     """
 
     dtype: torch.dtype
-    width: int
+    shape: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
 
 
 class Conversion(NamedTuple):
@@ -108,7 +112,13 @@ class Column(NamedTuple):
     In a padded table, a column on a level has `capacity` rows, or for `STACK` so many a sample.
     Those past the samples' are the last slot's, and hold zeros before they are shifted; or for
     `COPY` those rows of `filler`, as they are; or for `STACK` its padding. `PTR` ends with its
-    capacity, if it has one. `SCATTER` needs none.
+    capacity, if it has one. `SCATTER` needs none, unless it is square.
+
+    A column with a `side` is *square*: a sample with `n` rows on that level is `[n, n, ...]`, and a
+    batch `[B, longest, longest, ...]`. If it is a `STACK`, that sample has `n * n` rows of its own.
+
+    A `closed` column has one more row after the samples', which is made as padding is. It so holds
+    the total of the level that shifts it, as the row pointers of a CSR matrix end.
     """
 
     name: str
@@ -120,9 +130,16 @@ class Column(NamedTuple):
     convert: Conversion | None = None  # never with shifts
     capacity: int | None = None
     filler: Tensor | None = None  # on the host, and contiguous in the output's shape and dtype
-    augment: Augment | None = None  # only for `COPY`, and never with shifts
+    augment: Augment | None = None  # only for `COPY` and `STACK`, and never with shifts
     padding: Padding = Padding()  # only for `STACK`
     row: DenseRow | None = None  # only for `SCATTER`
+    side: int | None = None  # only for `STACK` and `SCATTER`, and never converted
+    closed: bool = False  # only for a `COPY` of integers `[total]` with one shift
+
+    @property
+    def stacked_level(self) -> int | None:
+        """The level whose longest sample in a batch sizes the output, if there is one."""
+        return self.level if self.side is None and self.kind == Kind.STACK else self.side
 
     @property
     def has_data(self) -> bool:
@@ -155,7 +172,7 @@ class Column(NamedTuple):
         """Of the output, were it to have all rows."""
         if isinstance(self.augment, Images | Batched):
             return len(self.data), *self.augment.shape
-        return self.data.shape if self.row is None else (len(self.data), self.row.width)
+        return self.data.shape if self.row is None else (len(self.data), *self.row.shape)
 
     @property
     def channels_last(self) -> bool:
@@ -196,6 +213,8 @@ class Table(NamedTuple):
     most: tuple[int, ...] = ()
     # Whether the host needs each batch's plan: to size its tensors, or to pick its Python objects.
     planned: bool = True
+    # If a batch may be too large for the device: what then raises, before anything is allocated.
+    guard: Callable[[Plan], None] | None = None
 
     @property
     def data_device(self) -> torch.device:
@@ -235,10 +254,13 @@ class Table(NamedTuple):
         count = (self.slots, FIXED) if self.slots else (0, DENSE)
         if column.kind in (Kind.PTR, Kind.COUNTS):
             return [(count[0] + (column.kind == Kind.PTR), count[1])]
-        extent = column.level + self.levels * (column.kind == Kind.STACK)
-        rows = (0, extent) if column.capacity is None else (column.capacity, FIXED)
+        stacked = column.stacked_level
+        extent = column.level if stacked is None else self.levels + stacked
+        rows = (int(column.closed), extent) if column.capacity is None else (column.capacity, FIXED)
+        if stacked is not None:
+            return [count, *[rows] * (1 + (column.side is not None)), *sizes[1:]]
         sizes[column.dim] = count if column.level == DENSE or column.kind == Kind.SCATTER else rows
-        return [count, *sizes] if column.kind == Kind.STACK else sizes
+        return sizes
 
     def fixed_shape(self, column: Column, indices: Sequence[int] = ()) -> tuple[int, ...]:
         """`shape` where no sample decides it: if padded, or if dense, for indices of this shape."""
@@ -246,7 +268,9 @@ class Table(NamedTuple):
         return tuple(size for part in parts for size in part)
 
     def require_room(self, plan: Plan) -> None:
-        """Raise unless a padded batch holds the plan's samples."""
+        """Raise unless the device, or a padded batch, holds the plan's samples."""
+        if self.guard is not None:
+            self.guard(plan)
         if not self.most or all(map(operator.le, plan.totals, self.most[:-1])):
             return
         for level, (total, most) in enumerate(zip(plan.totals, self.most[:-1], strict=False)):

@@ -69,8 +69,13 @@ def hold_gpu(cycles: int) -> None:
 class IteratorPatch:
     """Makes the iterators of `DataLoader` or a subclass, however and whenever it was imported."""
 
-    def __init__(self, cls: type[AnyLoader], make: Callable[[AnyLoader], object]) -> None:
-        self._cls, self._make = cls, lambda loader: make(loader)  # a function, so that it binds
+    def __init__(
+        self, cls: type[AnyLoader], make: Callable[[IteratorPatch, AnyLoader], object]
+    ) -> None:
+        self._cls, self._make = (
+            cls,
+            lambda loader: make(self, loader),
+        )  # a function, so that it binds
         self._applied = False
         self._before: Any = None
         vars(self._make)["patch"] = self

@@ -40,3 +40,8 @@ def is_tensordict(value: object) -> bool:
     """Whether it is a `TensorDict` or a tensorclass."""
     module = sys.modules.get("tensordict")
     return module is not None and module.is_tensor_collection(type(value))
+
+
+def is_pygs(value: object) -> bool:
+    """Whether its class is one of PyG's, or derives from one."""
+    return any(cls.__module__.startswith("torch_geometric.") for cls in type(value).__mro__)

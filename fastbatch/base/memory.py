@@ -14,7 +14,7 @@ from ..kernels.table import Column, span
 from ..kernels.words import as_words, select
 from .addresses import Span, View, is_ready, shared_spans, view_of
 
-_ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
+ALWAYS_FITS = 2**26  # asking costs more than a small copy, and a failure is caught anyway
 _PAGE = 4096
 
 
@@ -44,13 +44,13 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def could_hold(device: torch.device, needed: int) -> bool:
-    return needed <= _ALWAYS_FITS or needed <= (free_bytes(device) or 2**48)
+    return needed <= ALWAYS_FITS or needed <= (free_bytes(device) or 2**48)
 
 
 @contextlib.contextmanager
 def room(device: torch.device, needed: int) -> Iterator[None]:
     """Guard a block that allocates `needed` bytes: refuse before it, or explain its failure."""
-    free = free_bytes(device) if needed > _ALWAYS_FITS else None
+    free = free_bytes(device) if needed > ALWAYS_FITS else None
     if free is not None and needed > free:
         raise _too_large(device, needed, free)
     try:

@@ -115,17 +115,35 @@ class _Reader:
             padding = Padding(value, bool(left), _count("a multiple", multiple, 1, MAX_MULTIPLE))
             check_padding(column := column._replace(padding=padding))
         if kind == Kind.SCATTER:
-            row = DenseRow(
-                values.DTYPES[entry["row"][0]], _count("a width", entry["row"][1], 0, 2**31 - 1)
-            )
-            pairs = (column.data.dtype, column.data.shape[1:]) == (pair_dtype(row.dtype), (2,))
+            dtype, *shape = entry["row"]
+            row = DenseRow(values.DTYPES[dtype], tuple(_count("a size", size) for size in shape))
+            _count("a width", math.prod(max(size, 1) for size in shape), 0, 2**31 - 1)
+            words = pair_dtype(row.dtype), torch.int64
+            pairs = column.data.dtype in words and column.data.shape[1:] == (2,)
             fits = pairs and column.convert is None and row.dtype.itemsize <= 8
             _require(fits, f"{name} is no sparse matrix")
             column = column._replace(row=row)
+        if "side" in entry:
+            column = self._square(column, self._level(entry["side"]))
+        if entry.get("closed"):
+            fits = len(column.shifts) == column.data.dim() == 1
+            _require(fits and not column.data.is_floating_point(), f"{name} cannot be closed")
+            column = column._replace(closed=True)
         if total > _MAX_ROWS and not column.data.numel():
             longest = int(self._offsets[:, level].diff().max())
             _count(f"a sample's rows in {name}", longest, 0, _MAX_ROWS)
         return column
+
+    def _square(self, column: Column, side: int) -> Column:
+        self._total(side)
+        sides, rows = (self._offsets[:, level].diff() for level in (side, column.level))
+        plain = column.convert is None and column.padding == Padding()
+        fits = column.kind == Kind.STACK and torch.equal(rows, sides * sides)
+        small = not bool((sides > _MAX_ROWS).any())
+        _require(
+            plain and small and (fits or column.row is not None), f"{column.name} is not square"
+        )
+        return column._replace(side=side)
 
     def _converted(self, column: Column, entry: Header) -> Column:
         if "convert" not in entry:

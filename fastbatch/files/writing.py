@@ -17,7 +17,7 @@ from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Kind, Padding, dtype_name
 from ..kernels.words import WORDS
-from ..schema.columns import encode, is_of_format_1
+from ..schema.columns import encode
 from ..schema.nodes import Role, referred, to_json
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
@@ -47,7 +47,7 @@ class Layout:
         table, recipe = packed
         self._buffers: dict[str, _Buffer] = {}
         self._header: Header = {
-            "format": 1 if all(map(is_of_format_1, table.columns)) else FORMAT,
+            "format": 1 if packed.is_of_format_1 else FORMAT,
             "length": table.size,
             "offsets": self._add("offsets", table.offsets),
             "selection": None
@@ -144,7 +144,11 @@ class Layout:
             if column.padding != Padding():
                 entry["padding"] = values.encode(list(column.padding))
             if column.row is not None:
-                entry["row"] = [dtype_name(column.row.dtype), column.row.width]
+                entry["row"] = [dtype_name(column.row.dtype), *column.row.shape]
+            if column.side is not None:
+                entry["side"] = column.side
+            if column.closed:
+                entry["closed"] = True
             if column.dtype == torch.int32 and column.kind == Kind.PTR:
                 entry["dtype"] = "int32"
             if column.has_data:

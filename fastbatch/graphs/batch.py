@@ -13,9 +13,9 @@ from torch_geometric.data.data import BaseData
 
 from ..kernels.table import Plan
 from ..schema.builder import Options
-from ..schema.nodes import Assemble, GraphNode
+from ..schema.nodes import Assemble, DenseNode, GraphNode, StackedNode
 from ..schema.recipe import Context, compile_node
-from .pyg_internals import State, construct, layout, maker
+from .pyg_internals import State, construct, layout, maker, stacked_batch
 
 PartLayout = tuple[Hashable, tuple[str, ...], bool]  # a part's key, its values' keys, and `counted`
 
@@ -47,6 +47,17 @@ def assembler(node: GraphNode, context: Context) -> Assemble:
         return make(typed.pop(None), typed, counts, plan.slots, state)
 
     return heterogeneous if len(parts) > 1 else homogeneous
+
+
+def dense_assembler(node: DenseNode, context: Context) -> Assemble:
+    assert node.type is not None
+    make, fields = maker(context.objects[node.type]), compile_node(node.values, context)
+    return lambda outputs, plan: make(fields(outputs, plan), {}, {}, plan.slots, {})
+
+
+def stacked_assembler(node: StackedNode, context: Context) -> Assemble:
+    fields = compile_node(node.values, context)
+    return lambda outputs, plan: stacked_batch(fields(outputs, plan))
 
 
 def slicer(node: GraphNode, context: Context) -> Assemble:

@@ -76,6 +76,8 @@ def add_flat(
     """Add these `rows` of the dataset, or all, unless its graphs have to be read one by one."""
     if not reads_as_stock(dataset) or dataset.transform is not None:
         return None
+    if builder.options.pairwise or builder.options.stacks_graphs:
+        return None
     flat = _Flat.of(dataset, rows)
     return None if flat is None else flat.add(builder, name)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch_geometric.data.data import BaseData
 
@@ -35,10 +34,10 @@ def tensor_field(
     shifts = NO_SHIFTS
     if increments is not None:
         column, shifts = shifted(builder, key, column, offsets, increments)
-    one_each = column.data.shape[0] == builder.count and torch.equal(offsets, builder.one_each)
-    level = DENSE if one_each and column.dim == 0 and not column.shifts else builder.level(offsets)
-    value = builder.column(column._replace(level=level))
-    return Field(value, StartsNode(level), shifts, _follower(builder, offsets))
+    column = builder.rows(column, offsets)
+    return Field(
+        builder.column(column), StartsNode(column.level), shifts, _follower(builder, offsets)
+    )
 
 
 def object_field(builder: Builder, name: str, values: Sequence[object]) -> Field:
@@ -86,7 +85,8 @@ def graph_node(
 ) -> Node:
     """Return the node of a `Batch`. `first` makes the first graph, should it be needed."""
     nodes, layout = zip(*[_part_node(builder, part) for part in parts], strict=True)
-    batch.verify(cls, layout, builder.options, first)
+    if not builder.options.dense:
+        batch.verify(cls, layout, builder.options, first)
     builder.per_sample = True
 
     def private(entry: Callable[[Field], Node]) -> DictNode:

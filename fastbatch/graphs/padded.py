@@ -15,12 +15,20 @@ from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.storage import GlobalStorage
 
-from ..kernels import reference
-from ..kernels.table import Kind, Plan
-from ..padding.layout import MASKS
-from ..padding.refill import Contents
+from ..kernels.table import Plan
+from ..padding.unpadding import add_the_users, unpadded
 from ..schema.graph_support import Fields
-from ..schema.nodes import Assemble, DictNode, ListNode, Node, ObjectsNode, column_of, unknown
+from ..schema.nodes import (
+    Assemble,
+    DictNode,
+    GraphDictNode,
+    GraphNode,
+    ListNode,
+    Node,
+    ObjectsNode,
+    column_of,
+    unknown,
+)
 from ..schema.origin import Origin
 from ..schema.recipe import compile_node
 from . import batch
@@ -36,8 +44,13 @@ class _Padded(RefilledStorage):
     _number: int  # among the graphs of the origin's recipe
     _shapes: list[tuple[int, ...]]  # of the padded table's outputs
 
+    def _node(self) -> GraphNode:
+        if not isinstance(node := self._origin.graphs[self._number], GraphNode):
+            raise AttributeError("A dense batch cannot be taken apart.")
+        return node
+
     def _slices(self) -> Fields:
-        node, context = self._origin.graphs[self._number], self._origin.context
+        node, context = self._node(), self._origin.context
         slices = batch.slicer(node, context)([], self._origin.plan(self._plan, padded=True))
         graph = parent_of(self)
         fields = {} if graph is None else fields_by_type(graph)
@@ -48,7 +61,7 @@ class _Padded(RefilledStorage):
         return slices
 
     def _increments(self) -> Fields:
-        node, context = self._origin.graphs[self._number], self._origin.context
+        node, context = self._node(), self._origin.context
         plan = self._origin.plan(self._plan, padded=True)
         return compile_node(node.increments, context)([], plan)
 
@@ -95,7 +108,9 @@ def padded_assembler(
     shapes: list[tuple[int, ...]],
 ) -> Assemble:
     """`parts` makes each storage's fields, masks included. `_Padded` explains the rest."""
-    make = maker(origin.recipe.objects[origin.graphs[number].type])
+    node = origin.graphs[number]
+    assert not isinstance(node, GraphDictNode) and node.type is not None
+    make = maker(origin.recipe.objects[node.type])
 
     def assemble(outputs: list[Tensor], plan: Plan | None) -> Batch:
         typed = {
@@ -131,41 +146,7 @@ def unpad(graph: BaseData) -> Batch:
         raise TypeError(
             "unpad takes a batch of a Loader with pad=True, which has not been pickled."
         )
-    real = _unpadded(graph, *map(vars(top).__getitem__, _OURS))
+    real = unpadded(graph, *map(vars(top).__getitem__, _OURS))
     for kind, fields in fields_by_type(graph).items():
-        storage = real.stores[0] if kind is None else real[kind]
-        masks = [fields[name] for name in MASKS if name in fields]
-        for key, value in fields.items():
-            if key not in storage and key not in MASKS:
-                storage[key] = _without_padding(key, value, masks)
+        add_the_users(fields, real.stores[0] if kind is None else real[kind])
     return real
-
-
-def _unpadded(
-    graph: Batch, words: Tensor, origin: Origin, number: int, shapes: list[tuple[int, ...]]
-) -> Batch:
-    """The batch of the same samples, with the fields that the recipe knows."""
-    node, context = origin.graphs[number], origin.context
-    plan, found = origin.plan(words, padded=False), Contents(context.objects)
-    outputs: list[Any] = [None] * len(origin.columns)
-    totals = plan.totals
-    for i, tensor in found.read(node, graph, "The batch for unpad").columns.items():
-        kind, level, dim = origin.columns[i]
-        if tensor.shape[dim : dim + 1] != shapes[i][dim : dim + 1]:
-            raise ValueError(
-                f"A field that was padded to {list(shapes[i])} is now "
-                f"{list(tensor.shape)}, so its padding cannot be told apart. Unpad before you "
-                "add or drop rows."
-            )
-        rows = plan.slots + 1 if kind == Kind.PTR else totals[level]
-        outputs[i] = reference.first_rows(tensor, dim, rows)
-    return compile_node(node, context)(outputs, plan)
-
-
-def _without_padding(key: str, value: Any, masks: list[Tensor]) -> object:
-    """A field that the user has added: cut if it has a row for each node, edge or slot."""
-    rows = value.shape[:1] if isinstance(value, Tensor) else None
-    counts = {int(mask.sum()) for mask in masks if mask.shape == rows}
-    if len(counts) > 1:
-        raise ValueError(f"{key} may have a row for each node, edge or graph. Cut it by its mask.")
-    return reference.first_rows(value, 0, counts.pop()) if counts else value

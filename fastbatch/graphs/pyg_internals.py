@@ -90,6 +90,20 @@ def unsliced(dataset: InMemoryDataset, transform: object) -> InMemoryDataset:
     return whole
 
 
+def sparse_storage_parts(name: str, values: Sequence[Any]) -> dict[str, Sequence[Tensor]]:
+    """The tensors that all of torch-sparse's `values` hold, by their constructor's arguments."""
+    keys = "row", "rowptr", "col", "value", "rowcount", "colptr", "colcount", "csr2csc", "csc2csr"
+    each = {key: [getattr(value.storage, f"_{key}") for value in values] for key in keys}
+    held = {key: [part is not None for part in parts] for key, parts in each.items()}
+    if len(set(held["value"])) > 1:
+        at = held["value"].index(False)
+        raise ValueError(f"{name} has no values in sample {at}, but others have. Give it some.")
+    found: dict[str, Sequence[Tensor]] = {key: each[key] for key in keys if all(held[key])}
+    if "row" not in found and "rowptr" not in found:
+        found["row"] = [value.storage.copy().row() for value in values]
+    return found
+
+
 def joined_index(
     data: Tensor, size: int | None, is_sorted: bool, each: tuple[list[Any], ...]
 ) -> Index:
@@ -109,7 +123,7 @@ def joined_edge_index(
     out._cat_metadata = edge_index.CatMetadata(
         nnz=lengths,
         sparse_size=sizes,
-        sort_order=[orders[own] for own in rows],
+        sort_order=list(map(orders.__getitem__, rows)),
         is_undirected=undirected,
     )
     return out
@@ -145,7 +159,8 @@ class LazyStorage(BaseStorage):
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()], State]:
         state = BaseStorage.__getstate__(self)
-        state.update(_slice_dict=self._slice_dict, _inc_dict=self._inc_dict)
+        if hasattr(self, "_slice_dict"):  # which a dense batch has not
+            state.update(_slice_dict=self._slice_dict, _inc_dict=self._inc_dict)
         state = {key: value for key, value in state.items() if key not in self._OURS}
         return GlobalStorage if isinstance(self, GlobalStorage) else BaseStorage, (), state
 
@@ -220,6 +235,13 @@ def construct(
         storage._mapping.update(own)
         if key in counts:
             vars(storage)["_num_nodes"] = counts[key]
+    return batch
+
+
+def stacked_batch(fields: Fields) -> Batch:
+    """As `DenseDataLoader` makes it, which does not record the number of graphs."""
+    batch = maker(Data)(fields, {}, {}, 0, {})
+    del vars(batch._store)["_num_graphs"]
     return batch
 
 

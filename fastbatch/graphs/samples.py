@@ -20,10 +20,11 @@ from ..base.arguments import as_indices, running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..packing import tensors
+from ..packing.samples import add_samples
 from ..schema.builder import Builder
-from ..schema.nodes import CountsNode, Node
+from ..schema.nodes import CountsNode, Node, StackedNode
 from ..schema.objects import deeper
-from . import fields, hetero, rules, special
+from . import fields, hetero, rules, sparse, special
 from .fields import Field, Part
 from .pyg_internals import fields_of, storage_of, storages_of, types_of, unwrapped
 
@@ -34,6 +35,11 @@ def add_graphs(builder: Builder, name: str, graphs: Sequence[BaseData]) -> Node:
     """Add one or more graphs of one class, with the same keys."""
     tensors.require_same(name, graphs, type, lambda cls: f"a {cls.__name__}")
     cls, orders = type(graphs[0]), None
+    if builder.options.stacks_graphs:
+        if not issubclass(cls, Data):
+            raise TypeError(f"{name} holds {cls.__name__}, not Data.")
+        samples = [{key: graph[key] for key in graph.keys()} for graph in graphs]  # noqa: SIM118
+        return StackedNode(add_samples(builder, name, samples))
     if issubclass(cls, HeteroData):
         graphs, orders = hetero.completed(builder, name, graphs)
         stores = {key: storages_of(graphs, key) for key in types_of(graphs[0])}
@@ -120,6 +126,9 @@ class _Stores:
 
     def _field(self, name: str, key: str, values: Values, depth: int) -> Field:
         builder, kind = self._builder, value_kind(values[0])
+        if key in builder.options.pairwise and not depth:
+            data, offsets = tensors.concatenate_pairs(builder, name, values, self._node_counts)
+            return fields.tensor_field(builder, key, Column(name, data), offsets, None)
         if set(map(type, values)) not in ({Tensor}, {str}, {int}, {float}):
             tensors.require_same(name, values, value_kind)
         if kind == "a tensor":
@@ -128,7 +137,7 @@ class _Stores:
             return special.index_field(builder, name, values, self._tensor(name, key, values))
         if kind == "a sparse tensor":
             tensors.require_same(name, values, value_kind)
-            return special.sparse_field(builder, name, values, self._cat_dim(name, key, values))
+            return sparse.sparse_field(builder, name, values, self._cat_dim(name, key, values))
         if kind == "a number":
             if builder.options.pyg_collation:  # PyG leaves these on the CPU, wherever the rest is
                 builder.found_on(name, HOST)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..base.arguments import running_sum
 from ..kernels import cpu
 from ..kernels.table import Column, dtype_name
-from ..schema import overflow
+from ..packing.shifts import shifted_by
 from ..schema.builder import Builder
 from ..schema.nodes import ShiftsNode
 
@@ -47,10 +47,19 @@ def shifted(
         )
     steps = increments.reshape(builder.count, -1).long().unbind(1)
     levels = [builder.level(running_sum(step)) for step in steps]
-    column = column._replace(shifts=tuple(levels[i] for i in lanes))
-    if not column.data.is_floating_point():
-        _check(builder, key, column, offsets, [(levels[i], steps[i]) for i in lanes])
-    return column, dataclasses.replace(node, levels=tuple(levels))
+    node, own = dataclasses.replace(node, levels=tuple(levels)), [levels[i] for i in lanes]
+    if column.data.is_floating_point():
+        return column._replace(shifts=tuple(own)), node
+
+    def outside(lane: int, index: int, count: int) -> str | None:
+        if len(lanes) > 1 and not steps[lanes[lane]].any():  # it is not shifted at all
+            return None
+        return (
+            f"node {index}, but that graph has {count} nodes, so the edge would join two graphs of "
+            "a batch. Fix the edge, or set num_nodes; for a bipartite graph, override __inc__."
+        )
+
+    return shifted_by(builder, column, offsets, own, outside if key == "edge_index" else None), node
 
 
 def _as_edges(column: Column, offsets: Tensor) -> Column:
@@ -84,26 +93,3 @@ def _lanes(column: Column, shape: list[int]) -> list[int]:
     if numbers == 1:
         return [0]
     return torch.arange(numbers, device="cpu").view(shape).expand(row).flatten().tolist()
-
-
-def _check(
-    builder: Builder, key: str, column: Column, offsets: Tensor, lanes: list[tuple[int, Tensor]]
-) -> None:
-    """Keep edges inside their graph, and narrow types from wrapping round."""
-    narrow = column.data.dtype != torch.int64
-    if key != "edge_index" and not narrow:
-        return
-    for lane, (level, steps) in enumerate(lanes):
-        lows, highs = overflow.extremes(column, offsets, lane)
-        bounded = key == "edge_index" and (len(lanes) == 1 or steps.any())
-        if bounded and (wrong := (lows < 0) | (highs >= steps)).any():
-            at = int(wrong.nonzero()[0])
-            node = int(lows[at] if lows[at] < 0 else highs[at])
-            raise ValueError(
-                f"{column.name} of sample {at} points to node {node}, but that graph has "
-                f"{int(steps[at])} nodes, so the edge would join two graphs of a batch. Fix the "
-                "edge, or set num_nodes; for a bipartite graph, override __inc__."
-            )
-        if narrow:
-            dtype = column.data.dtype
-            builder.limits.append(overflow.limit(column.name, dtype, level, steps, lows, highs))

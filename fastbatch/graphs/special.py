@@ -1,24 +1,22 @@
-"""PyG's special tensors: `EdgeIndex` and `Index`, with their sizes and order, and sparse ones."""
+"""PyG's special tensors: `EdgeIndex` and `Index`, with their sizes and order."""
 
 from __future__ import annotations
 
 import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex, Index
-from torch_geometric.typing import torch_sparse
-from torch_geometric.utils import sparse
 
 from ..base.arguments import running_sum
-from ..kernels.cpu import HOST
-from ..kernels.table import Plan
-from ..packing import tensors
+from ..kernels.table import DENSE, Plan
 from ..schema.builder import Builder
-from ..schema.nodes import Assemble, IndexNode, ShiftsNode, SparseNode, SparseStartsNode
-from ..schema.recipe import Context, compile_node, starts_of
-from .fields import NONE, Field
+from ..schema.nodes import Assemble, IndexNode, ShiftsNode, StartsNode
+from ..schema.recipe import Context, compile_node
+from .fields import Field
 from .pyg_internals import joined_edge_index, joined_index, unwrapped
 
 
@@ -37,16 +35,55 @@ class Facts(NamedTuple):
     lasts: list[int]
 
 
+class Flags(NamedTuple):
+    """As much of `Facts` as one number can say. An `Index` repeats its row."""
+
+    sorted_row: int | None
+    undirected: bool
+    has_rows: bool  # whether that size is known
+    has_columns: bool
+    orders: tuple[int, int]  # for each row: how far it is sorted
+
+
+# A row that is `_BOUNDED` rises, and stays below its increment, so it rises in any batch too.
+_UNSORTED, _RISING, _BOUNDED = range(3)
+_ORDERS = list(itertools.product(range(3), repeat=2))
+_EVERY = itertools.product((None, 0, 1), *[(False, True)] * 3, _ORDERS)
+_FLAGS = dict(enumerate(itertools.starmap(Flags, _EVERY), 1))  # files hold these numbers
+_NUMBERS = {flags: number for number, flags in _FLAGS.items()}
+
+
 def index_field(builder: Builder, name: str, values: list[EdgeIndex | Index], bare: Field) -> Field:
     """Wrap the field that was made of these values' bare tensors."""
-    assert isinstance(bare.increments, ShiftsNode)
+    assert isinstance(bare.increments, ShiftsNode) and isinstance(bare.slices, StartsNode)
     rows, shape = values[0].dim(), list(bare.increments.shape)
     if torch.Size(shape).numel() > 1 and shape != [2, 1]:
         raise ValueError(f"__inc__ gives shape {shape} for {name}, which would lose its sizes.")
     levels = bare.increments.levels or (None,)
-    builder.per_sample = True
-    facts = builder.keep([tuple(_facts(value)) for value in values])
-    return bare._replace(value=IndexNode(bare.value, facts, levels * (rows // len(levels))))
+    levels *= rows // len(levels)
+    builder.per_sample, facts = True, list(map(_facts, values))
+    steps = [[0] * len(facts) if at is None else builder.counts(at).tolist() for at in levels]
+    _, *counts = _as_counts(facts, steps)
+    summary = bare.slices.level, *(builder.level(running_sum(each)) for each in counts)
+    kept = builder.keep(list(map(tuple, facts)))
+    return bare._replace(value=IndexNode(bare.value, kept, levels, summary))
+
+
+def _as_counts(facts: list[Facts], steps: list[list[int]]) -> list[list[int]]:
+    """The samples' lengths, the numbers of their `Flags`, and for each row their sizes or 0."""
+
+    def number(f: Facts, *own: int) -> int:
+        def order(row: int) -> int:
+            bounded = own[row] >= 0 and (
+                not f.length or 0 <= f.firsts[row] <= f.lasts[row] < own[row]
+            )
+            return _UNSORTED if not f.rising[row] else _BOUNDED if bounded else _RISING
+
+        known = f.sizes[0] is not None, f.sizes[-1] is not None
+        return _NUMBERS[Flags(f.sorted_row, f.undirected, *known, (order(0), order(-1)))]
+
+    sizes = ([f.sizes[row] or 0 for f in facts] for row in range(len(steps)))
+    return [[f.length for f in facts], list(map(number, facts, *steps)), *sizes]
 
 
 def _facts(value: EdgeIndex | Index) -> Facts:
@@ -62,32 +99,54 @@ def _facts(value: EdgeIndex | Index) -> Facts:
 
 
 def index_assembler(node: IndexNode, context: Context) -> Assemble:
+    """All that is done for each sample is done in C, by `map` and `zip`."""
     value, known = compile_node(node.value, context), context.objects[node.facts]
-    levels = node.levels
+    levels, summary = node.levels, node.summary
+
+    def facts_of(plan: Plan) -> list[Facts]:
+        return list(map(Facts._make, plan.take(known)))
+
+    def sorted_row(plan: Plan, flags: list[Flags], shifts: list[list[int]]) -> int | None:
+        """As in PyG: the one that the first sample claims, if the whole batch is sorted by it."""
+        if not flags or (row := flags[0].sorted_row) is None:
+            return None
+        order = min(each.orders[row] for each in set(flags))
+        rises = order == _BOUNDED or (order == _RISING and _rises(facts_of(plan), shifts[row], row))
+        return row if rises else None
 
     def assemble(outputs: list[Tensor], plan: Plan) -> EdgeIndex | Index:
-        facts = list(map(Facts._make, plan.take(known)))
-        shifts = [[0] * len(facts) if at is None else starts_of(plan, at)[:-1] for at in levels]
-        sizes = [
-            [
-                None if (n := f.sizes[row]) is None else n + s
-                for f, s in zip(facts, own, strict=True)
-            ]
-            for row, own in enumerate(shifts)
-        ]
-        totals = tuple(None if None in own else max([0, *filter(None, own)]) for own in sizes)
-        row = facts[0].sorted_row if facts else None
-        if row is not None and not _rises(facts, shifts[row], row):
-            row = None
-        data, lengths = value(outputs, plan), [f.length for f in facts]
+        steps = [_counts(plan, level) for level in levels]
+        counts = [_counts(plan, level) for level in summary]
+        if not counts or 0 in counts[1]:  # some samples were packed by an older release
+            counts = _as_counts(facts_of(plan), steps)
+        lengths, numbers, *own = counts
+        flags = list(map(_FLAGS.get, numbers, itertools.repeat(_FLAGS[1])))
+        claims, undirected, *has_size, _ = zip(*flags, strict=True) if flags else [()] * 5
+        shifts = [[0, *itertools.accumulate(each)][:-1] for each in steps]
+        sizes, totals = zip(*map(_sizes, own, shifts, has_size), strict=True)
+        data, row = value(outputs, plan), sorted_row(plan, flags, shifts)
         if len(levels) == 1:
-            claims = [f.sorted_row is not None for f in facts]
-            return joined_index(data, totals[0], row is not None, (lengths, sizes[0], claims))
-        undirected = [f.undirected and a == b for f, a, b in zip(facts, *shifts, strict=True)]
-        each = lengths, list(zip(*sizes, strict=True)), [f.sorted_row for f in facts], undirected
+            sorts = list(map(operator.is_not, claims, itertools.repeat(None)))
+            return joined_index(data, totals[0], row is not None, (lengths, sizes[0], sorts))
+        both_ways = list(map(operator.and_, undirected, map(operator.eq, *shifts)))
+        each = lengths, list(zip(*sizes, strict=True)), list(claims), both_ways
         return joined_edge_index(data, totals, row, each)
 
     return assemble
+
+
+def _counts(plan: Plan, level: int | None) -> list[int]:
+    return [int(level == DENSE)] * plan.slots if level in (None, DENSE) else plan.counts(level or 0)
+
+
+def _sizes(
+    own: list[int], shifts: list[int], known: Sequence[bool]
+) -> tuple[list[Any], int | None]:
+    """Of one row: each sample's size once it is shifted, and the batch's."""
+    sizes = list(map(operator.add, own, shifts))
+    if all(known):
+        return sizes, max([0, *sizes])
+    return list(map(operator.getitem, zip(itertools.repeat(None), sizes), known)), None
 
 
 def _rises(facts: list[Facts], shifts: list[int], row: int) -> bool:
@@ -97,44 +156,3 @@ def _rises(facts: list[Facts], shifts: list[int], row: int) -> bool:
         a.lasts[row] + a_shift <= b.firsts[row] + b_shift
         for (a, a_shift), (b, b_shift) in itertools.pairwise(pairs)
     )
-
-
-def sparse_field(
-    builder: Builder, name: str, values: list[Any], dim: int | tuple[int, ...]
-) -> Field:
-    """Keep each graph's sparse tensor on the host."""
-    if isinstance(values[0], Tensor):
-        tensors.require_same(name, values, lambda value: (value.layout, value.dtype))
-    for i, value in enumerate(values):
-        native = isinstance(value, Tensor)
-        if value.requires_grad if native else value.requires_grad():
-            raise ValueError(f"{name} of sample {i} requires grad. Pass it detached.")
-        builder.found_on(name, value.device if native else value.device())
-    if isinstance(values[0], Tensor):
-        try:
-            sparse.cat([values[0].cpu()] * 2, dim)
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(
-                f"{name} is a sparse tensor of shape {list(values[0].shape)}, which PyG cannot "
-                f"join along {dim}. Store it dense, or name it in exclude_keys."
-            ) from error
-    dims = [dim] if isinstance(dim, int) else list(dim)
-    counts = [[value.size(d) for value in values] for d in dims]
-    levels = [builder.level(running_sum(each)) for each in counts]
-    kept = builder.objects(name, [value.cpu().clone() for value in values], copied=True)
-    node = SparseNode(kept, dim if isinstance(dim, int) else tuple(dims))
-    return Field(node, SparseStartsNode(tuple(levels)), NONE, lambda kind: NONE)
-
-
-def sparse_assembler(node: SparseNode, context: Context) -> Assemble:
-    values, device = compile_node(node.values, context), context.device
-
-    def assemble(outputs: list[Tensor], plan: Plan) -> object:
-        parts = values(outputs, plan)
-        if not parts:
-            raise ValueError("Graphs with a sparse field make no empty batch. Pass an index.")
-        with HOST:  # whatever the default device is
-            joined = (sparse if isinstance(parts[0], Tensor) else torch_sparse).cat(parts, node.dim)
-        return (joined.clone() if len(parts) == 1 else joined).to(device)
-
-    return assemble

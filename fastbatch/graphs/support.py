@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from torch_geometric.data import Batch, Data, HeteroData, TemporalData
 from torch_geometric.loader.dataloader import Collater
 
-from ..schema.nodes import Assemble, GraphNode, IndexNode, Node, SparseNode, unknown
+from ..schema import nodes
+from ..schema.nodes import Assemble, Node
 from ..schema.recipe import Context
-from . import batch, special
+from . import batch, sparse, special
 from .datasets import add_flat, detached, reads_as_stock
 from .padded import padded_assembler, plan_of, set_origin, unpad
 from .pyg_internals import dataset_parts, empty_batch, fields_by_type
@@ -33,11 +34,25 @@ def stock_collate(
     return Collater([], follow_batch, exclude_keys)(samples)
 
 
+def graph_of(cls: type, fields: dict[str, object]) -> object:
+    """One graph with these fields, as `Batch.get_example` makes it."""
+    graph = graph_class(cls)()
+    fields_by_type(graph)[None].update(fields)
+    return graph
+
+
 def assembler(node: Node, context: Context) -> Assemble:
-    if isinstance(node, GraphNode):
-        return batch.assembler(node, context)
-    if isinstance(node, IndexNode):
-        return special.index_assembler(node, context)
-    if isinstance(node, SparseNode):
-        return special.sparse_assembler(node, context)
-    raise unknown(node)
+    match node:
+        case nodes.GraphNode():
+            return batch.assembler(node, context)
+        case nodes.DenseNode():
+            return batch.dense_assembler(node, context)
+        case nodes.StackedNode():
+            return batch.stacked_assembler(node, context)
+        case nodes.IndexNode():
+            return special.index_assembler(node, context)
+        case nodes.BlockDiagonalNode():
+            return sparse.block_diagonal_assembler(node, context)
+        case nodes.SparseNode():
+            return sparse.sparse_assembler(node, context)
+    raise nodes.unknown(node)

@@ -20,6 +20,7 @@ from ..kernels.cpu.watch import contents, same_contents
 from ..kernels.torch_internals import version_of
 from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
+from ..packing.graph_dicts import Graphs
 from ..packing.tables_internals import arrays_in
 from ..packing.wrappers import Convert, Ragged
 from ..schema.containers import is_record, items_of
@@ -141,7 +142,7 @@ class Changes:
             self._look(_ids, value, parts)
             self._held.append(held := parts(value))
             inner = held[0], held[-1]  # its flat tensors, and its indices
-        elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert):
+        elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert | Graphs):
             inner = [vars(value)]
         for item in inner:
             self._value(item, depth + 1)
@@ -158,8 +159,8 @@ def _is_plain(data: Any) -> bool:
         return _is_plain(data.dataset)
     if is_stock(data, ConcatDataset):
         return len(data.datasets) <= _SMALL and all(map(_is_plain, data.datasets))
-    if isinstance(data, Convert):
-        return _is_plain(data.column)
+    if isinstance(data, Convert | Graphs):
+        return _is_plain(data.column if isinstance(data, Convert) else data.samples)
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
     stock = is_stock(data, list) or is_stock(data, TensorDataset)

@@ -218,6 +218,10 @@ def check_options(name: str, transform: object, options: dict[str, Any]) -> None
     drop_worker_options(options)
     if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
         raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")
-    for key in {"follow_batch", "exclude_keys"} & options.keys():  # they are read again later
+    for key in {
+        "follow_batch",
+        "exclude_keys",
+        "pairwise",
+    } & options.keys():  # they are read again later
         if isinstance(options[key], Iterator):
             options[key] = list(options[key])

@@ -17,7 +17,7 @@ from ..kernels import cuda
 from ..kernels.draws import Draws
 from ..kernels.torch_internals import is_tracing
 from ..packing.datasets import is_empty
-from ..padding.budget import Limit, Most, limits_of
+from ..padding.budget import ONE_AT_MOST, Limit, Most, limits_of, require_room
 from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
 from ..sampling.budgets import Budget, BudgetSampler
@@ -84,13 +84,15 @@ class Loader(BaseLoader):
         sampler, batch_sampler: Any of torch's, or your own, in place of that `Sampler`. They cost
             Python for each index.
         max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs. For
-            `HeteroData`, an integer is the total, and a dict has a budget for each type.
+            `HeteroData`, an integer is the total, and a dict has a budget for each type. With
+            `dense`, `max_nodes` bounds a batch's graphs times its longest.
         max_tokens: For sequences: the most that a batch's samples times their padded length may
             come to, with at most `batch_size` samples. Flat sequences count by their sum.
         group_by_length: Put sequences of similar lengths in a batch, and shuffle the batches.
         pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
-            `node_mask`, `edge_mask` and `graph_mask`. Any other batch comes as `(data, mask)`. A
-            dict also says whether a field has rows for "nodes", "edges" or "graphs".
+            `node_mask`, `edge_mask` and `graph_mask`; dense ones get only `graph_mask`. Any other
+            batch comes as `(data, mask)`. A dict also says whether a field has rows for "nodes",
+            "edges" or "graphs".
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
         transform: For each sample, as for `pack`. Its draws depend only on the seed, the epoch and
             the sample's position in the epoch.
@@ -277,8 +279,7 @@ class Loader(BaseLoader):
         limits = limits_of(engine_of(store).packed, *budget, bool(pad)) if budgeted else []
         lengths = _lengths(store, options)
         if (limits or options.max_tokens is not None) and ordering["batch_size"] == 1:
-            what = "graphs" if limits else "samples"
-            warn(f"batch_size, the most {what} in a batch, is 1. Raise it to fill the budget.")
+            warn(ONE_AT_MOST.format("graphs" if limits else "samples"))
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
         on_device, shapes = (
             engine_of(store).reads_device_indices and not (pad or limits or lengths),
@@ -287,10 +288,13 @@ class Loader(BaseLoader):
         weighted, old = ordering["weights"] is not None, vars(self).get("sampler")
         if custom is None:
             random = ordering["shuffle"] or weighted
-            make = _sampler_maker(store, random, limits, lengths, options.group_by_length)
+            make = _sampler_maker(store, random, limits, lengths, options)
             sampler = make(store, device=None if on_device else "cpu", **ordering)
+        size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
+        if size is not None and lengths is None:
+            most = size if pad or weighted else min(size, len(store))
+            require_room(engine_of(store).table.guard, most, limits)
         if pad:
-            size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
             shapes = _shapes(store, size, limits, weighted or custom is not None, options.pad)
         if custom is not None:
             if engine_of(store).random:
@@ -413,7 +417,9 @@ def pack_split(data: object, **options: Any) -> Store:
         return pack(data, **options)
     attaching.check(options.pop("transform", None))
     options_of(**options)
-    return pack([0], **{k: v for k, v in options.items() if not k.startswith("pad")}).subset([])
+    return pack(
+        [0], **{k: v for k, v in options.items() if not k.startswith(("pad", "dense", "pairwise"))}
+    ).subset([])
 
 
 def _shapes(
@@ -422,8 +428,7 @@ def _shapes(
     """Fix the shapes of all batches. `repeats` says whether one may hold a sample twice."""
     if size is None:
         raise ValueError("pad=True needs a batch sampler that has a batch_size.")
-    layout = engine_of(store).padders.layout
-    shapes = size + layout.dummy, layout.capacities(size, limits, repeats, pad)
+    shapes = engine_of(store).padders.layout.shapes(size, limits, repeats, pad)
     engine_of(store).padders.of(*shapes)  # compiles now, and raises now
     return shapes
 
@@ -443,14 +448,14 @@ def _lengths(store: Store, options: _Options) -> Lengths | None:
 
 
 def _sampler_maker(
-    store: Store, random: bool, limits: Sequence[Limit], lengths: Lengths | None, grouped: bool
+    store: Store, random: bool, limits: Sequence[Limit], lengths: Lengths | None, options: _Options
 ) -> Callable[..., Sampler]:
-    if lengths is not None and grouped:
+    if lengths is not None and options.group_by_length:
         return functools.partial(GroupedSampler if random else _InOrderByLength, lengths=lengths)
     if lengths is not None:
         budget = Budget(lengths.each[:, None], [lengths.max_tokens], padded=lengths.padded)
     elif limits:
-        budget = Budget.of(store, limits)
+        budget = Budget.of(engine_of(store).table, limits, bool(options.pad))
     else:
         return Sampler if random else _InOrder
     return functools.partial(BudgetSampler if random else _InOrderUnderBudget, budget=budget)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from .. import api
 from ..base import memory
@@ -20,7 +21,9 @@ from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing.datasets import is_empty
 from ..packing.progress import Progress
+from ..padding.padder import Padder
 from ..sampling import spans
+from ..sampling.budgets import Budget
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting, nesting
 from ..schema.builder import Options
@@ -28,6 +31,7 @@ from ..schema.joining import require_one_schema
 from ..schema.recipe import Packed
 from ..store import Store, engine_of
 from ..transforms import attaching
+from .shard_sizes import Asked, ShardSizes, outline_of
 
 T = TypeVar("T")
 
@@ -37,6 +41,7 @@ class Opened(NamedTuple):
 
     store: Store | None  # None if it is empty
     rows: list[tuple[Order, range]]
+    padder: Padder | None = None
 
 
 class ShardReader:
@@ -83,6 +88,7 @@ class ShardReader:
 
     _warned = False
     counted = False  # whether `lengths` were learned by loading
+    sizes: ShardSizes | None = None  # under a budget or padding, once they are known
 
     def _try_transforms(self) -> None:
         """On two samples, so that they raise now, and warn now."""
@@ -124,21 +130,61 @@ class ShardReader:
 
     def count(self, shards: range) -> list[int]:
         """Load each of these shards to learn its length, and free it."""
-        lengths = []
+        return self._each(lambda key: len(self._read(key) or ()), shards)
+
+    def outlines(self, shards: range) -> list[Packed | None]:
+        """The same for the sizes of its samples. An empty shard has none."""
+
+        def outline(key: object) -> Packed | None:
+            if (store := self._read(key)) is None:
+                return None
+            self._check(key, store)
+            return outline_of(engine_of(self._transformed(store)))
+
+        return self._each(outline, shards)
+
+    def learn_sizes(self, outlines: list[Packed | None], asked: Asked) -> None:
+        """Take on the outlines of all shards, or raise with the name of one that does not fit."""
+        lengths = [0 if each is None else each.table.size for each in outlines]
+        found = [(key, each) for key, each in zip(self.keys, outlines, strict=True) if each]
+        for key, *given in zip(self.keys, itertools.count(), lengths):
+            _named(self._require_length, key, *given)
+        if not found:
+            raise ValueError("All shards are empty, so there is nothing to budget or to pad.")
+        try:
+            self.sizes = ShardSizes([each for _, each in found], asked)
+        except ValueError:
+            for key, each in found:
+                _named(lambda key, own: ShardSizes([own], asked), key, each)
+            raise
+        self.counted |= self.lengths is None
+        self.lengths = lengths
+
+    def _each(self, work: Callable[[object], T], shards: range) -> list[T]:
+        found = []
         with Progress(len(shards), "Counting samples", "shards") as progress:
             for shard in shards:
-                lengths.append(len(_named(self._read, self.keys[shard]) or ()))
+                found.append(_named(work, self.keys[shard]))
                 progress.advance(1)
-        return lengths
+        return found
+
+    def _require_length(self, key: object, shard: int, length: int) -> None:
+        if self.lengths is not None and length != self.lengths[shard]:
+            source = "were counted before" if self.counted else "were stated"
+            raise ValueError(f"it has {length} samples, but {self.lengths[shard]} {source}.")
+
+    def _transformed(
+        self, store: Store, device: torch.device | None = None, backend: str | None = None
+    ) -> Store:
+        later = self._transforms if self._load is None else {}  # so only where the data end up
+        return build(store, Options(), device, backend, **later)
 
     def _open(
         self, key: object, load: ShardLoad, progress: ShardProgress, device: torch.device | None
     ) -> Opened:
         store = self._read(key)
         length = 0 if store is None else len(store)
-        if self.lengths is not None and length != self.lengths[load.shard]:
-            source = "were counted before" if self.counted else "were stated"
-            raise ValueError(f"it has {length} samples, but {self.lengths[load.shard]} {source}.")
+        self._require_length(key, load.shard, length)
         if load.skipped > length:
             raise ValueError(f"it has {length} samples, but the state had passed {load.skipped}.")
         order = progress.order(load.shard, length)
@@ -147,10 +193,12 @@ class ShardReader:
             return Opened(None, [])
         self._check(key, store)
         own = [(order, each) for each in rows]
+        first = sum((self.lengths or [])[: load.shard])
+        samples: Tensor | slice = slice(first, first + length)  # among those of all shards
         few = load.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
             indices = torch.cat([cpu.sample(order, each.start, len(each)) for each in rows])
-            engine = engine_of(store)
+            engine, samples = engine_of(store), first + indices
             store = Store(Engine(cutting.smallest(engine.readable(), indices), engine.asked))
             plain = Order(len(store), seed=order.seed, epoch=order.epoch)
             starts = itertools.accumulate(map(len, rows), initial=0)
@@ -159,13 +207,21 @@ class ShardReader:
                 for each, at in zip(rows, starts, strict=False)
             ]
         stays = device in (None, store.device)
-        later = self._transforms if self._load is None else {}  # so only where the data end up
-        store = build(store, Options(), device, self._backend, **later)
+        store = self._transformed(store, device, self._backend)
         if stays and self._load is not None:  # which may fill the same buffer again meanwhile
             engine = engine_of(store).unshared()
             store = store if engine is engine_of(store) else Store(engine)
+        if self.sizes is not None:
+            store = Store(self.sizes.checked(engine_of(store), samples))
         memory.touch(column.data for column in engine_of(store).source.table.columns)
-        return Opened(store, own)
+        return Opened(store, own, self.padder(engine_of(store)))
+
+    @property
+    def budget(self) -> Budget | None:
+        return None if self.sizes is None else self.sizes.budget
+
+    def padder(self, engine: Engine) -> Padder | None:
+        return None if self.sizes is None else self.sizes.padder(engine)
 
     def _read(self, key: Any) -> Store | None:
         data = api.load(key, None, self._verify) if self._load is None else self._load(key)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -14,10 +15,15 @@ from ..base.arguments import Device, Indices, as_device, as_indices, integer
 from ..engine import Engine
 from ..kernels import cpu, cuda
 from ..kernels.draws import Draws
-from ..kernels.order import MAX_SAMPLES, Run
+from ..kernels.order import MAX_SAMPLES
 from ..kernels.torch_internals import is_tracing
+from ..padding.budget import Most
+from ..padding.layout import Pad
+from ..padding.padder import Padder
+from ..sampling.budgets import NO_DROP_LAST
 from ..sampling.epochs import SavedState
 from ..sampling.ranks import Ranks
+from ..sampling.shard_budgets import BudgetShardSampler
 from ..sampling.shards import ShardLoad, ShardProgress, ShardSampler
 from ..sampling.slices import Uneven
 from ..schema import cutting
@@ -30,6 +36,7 @@ from .batch_transforms import Transform
 from .like_dataloader import BaseLoader, SizedIterator, check_options
 from .prefetch import Prefetcher
 from .shard_reader import Opened, ShardReader
+from .shard_sizes import Asked
 
 
 class ShardLoader(BaseLoader):
@@ -50,6 +57,8 @@ class ShardLoader(BaseLoader):
         device: Where shards go; `None` is where they are. It is resolved as each pass starts.
         verify: Check each saved store's data, as `fastbatch.load` can.
         partial: The paths are meant to be only a part of what `save_shards` wrote.
+        max_nodes, max_edges, pad: As for `Loader`, over all shards together. They need every
+            sample's size first, for which `load` is called on each shard once more.
         batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven, transform,
             batch_transform, **pack_options: As for `Loader`. Each rank takes one contiguous span
             of the epoch's run of shards.
@@ -59,6 +68,7 @@ class ShardLoader(BaseLoader):
     """
 
     _FIXED = "dataset", "sampler", "batch_sampler", "shards"
+    _asked: Asked | None = None  # until the samples' sizes, which it needs, are known
 
     def __init__(
         self,
@@ -79,6 +89,9 @@ class ShardLoader(BaseLoader):
         rank: int | None = None,
         world_size: int | None = None,
         uneven: Uneven = "pad",
+        max_nodes: Most = None,
+        max_edges: Most = None,
+        pad: Pad = False,
         transform: attaching.Transform | None = None,
         batch_transform: Transform | None = None,
         **pack_options: Any,
@@ -94,11 +107,20 @@ class ShardLoader(BaseLoader):
         self._straggler: threading.Event | None = None
         ranks = Ranks(distributed, rank, world_size)
         integer("batch_size", batch_size, 1, MAX_SAMPLES)  # before any shard is counted
+        asked = Asked(batch_size, max_nodes, max_edges, pad)
+        if asked.budgeted and drop_last:
+            raise ValueError(NO_DROP_LAST)
+        self._asked = asked if asked.budgeted or pad else None
+        if ranks.known or not distributed:
+            _measure(self, ranks, home)
         if ranks.known and ranks.place()[1] > 1:
             _count(self._reader, ranks, home)
         self.shards, lengths = self._reader.keys, self._reader.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
-        self.sampler = ShardSampler(
+        make: Callable[..., ShardSampler] = ShardSampler
+        if asked.budgeted:
+            make = functools.partial(BudgetShardSampler, self._reader.budget)
+        self.sampler: ShardSampler = make(
             self._reader.names,
             lengths,
             batch_size,
@@ -163,7 +185,7 @@ class ShardLoader(BaseLoader):
         loads = [*(ShardLoad(shard, 0, []) for shard in unchecked), *loads]
         works = (functools.partial(reader.open, load, progress, device) for load in loads)
         prefetcher = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
-        leftover = _Leftover()
+        leftover = _Leftover(reader)
         batches, given = None, self.batch_transform
         transform = (lambda batch: batch) if given is None else self._watch.around(given)
         try:
@@ -197,9 +219,21 @@ class ShardLoader(BaseLoader):
 def learn_lengths(loader: ShardLoader, always: bool = False) -> None:
     """Count the shards' samples if several ranks need that, as once a process group has started."""
     reader, schedule = vars(loader)["_reader"], loader.sampler.__schedule__()
-    if reader.lengths is None and (always or schedule.ranks.place()[1] > 1):
+    measured = _measure(loader, schedule.ranks, schedule.device)
+    if measured or (reader.lengths is None and (always or schedule.ranks.place()[1] > 1)):
         loader.sampler.set_lengths(lengths := _count(reader, schedule.ranks, schedule.device))
         vars(loader)["dataset"] = range(sum(lengths))
+    if measured and isinstance(loader.sampler, BudgetShardSampler):
+        loader.sampler.budget = reader.budget
+
+
+def _measure(loader: ShardLoader, ranks: Ranks, device: torch.device) -> bool:
+    """Learn the samples' sizes if they are needed and not yet known, and say whether it did."""
+    reader, asked = vars(loader)["_reader"], vars(loader).get("_asked")
+    if asked is not None:
+        reader.learn_sizes(ranks.shared(reader.outlines, reader.names, device), asked)
+        vars(loader)["_asked"] = None
+    return asked is not None
 
 
 def _count(reader: ShardReader, ranks: Ranks, device: torch.device) -> list[int]:
@@ -216,8 +250,8 @@ def _refuse_capture() -> None:
 class _Leftover:
     """Samples of earlier shards that wait for a full batch. They keep no shard alive."""
 
-    def __init__(self) -> None:
-        self.size, self._backend = 0, ""
+    def __init__(self, reader: ShardReader) -> None:
+        self.size, self._backend, self._reader = 0, "", reader
         self._pieces: list[Packed] = []
         self._positions: list[int] = []  # of their draws, if they have any
 
@@ -235,11 +269,14 @@ class _Leftover:
                 positions = cuda.uploaded(as_indices(self._positions), engine.device)
                 draws = Draws(self._draws.key, 0, 0, positions)
         self.size, self._pieces, self._positions = 0, [], []
-        return _collate(Store(engine), range(engine.table.size), draws)
+        padder = self._reader.padder(engine)
+        return _collate(Store(engine), padder, range(engine.table.size), draws)
 
 
-def _collate(store: Store, indices: Indices, draws: Draws | None) -> object:
+def _collate(store: Store, padder: Padder | None, indices: Indices, draws: Draws | None) -> object:
     engine = engine_of(store)
+    if padder is not None:
+        return padder.collate(indices, None, draws if engine.random else None)
     return engine.collate(indices, None, draws) if engine.random else store.collate(indices)
 
 
@@ -247,19 +284,19 @@ def _batches(
     opened: Opened, reader: ShardReader, progress: ShardProgress, leftover: _Leftover
 ) -> Generator[tuple[object, int | None], None, None]:
     """Yield each batch that this shard completes, and where the shard goes on, if it does."""
-    store, spans = opened
+    store, spans, padder = opened
     if store is None:
         return
     reader.warn_once(store)
-    size = progress.batch_size
     for number, (order, span) in enumerate(spans, 1):
         at, end = span.start, span.stop if number == len(spans) else None
         while at < span.stop:
-            if not leftover.size and (full := progress.full_batches(span.stop - at)) > 0:
-                for batch in engine_of(store).batches(Run(order, at, full * size, size)):
+            if not leftover.size and (run := progress.within(order, range(at, span.stop))).length:
+                sizes = map(len, run.spans) if run.spans else itertools.repeat(run.batch_size)
+                for batch in (padder or engine_of(store)).batches(run):
                     if is_tracing():
                         raise RuntimeError(NO_TRACING)
-                    at += size
+                    at += next(sizes)
                     yield batch, None if at == end else at
                 continue
             wanted = progress.next_size() - leftover.size
@@ -268,5 +305,7 @@ def _batches(
             if leftover.size or len(indices) < wanted:
                 leftover.add(store, indices, draws)
             if len(indices) == wanted:
-                batch = leftover.collate() if leftover.size else _collate(store, indices, draws)
+                batch = (
+                    leftover.collate() if leftover.size else _collate(store, padder, indices, draws)
+                )
                 yield batch, None if at == end else at

@@ -31,6 +31,8 @@ def suggest_budget(store: object, mean_batch_size: int) -> dict[str, Any]:
     n, measures = packed.table.size, measures_of(packed)
     if not measures or not n:
         raise ValueError("A budget is for graphs with nodes or edges, and this dataset has none.")
+    if any(m.stacked for m in measures):
+        raise ValueError("Dense batches need no budget to be padded. Pass batch_size and pad=True.")
     batches = max(round(n / integer("mean_batch_size", mean_batch_size, 1, MAX_SAMPLES)), 1)
     costs = torch.stack([counts_of(packed.table, m.level) for m in measures], 1)
     mean, sizes = n / batches, costs.double()

@@ -23,10 +23,11 @@ from ..transforms.attaching import Transform, attached, by_key
 from ..transforms.forms import Form
 from . import own_transforms
 from .columns import add_columns, add_converted, add_ragged, column_of, table_of
+from .graph_dicts import Graphs
 from .map_style import WORTH_A_LOOK, nbytes_of, read_or_packed
 from .pending import Deferred, all_steps, can_fuse, deferring, split, with_steps
 from .randomness import requiring_no_draws
-from .reading import by_position, is_map_style, is_store, subset_rows
+from .reading import by_position, is_map_style, is_store, read, subset_rows
 from .samples import add_samples
 from .sequences import Lists, at
 from .sparse import add_sparse
@@ -60,12 +61,22 @@ def add_dataset(
             builder, data.dataset, name, rows, deeper(depth, name), in_tuple, transform
         )
     if transform is not None and not _takes_transform(data):
-        kind = "sparse" if is_sparse_matrix(data) else "Ragged"
+        kind = (
+            "sparse"
+            if is_sparse_matrix(data)
+            else "Graphs"
+            if isinstance(data, Graphs)
+            else "Ragged"
+        )
         raise TypeError(f"{name} is {kind}, which takes no transform. Use batch_transform=.")
     if is_store(data):
         return _add_store(builder, name, data, rows, transform)
     if isinstance(data, Ragged):
         return add_ragged(builder, name, data, rows)
+    if isinstance(data, Graphs):
+        builder.expect(name, len(data if rows is None else rows))
+        samples = read(name, data.samples, rows, builder.options)
+        return add_samples(builder, name, list(map(data.marked, samples, range(len(samples)))))
     if is_sparse_matrix(data):
         return add_sparse(builder, name, data, rows)
     if (table := table_of(builder, name, data, rows)) is not None:
@@ -147,7 +158,7 @@ def _add_map_style(
 
 def _takes_transform(data: object) -> bool:
     inner = data.column if isinstance(data, Convert) else data
-    return not isinstance(inner, Ragged) and not is_sparse_matrix(inner)
+    return not isinstance(inner, Ragged | Graphs) and not is_sparse_matrix(inner)
 
 
 def _add_store(

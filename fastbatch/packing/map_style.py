@@ -48,10 +48,10 @@ def read_or_packed(
         if not shifts:
             _object(name, count * shared)
             return collected(every, count)
-        order: list[Tensor] = []
+        order = windows.Growing()
         with contextlib.suppress(windows.UnlikeError):
             packed, own = windows.joined(_parts(name, every, options, each, order), shifts)
-            own = torch.empty_like(own).index_copy_(0, torch.cat(order), own)
+            own = torch.empty_like(own).index_copy_(0, order.values, own)
             whole = len(own) == packed.table.size and bool((own.diff() == 1).all())
             return packed if whole else cutting.selected(packed, own)
     _object(name, count * shared)
@@ -97,7 +97,7 @@ def _dense(name: str, samples: list[object], options: Options) -> Packed | None:
 
 
 def _parts(
-    name: str, every: Iterator[Block], options: Options, each: int, order: list[Tensor]
+    name: str, every: Iterator[Block], options: Options, each: int, order: windows.Growing
 ) -> Iterator[tuple[Packed, Tensor]]:
     """Yield some blocks at a time, packed, with their rows. Their places go to `order`."""
     while some := list(itertools.islice(every, min(_PART_BYTES // (64 * each) + 1, 64))):

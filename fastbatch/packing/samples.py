@@ -13,6 +13,7 @@ from ..base.arguments import as_indices, is_array
 from ..kernels import cpu
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
+from ..schema.batches import GraphDict
 from ..schema.builder import Builder, Options
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph
@@ -20,6 +21,7 @@ from ..schema.nodes import Node, NoneNode
 from ..schema.objects import MAX_DEPTH, deeper, spread
 from ..schema.recipe import assembler
 from . import stock
+from .graph_dicts import add_graph_dicts
 from .pending import Pending, add_pending, unlike
 from .sequences import add_fields, paddings_in
 from .tensors import PAD_THEM, from_array, from_numbers, key_orders, require_same, stack
@@ -70,6 +72,8 @@ def _kind(value: object) -> str:
     numpy = sys.modules.get("numpy")
     if is_graph(value):
         return "a graph"
+    if isinstance(value, GraphDict):
+        return "a sample of Graphs"
     if isinstance(value, Tensor) or is_array(value):
         return "a tensor"
     if isinstance(value, str | bytes):
@@ -109,7 +113,11 @@ class _Walk:
         if len(types) > 1:
             require_same(name, values, _kind)
         if kind == "a graph":
+            self.as_stock &= not builder.options.pairwise  # PyG cannot join those
             return graph_support().add_graphs(builder, name, values)
+        if kind == "a sample of Graphs":
+            self.as_stock = False
+            return add_graph_dicts(builder, name, values)
         if kind == "a tensor":
             tensors = [v if isinstance(v, Tensor) else from_array(name, v) for v in values]
             return builder.column(Column(name, stack(builder, name, tensors)))

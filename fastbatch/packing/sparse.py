@@ -37,5 +37,5 @@ def add_sparse(
         values = values.to(dtype)
     pairs = torch.empty(len(values), 2, dtype=pair_dtype(values.dtype), device=HOST)
     pairs[:, 0], pairs[:, 1] = from_array(name, matrix.indices[: matrix.nnz]), as_words(values)
-    level, row = builder.level(as_indices(matrix.indptr)), DenseRow(values.dtype, matrix.shape[1])
+    level, row = builder.level(as_indices(matrix.indptr)), DenseRow(values.dtype, matrix.shape[1:])
     return builder.column(Column(name, pairs, level, kind=Kind.SCATTER, row=row))

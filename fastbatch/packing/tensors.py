@@ -183,3 +183,28 @@ def _plain_all(builder: Builder | None, name: str, values: Sequence[Tensor]) -> 
         plain(f"{name} of sample 0", values[0])
         return values
     return [plain(f"{name} of sample {i}", value).cpu() for i, value in enumerate(values)]
+
+
+def concatenate_pairs(
+    builder: Builder, name: str, values: Sequence[Any], nodes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a pairwise field with a row for each pair of a sample's `nodes`, and its offsets.
+
+    It is `[n, n, ...]`; or flat, `[n * n, ...]`, as an `InMemoryDataset` has to keep it.
+    """
+    shapes = [value.shape if isinstance(value, Tensor) else None for value in values]
+    square, flat = [], []
+    for shape, n in zip(shapes, nodes.tolist(), strict=True):
+        square.append(shape is not None and (shape[:2] == (n, n) or (n, shape) == (0, (0,))))
+        flat.append(shape is not None and shape[:1] == (n * n,))
+    if not all(square) and not all(flat):
+        at = max(square, flat, key=sum).index(False)
+        shape = shapes[at]
+        found = f"a {type(values[at]).__name__}" if shape is None else f"of shape {list(shape)}"
+        raise ValueError(
+            f"{name} is pairwise, but in sample {at}, which has {(n := int(nodes[at]))} nodes, it "
+            f"is {found}. It must be a tensor [{n}, {n}, ...]."
+        )
+    rows = [v.flatten(0, min(v.dim() - 1, 1)) for v in values] if all(square) else values
+    data, _, offsets = concatenate(builder, name, rows, 0)
+    return data, offsets

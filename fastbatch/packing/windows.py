@@ -72,16 +72,29 @@ class UnlikeError(Exception):
     """The samples differ in their schema, or have stopped overlapping."""
 
 
+class Growing:
+    """A vector in one buffer. Many small ones would each keep a freed part's memory from reuse."""
+
+    def __init__(self) -> None:
+        self.values = self._buffer = torch.empty(0, device=HOST)
+
+    def append(self, more: Tensor) -> None:
+        start, end = len(self.values), len(self.values) + len(more)
+        if end > len(self._buffer):
+            self._buffer = more.new_empty(2 * end)
+            self._buffer[:start] = self.values
+        self._buffer[start:end] = more
+        self.values = self._buffer[:end]
+
+
 def joined(parts: Iterable[tuple[Packed, Tensor]], shifts: list[int]) -> tuple[Packed, Tensor]:
     """Join dense parts, each given with its samples' positions. Return each sample's row too.
 
     Where a sample starts anew, the rows before its own are of no sample.
     """
     model: Packed | None = None
-    pieces: list[list[Tensor]] = [[] for _ in shifts]
-    rows: list[Tensor] = []
+    pieces, rows = [Growing() for _ in shifts], Growing()
     last: list[Tensor] = []  # the sample before the part, and its position
-    count = 0
     for packed, places in parts:
         model = model or packed
         if _schema(packed) != _schema(model):
@@ -91,27 +104,30 @@ def joined(parts: Iterable[tuple[Packed, Tensor]], shifts: list[int]) -> tuple[P
             *flats, places = (torch.cat(pair) for pair in zip(last, [*flats, places], strict=True))
         own = _rows(flats, places, shifts)
         for kept, flat, shift in zip(pieces, flats, shifts, strict=True):
-            kept += [*([] if last else [flat[0].clone()]), _new_values(flat, own, shift)]
-        rows.append(own[1:] + rows[-1][-1] if last else own)
-        last, count = [t[-1:] for t in (*flats, places)], count + len(rows[-1])
-        plain = count * sum(flat[0].nbytes for flat in flats)
+            if not last:
+                kept.append(flat[0])
+            kept.append(_new_values(flat, own, shift))
+        rows.append(own[1:] + rows.values[-1] if last else own)
+        last = [t[-1:] for t in (*flats, places)]
+        plain = len(rows.values) * sum(flat[0].nbytes for flat in flats)
         if (
-            int(rows[-1][-1])
+            int(rows.values[-1])
             * sum(s * f.element_size() for s, f in zip(shifts, flats, strict=True))
             > plain
         ):
             raise UnlikeError
     assert model is not None
-    size, columns = int(rows[-1][-1]) + 1, []
+    size, columns = int(rows.values[-1]) + 1, []
     for column, kept, shift in zip(model.table.columns, pieces, shifts, strict=True):
         row = column.data[0].contiguous()
-        values = torch.cat(kept).view(row.dtype)
+        values = kept.values.clone().view(row.dtype)
         columns.append(
             column._replace(data=values.as_strided((size, *row.shape), (shift, *row.stride())))
         )
-        kept.clear()
     offsets = torch.empty(size + 1, 0, dtype=torch.int64, device=HOST)
-    return Packed(Table(tuple(columns), offsets, model.table.device), model.recipe), torch.cat(rows)
+    return Packed(
+        Table(tuple(columns), offsets, model.table.device), model.recipe
+    ), rows.values.clone()
 
 
 def _new_values(flat: Tensor, rows: Tensor, shift: int) -> Tensor:

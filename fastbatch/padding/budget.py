@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,11 +11,14 @@ from torch import Tensor
 from ..base.arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Kind, Table
-from ..schema.nodes import Node, PartNode, column_of, graphs_in
+from ..schema.dense_size import DenseSize
+from ..schema.graph_fields import edge_keys, graph_parts
+from ..schema.nodes import DenseNode, GraphDictNode, Role, column_of, referred
 from ..schema.recipe import Packed
 from . import geometry
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"
+ONE_AT_MOST = "batch_size, the most {} in a batch, is 1. Raise it to fill the budget."
 
 
 class Measure(NamedTuple):
@@ -26,6 +29,7 @@ class Measure(NamedTuple):
     type: Hashable  # None unless it is `HeteroData`
     level: int
     reserve: int  # rows that padding must keep: dummy nodes, for dummy edges to point to
+    stacked: bool = False  # whether each graph of a batch takes as many as the longest
 
 
 class Limit(NamedTuple):
@@ -37,24 +41,22 @@ class Limit(NamedTuple):
     name: str  # of the argument, as in "max_nodes['atom']"
     rows: int  # of a padded batch: as given, as a rule
 
-
-def graph_parts(packed: Packed) -> Iterator[tuple[int, Hashable, dict[str, Node], PartNode]]:
-    """Yield each graph's number, and each of its parts' key, fields and node."""
-    objects = packed.recipe.objects
-    for number, graph in enumerate(graphs_in(packed.recipe.tree)):
-        for key, part in graph.parts_by_key(objects).items():
-            yield number, key, part.values.children(objects), part
+    @property
+    def stacked(self) -> bool:
+        return self.measures[0].stacked
 
 
 def edge_ends(packed: Packed) -> dict[tuple[int, Hashable], tuple[Hashable, Hashable]]:
     """For each graph and type with edges between coordinates: the node types at their ends."""
     placed, edges, columns = set(), [], packed.table.columns
-    for number, key, fields, _ in graph_parts(packed):
+    for number, key, fields, part in graph_parts(packed):
         own = {k: columns[at] for k, node in fields.items() if (at := column_of(node)) is not None}
         level = own["ptr"].level if "ptr" in own else None
         if any(c.level == level and geometry.are_positions(k, c) for k, c in own.items()):
             placed.add((number, key))
-        if any(map(geometry.are_edges, own.values())):
+        if (isinstance(part, GraphDictNode) and part.edges) or any(
+            map(geometry.are_edges, own.values())
+        ):
             edges.append((number, key, (key[0], key[-1]) if isinstance(key, tuple) else (key, key)))
     return {(n, key): ends for n, key, ends in edges if all((n, end) in placed for end in ends)}
 
@@ -63,8 +65,13 @@ def measures_of(packed: Packed) -> list[Measure]:
     columns, found = packed.table.columns, []
     # An edge between coordinates needs two dummy nodes, or it would have no length.
     sources = {(number, ends[0]) for (number, _), ends in edge_ends(packed).items()}
-    for number, key, fields, _ in graph_parts(packed):
-        for unit, name, kind in (("nodes", "ptr", Kind.PTR), ("edges", "edge_index", Kind.COPY)):
+    for number, key, fields, part in graph_parts(packed):
+        if isinstance(part, DenseNode):
+            level = columns[referred(fields["mask"], Role.COLUMN)[0]].level
+            found.append(Measure("nodes", number, key, level, 0, stacked=True))
+            continue
+        edges = [("edges", name, Kind.COPY) for name in edge_keys(part)[:1]]
+        for unit, name, kind in (("nodes", "ptr", Kind.PTR), *edges):
             at = column_of(fields.get(name))
             column = None if at is None else columns[at]
             if column is not None and column.kind == kind and column.level != DENSE:
@@ -85,6 +92,8 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
     for unit, most in (("nodes", max_nodes), ("edges", max_edges)):
         own, name = [m for m in measures if m.unit == unit], f"max_{unit}"
         if most is not None and not own:
+            if any(m.stacked for m in measures):
+                raise ValueError("A dense batch is as large with any edges. Pass only max_nodes.")
             lacking = "edge_index" if unit == "edges" else "nodes to count"
             raise ValueError(f"{name} is for graphs, but this dataset has no {lacking}.")
         groups: list[tuple[list[Measure], int, str]] = []
@@ -129,3 +138,9 @@ def _fitting(limit: Limit, table: Table) -> Limit:
         raise ValueError(fault)
     warn(f"{fault} Until then, batches are padded to that many.")
     return limit._replace(most=largest, rows=largest + reserve)
+
+
+def require_room(size: object, batch_size: int, limits: Sequence[Limit]) -> None:
+    """Raise now what the largest dense batch would. `size` is a table's `guard`."""
+    if isinstance(size, DenseSize):
+        size.require(batch_size, next((limit.most for limit in limits if limit.stacked), None))

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
+from ..schema.graph_fields import POSITIONS
 
-POSITIONS = ("pos", "positions", "coords", "coord")  # the keys of coordinates of any width
 _POSITION_WORDS = {*POSITIONS, "position", "coordinates", "xyz", "loc", "r"}
 _LENGTH_WORDS = {"r", "d", "rij", "dij"}
 _LENGTH_PARTS = ("dist", "len", "vec")
@@ -56,15 +56,16 @@ def positions(column: Column, rows: int) -> Tensor:
     return out
 
 
-def edges(column: Column, rows: int, sources: int, targets: int) -> Tensor:
-    """From the last but one of `sources` nodes to the last of `targets`."""
+def edges(column: Column, rows: int, sources: int, targets: int, end: int = 0) -> Tensor:
+    """From the last but one of `sources` nodes to the last of `targets`. A vector is one `end`."""
     if max(sources, targets) - 1 > (most := torch.iinfo(column.dtype).max):
         raise ValueError(
             f"In a padded batch {column.name} points to node {max(sources, targets) - 1}, but "
             f"{column.dtype} holds up to {most}. Store it as int64, or use a smaller budget."
         )
     ends = torch.tensor([[sources - 2], [targets - 1]], dtype=column.dtype, device=HOST)
-    return ends.repeat(1, rows)
+    both = ends.repeat(1, rows)
+    return both[end] if column.data.dim() == 1 else both.movedim(1, column.dim).contiguous()
 
 
 def ones(column: Column, rows: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -14,16 +15,26 @@ from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from ..schema import overflow
-from ..schema.nodes import GraphNode, Node, PartNode, Role, SparseNode, referred, walk
+from ..schema.graph_fields import graph_parts, guessed_unit, is_even, named_unit
+from ..schema.nodes import (
+    AnyGraph,
+    AnyPart,
+    BlockDiagonalNode,
+    DenseNode,
+    GraphDictNode,
+    Node,
+    Role,
+    SparseNode,
+    graphs_in,
+    referred,
+    walk,
+)
 from ..schema.recipe import Packed
 from . import geometry
-from .budget import Limit, Measure, cost_of, counts_of, edge_ends, graph_parts, measures_of
+from .budget import Limit, Measure, cost_of, counts_of, edge_ends, measures_of
 
 Pad: TypeAlias = "bool | Mapping[str, str]"
 MASKS = ("node_mask", "edge_mask", "graph_mask")  # in the order in which a part has them
-# A key says what its field has a row for, if it is one of these or has one of the parts.
-_NODE_KEYS = {"x", "feat", "batch", "ptr", "n_id", "z", "norm", "normal", *geometry.POSITIONS}
-_KEY_PARTS = {"edge": "edges", "bond": "edges", "node": "nodes", "atom": "nodes", "force": "nodes"}
 
 
 class Axis(NamedTuple):
@@ -52,7 +63,7 @@ class Layout:
     def __init__(self, packed: Packed) -> None:
         self._table, table, tree = packed.table, packed.table, packed.recipe.tree
         self._planned = packed.planned
-        if any(isinstance(node, SparseNode) for node in walk(tree)):
+        if any(isinstance(node, SparseNode | BlockDiagonalNode) for node in walk(tree)):
             raise TypeError("A sparse tensor cannot be padded. Name it in exclude_keys.")
         self._limits, self._ends = packed.recipe.limits, edge_ends(packed)
         self._measures: dict[tuple[int, Hashable], list[Measure]] = {}
@@ -61,15 +72,38 @@ class Layout:
         self._shifting = {level for column in table.columns for level in column.shifts}
         self.columns = list(table.columns)
         self.axes: list[Axis | None] = [self._own_axis(column) for column in table.columns]
-        self.masks: dict[int, dict[str, int]] = {}  # by the id of a part: each one's column
+        # By a graph's number and a type: each mask's column.
+        self.masks: dict[tuple[int, Hashable], dict[str, int]] = {}
         self._ambiguous: dict[Axis, _Ambiguity] = {}
         self._units: dict[str, set[str]] = {}  # what each key may have a row for
         # For a column: from its rows and all capacities to what its padding holds, if not zeros.
         self._fillers: dict[int, Callable[[int, Mapping[Axis, int]], Tensor]] = {}
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
-        self.dummy = int(bool(self.masks))  # the slots that no sample may take
-        self.mask = None if isinstance(tree, GraphNode) else self._add_mask("mask", None)
+        # The slots that no sample may take.
+        self.dummy = int(any(not isinstance(graph, DenseNode) for graph in graphs_in(tree)))
+        self.mask = None if isinstance(tree, AnyGraph) else self._add_mask("mask", None)
+
+    def of_part(self, packed: Packed) -> Layout:
+        """Return the same for some of these samples, which have the same columns and levels."""
+        part, table = copy.copy(self), packed.table
+        masks = [
+            c._replace(data=c.data.to(table.device)) for c in self.columns[len(table.columns) :]
+        ]
+        pairs = zip(table.columns, self.columns, strict=False)
+        columns = [*(own._replace(level=ours.level) for own, ours in pairs), *masks]
+        vars(part).update(_table=table, _limits=packed.recipe.limits, columns=columns)
+        return part
+
+    def shapes(
+        self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad
+    ) -> tuple[int, dict[Axis, int]]:
+        """Return the slots and the capacities of all batches. Dense ones get the slots that fit."""
+        for limit in limits:
+            if limit.stacked:
+                longest = int(cost_of(self._table, limit.measures).max())
+                batch_size = min(batch_size, limit.most // longest) if longest else batch_size
+        return batch_size + self.dummy, self.capacities(batch_size, limits, repeats, pad)
 
     def capacities(
         self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad = True
@@ -85,7 +119,7 @@ class Layout:
                 found[axis] = given[axis.measure]
             elif axis.stacked:
                 found[axis] = Padding(multiple=axis.multiple).length(largest)
-            elif largest >= max(reserve, 1) and _is_even(counts) and not (axis.measure and limits):
+            elif largest >= max(reserve, 1) and is_even(counts) and not (axis.measure and limits):
                 found[axis] = largest * slots  # so that it views as [slots, -1]
             else:
                 bounds = [(torch.ones_like(counts), batch_size), *costs]
@@ -112,7 +146,7 @@ class Layout:
         """Return the slots and the capacities that a padded batch's tensors seem to have."""
         slots, found = 0, {}
         for column, axis, tensor in zip(self.columns, self.axes, tensors, strict=False):
-            dim = 1 if column.kind == Kind.STACK else column.dim
+            dim = column.dim if column.stacked_level is None else 1
             size = tensor.shape[dim] if tensor.dim() > dim else 0
             if axis is not None and column.kind != Kind.PTR:
                 found[axis] = size
@@ -135,7 +169,7 @@ class Layout:
         pairs = zip(self.columns, self.axes, strict=True)
         columns = [c if r is None else c._replace(capacity=capacities[r]) for c, r in pairs]
         fitting = (*most, slots - self.dummy) if self._planned else ()
-        table = self._table._replace(columns=tuple(columns), slots=slots, most=fitting)
+        table = self._table._replace(columns=tuple(columns), slots=slots, most=fitting, guard=None)
         _require_allocatable(table, slots - self.dummy)
         for i, filler in self._fillers.items():
             columns[i] = columns[i]._replace(filler=filler(columns[i].capacity or 0, capacities))
@@ -165,8 +199,8 @@ class Layout:
 
     def _own_axis(self, column: Column) -> Axis | None:
         """Outside a graph: `cu_seqlens` ends with the real total."""
-        if column.kind == Kind.STACK:
-            return Axis(column.level, stacked=True, multiple=column.multiple)
+        if column.stacked_level is not None:
+            return Axis(column.stacked_level, stacked=True, multiple=column.multiple)
         return Axis(column.level) if column.kind == Kind.COPY and column.level != DENSE else None
 
     def _reserve(self, axis: Axis) -> int:
@@ -174,31 +208,36 @@ class Layout:
             return axis.measure.reserve
         return int(axis.level in self._shifting and not axis.field)
 
-    def _add_part(
-        self, number: int, key: Hashable, fields: dict[str, Node], part: PartNode
-    ) -> None:
+    def _add_part(self, number: int, key: Hashable, fields: dict[str, Node], part: AnyPart) -> None:
         if taken := [name for name in MASKS if name in fields]:
             raise ValueError(f"Padding adds {taken[0]}, which these graphs have. Rename theirs.")
         own = {m.unit: Axis(m.level, m) for m in self._measures.get((number, key), ())}
+        if isinstance(part, DenseNode):  # its columns have their axes, and its nodes a mask
+            for i in referred(part, Role.COLUMN):
+                if not (column := self.columns[i]).has_data:  # of `follow_batch`
+                    self.axes[i] = Axis(column.level)
+            own, fields = {}, {}
         for name, node in fields.items():
             for i in referred(node, Role.COLUMN):
                 column = self.columns[i]
                 follows = not column.has_data and name not in ("batch", "ptr")
                 field = number, key, name.rpartition("_")[0] if follows else name
-                if (axis := self._axis(column, field, own)) is not None:
+                if (axis := self._axis(column, field, own, named_unit(part, field[2]))) is not None:
                     self.columns[i], self.axes[i] = column._replace(level=axis.level), axis
-                    self._add_filler(i, field, axis)
+                    self._add_filler(i, field, axis, part)
         axes: dict[str, Axis | None] = {f"{unit[:-1]}_mask": axis for unit, axis in own.items()}
         axes |= {"graph_mask": None} if key is None else {}
-        self.masks[id(part)] = {name: self._add_mask(name, axis) for name, axis in axes.items()}
+        self.masks[number, key] = {name: self._add_mask(name, axis) for name, axis in axes.items()}
 
     def _axis(
-        self, column: Column, field: tuple[int, Hashable, str], own: dict[str, Axis]
+        self,
+        column: Column,
+        field: tuple[int, Hashable, str],
+        own: dict[str, Axis],
+        named: str | None,
     ) -> Axis | None:
         """What a column has a row for. Where the counts fit several things, its key tells."""
         key, offsets, units = field[2], self._table.offsets, self._units.setdefault(field[2], set())
-        named = next((unit for part, unit in _KEY_PARTS.items() if part in key), None)
-        named = named or ("nodes" if key in _NODE_KEYS else None)
         if column.level == DENSE:
             fits = named in own and bool((offsets[:, own[named].level].diff() == 1).all())
             units.add(named if named and fits else "graphs")
@@ -206,20 +245,21 @@ class Layout:
         axes: dict[str, Axis | None] = {u: r for u, r in own.items() if r.level == column.level}
         if named in axes:
             axes = {named: axes[named]}
-        elif _is_even(offsets[:, column.level].diff()):
+        elif is_even(offsets[:, column.level].diff()):
             axes["graphs"] = None
         units.update(axes)
         if len(axes) < 2:
             return next(iter(axes.values()), None) or Axis(column.level)
         axis = Axis(column.level, field=field)
         if column.has_data or axis not in self._ambiguous:  # `follow_batch` goes with its field
-            targets = key == "y" and column.data.dim() == 1 and column.data.is_floating_point()
-            guess = "graphs" if targets else "edges" if "weight" in key else "nodes"
+            guess = guessed_unit(key, column)
             ordered = sorted(axes.items(), key=lambda item: item[0] != guess)
             self._ambiguous[axis] = _Ambiguity(column.name, key, dict(ordered))
         return axis
 
-    def _add_filler(self, i: int, field: tuple[int, Hashable, str], axis: Axis) -> None:
+    def _add_filler(
+        self, i: int, field: tuple[int, Hashable, str], axis: Axis, part: AnyPart
+    ) -> None:
         column, key, measure = self.columns[i], field[2], axis.measure
         ends = [
             Axis(m.level, m)
@@ -228,14 +268,15 @@ class Layout:
             if m.unit == "nodes"
         ]
         levels = [end.level for end in ends]
+        keys = part.edges if isinstance(part, GraphDictNode) else ()
         if measure is not None and measure.unit == "nodes":
             if geometry.are_positions(key, column):
                 self._fillers[i] = lambda rows, _: geometry.positions(column, rows)
-        elif geometry.are_edges(column):
+        elif geometry.are_edges(column) or key in keys:
             if list(column.shifts * 2)[:2] == levels:
-                sources, targets = ends
+                (sources, targets), end = ends, int(key in keys[1:])
                 self._fillers[i] = lambda rows, sizes: geometry.edges(
-                    column, rows, sizes[sources], sizes[targets]
+                    column, rows, sizes[sources], sizes[targets], end
                 )
         elif measure is not None and column.data.is_floating_point() and not column.shifts:
             lengths = ends or geometry.are_lengths(key)
@@ -262,10 +303,6 @@ class Layout:
                 f"{high if high > info.max else low}, but {limit.dtype} holds {info.min} to "
                 f"{info.max}. Store it as int64, or use a smaller budget."
             )
-
-
-def _is_even(counts: Tensor) -> bool:
-    return bool((counts == counts[:1]).all())
 
 
 def _require_allocatable(table: Table, batch_size: int) -> None:

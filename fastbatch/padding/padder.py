@@ -13,7 +13,7 @@ from ..base.arguments import Indices, as_indices, lie_on_device
 from ..kernels.backend import Collator, Outputs
 from ..kernels.draws import Draws
 from ..kernels.order import Run
-from ..kernels.table import DENSE, Plan
+from ..kernels.table import Plan
 from ..schema.origin import Origin
 from ..schema.recipe import Packed
 from . import batches, refill
@@ -123,9 +123,9 @@ class Padders:
         self, indices: Tensor, on_device: bool, tensors: list[Tensor], draws: Draws | None
     ) -> Plan | None:
         table, recipe = self.packed
-        if any(column.level != DENSE and column.row is None for column in table.columns):
+        if any(extent >= 0 for column in table.columns for _, extent in table.shape(column)):
             raise TypeError(
-                "Sequences differ in shape, so out must be from a Loader with pad=True."
+                "Graphs and sequences differ in shape, so out must be from a Loader with pad=True."
             )
         if recipe.per_sample and indices.dim() != 1:
             raise ValueError(

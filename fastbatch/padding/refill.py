@@ -16,6 +16,7 @@ from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Node, Objects
 from ..schema.origin import Origin
+from . import dicts
 from .batches import Padded
 from .layout import MASKS
 
@@ -46,7 +47,7 @@ class Contents:
     def belong_to(self, origin: Origin) -> None:
         """Note which store has filled the graphs, should it be another than before."""
         for graph in self.graphs:
-            graph_support().set_origin(graph, origin)
+            _support_of(graph).set_origin(graph, origin)
 
     def _find(self, node: Node, parent: Any, key: object, name: str) -> None:
         value = parent[key]
@@ -72,20 +73,20 @@ class Contents:
                 if not isinstance(value, Mapping) or each not in value:
                     raise _unlike(name, f"a mapping with the key {each!r}")
                 self._find(item, value, each, f"{name}[{each!r}]")
-        elif isinstance(node, nodes.GraphNode):
+        elif isinstance(node, (nodes.GraphNode, nodes.GraphDictNode, nodes.DenseNode)):
             self._graph(node, value, name)
         elif not isinstance(
-            node, nodes.CountsNode | nodes.NoneNode | nodes.SparseNode
-        ):  # padding refuses the last
+            node, nodes.CountsNode | nodes.NoneNode | nodes.SparseNode | nodes.BlockDiagonalNode
+        ):  # padding refuses the last two
             raise nodes.unknown(node)
 
-    def _graph(self, node: nodes.GraphNode, graph: object, name: str) -> None:
-        plan = graph_support().plan_of(graph) if is_graph(graph) else None
+    def _graph(self, node: nodes.AnyGraph, graph: object, name: str) -> None:
+        ours = is_graph(graph) or isinstance(graph, dicts.PaddedDict)
+        plan = _support_of(graph).plan_of(graph) if ours else None
         if plan is None:
             raise _unlike(name, "a batch of graphs from a Loader with pad=True, and not pickled")
-        found = graph_support().fields_by_type(graph)
-        for part in node.parts:
-            key = self._objects[part.key]
+        found = _support_of(graph).fields_by_type(graph)
+        for key, part in node.parts_by_key(self._objects).items():
             if key not in found:
                 raise _unlike(name, f"a graph with the type {key!r}")
             fields = found[key]
@@ -94,6 +95,10 @@ class Contents:
         self.graphs.append(graph)
         if not any(plan is other for other in self.plans):  # a new batch's graphs share one
             self.plans.append(plan)
+
+
+def _support_of(graph: object) -> Any:
+    return dicts if isinstance(graph, dicts.PaddedDict) else graph_support()
 
 
 def _unlike(name: str, wanted: str) -> Exception:

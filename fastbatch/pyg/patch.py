@@ -1,14 +1,13 @@
-"""Makes PyG's own `DataLoader` serve its batches from stores."""
+"""Makes PyG's own `DataLoader` and `DenseDataLoader` serve their batches from stores."""
 
 from __future__ import annotations
 
-from torch_geometric.loader import DataLoader
-
 from ..base.arguments import Device
+from ..base.libraries import is_pygs
 from ..serving.patch import Patch, Registration, Status
-from .rules import PygRules
+from .loaders import CLASSES, rules_of
 
-_patch = Patch(DataLoader, "fastbatch.pyg.register()", lambda loader: PygRules)
+_patch = Patch(CLASSES, "fastbatch.pyg.register()", rules_of)
 
 
 def register(
@@ -16,9 +15,9 @@ def register(
 ) -> Registration:
     """Serve PyG's `DataLoader`s from stores, from their next `iter()` on, wherever that is safe.
 
-    Batches and random numbers stay the same. Any other loader takes the stock path, with a warning.
-    So does, without one, a pass that a store would not speed up. A second call replaces the
-    options. As a context manager, it lasts for the block.
+    That includes `DenseDataLoader`. Batches and random numbers stay the same. Any other loader of
+    PyG's takes the stock path, with a warning. So does, without one, a pass that a store would not
+    speed up. A second call replaces the options. As a context manager, it lasts for the block.
 
     Args:
         device: Keep the stores, and deliver all batches, on this device. "auto" is the current
@@ -52,6 +51,6 @@ def status(loader: object) -> Status:
     >>> print(fastbatch.pyg.status(DataLoader([Data()])))
     On the stock path. fastbatch.pyg.register() has not been called.
     """
-    if not isinstance(loader, DataLoader):
+    if not is_pygs(loader):
         return Status(False, f"{type(loader).__name__} is not PyG's DataLoader.")
     return _patch.status(loader)

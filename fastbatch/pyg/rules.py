@@ -1,15 +1,18 @@
-"""What the server needs to know of PyG's loader."""
+"""What the server needs to know of PyG's loaders."""
 
 from __future__ import annotations
 
-from torch_geometric.loader import DataLoader
+from torch_geometric.loader import DataLoader, dense_data_loader
 from torch_geometric.loader.dataloader import Collater
 
 from ..graphs import compare
+from ..graphs.pyg_internals import fields_by_type
 from ..kernels.reference import same_bits
 from ..schema.builder import Options
 from ..serving.rules import NotServedError
 from . import costs, sources
+
+_REPLACED = "The loader's collate_fn was replaced. Leave PyG's own in place."
 
 
 class PygRules:
@@ -23,7 +26,7 @@ class PygRules:
 
     def require_stock_collation(self, loader: DataLoader) -> None:
         if type(loader.collate_fn) is not Collater:
-            raise NotServedError("The loader's collate_fn was replaced. Leave PyG's own in place.")
+            raise NotServedError(_REPLACED)
 
     def options(self, loader: DataLoader, freeze: bool) -> Options:
         return Options(
@@ -41,3 +44,24 @@ class PygRules:
 
     def samples_in(self, batch: object) -> int:
         return getattr(batch, "num_graphs", 1)
+
+
+class DenseRules(PygRules):
+    """`DenseDataLoader` stacks each field of its graphs by torch's rules."""
+
+    def require_stock_collation(self, loader: DataLoader) -> None:
+        if loader.collate_fn is not dense_data_loader.collate_fn:
+            raise NotServedError(_REPLACED)
+
+    def options(self, loader: DataLoader, freeze: bool) -> Options:
+        return Options(
+            freeze=freeze, repair=False, share_objects=True, freezes_all=True, stacks_graphs=True
+        )
+
+    def same_batch(self, ours: object, theirs: object) -> bool:
+        return type(ours) is type(theirs) and super().same_batch(
+            *map(fields_by_type, (ours, theirs))
+        )
+
+    def samples_in(self, batch: object) -> int:
+        return next((len(value) for value in fields_by_type(batch)[None].values()), 1)

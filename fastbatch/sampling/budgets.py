@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 from ..base.arguments import integer, warn
 from ..kernels import cpu
 from ..kernels.order import Order, Run
+from ..kernels.table import Table
 from ..padding.budget import Limit, cost_of
-from ..store import Store, engine_of
+from ..store import Store
 from .batches import BatchSchedule
 from .epochs import CountedProgress, SavedState, State, check_state
 from .permutation import branch
@@ -27,11 +28,27 @@ from .slices import RankSlice
 _TRIALS = 8
 _TRIAL_SAMPLES = 8_000_000  # in all trials together
 _REDRAWS = 64  # each fails with a chance near 1 / 9; after them comes a trial's own order
+DRAWS = range(_REDRAWS + 1)
+NO_DROP_LAST = "Under a budget every sample comes once, so drop_last does not apply."
 
 
 def trials(length: int) -> range:
     """The epochs of seed 0 that decide how many batches an epoch has, whatever its seed."""
     return range(max(1, min(_TRIALS, _TRIAL_SAMPLES // max(length, 1))))
+
+
+def redrawn(seed: int, epoch: int, draw: int) -> tuple[int, int]:
+    """The seed and the epoch of an order that is drawn again."""
+    return (0, 0) if draw == _REDRAWS else (branch(seed, draw), epoch)
+
+
+def draw_of(state: SavedState) -> int:
+    return integer("The state's draw", state["draw"], 0, _REDRAWS)
+
+
+def for_ranks(fewest: int, samples: int, ranks: int) -> int:
+    """So many batches, rounded up for the ranks as far as the samples go."""
+    return min(-(-fewest // ranks) * ranks, samples)
 
 
 class BudgetSlice:
@@ -52,11 +69,11 @@ class BudgetSlice:
         self.done = own.steps
 
 
-def warn_if_longer(own: BudgetSlice, schedule: BatchSchedule) -> None:
+def warn_if_longer(own: RankSlice, schedule: Sized) -> None:
     """A pass can be so only if a state's order was made for another budget."""
-    if len(own.rank_slice) > len(schedule):
+    if len(own) > len(schedule):
         warn(
-            f"This epoch still takes {len(own.rank_slice)} batches, but len() is {len(schedule)}. "
+            f"This epoch still takes {len(own)} batches, but len() is {len(schedule)}. "
             "A loop that stops at len(), as Lightning's does, will miss the last samples."
         )
 
@@ -69,9 +86,28 @@ class Budget:
     padded: bool = False  # whether each sample of a batch costs as much as its costliest
 
     @classmethod
-    def of(cls, store: Store, limits: Sequence[Limit]) -> Budget:
-        costs = [cost_of(engine_of(store).table, limit.measures) for limit in limits]
-        return cls(torch.stack(costs, 1), [limit.most for limit in limits])
+    def of(cls, table: Table, limits: Sequence[Limit], pad: bool) -> Budget:
+        """With `pad`, every dense graph takes as many nodes as the largest."""
+        costs = [cost_of(table, limit.measures) for limit in limits]
+        costs = [
+            cost.max().expand_as(cost) if pad and limit.stacked else cost
+            for cost, limit in zip(costs, limits, strict=True)
+        ]
+        padded = any(limit.stacked for limit in limits)
+        return cls(torch.stack(costs, 1), [limit.most for limit in limits], padded=padded)
+
+    def settings(self) -> Settings:
+        return {"the budget": self.limits, "the samples' sizes": int(self.costs.sum())}
+
+    def most(self, cut: Callable[[int], list[int]], length: int, random: bool) -> int:
+        """The batches of every epoch. `cut` gives the bounds of one of seed 0's."""
+        if self.batches is None:
+            epochs = trials(length) if random else range(1)
+            most = max(len(cut(epoch)) - 1 for epoch in epochs)
+            # Few trials say little, but so long an epoch varies by far less than this.
+            margin = math.isqrt(most) if random and len(epochs) < _TRIALS else 0
+            self.batches = min(most + margin, length)
+        return self.batches
 
 
 @dataclass(eq=False)
@@ -87,14 +123,13 @@ class BudgetSchedule(BatchSchedule):
     def begin(self) -> tuple[CountedProgress, Iterable[Run]]:
         self.agree()
         start, seed, epoch = self.epochs.start, self.epochs.seed, self.epochs.next
-        draws: Iterable[int] = [self.epochs.draw] if start else range(_REDRAWS + 1)
-        for draw in draws:
+        for draw in [self.epochs.draw] if start else DRAWS:
             order = self._drawn(seed, epoch, draw)
             bounds = self._cut(order, 0)
             if len(bounds) - 1 <= self.most:
                 break
         own, self.epochs.draw = self._dealt(order, start, bounds), draw
-        warn_if_longer(own, self)
+        warn_if_longer(own.rank_slice, self)
         self.epochs.begin(own)
         return own, own.runs(order)
 
@@ -106,7 +141,7 @@ class BudgetSchedule(BatchSchedule):
 
     def load_state(self, state: SavedState) -> None:
         check_state(state, self.spec._asdict(), ("draw",))
-        draw = integer("The state's draw", state["draw"], 0, _REDRAWS)
+        draw = draw_of(state)
         super().load_state(state)
         self.epochs.draw = draw
 
@@ -115,24 +150,18 @@ class BudgetSchedule(BatchSchedule):
         return self._dealt(order, state["position"]).rank_slice.steps
 
     def settings(self) -> Settings:
-        sizes = int(self.budget.costs.sum())
-        return {**super().settings(), "the budget": self.budget.limits, "the samples' sizes": sizes}
+        return {**super().settings(), **self.budget.settings()}
 
     @property
     def most(self) -> int:
         """The batches of an epoch, on all ranks together."""
-        if self.budget.batches is None:
-            random = self.shuffle or self.tickets
-            epochs = trials(self.length) if random else range(1)
-            most = max(len(self._cut(self.order(0, epoch), 0)) - 1 for epoch in epochs)
-            # Few trials say little, but so long an epoch varies by far less than this.
-            margin = math.isqrt(most) if random and len(epochs) < _TRIALS else 0
-            self.budget.batches = min(most + margin, self.length)
-        return self.budget.batches
+        random = bool(self.shuffle or self.tickets)
+        return self.budget.most(
+            lambda epoch: self._cut(self.order(0, epoch), 0), self.length, random
+        )
 
     def _drawn(self, seed: int, epoch: int, draw: int) -> Order:
-        order = self.order(0, 0) if draw == _REDRAWS else self.order(branch(seed, draw), epoch)
-        return order._replace(seed=seed, epoch=epoch)
+        return self.order(*redrawn(seed, epoch, draw))._replace(seed=seed, epoch=epoch)
 
     def _cut(self, order: Order, start: int) -> list[int]:
         positions, budget = range(start, self.length), self.budget
@@ -141,9 +170,7 @@ class BudgetSchedule(BatchSchedule):
         )
 
     def _batches(self, fewest: int, samples: int) -> int:
-        """So many batches, rounded up for the ranks as far as the samples go."""
-        ranks = self.ranks.place()[1]
-        return min(-(-fewest // ranks) * ranks, samples)
+        return for_ranks(fewest, samples, self.ranks.place()[1])
 
     def _slice_of(self, batches: int, start: int) -> RankSlice:
         return RankSlice(batches, start, self.ranks.place(), 1, self.uneven, False)
@@ -164,7 +191,7 @@ class BudgetSampler(Sampler):
 
     def __init__(self, store: Store, budget: Budget, **options: Any) -> None:
         if options["drop_last"]:
-            raise ValueError("Under a budget every sample comes once, so drop_last does not apply.")
+            raise ValueError(NO_DROP_LAST)
         self._budget = budget
         super().__init__(store, **options)
 

@@ -41,7 +41,8 @@ def lengths_of(store: Store, max_tokens: int | None) -> Lengths:
     """Raise unless the store has sequences, each of which fits."""
     table, recipe = engine_of(store).packed
     flat = (n.items[0].column for n in walk(recipe.tree) if isinstance(n, SequencesNode) and n.flat)
-    stacked = [column for column in table.columns if column.kind == Kind.STACK]
+    # Of dense graphs, these are the nodes.
+    stacked = [c for c in table.columns if c.kind == Kind.STACK and c.side is None]
     if not (columns := [*stacked, *(table.columns[at] for at in flat)]):
         raise ValueError(
             f"{'group_by_length' if max_tokens is None else 'max_tokens'} is for sequences, and "
@@ -100,7 +101,7 @@ class GroupedSchedule(BatchSchedule):
         order, own, epochs.groupings = self._dealt(
             epochs.seed, epochs.next, epochs.start, epochs.groupings
         )
-        warn_if_longer(own, self)
+        warn_if_longer(own.rank_slice, self)
         epochs.begin(own)
         return own, own.runs(order)
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ..base.arguments import integer
+from ..kernels import cuda
 from .permutation import MAX_SEED, draw_seed
 
+T = TypeVar("T")
 MAX_RANKS = 2**31 - 1
 _HAS_GROUPS = dist.is_available()
 Settings = Mapping[str, object]  # by the name that an error gives them
@@ -65,24 +68,23 @@ class Ranks:
         return self._given is not None or group_size() is not None
 
     def shared(
-        self, work: Callable[[range], list[int]], names: Sequence[object], device: torch.device
-    ) -> list[int]:
-        """Return a number for each name. Ranks that can talk divide the work: a collective."""
+        self, work: Callable[[range], list[T]], names: Sequence[object], device: torch.device
+    ) -> list[T]:
+        """Return a result for each name. Ranks that can talk divide the work: a collective."""
         rank, size = self.place()
         if self._given is not None or size == 1:
             return work(range(len(names)))
         agree(0, {"the shards' names and order": list(names)}, device)
-        found = torch.zeros(len(names) + 1, dtype=torch.int64, device="cpu")
+        mine: list[T] | None = None
+        found: list[Any] = [None] * size
         try:
-            found[rank:-1:size] = found.new_tensor(work(range(rank, len(names), size)))
-        except Exception:  # the others must not wait for ever
-            found[-1] = 1
-            raise
-        finally:
-            dist.all_reduce(found := found.to(_group_device(device)))
-        if found[-1]:
+            mine = work(range(rank, len(names), size))
+        finally:  # the others must not wait for ever
+            with cuda.guard(_group_device(device)):
+                dist.all_gather_object(found, mine)
+        if any(each is None for each in found):
             raise RuntimeError("Another rank could not load a shard to count it. See its error.")
-        return found[:-1].tolist()
+        return [found[i % size][i // size] for i in range(len(names))]
 
     def first_seed(self, seed: int | None, generator: torch.Generator | None, random: bool) -> int:
         """Return the seed to start with. `random` says whether the order depends on it."""

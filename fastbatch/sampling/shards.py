@@ -5,13 +5,13 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from ..base.arguments import integer, warn_of_len
 from ..kernels import cpu
-from ..kernels.order import MAX_SAMPLES, Order, shuffled
+from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
 from . import spans
 from .epochs import STATE_FORMAT, SavedState, State, check_state
 from .permutation import MAX_SEED, branch
@@ -21,6 +21,15 @@ from .slices import RankSlice, Uneven, as_uneven
 from .spans import ShardPosition, ShardSequence, Spans
 
 _SHARD_POSITIONS = 2**40
+
+
+Shuffle: TypeAlias = tuple[int, int] | None  # the seed and the epoch of an order, if it has them
+
+
+def order_within(shard: int, length: int, shuffle: Shuffle) -> Order:
+    if shuffle is None:
+        return Order(length)
+    return shuffled(length, branch(shuffle[0], shard + 1), shuffle[1])
 
 
 class ShardLoad(NamedTuple):
@@ -48,13 +57,13 @@ class ShardProgress:
         self._marks = start, start  # after the last batch but one, and the last
         self.is_whole = start == ShardPosition()
         self.read_ahead = False  # whether the consumer holds a batch back
-        self.seed, self.epoch, self.shuffle = 0, 0, False
+        self.seed, self.epoch = 0, 0
+        self.shuffle: Shuffle = None
 
     def order(self, shard: int, length: int) -> Order:
         """The order within a shard. Its draws do not depend on the lengths of the others."""
-        seed, epoch = self.seed, self.epoch
-        order = shuffled(length, branch(seed, shard + 1), epoch) if self.shuffle else Order(length)
-        return order._replace(seed=seed, epoch=epoch, base=shard * _SHARD_POSITIONS)
+        order = order_within(shard, length, self.shuffle)
+        return order._replace(seed=self.seed, epoch=self.epoch, base=shard * _SHARD_POSITIONS)
 
     def next_size(self) -> int:
         return (
@@ -63,14 +72,11 @@ class ShardProgress:
             else self.rank_slice.size(self.rank_slice.done)
         )
 
-    def full_batches(self, rows: int) -> int:
-        """How many of the next batches have `batch_size` samples, and lie within `rows` rows."""
-        most = rows // self.batch_size
-        return (
-            most
-            if self.rank_slice is None
-            else min(most, self.rank_slice.full - self.rank_slice.done)
-        )
+    def within(self, order: Order, rows: range) -> Run:
+        """Those of the next batches that lie within these positions, and can be one run."""
+        most, own = len(rows) // self.batch_size, self.rank_slice
+        most = most if own is None else max(min(most, own.full - own.done), 0)
+        return Run(order, rows.start, most * self.batch_size, self.batch_size)
 
     def delivered(self, turn: int, position: int) -> None:
         """Count a batch, after which the run goes on from there."""
@@ -118,7 +124,7 @@ class ShardSchedule(Schedule[ShardPosition]):
         same = self._identity()
         if self.lengths is None or (isinstance(state, Mapping) and state.get("n") is None):
             del same["n"], same["lengths"]
-        check_state(state, same, ("seed", "epoch", *ShardPosition._fields))
+        check_state(state, same, ("seed", "epoch", *ShardPosition().state()))
         place = self._place(state)
         self.epochs.restore(state, place, finished=place == self.end)
 
@@ -140,12 +146,15 @@ class ShardSchedule(Schedule[ShardPosition]):
             # Ranks that go on with their own spans pad as they would have.
             same_ranks = start.cuts and start.cuts[-1][0] == own.ranks
             whole = run.left(start._replace(cuts=start.cuts[:-1])) if same_ranks else left
-            mine = _mine(left, whole, own)
+            mine = span_of_rank(left, whole, own)
             loads = [ShardLoad(turns[t], t, rows) for t, rows in run.by_shard(mine)]
         progress = ShardProgress(own, start, self.end, self.batch_size)
-        progress.seed, progress.shuffle = seed, self.shuffle
+        return self._begun(progress, (seed, self.epochs.next)), loads
+
+    def _begun(self, progress: ShardProgress, shuffle: Shuffle) -> ShardProgress:
+        progress.seed, progress.shuffle = self.epochs.seed, shuffle if self.shuffle else None
         progress.epoch = self.epochs.begin(progress)
-        return progress, loads
+        return progress
 
     def _turns(self, seed: int, epoch: int) -> list[int]:
         count = len(self.names)
@@ -178,17 +187,16 @@ class ShardSchedule(Schedule[ShardPosition]):
 
     def state(self, back: int = 0) -> State:
         epoch, place = self.epochs.latest(back)
-        where = {**place._asdict(), "cuts": list(map(list, place.cuts))}
         return {
             "format": STATE_FORMAT,
             **self._identity(),
             **self.epochs.seeds(),
             "epoch": epoch,
-            **where,
+            **place.state(),
         }
 
     def boundary(self, state: SavedState, end: bool) -> State:
-        return {**state, **(self.end if end else ShardPosition())._asdict()}
+        return {**state, **(self.end if end else ShardPosition()).state()}
 
     def steps_left(self, state: SavedState) -> int:
         own = self.rank_slice(spans.size(self._run(state).left(self._place(state))))
@@ -271,7 +279,7 @@ class ShardSampler(Scheduled[ShardPosition]):
         return ShardSchedule(*base, self._names, self.lengths, self._checksums, *sizes)
 
 
-def _mine(left: Spans, whole: Spans, own: RankSlice) -> Spans:
+def span_of_rank(left: Spans, whole: Spans, own: RankSlice) -> Spans:
     """A rank's span of what is `left` of `whole`.
 
     If it can, it pads with its own last sample, which needs no other shard.

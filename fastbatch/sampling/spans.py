@@ -14,11 +14,17 @@ class ShardPosition(NamedTuple):
     """How far an epoch has come. What is left starts at `position` of its shard number `shard`.
 
     Then, for each of `cuts`, that was cut among so many ranks, and each took so many samples.
+    Under a budget the ranks take unequal numbers, so there it is only the spans that are `left`.
     """
 
     shard: int = 0
     position: int = 0
     cuts: tuple[tuple[int, int], ...] = ()
+    left: tuple[range, ...] | None = None
+
+    def state(self) -> dict[str, object]:
+        """Where there is no budget."""
+        return {"shard": self.shard, "position": self.position, "cuts": list(map(list, self.cuts))}
 
     def after(self, ranks: int, taken: int) -> ShardPosition:
         cuts = self.cuts

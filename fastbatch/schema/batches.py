@@ -1,8 +1,9 @@
-"""What a batch of a `Ragged` comes as."""
+"""What a batch of a `Ragged` comes as, and a sample of `Graphs`."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,3 +26,16 @@ class FlatSequences(NamedTuple):
 
     values: Tensor  # [total, ...]
     cu_seqlens: Tensor  # int32 [B + 1]
+
+
+class GraphDict(dict[str, Any]):
+    """A sample of `Graphs`. It knows how it is collated, and so may be part of any dataset."""
+
+    nodes: str
+    shift: dict[str, str]
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], nodes: str, shift: dict[str, str]) -> GraphDict:
+        sample = cls(fields)
+        sample.nodes, sample.shift = nodes, shift
+        return sample

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
-from ..kernels.table import Column, Kind, Padding, Table
+from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from . import cutting, nesting, overflow
 from .columns import check_padding
 from .containers import list_like, pattern_of
@@ -34,6 +34,10 @@ class Options(NamedTuple):
     # Which random transforms of a dataset's own are applied to each batch, and not when reading.
     augment: Literal["none", "known", "all"] = "none"
     paddings: tuple[tuple[Hashable, Padding], ...] = ()  # of the keys in `pad_values`
+    dense: bool = False
+    units: tuple[tuple[str, str], ...] = ()  # what `dense` says that some keys have rows for
+    pairwise: frozenset[str] = frozenset()
+    stacks_graphs: bool = False  # whether graphs are collated as by PyG's `DenseDataLoader`
 
 
 class Builder:
@@ -91,6 +95,15 @@ class Builder:
         alike.append(len(self._levels))
         self._levels.append(offsets)
         return alike[-1]
+
+    def counts(self, level: int) -> Tensor:
+        return self._levels[level].diff()
+
+    def rows(self, column: Column, offsets: Tensor) -> Column:
+        """Return a joined column on the level of these offsets, unless it needs none."""
+        one_each = column.data.shape[0] == self.count and torch.equal(offsets, self.one_each)
+        plain = column.dim == 0 and not column.shifts
+        return column._replace(level=DENSE if one_each and plain else self.level(offsets))
 
     def column(self, column: Column) -> ColumnNode:
         """Add a column whose data nobody else holds."""

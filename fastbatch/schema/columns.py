@@ -56,14 +56,9 @@ def check_padding(column: Column) -> None:
         )
 
 
-def pair_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Of the data of a `SCATTER` column with such values."""
-    return torch.int64 if dtype.itemsize > 4 else torch.int32
-
-
-def is_of_format_1(column: Column) -> bool:
-    """Whether the first release could serve it."""
-    return column.padding == Padding() and column.row is None
+def pair_dtype(dtype: torch.dtype, places: int = 0) -> torch.dtype:
+    """Of the data of a `SCATTER` column with such values, and so many places in a sample."""
+    return torch.int64 if dtype.itemsize > 4 or places > 2**31 else torch.int32
 
 
 class Encoded(TypedDict):
@@ -77,7 +72,9 @@ class Encoded(TypedDict):
     dtype: torch.dtype  # of the data
     convert: tuple[torch.dtype, Tensor | None] | None
     padding: tuple[float, bool, int]
-    row: tuple[torch.dtype, int] | None
+    row: tuple[torch.dtype, tuple[int, ...]] | None
+    side: int | None
+    closed: bool
 
 
 def encode(column: Column) -> Encoded:
@@ -92,6 +89,8 @@ def encode(column: Column) -> Encoded:
         "convert": None if column.convert is None else (column.dtype, column.convert.moments),
         "padding": (*column.padding,),
         "row": column.row and (*column.row,),
+        "side": column.side,
+        "closed": column.closed,
     }
 
 
@@ -104,8 +103,10 @@ def decode(encoded: Encoded, data: Tensor) -> Column:
     column = Column(
         encoded["name"], data.view(encoded["dtype"]), *layout, Kind(encoded["kind"]), convert
     )
-    padding, row = encoded.get("padding", ()), encoded.get("row")  # which format 3 has brought
-    return column._replace(padding=Padding(*padding), row=row and DenseRow(*row))
+    if "row" not in encoded:  # the rest has come with format 3
+        return column
+    padding, row = Padding(*encoded["padding"]), encoded["row"] and DenseRow(*encoded["row"])
+    return column._replace(padding=padding, row=row, side=encoded["side"], closed=encoded["closed"])
 
 
 def describe(column: Column) -> str:
@@ -120,5 +121,9 @@ def describe(column: Column) -> str:
         checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())
         text += f" as {dtype}" + (f", normalized by moments {checksum:08x}" if checksum else "")
     if column.row is not None:
-        return f"sparse {column.row.dtype}[*, {column.row.width}]"
+        text = f"sparse {column.row.dtype}{list(column.row.shape)} in {text}"
+    if column.side is not None:
+        return f"{text} for each pair of nodes"
+    if column.kind == Kind.STACK and column.padding == Padding():
+        return f"{text}, padded"
     return text if column.padding == Padding() else f"{text} with {column.padding}"

@@ -27,7 +27,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     counts = table.offsets[samples + 1] - table.offsets[samples]
     offsets = torch.cat([counts.new_zeros(1, table.levels), counts.cumsum(0)])
     unchanged = (Column(c.name, c.data, c.level, c.dim) for c in table.columns if c.has_data)
-    stored = table._replace(columns=tuple(unchanged))
+    stored = table._replace(columns=tuple(unchanged), guard=None)
     if collator is None:
         collator = (cpu if table.data_device == HOST else reference).Collator(stored)
     else:
@@ -57,6 +57,15 @@ def schema_of(packed: Packed) -> Packed:
     return Packed(
         Table(tuple(map(emptied, table.columns)), offsets, HOST), _recipe(packed.recipe, none)
     )
+
+
+def outline_of(packed: Packed) -> Packed:
+    """Return `schema_of` with the samples' offsets, which say how large any batch is."""
+    table, (empty, recipe) = packed.table, schema_of(packed)
+    counts = table.offsets.diff(dim=0)
+    counts = counts if table.selection is None else counts[table.selection]
+    offsets = torch.cat([empty.offsets, counts.cumsum(0)])
+    return Packed(empty._replace(offsets=offsets), recipe)
 
 
 def smallest(packed: Packed, indices: Tensor | range) -> Packed:

@@ -26,10 +26,11 @@ T = TypeVar("T")
 Levels = tuple[int | None, ...]  # one of each piece; None counts 0 for each sample
 
 
-def join(pieces: Sequence[Packed]) -> Packed:
+def join(pieces: Sequence[Packed], has_data: bool = True) -> Packed:
     """Join pieces on one device that have no selection. `ValueError` says where schemas differ.
 
-    Keys are in the first piece's order, so the result serves only batches that start there.
+    Keys are in the first piece's order, so the result serves only batches that start there. Pieces
+    with offsets but no data, as `cutting.outline_of` gives, come to one of their kind.
     """
     joiner = _Joiner(pieces)
     tree = joiner.node([piece.recipe.tree for piece in pieces], "the batch")
@@ -40,6 +41,7 @@ def join(pieces: Sequence[Packed]) -> Packed:
     limits = [
         limit
         for column, parts in zip(joiner.columns, joiner.parts, strict=True)
+        if has_data
         for limit in overflow.joined(column, offsets, parts)
     ]
     recipe = first.recipe._replace(tree=tree, objects=joiner.objects, limits=limits)
@@ -97,7 +99,8 @@ class _Joiner:
         if values[0] is None:
             return None
         whole = role is Role.CONSTANT or field == "orders"  # only the first sample's is read
-        self.objects.append(kept[0] if whole else [value for each in kept for value in each])
+        lists = kept[:1] if whole else [each for each in kept if len(each)]
+        self.objects.append(lists[0] if len(lists) == 1 else [v for each in lists for v in each])
         return len(self.objects) - 1
 
     def _objects(self, positions: list[int | None]) -> Objects:
@@ -136,14 +139,15 @@ class _Joiner:
     def _column(self, columns: list[Column]) -> int:
         first = columns[0]
         _same(first.name, list(map(describe, columns)))
-        data = first.data
-        if first.has_data:
-            words = [as_words(column.data) for column in columns]
+        pairs = [pair for pair in zip(self._pieces, columns, strict=True) if pair[0].table.size]
+        data = pairs[0][1].data if pairs else first.data  # which is on their device
+        if first.has_data and len(pairs) > 1:
+            words = [as_words(column.data) for _, column in pairs]
             data = torch.cat(words, first.dim).contiguous().view(data.dtype)
         level = self._level(tuple(column.level for column in columns))
         shifts = self._lanes(first.name, [column.shifts for column in columns])
-        self.columns.append(first._replace(data=data, level=level, shifts=shifts))
-        pairs = zip(self._pieces, columns, strict=True)
+        side = None if first.side is None else self._level(tuple(c.side for c in columns))
+        self.columns.append(first._replace(data=data, level=level, shifts=shifts, side=side))
         self.parts.append([overflow.of_column(c, piece.recipe.limits) for piece, c in pairs])
         return len(self.columns) - 1
 

@@ -6,7 +6,6 @@ makes its part of a batch with a launch of its own. Any other becomes a part of 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -15,7 +14,8 @@ from ..base import memory
 from ..kernels.cpu import HOST
 from ..kernels.table import Table
 from . import cutting, nodes
-from .nodes import Node, Role, StoreNode
+from .nodes import Node, StoreNode
+from .numbering import renumbered
 from .recipe import Packed
 
 
@@ -101,38 +101,20 @@ def _joined(packed: Packed, prepare: Callable[[Packed], Packed]) -> Packed:
 
 def _beside(packed: Packed, store: Packed) -> tuple[Packed, Node]:
     """Add the columns, levels and objects of `store`. Return its tree too, renumbered for that."""
-    (table, recipe), (added, own) = packed, store
-
-    def level(number: int | None) -> int | None:
-        return number if number is None or number < 0 else number + table.levels
-
-    def field(role: Role, value: object) -> object:
-        if role is Role.LEVELS and isinstance(value, tuple):
-            return tuple(map(level, value))
-        if not isinstance(value, int) or role is Role.PLAIN:
-            return value
-        if role is Role.LEVEL:
-            return level(value)
-        return value + len(table.columns if role is Role.COLUMN else recipe.objects)
-
-    def renumbered(node: Node) -> Node:
-        fields = {name: field(role, value) for name, role, value in nodes.fields_of(node)}
-        return dataclasses.replace(node, **fields)
-
-    columns = (
-        c._replace(level=level(c.level), shifts=tuple(map(level, c.shifts)))  # type: ignore[arg-type]
-        for c in added.columns
+    table, recipe = packed
+    added, own = renumbered(
+        store, len(table.columns).__add__, table.levels.__add__, len(recipe.objects).__add__
     )
-    limits = (limit._replace(level=limit.level + table.levels) for limit in own.limits)
     return Packed(
         table._replace(
-            columns=(*table.columns, *columns), offsets=torch.cat([table.offsets, added.offsets], 1)
+            columns=(*table.columns, *added.columns),
+            offsets=torch.cat([table.offsets, added.offsets], 1),
         ),
         recipe._replace(
             objects=[*recipe.objects, *own.objects],
             object_names=[*recipe.object_names, *own.object_names],
             per_sample=recipe.per_sample or own.per_sample,
             shares_objects=recipe.shares_objects or own.shares_objects,
-            limits=[*recipe.limits, *limits],
+            limits=[*recipe.limits, *own.limits],
         ),
-    ), nodes.mapped(own.tree, renumbered)
+    ), own.tree

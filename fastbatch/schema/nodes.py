@@ -7,10 +7,11 @@ import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 from torch import Tensor
 
+T = TypeVar("T")
 # What JSON cannot hold: classes, keys, and lists with an item for each sample.
 Objects: TypeAlias = list[Any]
 Json: TypeAlias = dict[str, Any]
@@ -145,6 +146,48 @@ class GraphNode(Node):
         return {objects[part.key]: part for part in self.parts}
 
 
+class _OnePart:
+    """Graphs that have no node or edge types, and so are their own only part."""
+
+    counted: ClassVar[bool] = False
+
+    def parts_by_key(self: T, objects: Objects) -> dict[Hashable, T]:
+        return {None: self}
+
+
+@dataclass(frozen=True)
+class GraphDictNode(_OnePart, Node):
+    """A batch of `Graphs`: a dict that ends with `batch` and `ptr`. The others are keys of it."""
+
+    kind = "graph dict"
+    values: Annotated[DictNode, Role.NODE]
+    nodes: str
+    edges: tuple[str, ...]  # one with both ends of each edge, or one for each end, or none
+    shifted: tuple[str, ...]
+    targets: tuple[str, ...]  # whose rows each of those points to
+
+
+@dataclass(frozen=True)
+class DenseNode(_OnePart, Node):
+    """Graphs that are padded to the longest, with a `mask`: a `Batch` of `type`, or else a dict."""
+
+    kind = "dense"
+    values: Annotated[DictNode, Role.NODE]
+    type: Annotated[int | None, Role.CONSTANT]
+
+
+@dataclass(frozen=True)
+class StackedNode(Node):
+    """The `Batch` of PyG's `DenseDataLoader`, whose fields are collated by torch's rules."""
+
+    kind = "stacked"
+    values: Annotated[Node, Role.NODE]
+
+
+AnyGraph: TypeAlias = GraphNode | GraphDictNode | DenseNode
+AnyPart: TypeAlias = PartNode | GraphDictNode | DenseNode
+
+
 @dataclass(frozen=True)
 class IndexNode(Node):
     """An `EdgeIndex` or an `Index` around a column. See graphs/special.py."""
@@ -153,6 +196,18 @@ class IndexNode(Node):
     value: Annotated[Node, Role.NODE]
     facts: Annotated[int, Role.NOTES]  # each sample's sizes and order
     levels: Annotated[tuple[int | None, ...], Role.LEVELS]  # that shift its rows
+    # What a batch needs of those, as counts: the samples' lengths, flags, and sizes for each row.
+    summary: Annotated[tuple[int, ...], Role.LEVELS] = ()
+
+
+@dataclass(frozen=True)
+class BlockDiagonalNode(Node):
+    """A sparse matrix around the columns of its indices and values. See graphs/sparse.py."""
+
+    kind = "block diagonal"
+    values: Annotated[DictNode, Role.NODE]
+    layout: str
+    levels: Annotated[tuple[int, ...], Role.LEVELS]  # its rows, its columns, uncoalesced samples
 
 
 @dataclass(frozen=True)
@@ -241,15 +296,15 @@ def mapped(node: Node, change: Callable[[Node], Node]) -> Node:
     return change(dataclasses.replace(node, **below))
 
 
-def referred(tree: Node, *roles: Role) -> list[int]:
+def referred(tree: Node, *roles: Role) -> list[Any]:
     """What the tree's fields of these roles refer to, in the order of a walk."""
     fields = (field for node in walk(tree) for field in fields_of(node))
     return [value for _, role, value in fields if role in roles and value is not None]
 
 
-def graphs_in(tree: Node) -> list[GraphNode]:
+def graphs_in(tree: Node) -> list[AnyGraph]:
     """A graph's place in this list is its number."""
-    return [node for node in walk(tree) if isinstance(node, GraphNode)]
+    return [node for node in walk(tree) if isinstance(node, AnyGraph)]
 
 
 def column_of(node: Node | None) -> int | None:
@@ -258,11 +313,21 @@ def column_of(node: Node | None) -> int | None:
     return node.column if isinstance(node, ColumnNode) else None
 
 
+def is_of_format_1(tree: Node) -> bool:
+    """Whether the first release knew all of its kinds."""
+    later = GraphDictNode, DenseNode, StackedNode, BlockDiagonalNode, TransformNode, StoreNode
+    return not any(isinstance(node, later) for node in walk(tree))
+
+
 def to_json(node: Node) -> Json:
     """The tree as files and pickles have it."""
     found: Json = {} if node.kind is None else {"kind": node.kind}
     for name, role, value in fields_of(node):
-        if (name, value) == ("left", False):  # which format 1 lacks
+        if (name, value) in (
+            ("left", False),
+            ("usual", None),
+            ("rows", None),
+        ):  # which format 1 lacks
             continue
         if role is Role.NODE:
             value = to_json(value)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..kernels import cpu
-from ..kernels.table import Kind, Plan, Table
-from .nodes import GraphNode, graphs_in
+from ..kernels.table import Column, Kind, Plan, Table
+from .nodes import AnyGraph, graphs_in
 from .recipe import Context, Packed
 
 
@@ -17,6 +17,13 @@ class _Rows(NamedTuple):
     kind: Kind
     level: int
     dim: int
+    longest: tuple[int, ...]  # if it is stacked: the level of each dimension after the first
+
+
+def _rows_of(column: Column) -> _Rows:
+    level = column.stacked_level
+    longest = () if level is None else (level,) * (1 + (column.side is not None))
+    return _Rows(column.kind, column.level, column.dim, longest)
 
 
 class Origin:
@@ -25,10 +32,10 @@ class Origin:
     def __init__(self, packed: Packed) -> None:
         table, self.recipe = packed
         self.offsets, self.context = table.offsets, Context(self.recipe.objects, table.device)
-        self.columns = [_Rows(column.kind, column.level, column.dim) for column in table.columns]
+        self.columns = list(map(_rows_of, table.columns))
 
     @functools.cached_property
-    def graphs(self) -> list[GraphNode]:
+    def graphs(self) -> list[AnyGraph]:
         return graphs_in(self.recipe.tree)
 
     def plan(self, words: Tensor, padded: bool) -> Plan:

@@ -12,10 +12,9 @@ from ..kernels.table import Column, Table
 from ..kernels.words import as_words
 from . import columns as encoding
 from . import nesting
-from .nodes import TransformNode, walk
 from .recipe import Packed, Recipe
 
-# 1 has no conversions or sequences; 2 no transforms, pad values, sparse rows or stores as columns.
+# 1 has no conversions or sequences, and 2 only what a file of format 1 may have.
 _FORMAT = 3
 _PICKLABLE = {
     *(*cpu.NUMBERS, torch.bool, torch.float16, torch.bfloat16),
@@ -25,10 +24,8 @@ _PICKLABLE = {
 
 def state_of(packed: Packed) -> dict[str, object]:
     table, recipe = packed
-    transforms = any(isinstance(node, TransformNode) for node in walk(recipe.tree))
-    old = not transforms and not recipe.stores and all(map(encoding.is_of_format_1, table.columns))
     return {
-        "format": 2 if old else _FORMAT,
+        "format": 2 if packed.is_of_format_1 else _FORMAT,
         "columns": list(map(_column_state, _picklable(table))),
         "offsets": table.offsets,
         "selection": table.selection,

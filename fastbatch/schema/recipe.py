@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Plan, Table
+from ..kernels.table import DENSE, Padding, Plan, Table
 from . import nodes
 from .batches import FlatSequences, LeftSequences, Sequences
 from .containers import list_like, mapping_like
@@ -52,6 +52,13 @@ class Packed(NamedTuple):
         """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
         return self.recipe.per_sample or self.table.levels > 0 or bool(self.recipe.stores)
 
+    @property
+    def is_of_format_1(self) -> bool:
+        """Whether the first release could serve it."""
+        columns = self.table.columns
+        plain = all(c.padding == Padding() and c.row is None for c in columns)
+        return plain and nodes.is_of_format_1(self.recipe.tree)
+
 
 class Context(NamedTuple):
     objects: Objects
@@ -89,7 +96,16 @@ def compile_node(node: Node, context: Context) -> Assemble:
             return lambda outputs, plan: None
         case nodes.CallNode(function):
             return function
-        case nodes.GraphNode() | nodes.IndexNode() | nodes.SparseNode():
+        case nodes.GraphDictNode(values) | nodes.DenseNode(values, None):
+            return compile_node(values, context)
+        case (
+            nodes.GraphNode()
+            | nodes.DenseNode()
+            | nodes.StackedNode()
+            | nodes.IndexNode()
+            | nodes.BlockDiagonalNode()
+            | nodes.SparseNode()
+        ):
             return graph_support().assembler(node, context)
     raise nodes.unknown(node)
 

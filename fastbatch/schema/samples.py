@@ -10,8 +10,9 @@ from torch import Tensor
 from ..base.libraries import is_tensordict
 from ..kernels.table import Kind
 from . import nodes
+from .batches import GraphDict
 from .containers import items_of, list_like, with_items
-from .graph_support import is_graph
+from .graph_support import graph_support, is_graph
 from .nodes import Node
 from .recipe import Packed
 
@@ -23,10 +24,21 @@ def first_sample(packed: Packed, index: int, batch: Any) -> Any:
 
     def sample(node: Node, value: Any) -> Any:
         match node:
+            case nodes.TransformNode(nodes.DenseNode() as inner):
+                return sample(inner, value)
             case nodes.StoreNode(number):
                 return first_sample(recipe.stores[number], row, value)
             case nodes.SequencesNode((values, _), flat):
                 return value[0] if flat else sample(values, value[0])
+            case nodes.GraphDictNode(values, counted, _, shifted, targets):
+                own = fields(values, value, ("batch", "ptr"))
+                return GraphDict.of(own, counted, dict(zip(shifted, targets, strict=True)))
+            case nodes.DenseNode(values, cls):
+                own = fields(values, value, ())
+                return own if cls is None else graph_support().graph_of(recipe.objects[cls], own)
+            case nodes.StackedNode(values):
+                own = sample(values, graph_support().fields_by_type(value)[None])
+                return graph_support().graph_of(type(value), own)
             case nodes.ColumnNode(at) if table.columns[at].kind == Kind.STACK:
                 column = table.columns[at]
                 length = int(table.offsets[row : row + 2, column.level].diff())
@@ -41,6 +53,21 @@ def first_sample(packed: Packed, index: int, batch: Any) -> Any:
             case nodes.ObjectsNode():
                 return value[0]
         return _first(value)
+
+    def fields(node: nodes.DictNode, graph: Any, added: tuple[str, ...]) -> dict[str, Any]:
+        """Joined tensors are the sample's as they are. As from PyG, a number comes as `[1]`."""
+
+        def field(item: Node, value: Any) -> Any:
+            if isinstance(item, nodes.ColumnNode):
+                return value if table.columns[item.column].stacked_level is None else value[0]
+            if isinstance(item, nodes.ListNode):
+                return list(map(field, item.items, value))
+            return (
+                fields(item, value, ()) if isinstance(item, nodes.DictNode) else sample(item, value)
+            )
+
+        children = node.children(recipe.objects).items()
+        return {key: field(item, graph[key]) for key, item in children if key not in added}
 
     return sample(recipe.tree, batch)
 

@@ -1,15 +1,15 @@
-"""What `register` switches on and off for one class of loaders."""
+"""What `register` switches on and off for some classes of loaders."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from ..adapter import Positions
-from ..base.arguments import Device, as_device
+from ..base.arguments import Device, as_device, warn
 from ..kernels.torch_internals import AnyLoader, IteratorPatch, persistent_iterator
 from ..store import Store
 from .iterators import LEFT_ALONE, StoreIterator, iterator_for
@@ -55,18 +55,22 @@ class Registration:
 
 
 class Patch:
-    """Serves a class of loaders, by the rules that `rules_of` names for each one."""
+    """Serves classes of loaders by the rules that `rules_of` names, unless that says why not."""
 
     _all: ClassVar[list[Patch]] = []
+    _explained: ClassVar[set[str]] = set()  # one loader may pass through two patches
 
     def __init__(
-        self, cls: type[AnyLoader], name: str, rules_of: Callable[[AnyLoader], type[Rules]]
+        self,
+        classes: Sequence[type[AnyLoader]],
+        name: str,
+        rules_of: Callable[[Any], type[Rules] | str],
     ) -> None:
         """`name` is the call that switches it on."""
         self.options: _Options | None = None
         self._name, self._rules_of = name, rules_of
         self._servers: dict[type[Rules], Server] = {}
-        self._iterators = IteratorPatch(cls, self._iterator)
+        self._iterators = [IteratorPatch(cls, self._iterator) for cls in classes]
         self._all.append(self)
 
     def register(self, device: Device | None, freeze: bool, augment: bool) -> Registration:
@@ -75,18 +79,22 @@ class Patch:
         if options != self.options:
             self._forget()
             self.options = options
-        self._iterators.apply()
+        for iterators in self._iterators:
+            iterators.apply()
         return registration
 
     def unregister(self) -> None:
-        self._iterators.undo()
+        for iterators in self._iterators:
+            iterators.undo()
         self.options = None
         self._forget()
 
     def reaches(self, loader: AnyLoader) -> bool:
-        return self.options is not None and self._iterators.reaches(loader)
+        return self.options is not None and any(each.reaches(loader) for each in self._iterators)
 
-    def status(self, loader: AnyLoader) -> Status:
+    def status(self, loader: Any) -> Status:
+        if isinstance(rules := self._rules_of(loader), str):
+            return Status(False, rules)
         running = persistent_iterator(loader)
         if isinstance(running, StoreIterator) and running.store is not None:
             return _served(running.store)
@@ -98,7 +106,7 @@ class Patch:
             return Status(False, _own_iterators(loader))
         if isinstance(loader.dataset, Positions):
             return Status(True, "It is a store's own dataloader.")
-        server = self._server(loader)
+        server = self._server(rules)
         if not loader.persistent_workers and not server.pays(loader):
             return Status(False, _TOO_SHORT.format(server.rules.library))
         try:
@@ -109,25 +117,31 @@ class Patch:
             return Status(False, "Its persistent workers are running already. Make a new loader.")
         return _served(store)
 
-    def _server(self, loader: AnyLoader) -> Server:
+    def _server(self, rules: type[Rules]) -> Server:
         assert self.options is not None
-        if (rules := self._rules_of(loader)) not in self._servers:
+        if rules not in self._servers:
             self._servers[rules] = Server(rules(), *self.options)
         return self._servers[rules]
 
     def _forget(self) -> None:
+        self._explained.clear()
         while self._servers:
             self._servers.popitem()[1].rules.forget()
 
-    def _iterator(self, loader: AnyLoader) -> object:
+    def _iterator(self, iterators: IteratorPatch, loader: AnyLoader) -> object:
         # With no options, another library has wrapped this function.
         if self.options is None or isinstance(loader.dataset, Positions):
-            return self._iterators.stock(loader)
-        server = self._server(loader)
-        if self._iterators.is_overridden(loader):
+            return iterators.stock(loader)
+        if isinstance(rules := self._rules_of(loader), str):
+            if rules not in self._explained:
+                self._explained.add(rules)
+                warn(LEFT_ALONE.format("PyG", rules))
+            return iterators.stock(loader)
+        server = self._server(rules)
+        if iterators.is_overridden(loader):
             server.warn(LEFT_ALONE.format(server.rules.library, _own_iterators(loader)))
-            return self._iterators.stock(loader)
-        return iterator_for(loader, server, self._iterators.stock)
+            return iterators.stock(loader)
+        return iterator_for(loader, server, iterators.stock)
 
 
 def _own_iterators(loader: AnyLoader) -> str:

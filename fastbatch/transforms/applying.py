@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE
 from ..schema import nodes
-from ..schema.nodes import ColumnNode, GraphNode, Node, Role, TransformNode
+from ..schema.nodes import ColumnNode, DenseNode, GraphNode, Node, Role, TransformNode
 from ..schema.recipe import Context, Packed, Recipe, compile_node
 from . import images, points
 from .forms import Form
@@ -55,6 +55,14 @@ def applied(source: Packed) -> Applied:
     return Applied(Packed(table, recipe), random or bool(work.per_sample), tuple(work.per_sample))
 
 
+def not_dense(transform: str, reason: str = "") -> TypeError:
+    return TypeError(
+        f"{transform} cannot be fused into a dense batch{reason and ': '}{reason}. If it is not "
+        "random, wrap it in fastbatch.deterministic and pass it with the dataset, and it runs "
+        "once, when packing. Otherwise do it in batch_transform=, or leave out dense=True."
+    )
+
+
 class _Work:
     def __init__(self, source: Packed) -> None:
         self.draft, self._words, self._device = Draft(source), Words(), source.table.device
@@ -75,7 +83,7 @@ class _Work:
             culprit = next(
                 (s for s in rest if reason or not is_known(s)), rest[0] if rest else None
             )
-        elif isinstance(value, GraphNode) and all(map(is_known, rest)):
+        elif isinstance(value, GraphNode | DenseNode) and all(map(is_known, rest)):
             trial = copy.copy(draft)
             try:
                 value, rest = points.transformed(trial, node.name, value, rest, self._words), []
@@ -86,6 +94,8 @@ class _Work:
             reason = _why_objects(node, culprit)
         if not rest:
             return value
+        if isinstance(value, DenseNode):
+            raise not_dense(describe(culprit), reason if is_known(culprit) else "")
         self.per_sample.append((describe(culprit), reason if is_known(culprit) else ""))
         draft.objects.append((rest, self._words.take()))
         return dataclasses.replace(node, form=form, steps=len(draft.objects) - 1)

@@ -90,8 +90,9 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
                     f"{name} is padded or sparse, and takes no transform. Use batch_transform=."
                 )
             form = "tensor" if column.convert else forms.expected(name, column.data, steps)
-        elif not isinstance(node, nodes.GraphNode | nodes.ObjectsNode):
-            raise TypeError(f"{name} is Ragged, which takes no transform. Use batch_transform=.")
+        elif not isinstance(node, nodes.GraphNode | nodes.DenseNode | nodes.ObjectsNode):
+            kind = "Ragged" if isinstance(node, nodes.SequencesNode) else "Graphs"
+            raise TypeError(f"{name} is {kind}, which takes no transform. Use batch_transform=.")
         return node_of(name, node, steps, form, keep) if steps else node
 
     tree = attach(packed.recipe.tree, transform, name)

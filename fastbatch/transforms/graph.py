@@ -11,13 +11,13 @@ from torch import Tensor
 from ..kernels.table import DENSE, Column, Kind
 from ..schema import nodes
 from ..schema.graph_support import graph_support
-from ..schema.nodes import ColumnNode, DictNode, GraphNode, Node, Role
+from ..schema.nodes import ColumnNode, DenseNode, DictNode, GraphNode, Node, PartNode, Role
 from ..schema.recipe import Packed
 from .known import UnsupportedError
 
 
 class Draft:
-    """A store's contents, while its transforms are worked into them."""
+    """A store's contents, while they are reworked, as for its transforms."""
 
     def __init__(self, packed: Packed) -> None:
         self.table, self.recipe = packed
@@ -28,6 +28,10 @@ class Draft:
         table = self.table._replace(columns=tuple(self.columns), offsets=self.offsets)
         return Draft(Packed(table, self.recipe._replace(objects=self.objects)))
 
+    def add_level(self, offsets: Tensor) -> int:
+        self.offsets = torch.cat([self.offsets, offsets[:, None]], 1)
+        return self.offsets.shape[1] - 1
+
     def mapping(self, items: dict[Any, Node]) -> DictNode:
         self.objects.append(list(items))
         return DictNode(len(self.objects) - 1, tuple(items.values()), None, None)
@@ -36,12 +40,14 @@ class Draft:
 class Graph:
     """The fields that belong to no node or edge type. Edits go into the draft."""
 
-    def __init__(self, draft: Draft, node: GraphNode) -> None:
+    def __init__(self, draft: Draft, node: GraphNode | DenseNode) -> None:
         self._draft, self._node = draft, node
         self._part = node.parts_by_key(draft.objects)[None]
         self.fields = self._part.values.children(draft.objects)
-        self._slices = node.slices.children(draft.objects)
-        self._increments = node.increments.children(draft.objects)
+        self._slices, self._increments = dict(self.fields), {}
+        if isinstance(node, GraphNode):
+            self._slices = node.slices.children(draft.objects)
+            self._increments = node.increments.children(draft.objects)
         self.is_counted = self._part.counted  # whether `num_nodes` is a field
         self._resized = False
 
@@ -71,12 +77,13 @@ class Graph:
         return self.offsets(level).diff()
 
     def add_level(self, offsets: Tensor) -> int:
-        self._draft.offsets = torch.cat([self._draft.offsets, offsets[:, None]], 1)
-        return self._draft.offsets.shape[1] - 1
+        return self._draft.add_level(offsets)
 
     def node_level(self) -> int:
         """The level of the nodes, if it is plain what follows from changing their number."""
         draft, ptr = self._draft, self.column("ptr")
+        if isinstance(self._node, DenseNode):
+            raise UnsupportedError("it changes the number of nodes")
         if draft.objects[self._node.type] is not graph_support().graph_classes[0]:
             raise UnsupportedError("the graphs are not of the class Data itself")
         if ptr is None or ptr.kind != Kind.PTR or self._part.values.orders is not None:
@@ -84,7 +91,8 @@ class Graph:
         for key, node in self.fields.items():
             shifted = any(draft.columns[i].shifts for i in nodes.referred(node, Role.COLUMN))
             special = any(
-                isinstance(n, nodes.IndexNode | nodes.SparseNode) for n in nodes.walk(node)
+                isinstance(n, nodes.IndexNode | nodes.SparseNode | nodes.BlockDiagonalNode)
+                for n in nodes.walk(node)
             )
             plain = isinstance(node, ColumnNode) and "batch" not in key and not draft.recipe.limits
             if (
@@ -127,9 +135,10 @@ class Graph:
                     shifts, levels=(new,) * len(shifts.levels)
                 )
 
-    def finish(self) -> GraphNode:
+    def finish(self) -> Node:
         if not self._resized:
             return self._node
+        assert isinstance(self._node, GraphNode) and isinstance(self._part, PartNode)
         mapping = self._draft.mapping
         part = dataclasses.replace(self._part, values=mapping(self.fields))
         slices, increments = mapping(self._slices), mapping(self._increments)

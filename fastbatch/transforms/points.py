@@ -15,7 +15,7 @@ from ..kernels.augment import Op, Points, Step
 from ..kernels.cpu import HOST
 from ..kernels.draws import gate
 from ..kernels.table import DENSE, Column
-from ..schema.nodes import GraphNode
+from ..schema.nodes import DenseNode, GraphNode, Node
 from . import meshes
 from .boxes import midpoints
 from .graph import Draft, Graph
@@ -32,8 +32,8 @@ class LeftToPythonError(Exception):
 
 
 def transformed(
-    draft: Draft, name: str, node: GraphNode, steps: list[Any], words: Words
-) -> GraphNode:
+    draft: Draft, name: str, node: GraphNode | DenseNode, steps: list[Any], words: Words
+) -> Node:
     """Edit `draft`, and return the graph's new node. Raise if a step does not fit the graphs."""
     points = _Points(Graph(draft, node), draft.table.device)
     for step in steps:
@@ -175,7 +175,7 @@ class _Points:
         nothing = torch.empty(0, dtype=torch.int32, device=self._device)
         return Points((), nothing, nothing if choices is None else choices, pick, source)
 
-    def finish(self) -> GraphNode:
+    def finish(self) -> Node:
         graph, augments = self._graph, dict(self._picked)
         for key, steps in (("pos", self._steps), ("normal", self._rotations)):
             if steps:

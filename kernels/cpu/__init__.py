@@ -142,6 +142,7 @@ class Collator(backend.Collator):
 
     def __init__(self, table: Table, parent: backend.Collator | None = None) -> None:
         self._table, self._keeps_plan, self._augments = table, table.keeps_plan, table.augments
+        self._needs_room = table.keeps_plan or table.guard is not None
         self._planner, self._storages = planner(table), storages(table)
         fields, sources = list(map(_describe, table.columns)), [c.data for c in table.columns]
         columns = native.Columns(
@@ -158,25 +159,24 @@ class Collator(backend.Collator):
     def collate(
         self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
-        if out is None and draws is None and not self._keeps_plan:
+        if out is None and draws is None and not self._needs_room:
             return self._collate_at(indices.data_ptr(), indices.numel(), True)
         plan = self._planner.at(indices.data_ptr(), indices.numel())
-        fields = None if draws is None else draws.fields()
-        if not self._keeps_plan:
-            return self._run(plan, out, fields), plan
-        self._table.require_room(plan)
-        outputs = self._run(plan, out, fields)
-        plan.write(outputs[-1].data_ptr())
+        if self._needs_room:
+            self._table.require_room(plan)
+        outputs = self._run(plan, out, None if draws is None else draws.fields())
+        if self._keeps_plan:
+            plan.write(outputs[-1].data_ptr())
         return outputs, plan
 
     def collate_list(self, indices: list[int]) -> Outputs | None:
-        plan = self._planner.of_list(indices)
+        plan = None if self._needs_room else self._planner.of_list(indices)
         return None if plan is None else (self._run(plan, None, None), plan)
 
     def batches(self, run: Run) -> Iterator[Outputs]:
         if self._augments:
             return map(self.collate, batches_of(run), itertools.repeat(None), draws_of(run))
-        if self._keeps_plan:
+        if self._needs_room:
             return map(self.collate, batches_of(run))
         return itertools.chain.from_iterable(self._chunks(run))
 
@@ -218,6 +218,8 @@ def _describe(column: Column) -> tuple[object, ...]:
         (0, 0) if column.filler is None else (column.filler.data_ptr(), column.filler.nbytes),
         _describe_augment(column),
         (column.pad_bits, column.padding.left, column.multiple),
+        -1 if column.side is None else column.side,
+        column.closed,
     )
 
 

@@ -27,7 +27,8 @@ using AugmentFields =
 using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
-               std::pair<Address, i64>, std::optional<AugmentFields>, std::tuple<i64, bool, i64>>;
+               std::pair<Address, i64>, std::optional<AugmentFields>, std::tuple<i64, bool, i64>,
+               i64, bool>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -101,7 +102,7 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
 
 Column column_of(const ColumnFields& fields) {
   const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, capacity,
-               conversion, filler, augment, padding] = fields;
+               conversion, filler, augment, padding, side, closed] = fields;
   const auto [bits, left, multiple] = padding;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
@@ -118,7 +119,9 @@ Column column_of(const ColumnFields& fields) {
                 std::vector<double>((bytes + 7) / 8),
                 std::vector<char>(at<char>(filler.first), at<char>(filler.first) + filler.second),
                 augment ? augment_of(*augment) : nullptr,
-                {bits, left, multiple}};
+                {bits, left, multiple},
+                side,
+                closed};
   if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
     throw std::invalid_argument("No such conversion.");
   }

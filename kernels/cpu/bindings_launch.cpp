@@ -52,7 +52,8 @@ struct Kernel {
 struct Launch {
   // A column has `outer` runs of tiles, each over `extents[extent] * width + extra` items. If it is
   // stacked, each sample has so many, once the extent is rounded up to its `multiple`, or else 0.
-  using Tiling = std::tuple<i64, i64, i64, i64, i64, i64>;
+  // If it is square, the extent counts twice.
+  using Tiling = std::tuple<i64, i64, i64, i64, i64, i64, bool>;
 
   Kernel kernel;
   std::vector<nb::object> sources;
@@ -65,9 +66,9 @@ struct Launch {
   i64 programs(const std::vector<i64>& extents) const {
     const i64 slots = extents.back();
     i64 total = check_tile ? (std::max(slots, kept_words) + check_tile - 1) / check_tile : 0;
-    for (const auto& [extent, width, extra, multiple, tile, outer] : tilings) {
-      const i64 items =
-          round_up(extents[extent], multiple) * width * (multiple ? slots : 1) + extra;
+    for (const auto& [extent, width, extra, multiple, tile, outer, square] : tilings) {
+      const i64 rows = round_up(extents[extent], multiple);
+      const i64 items = rows * (square ? rows : 1) * width * (multiple ? slots : 1) + extra;
       total += (items + tile - 1) / tile * outer;
     }
     return total;

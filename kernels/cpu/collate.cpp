@@ -53,7 +53,7 @@ void gather(const Plan& plan, Part part, const Column& column, const char* sourc
 
 // The rows of one outer piece of the output.
 inline i64 extent(const Plan& plan, const Column& column) {
-  return column.capacity < 0 ? plan.total(column.level) : column.capacity;
+  return column.capacity < 0 ? plan.total(column.level) + column.closed : column.capacity;
 }
 
 // Calls `move(i, from, to, rows, later)` for each sample `i`, with a span to prefetch.
@@ -113,34 +113,52 @@ inline void pad(char* out, i64 bytes, i64 bits) {
 // Each sample's rows, padded to one length.
 void stack(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
   const SequencePadding padding = column.padding;
-  const i64 length = column.capacity < 0 ? round_up(plan.longest(column.level), padding.multiple)
-                                         : column.capacity;
-  const i64 row = column.out_row_bytes, each = length * row;
+  const i64 row = column.out_row_bytes, each = column.length(plan) * row;
   if (each * plan.count() == 0) return;
   for_each_span(plan, part, column, source, out,
                 [&](i64 i, const char* from, char*, i64 rows, Span later) {
                   char* const to = out + i * each;
                   const i64 lacking = each - rows * row;
-                  move_rows(column, from, padding.left ? to + lacking : to, rows, later);
+                  if (!column.augment)
+                    move_rows(column, from, padding.left ? to + lacking : to, rows, later);
                   pad(padding.left ? to : to + rows * row, lacking, padding.bits);
                 });
   if (part.last) pad(out + plan.real() * each, (plan.count() - plan.real()) * each, padding.bits);
 }
 
-// A dense row of `T` for each sample, from its pairs of a place and a value.
-template <class T>
+// Each sample's `[n, n]` rows, padded with zeros on both axes.
+void stack_squares(const Plan& plan, Part part, const Column& column, const char* source,
+                   char* out) {
+  const i64 length = column.length(plan), line = length * column.row_bytes, each = length * line;
+  if (each * plan.count() == 0) return;
+  for_each_span(plan, part, column, source, out,
+                [&](i64 i, const char* from, char*, i64, Span later) {
+                  const i64 side = plan.rows(column.side, i), own = side * column.row_bytes;
+                  char* const to = out + i * each;
+                  prefetch(later);
+                  std::memset(to, 0, each);
+                  for (i64 k = 0; k < side; ++k) copy_span(to + k * line, from + k * own, own);
+                });
+  if (part.last) pad(out + plan.real() * each, (plan.count() - plan.real()) * each, 0);
+}
+
+// A dense row or square of `T` for each sample, from its pairs of a place and a value.
+template <class T, class Word>
 void scatter(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
-  using Word = std::conditional_t<sizeof(T) == 8, std::uint64_t, u32>;
   T* const rows = reinterpret_cast<T*>(out);
-  const i64 width = column.width;
+  const i64 length = column.length(plan), width = length * length * column.width;
   const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
   const Word* const pairs = reinterpret_cast<const Word*>(source);
   for (i64 i = part.begin; i < part.end; ++i) {
     FASTBATCH_PREFETCH(pairs + 2 * sources[std::min(i + kAhead, part.end - 1)]);
     T* const row = rows + i * width;
+    const i64 side = column.side < 0 ? 1 : plan.rows(column.side, i);
+    const i64 own = side * column.width, gap = (length - side) * column.width;
     std::fill_n(row, width, T(0));
     for (i64 k = sources[i], end = k + starts[i + 1] - starts[i]; k < end; ++k) {
-      if (pairs[2 * k] < std::uint64_t(width)) row[pairs[2 * k]] = T(pairs[2 * k + 1]);
+      const i64 place = pairs[2 * k];
+      if (place < 0 || place >= side * own) continue;
+      row[place + (gap ? place / own * gap : 0)] = T(pairs[2 * k + 1]);
     }
   }
   if (part.last) std::fill(rows + plan.real() * width, rows + plan.count() * width, T(0));
@@ -229,13 +247,19 @@ void collate(const Plan& plan, Part part, const Task& task) {
   if (column.kind == Kind::kPtr || column.kind == Kind::kCounts || column.kind == Kind::kMask) {
     if (part.last) tabulate(plan, column, out);
   } else if (column.kind == Kind::kStack) {
-    stack(plan, part, column, source, out);
+    (column.side < 0 ? stack : stack_squares)(plan, part, column, source, out);
+    if (column.augment) augment_points(plan, part, task);
   } else if (column.kind == Kind::kScatter) {
     const i64 size = row / std::max<i64>(column.width, 1);
-    if (size == 1) scatter<std::uint8_t>(plan, part, column, source, out);
-    if (size == 2) scatter<std::uint16_t>(plan, part, column, source, out);
-    if (size == 4) scatter<u32>(plan, part, column, source, out);
-    if (size == 8) scatter<std::uint64_t>(plan, part, column, source, out);
+    const auto each = [&](auto value) {
+      using T = decltype(value);
+      (column.row_bytes == 8 ? scatter<T, std::int32_t> : scatter<T, i64>)(plan, part, column,
+                                                                           source, out);
+    };
+    if (size == 1) each(std::uint8_t{});
+    if (size == 2) each(std::uint16_t{});
+    if (size == 4) each(u32{});
+    if (size == 8) each(std::uint64_t{});
   } else if (rows * column.outer * row == 0) {
     return;  // an empty tensor's address is null
   } else if (column.kind == Kind::kBatch) {

@@ -90,6 +90,7 @@ class Plan {
   const i64* starts(i64 level) const { return line(2 + 3 * level); }
   const i64* sources(i64 level) const { return line(3 + 3 * level); }
   i64 total(i64 level) const { return level < 0 ? count_ : starts(level)[count_]; }
+  i64 rows(i64 level, i64 i) const { return starts(level)[i + 1] - starts(level)[i]; }
   i64 longest(i64 level) const;
   void write(i64* out) const;  // all its words
 
@@ -176,6 +177,15 @@ struct Column {
   std::vector<char> filler;     // as large as the output, or none
   std::shared_ptr<const Augment> augment;  // or null
   SequencePadding padding;
+  i64 side;  // or -1
+  bool closed;
+
+  // What each sample is padded to, if the column is stacked or square; or else 1.
+  i64 length(const Plan& plan) const {
+    if (side < 0 && kind != Kind::kStack) return 1;
+    if (capacity >= 0) return capacity;
+    return round_up(plan.longest(side < 0 ? level : side), padding.multiple);
+  }
 };
 
 // Null where `to` is no type to convert `from` to.

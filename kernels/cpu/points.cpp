@@ -212,22 +212,23 @@ void augment_points(const Plan& plan, Part part, const Task& task) {
   const bool picks = points.source >= 0;
   const i64 level = picks ? points.source : column.level, bytes = column.row_bytes;
   const i64 *starts = plan.starts(column.level), *sources = plan.sources(level);
-  const auto count = [&](i64 i) { return plan.starts(level)[i + 1] - plan.starts(level)[i]; };
+  const i64 length = column.length(plan);
   std::vector<i64> picked;
   for (i64 i = part.begin; i < part.end; ++i) {
     const i64 rows = starts[i + 1] - starts[i], next = std::min(i + 1, part.end - 1);
     if (!rows) continue;
     const Key key = (*task.draws)[i];
-    char* to = task.out + starts[i] * bytes;
+    char* to = task.out + (column.kind == Kind::kStack ? i * length : starts[i]) * bytes;
     const char* from = to;
     Span later{to, 0};
     if (picks) {
       picked.resize(rows);
-      pick(task, key.stream(points.steps[0].word), sources[i], count(i), rows, picked.data(), to);
+      pick(task, key.stream(points.steps[0].word), sources[i], plan.rows(level, i), rows,
+           picked.data(), to);
       if (points.steps.size() == 1) continue;
     } else {
       from = task.source + sources[i] * bytes;
-      later = {task.source + sources[next] * bytes, count(next) * bytes};
+      later = {task.source + sources[next] * bytes, plan.rows(level, next) * bytes};
     }
     with_point(column, [&](auto zero, auto dims) {
       using T = decltype(zero);

@@ -101,8 +101,10 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) 
   for (const Task& task : tasks) {
     const Column& column = *task.column;
     if (column.kind == Kind::kPtr || column.kind == Kind::kCounts) continue;
-    const bool dense = column.level < 0 || column.kind == Kind::kScatter;
-    const i64 rows = dense ? samples : plan.starts(column.level)[samples];
+    const bool dense =
+        column.level < 0 || column.kind == Kind::kScatter || column.kind == Kind::kStack;
+    const i64 length = column.length(plan), each = column.side < 0 ? length : length * length;
+    const i64 rows = dense ? samples * each : plan.starts(column.level)[samples];
     bytes += rows * column.outer * column.out_row_bytes;
   }
   return bytes;

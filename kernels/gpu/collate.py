@@ -18,7 +18,7 @@ from .images import gather_image
 from .launch import pointer
 from .points import gather_points
 from .sample import owner_bits
-from .tiles import Batch, Member, divide, read, sample_at, words_at
+from .tiles import Batch, Member, Place, divide, read, sample_at, words_at
 
 CHECK_TILE = tl.constexpr(512)
 _WINDOW = tl.constexpr(128)  # samples; one for each thread
@@ -76,18 +76,41 @@ def _gather(column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> N
 
 
 @triton.jit
+def _rows_of(starts_ptr: tl.tensor, slot: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(starts_ptr + slot + 1, live, 0) - tl.load(starts_ptr + slot, live, 0)
+
+
+@triton.jit
+def _in_square(column: Member, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> Place:
+    """Each item's slot, and its place in that sample's own `[n, n, width]`, or -1 for padding."""
+    line = column.rows * column.width
+    place = divide(tile * G.tile, column.rows * line, G)
+    starts_ptr = batch.plan_ptr + (2 + 3 * G.side) * (batch.slots + 1)
+    side, line = _rows_of(starts_ptr, place.row, place.row < batch.slots), line.to(place.lane.dtype)
+    i, rest = (place.lane // line).to(tl.int64), (place.lane % line).to(tl.int64)
+    own = side * column.width
+    return Place(place.row, tl.where((i < side) & (rest < own), i * own + rest, -1))
+
+
+@triton.jit
 def _stack(
-    column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: Member, batch: Batch, starts_ptr: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
-    """Fill one tile of `[count, length, width]`: each sample's rows, and its padding."""
-    length, width = column.rows, column.width
-    place = divide(tile * G.tile, length * width, G)
+    """Fill one tile of `[slots, length, width]`, or of its square: a sample's rows, and padding."""
+    length, width, count = column.rows, column.width, batch.slots
+    if G.side >= 0:
+        place = _in_square(column, batch, tile, G)
+    else:
+        place = divide(tile * G.tile, length * width, G)
     row, lane = place.row, place.lane
     live = row < count
-    rows = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
     source = tl.load(starts_ptr + count + 1 + row, live, 0)
-    own = lane - (length - rows) * width if G.left else lane
-    real = own >= 0 if G.left else own < rows * width
+    if G.side >= 0:
+        own, real = lane, lane >= 0
+    else:
+        rows = _rows_of(starts_ptr, row, live)
+        own = lane - (length - rows) * width if G.left else lane
+        real = own >= 0 if G.left else own < rows * width
     values = read(column, source * width + own, lane, real, G)
     if G.pad != 0:
         padding = tl.full([G.tile, G.words], G.pad, G.pad_word).to(G.out_word, bitcast=True)
@@ -98,19 +121,22 @@ def _stack(
 
 @triton.jit
 def _scatter(
-    column: Member, starts_ptr: tl.tensor, count: tl.tensor, tile: tl.tensor, G: tl.constexpr
+    column: Member, batch: Batch, starts_ptr: tl.tensor, tile: tl.tensor, G: tl.constexpr
 ) -> None:
-    """Fill one tile of dense rows. Each item looks for its place among its sample's pairs."""
-    place, pairs_ptr = divide(tile * G.tile, column.width, G), pointer(column.source, G.word)
-    row, lane = place.row, place.lane.to(tl.int64)
-    live = row < count
-    span = tl.load(starts_ptr + row + 1, live, 0) - tl.load(starts_ptr + row, live, 0)
+    """Fill one tile of dense rows or squares. Each item looks for its place among the pairs."""
+    if G.side >= 0:
+        place = _in_square(column, batch, tile, G)
+    else:
+        place = divide(tile * G.tile, column.width, G)
+    row, lane, count = place.row, place.lane.to(tl.int64), batch.slots
+    live, pairs_ptr = row < count, pointer(column.source, G.word)
+    span = _rows_of(starts_ptr, row, live & (lane >= 0))
     at = tl.load(starts_ptr + count + 1 + row, live, 0)
     while tl.max(span) > 1:
         half = span >> 1
         at = tl.where(tl.load(pairs_ptr + 2 * (at + half), half > 0, 0) <= lane, at + half, at)
         span -= half
-    found = tl.load(pairs_ptr + 2 * at, span > 0, -1) == lane
+    found = tl.load(pairs_ptr + 2 * at, span > 0, -2) == lane
     values = tl.load(pairs_ptr + 2 * at + 1, found, 0).to(G.out_word)
     tl.store(pointer(column.out, G.out_word) + tile * G.tile + tl.arange(0, G.tile), values, live)
 
@@ -194,7 +220,8 @@ def _concatenate(
         filled, final = tl.load(starts_ptr + count) * width, tl.load(batch.plan_ptr + count) - 1
         _pad(column, batch, part, first, filled, G)
     end, done = tl.minimum(first + G.tile, filled), tl.cast(0, tl.int32)
-    low, bits = tl.minimum(first, end) if G.padded else first, owner_bits(filled, count * width)
+    low = tl.minimum(first, end) if G.padded else first
+    bits = owner_bits(filled, (tl.maximum(count, 1) if G.closed else count) * width)
     owners_ptr, low, high = starts_ptr + 2 * (count + 1), low // width, (end - 1) // width
     # A sample at or before the one that holds row `low`, and one at or after `high`'s.
     window, last = tl.load(owners_ptr + (low >> bits)), tl.load(owners_ptr + (high >> bits) + 1)
@@ -244,7 +271,8 @@ def _pad(
         values = tl.load(words_at(column.extra, part * items + at, G.out_word, G), live[:, None])
     elif G.lanes > 0:
         lane = part * width + divide(first, width, G).lane if G.lanes_in_row else part
-        values = _shift(values, batch, tl.zeros_like(at) + slot, slot, column.member, lane, G)
+        end = tl.zeros_like(at) + batch.slots
+        values = _shift(values, batch, end, slot, column.member, lane, G)
     tl.store(words_at(column.out, part * items + at, G.out_word, G), values, live[:, None])
 
 
@@ -267,9 +295,11 @@ def _member(arguments: _Arguments, slots: tl.tensor, M: tl.constexpr, G: tl.cons
     width, outer = tl.cast(G.widths[M], tl.int64), tl.cast(G.outers[M], tl.int64)
     rows = tl.cast(arguments.totals[G.extents[M]], tl.int64)
     stride, items = tl.cast(arguments.strides[G.places[M]], tl.int64), rows * width
-    if G.kind == _STACK:
+    if G.stacked:
         rows = tl.cdiv(rows, G.multiple) * G.multiple
-        items = rows * width * slots
+        items = rows * (rows if G.side >= 0 else 1) * width * slots
+    elif G.closed:
+        items += 1
     elif G.kind == _PTR:
         items = slots + 1
     source = tl.cast(arguments.sources[G.places[M]], tl.int64)
@@ -312,9 +342,9 @@ def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr
         elif G.dense:
             _gather(column, batch, at, G)
         elif G.kind == _STACK:
-            _stack(column, starts_ptr, batch.slots, at, G)
+            _stack(column, batch, starts_ptr, at, G)
         elif G.kind == _SCATTER:
-            _scatter(column, starts_ptr, batch.slots, at, G)
+            _scatter(column, batch, starts_ptr, at, G)
         elif (G.kind == _PTR) | (G.kind == _COUNTS) | (G.kind == _MASK):
             _tabulate(column, starts_ptr, batch.slots, at, G)
         else:

@@ -47,6 +47,7 @@ class Collator(DeviceCollator):
             parent.prepare()
         self._planned, self.table, self._index = planned, table, device.index
         planner, self._keeps_plan = cpu.planner(table), table.keeps_plan
+        self._needs_room = table.keeps_plan or table.guard is not None
         self._plan, self._plan_of_list = planner.at, planner.of_list
         self._storages, self._augments = cpu.storages(table), table.augments
         self._flag: Tensor = cuda.new_flag(device) if flag is None else flag
@@ -112,7 +113,7 @@ class Collator(DeviceCollator):
         plan = self._plan(host, count)
         if not device_plan:
             return self._send(plan, None, indices, count, draws), plan
-        if self._keeps_plan:
+        if self._needs_room:
             self.table.require_room(plan)
         return self._run(plan, None, indices, count, device_plan, draws), plan
 
@@ -232,9 +233,9 @@ def _launch(
     compiled = variant(columns, extents, planned, table.plan_shape[0] if kept else 0)
     # As the kernel counts its tiles.
     tilings = [
-        (extents.count + DENSE, 1, 1, 0, g.tile, 1)
+        (extents.count + DENSE, 1, 1, 0, g.tile, 1, False)
         if g.kind == Kind.PTR
-        else (extent, width, 0, g.multiple * (g.kind == Kind.STACK), g.tile, outer)
+        else (extent, width, int(g.closed), g.multiple * g.stacked, g.tile, outer, g.side >= 0)
         for g in compiled.constants[0]
         for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
     ]

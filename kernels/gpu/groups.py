@@ -43,7 +43,7 @@ class Extents:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self.stacks = any(column.kind == Kind.STACK for column in table.columns)
+        self.stacks = any(column.stacked_level is not None for column in table.columns)
         capacities = {column.capacity for column in table.columns if column.capacity is not None}
         self.fixed = (*sorted(capacities), table.slots) if table.slots else ()
         self.count = len(self.fixed) or table.levels * (1 + self.stacks) + 1
@@ -53,6 +53,15 @@ class Extents:
             return self.fixed.index(column.capacity)
         extents = [extent for _, extent in self._table.shape(column) if extent >= 0]
         return extents[0] if extents else self.count - 1
+
+    def most_rows(self, column: Column) -> int:
+        """A bound on the rows that a stacked column has for one sample; or else 1."""
+        if column.side is not None:
+            sides = self._table.offsets[:, column.side].diff()
+            return max(int(sides.max()) if len(sides) else 0, column.capacity or 0) ** 2
+        if column.kind == Kind.STACK:
+            return max(column.padding.length(len(column.data)), column.capacity or 0)
+        return 1
 
 
 def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Variant:
@@ -64,7 +73,7 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
     sources = len(columns)
     for place, column in enumerate(columns):
         has_extra = extra_of(column) is not None
-        code = _code(column, sources if has_extra else 0)
+        code = _code(column, sources if has_extra else 0, extents.most_rows(column))
         members.setdefault(_augmented(code, column, sources + has_extra), []).append(place)
         sources += has_extra + len(column.tables)
     groups = tuple(
@@ -91,8 +100,8 @@ def extra_of(column: Column) -> Tensor | None:
     return column.filler if column.convert is None else column.convert.moments
 
 
-def _code(column: Column, extra: int) -> Group:
-    """The group of this column, with no members yet."""
+def _code(column: Column, extra: int, rows: int) -> Group:
+    """The group of this column, with no members yet. `rows` is its `Extents.most_rows`."""
     size, data = item_bytes(column), column.data
     word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
     words, wide = max(size // 8, 1), size > 4 or column.convert is not None or bool(column.shifts)
@@ -106,13 +115,13 @@ def _code(column: Column, extra: int) -> Group:
         tile = min(tile, 4 * tile // words)
     if column.kind == Kind.SCATTER:
         out_word, tile = _WORDS[column.dtype.itemsize], TUNING.dense_tile
-    # A stacked row is as long as a sample, which all the data bound.
-    longest = max(column.padding.length(len(data)), column.capacity or 0)
-    longest = longest if column.kind == Kind.STACK else 1
     return Group(
         kind=int(column.kind),
         dense=column.level == DENSE,
-        padded=column.capacity is not None,
+        padded=column.capacity is not None or column.closed,
+        closed=column.closed,
+        stacked=column.stacked_level is not None,
+        side=-1 if column.side is None else column.side,
         word=word,
         out_word=out_word,
         normalized=bool(extra) and column.filler is None,
@@ -122,7 +131,7 @@ def _code(column: Column, extra: int) -> Group:
         tile=tile,
         lanes=len(column.shifts),
         lanes_in_row=len(column.shifts) > 1 and column.width > 1,
-        huge=_items_in_row(column) * longest >= 2**30,
+        huge=_items_in_row(column) * rows >= 2**30,
         pad=column.pad_bits >> 64 - out_word.primitive_bitwidth,
         pad_word=_WORDS[out_word.primitive_bitwidth // 8],
         left=column.padding.left,

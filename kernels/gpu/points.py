@@ -63,12 +63,18 @@ def _face(faces_ptr: tl.tensor, share: tl.tensor, count: tl.tensor, live: tl.ten
 
 @triton.jit
 def _rows(
-    column: Member, batch: Batch, choices_ptr: tl.tensor, row: tl.tensor, A: tl.constexpr
+    column: Member, batch: Batch, choices_ptr: tl.tensor, row: tl.tensor, G: tl.constexpr
 ) -> _Rows:
+    A: tl.constexpr = G.augment  # Triton 3.6 does not take it for a constant otherwise
     line = batch.slots + 1
     starts_ptr = batch.plan_ptr + (2 + 3 * column.level) * line
-    live = row < tl.load(starts_ptr + batch.slots)
-    slot = holders_of(row, starts_ptr, batch.slots)
+    if G.stacked:
+        slot = tl.minimum(row // column.rows, batch.slots - 1)
+        row += tl.load(starts_ptr + slot) - slot * column.rows  # as if they were joined
+        live = row < tl.load(starts_ptr + slot + 1)
+    else:
+        live = row < tl.load(starts_ptr + batch.slots)
+        slot = holders_of(row, starts_ptr, batch.slots)
     key = key_of(batch.draws, slot, live)
     own = tl.where(live, row - tl.load(starts_ptr + slot), 0).to(tl.int32)
     if A.pick is None:
@@ -191,8 +197,7 @@ def gather_points(
 ) -> None:
     """Make one tile of a column whose rows are picked, or whose points are moved, or both."""
     place, items = divide(tile * G.tile, column.width, G), tile * G.tile + tl.arange(0, G.tile)
-    A: tl.constexpr = G.augment  # Triton 3.6 does not take it for a constant otherwise
-    rows, within = _rows(column, batch, choices_ptr, place.row, A), items < column.items
+    rows, within = _rows(column, batch, choices_ptr, place.row, G), items < column.items
     if G.augment.dims > 0:
         _move(column, rows, values_ptr, choices_ptr, items, G)
     else:

@@ -38,7 +38,10 @@ class Code:
 class Group:
     kind: int
     dense: bool
-    padded: bool  # whether it has a capacity
+    padded: bool  # whether it has a capacity, or is closed
+    closed: bool
+    stacked: bool  # whether each sample is padded to the longest
+    side: int  # the level of a square column, or else -1
     word: tl.dtype
     out_word: tl.dtype  # another only if it is converted
     normalized: bool
@@ -59,7 +62,7 @@ class Group:
     # The rest has an entry for each column; `shifts` has `lanes` of them.
     places: tuple[int, ...] = ()  # among the kernel's arguments
     levels: tuple[int, ...] = ()
-    extents: tuple[int, ...] = ()  # among its totals: the rows, or for STACK those of a sample
+    extents: tuple[int, ...] = ()  # among its totals: the rows, or if stacked those of a sample
     outers: tuple[int, ...] = ()
     widths: tuple[int, ...] = ()  # items in a row
     shifts: tuple[int, ...] = ()
@@ -81,7 +84,7 @@ class Member(NamedTuple):
 
     source: tl.tensor
     stride: tl.tensor
-    rows: tl.tensor  # its extent: all rows, or for STACK the longest sample's, or its capacity
+    rows: tl.tensor  # its extent: all rows, or if stacked the longest sample's, or its capacity
     out: tl.tensor
     width: tl.tensor  # items in a row
     outer: tl.tensor

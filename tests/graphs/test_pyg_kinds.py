@@ -143,24 +143,21 @@ def test_a_dataset_of_edge_indices():
     assert_same(fastbatch.pack(dataset).collate([4, 1]), pyg_batch(dataset, [4, 1]))
 
 
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
-def test_sparse_adjacency_goes_block_diagonal(pack, layout):
-    graphs = [
-        Data(adj_t=torch.rand(n, n).round().to_sparse(layout=layout), y=torch.ones(n))
-        for n in (2, 4, 3)
-    ]
-    store = pack(graphs, follow_batch=["adj_t"])
-    for indices in ([1], [2, 0, 2]):
-        batch = store.collate(indices)
-        assert_same(batch, pyg_batch(graphs, indices, follow_batch=["adj_t"]))
-        assert batch.adj_t.device == store.device
-        batch.adj_t.mul_(2)
-    assert_same(store.collate([1]), pyg_batch(graphs, [1], follow_batch=["adj_t"]))
-
-
-def test_torch_sparse_adjacency():
-    torch_sparse = pytest.importorskip("torch_sparse")
-    graphs = [Data(adj_t=torch_sparse.SparseTensor.from_dense(torch.rand(n, n))) for n in (2, 3)]
-    ours, stock = fastbatch.pack(graphs).collate([1, 0]), pyg_batch(graphs, [1, 0])
-    assert_same([ours.adj_t.coo(), ours[1].adj_t.coo()], [stock.adj_t.coo(), stock[1].adj_t.coo()])
-    assert_same(ours.batch, stock.batch)
+@pytest.mark.parametrize("order", ["row", "col", None])
+@pytest.mark.parametrize("sized", [False, True])
+def test_sizes_and_order_need_no_look_at_each_sample(monkeypatch, tmp_path, order, sized):
+    graphs = random_graphs(9, nodes=4)
+    graphs[3].edge_index = torch.empty(2, 0).long()
+    for graph in graphs:
+        size = graph.num_nodes if sized else None
+        edges = EdgeIndex(graph.edge_index, sparse_size=(size, size), is_undirected=sized)
+        graph.edge_index = edges.sort_by(order)[0] if order else edges
+        graph.node_index = Index([0, 1], dim_size=size, is_sorted=bool(order))
+    fastbatch.pack(graphs).save(tmp_path / "store")
+    store = fastbatch.load(tmp_path / "store")
+    monkeypatch.setattr("fastbatch.graphs.special.Facts", None)
+    for indices in ([8, 3, 0, 0], [1, 2]):
+        ours, stock = store.collate(indices), pyg_batch(graphs, indices)
+        assert_same(ours, stock)
+        assert_same(ours[1], stock[1])
+        assert ours.edge_index.sort_order == order

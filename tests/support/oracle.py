@@ -10,6 +10,9 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch
 from torch_geometric.data.data import BaseData
 from torch_geometric.loader.dataloader import Collater
+from torch_geometric.utils import to_dense_adj, to_dense_batch
+
+from fastbatch.kernels.torch_internals import sparse_parts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 METADATA = (
@@ -35,6 +38,35 @@ def pyg_batch(dataset, indices, **options):
     return Collater(dataset, **options)([dataset[int(i)] for i in indices])
 
 
+def dense_batch(dataset, indices, nodes=("x",), edges=(), pairwise=()):
+    """The fields of PyG's batch after `to_dense_batch` and `to_dense_adj`, as a dict."""
+    graphs = [dataset[int(i)] for i in indices]
+    batch, size = Batch.from_data_list(graphs, exclude_keys=list(pairwise)), len(graphs)
+    longest = max(graph.num_nodes for graph in graphs)
+    sizes = {"batch": batch.batch, "batch_size": size, "max_num_nodes": longest}
+    fields = {}
+    for key in graphs[0].to_dict():
+        if key in nodes:
+            fields[key] = to_dense_batch(batch[key], **sizes)[0]
+        elif key == "edge_index":
+            fields["adj"] = to_dense_adj(unwrap(batch.edge_index).long(), **sizes)
+        elif key in edges:
+            ends = unwrap(batch.edge_index).long()
+            fields[key] = to_dense_adj(ends, edge_attr=batch[key], **sizes)
+        elif key in pairwise:
+            model = graphs[0][key]
+            fields[key] = model.new_zeros(size, longest, longest, *model.shape[2:])
+            for out, graph in zip(fields[key], graphs, strict=True):
+                out[: graph.num_nodes, : graph.num_nodes] = graph[key]
+        elif key != "num_nodes":
+            fields[key] = batch[key]
+    return {**fields, "mask": to_dense_batch(batch.batch, **sizes)[1]}
+
+
+def unwrap(edges):
+    return edges.as_tensor() if isinstance(edges, EdgeIndex) else edges
+
+
 def bits(tensor):
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
     if tensor.element_size() == 1:  # torch cannot copy every one-byte dtype as itself
@@ -50,8 +82,9 @@ def assert_same(ours, stock, path="batch"):
         for name in METADATA:
             assert getattr(ours, name, None) == getattr(stock, name, None), f"{path}.{name}"
     elif isinstance(stock, torch.Tensor) and stock.layout != torch.strided:
-        assert ours.layout == stock.layout, path
-        assert_same(ours.to_dense(), stock.to_dense(), path)
+        assert (ours.layout, ours.shape) == (stock.layout, stock.shape), path
+        assert_same(sparse_parts(ours), sparse_parts(stock), path)
+        assert stock.layout != torch.sparse_coo or ours.is_coalesced() == stock.is_coalesced(), path
     elif isinstance(stock, torch.Tensor):
         assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape), path
         assert torch.equal(bits(ours), bits(stock)), f"{path}: {ours} is not {stock}"

@@ -4,7 +4,7 @@ import random
 
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 OPTIONS = "follow_batch", "exclude_keys"
 DTYPES = [
@@ -169,3 +169,68 @@ def hetero(seed):
 def index_lists(seed, count):
     rng = random.Random(seed)
     return [[rng.randrange(-count, count) for _ in range(size)] for size in (1, 2, 19)]
+
+
+def for_dense(seed):
+    """Graphs with no nodes or no edges, loops and repeated edges; and `dense_batch`'s options."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shapes, dtypes = [row_shape(rng)[:1] for _ in range(3)], rng.choices(DTYPES, k=3)
+    summed = rng.choice([torch.float32, torch.float64, torch.int64, torch.uint8, torch.int16])
+    index, cell = rng.choice([torch.int64, torch.int32]), rng.choice([(), (1,), (3,), (2, 2), (0,)])
+    makers = {
+        "x": lambda n, e: noise((n, *shapes[0]), dtypes[0]),
+        "colour": lambda n, e: noise((n, *shapes[1]), dtypes[1]),
+        "edge_index": lambda n, e: torch.randint(max(n, 1), (2, e), dtype=index),
+        "edge_attr": lambda n, e: (torch.randn(e, *cell) * 9).abs().to(summed) * rng.randrange(3),
+        "edge_weight": lambda n, e: -torch.randn(e).relu(),
+        "hops": lambda n, e: noise((n, n, *shapes[2]), dtypes[2]),
+        "y": lambda n, e: torch.randn(1, 2),
+        "three": lambda n, e: torch.randn(3),
+        "name": lambda n, e: f"{n} nodes",
+    }
+    keys = ["edge_index", *rng.sample([k for k in makers if k != "edge_index"], rng.randint(1, 8))]
+    rng.shuffle(keys)
+    largest = rng.choice([2, 5, 14])
+    sizes = [(0, 0), (1, 3), (2, 0)]
+    sizes += [(n := rng.randint(1, largest), rng.randint(0, 4 * n)) for _ in range(9)]
+    dataset = [Data(num_nodes=n) for n, _ in sizes]
+    for graph, (n, e) in zip(dataset, sizes, strict=True):
+        graph.update({key: makers[key](n, e) for key in keys})
+    pairwise = ["hops"] * ("hops" in keys)
+    return dataset, {
+        "nodes": ("x", "colour"),
+        "edges": ("edge_attr", "edge_weight"),
+        "pairwise": pairwise,
+    }
+
+
+def molecules(count, seed=0):
+    """Dicts with atoms, edges and triplets of edges. The first has no atoms, the next no edges."""
+    rng, samples = random.Random(seed), []
+    torch.manual_seed(seed)
+    for at in range(count):
+        n = rng.randint(2, 7) * bool(at)
+        e = rng.randint(1, 3 * n) if at > 1 else 0
+        i = torch.randint(max(n, 1), (e,))
+        sample = {"z": torch.randint(1, 9, (n,)), "pos": torch.randn(n, 3), "i": i}
+        sample |= {"j": (i + 1) % max(n, 1), "length": torch.rand(e)}
+        sample["kj"] = torch.randint(max(e, 1), (rng.randint(0, 2 * e),))
+        samples.append(sample | {"energy": torch.tensor(float(at)), "name": f"m{at}"})
+    return samples
+
+
+SHIFT = {"i": "z", "j": "z", "kj": "i"}
+
+
+class Molecule(Data):
+    """The same in PyG's terms."""
+
+    def __inc__(self, key, value, *args, **kwargs):
+        return len(self[SHIFT[key]]) if key in SHIFT else 0
+
+
+def molecule_batch(samples, indices):
+    graphs = [Molecule(**samples[i]) for i in indices]
+    fields = Batch.from_data_list(graphs).to_dict()
+    return {key: fields[key] for key in (*samples[0], "batch", "ptr")}
