@@ -13,6 +13,7 @@ from benchmarks import (
     epochs,
     growth,
     host,
+    layouts,
     micro,
     packing,
     pyg_cases,
@@ -24,7 +25,10 @@ from benchmarks import (
 from benchmarks.measure import REPORT, machine
 from examples import data
 
-GROUPS = "epochs micro host pyg packing growth sampling shards static tables transforms".split()  # noqa: SIM905
+GROUPS = (
+    *("epochs", "micro", "host", "pyg", "layouts", "packing", "growth", "sampling", "shards"),
+    *("static", "tables", "transforms"),
+)
 
 
 def main() -> None:
@@ -58,6 +62,7 @@ def main() -> None:
         "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
+        "layouts": lambda: layouts.run(datasets, device, rounds),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "growth": lambda: growth.run(quick),
         "sampling": lambda: sampling.run(device, quick),

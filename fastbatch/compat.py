@@ -6,7 +6,7 @@ import types
 from . import adapter, api
 from .base import memory
 from .loaders import like_dataloader, shard_reader, suggest
-from .padding import layout
+from .padding import layout, unpadding
 from .sampling import budgets, items, shards, slices, spans, user
 from .schema import batches, recipe
 
@@ -52,6 +52,7 @@ _MOVED: dict[str, dict[str, object]] = {
         "Recipe": _Recipe,
         "Sequences": batches.Sequences,
     },
+    "padding.batches": {"unpad": unpadding.unpad},
     "padding.layout": {"Room": layout.Axis},
     "sampling.budgets": {"_Deal": _renamed(budgets.BudgetSlice, share="rank_slice")},
     "sampling.chunks": {"Chunker": types.SimpleNamespace},  # which nothing reads now

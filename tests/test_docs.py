@@ -63,3 +63,12 @@ def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:Sparse")
+def test_the_page_of_graph_layouts_runs():
+    page, scope = (ROOT / "docs" / "graph-layouts.md").read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if "import" in block or "Loader(molecules" in block:  # the others need those libraries
+            exec(block, scope)
+    assert scope["batch"]["node_mask"].shape == (64,)

@@ -82,7 +82,7 @@ def test_torchs_loader_takes_its_iterator_from_a_subclass(workers):
 
     ours, patch = (
         Own(range(9), 2, True, **workers),
-        torch_internals.IteratorPatch(Own, lambda loader: Iterator(loader)),
+        torch_internals.IteratorPatch(Own, lambda patch, loader: Iterator(loader)),
     )
     patch.apply()
     assert_same(passes(ours), passes(DataLoader(range(9), 2, True, **workers)))

@@ -19,10 +19,22 @@ from ..kernels.table import Column, Plan
 from ..kernels.torch_internals import sparse_parts
 from ..packing import tensors
 from ..packing.shifts import shifted_by
-from ..schema.builder import Builder
+from ..schema import cutting, nesting
+from ..schema.builder import Builder, Options
 from ..schema.graph_support import Fields
-from ..schema.nodes import Assemble, BlockDiagonalNode, Node, SparseNode, SparseStartsNode
-from ..schema.recipe import Context, compile_node
+from ..schema.nodes import (
+    Assemble,
+    BlockDiagonalNode,
+    Node,
+    Role,
+    SparseNode,
+    SparseStartsNode,
+    StoreNode,
+    mapped,
+    referred,
+)
+from ..schema.numbering import pruned
+from ..schema.recipe import Context, Packed, compile_node
 from .fields import NONE, Field
 from .pyg_internals import sparse_storage_parts
 
@@ -170,3 +182,24 @@ def block_diagonal_assembler(node: BlockDiagonalNode, context: Context) -> Assem
         return make(parts, (totals[rows], totals[columns], *dense), totals)
 
     return assemble
+
+
+def upgraded(packed: Packed) -> Packed:
+    """Return the same with the matrices that an older release kept on the host as columns."""
+    table, recipe = cutting.smallest(packed, range(packed.table.size))
+    stores, names = list(recipe.stores), list(recipe.object_names)
+    known = dict(zip(sorted(set(referred(recipe.tree, Role.VALUES))), names, strict=False))
+
+    def change(node: Node) -> Node:
+        if not isinstance(node, SparseNode) or node.dim != (0, 1):
+            return node
+        builder, name = Builder(Options()), known[node.values.values]
+        builder.expect(name, table.size)
+        field = sparse_field(builder, name, list(recipe.objects[node.values.values]), node.dim)
+        stores.append(builder.finish(field.value, table.device, copy=False))
+        names.remove(name)
+        return StoreNode(len(stores) - 1)
+
+    tree = mapped(recipe.tree, change)
+    recipe = recipe._replace(tree=tree, object_names=names)
+    return pruned(nesting.flattened(Packed(table, recipe._replace(stores=tuple(stores)))))

@@ -15,6 +15,7 @@ from .datasets import add_flat, detached, reads_as_stock
 from .padded import padded_assembler, plan_of, set_origin, unpad
 from .pyg_internals import dataset_parts, empty_batch, fields_by_type
 from .samples import add_graphs
+from .sparse import upgraded
 
 graph_classes: tuple[type, ...] = Data, HeteroData, TemporalData
 

@@ -27,7 +27,9 @@ from ..sampling.budgets import Budget
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting, nesting
 from ..schema.builder import Options
+from ..schema.graph_support import graph_support
 from ..schema.joining import require_one_schema
+from ..schema.nodes import SparseNode, walk
 from ..schema.recipe import Packed
 from ..store import Store, engine_of
 from ..transforms import attaching
@@ -233,16 +235,18 @@ class ShardReader:
         now = {} if self._load is None else self._transforms
         store = build(data, options, None, copy=given.get("copy", False), **now)
         engine = engine_of(store)  # batches that span shards are cut from one table
-        return (
-            Store(Engine(nesting.flattened(engine.readable()), engine.asked))
-            if engine.stores
-            else store
-        )
+        if not engine.stores and not _is_outdated(engine.source):
+            return store
+        packed = nesting.flattened(engine.readable())
+        packed = graph_support().upgraded(packed) if _is_outdated(packed) else packed
+        return Store(Engine(packed, engine.asked))
 
     def _check(self, key: object, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
         schema = cutting.schema_of(engine_of(store).source)
-        self._model = name, model = self._model or (key, schema)
+        if self._model is None or _is_outdated(self._model[1]):  # as it may be in a pickle
+            self._model = key, schema
+        name, model = self._model
         try:
             require_one_schema([model, schema])
         except ValueError as error:
@@ -260,6 +264,11 @@ class ShardReader:
         counts = [integer("Each of lengths", length, 0, MAX_SAMPLES) for length in given]
         integer("The sum of lengths", sum(counts), 0, MAX_SAMPLES)
         return counts
+
+
+def _is_outdated(packed: Packed) -> bool:
+    """Whether an older release has packed it, in a way that does not join with today's."""
+    return any(isinstance(n, SparseNode) and n.dim == (0, 1) for n in walk(packed.recipe.tree))
 
 
 def _named(work: Callable[..., T], key: object, *arguments: object) -> T:

@@ -14,7 +14,7 @@ from .nodes import Assemble, Node
 if TYPE_CHECKING:
     from .builder import Builder
     from .origin import Origin
-    from .recipe import Context
+    from .recipe import Context, Packed
 
 Fields = dict[str, Any]  # of one storage of a graph
 
@@ -43,6 +43,7 @@ class GraphSupport(Protocol):
         exclude_keys: Sequence[str] = (),
     ) -> object: ...
 
+    def upgraded(self, packed: Packed) -> Packed: ...
     def assembler(self, node: Node, context: Context) -> Assemble: ...
     def fields_by_type(self, graph: object) -> dict[Hashable, Fields]: ...
 

@@ -314,20 +314,16 @@ def column_of(node: Node | None) -> int | None:
 
 
 def is_of_format_1(tree: Node) -> bool:
-    """Whether the first release knew all of its kinds."""
+    """Whether the first release knew all of its kinds and their fields."""
     later = GraphDictNode, DenseNode, StackedNode, BlockDiagonalNode, TransformNode, StoreNode
-    return not any(isinstance(node, later) for node in walk(tree))
+    return not any(isinstance(n, later) or getattr(n, "summary", ()) for n in walk(tree))
 
 
 def to_json(node: Node) -> Json:
     """The tree as files and pickles have it."""
     found: Json = {} if node.kind is None else {"kind": node.kind}
     for name, role, value in fields_of(node):
-        if (name, value) in (
-            ("left", False),
-            ("usual", None),
-            ("rows", None),
-        ):  # which format 1 lacks
+        if (name, value) in (("left", False), ("summary", ())):  # which format 1 lacks
             continue
         if role is Role.NODE:
             value = to_json(value)

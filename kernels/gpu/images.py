@@ -56,8 +56,11 @@ def _filled(pixels: _Pixels, hit: tl.tensor, key: tl.tensor, S: tl.constexpr) ->
 
 
 @triton.jit
-def _back(pixels: _Pixels, key: tl.tensor, choices_ptr: tl.tensor, S: tl.constexpr) -> _Pixels:
-    """Where the pixels were before a step."""
+def _back(
+    pixels: _Pixels, key: tl.tensor, choices_ptr: tl.tensor, A: tl.constexpr, K: tl.constexpr
+) -> _Pixels:
+    """Where the pixels were before step number `K`."""
+    S: tl.constexpr = A.steps[K]  # as an argument, Triton 3.6 would not take it for a constant
     y, x, fill, passed = pixels.y, pixels.x, pixels.fill, passes(key, S)
     if S.op == _FLIP:
         if S.axis == 0:
@@ -108,7 +111,7 @@ def gather_image(
     sample = sample_at(batch, row, tile % tiles == 0, G)
     key, pixels = key_of(batch.draws, row, sample >= 0), _pixels(lane, A)
     for k in tl.static_range(len(A.steps) - 1, -1, -1):
-        pixels = _back(pixels, key, choices_ptr, tl.constexpr(A.steps[k]))
+        pixels = _back(pixels, key, choices_ptr, A, k)
     channel, fill, valid = pixels.channel, pixels.fill, lane < tl.where(sample >= 0, size, 0)
     source = channel * A.strides[0] + pixels.y * A.strides[1] + pixels.x * A.strides[2]
     source, own = sample * column.stride + source, valid & (fill < 0)

@@ -127,9 +127,11 @@ def _drawn(values_ptr: tl.tensor, key: tl.tensor, number: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _moved(
-    p: tl.tuple, rows: _Rows, values_ptr: tl.tensor, DIMS: tl.constexpr, S: tl.constexpr
+    p: tl.tuple, rows: _Rows, values_ptr: tl.tensor, A: tl.constexpr, K: tl.constexpr
 ) -> tl.tuple:
-    """The points after a step."""
+    """The points after step number `K`."""
+    S: tl.constexpr = A.steps[K]  # as an argument, Triton 3.6 would not take it for a constant
+    DIMS: tl.constexpr = A.dims
     x, y, z, key, at = p[0], p[1], p[2], rows.key, values_ptr + S.values[0]
     if S.op == _ROTATE:
         angle_ptr = at + 2 * below(key, S.word, S.values[1])
@@ -177,7 +179,7 @@ def _move(
     else:
         p = _point(data_ptr, rows.source, rows.live, A.dims)
     for k in tl.static_range(len(A.steps)):
-        p = _moved(p, rows, values_ptr, A.dims, tl.constexpr(A.steps[k]))
+        p = _moved(p, rows, values_ptr, A, k)
     dims: tl.constexpr = A.dims
     for d in tl.static_range(dims):
         at, padding = items * A.dims + d, 0

@@ -88,8 +88,19 @@ def test_a_file_of_each_kind_opens_and_is_still_written_byte_for_byte(kind, tmp_
     old, new, store = tmp_path / "old", tmp_path / "new", packed_anew(kind)
     old.write_bytes(OLD["stores"][kind][1])
     assert_same(fastbatch.load(old, verify=True).collate([2, 0, 1]), store.collate([2, 0, 1]))
-    store.save(new)
-    assert new.read_bytes() == old.read_bytes()
+    # These two are packed in a faster way now, which takes format 2.
+    for each in [fastbatch.load(old), *[store] * (kind not in ("EdgeIndex", "sparse"))]:
+        each.save(new)
+        assert new.read_bytes() == old.read_bytes()
+
+
+def test_old_and_new_shards_of_each_kind_go_together(kind, tmp_path):
+    pytest.importorskip("safetensors")
+    paths, store = [tmp_path / "old", tmp_path / "new"], packed_anew(kind)
+    paths[0].write_bytes(OLD["stores"][kind][1])
+    store.save(paths[1])
+    wanted = [store.collate(indices) for indices in ([0, 1], [2, 0], [1, 2])]
+    assert_same(list(fastbatch.ShardLoader(paths, 2)), wanted)
 
 
 def test_a_shard_loader_of_each_kind_goes_on_in_mid_epoch(kind):

@@ -8,6 +8,7 @@ import pytest
 import schemas
 import scipy.sparse
 import torch
+from layouts import LAYOUTS
 from oracle import assert_same
 
 import fastbatch
@@ -153,7 +154,7 @@ def mutated(whole, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(21), 24])
 def test_500_mutations_crash_nothing(tmp_path, seed):
     rng, path = random.Random(seed), tmp_path / "fuzzed.safetensors"
     data, other = (schemas.dense, schemas.graphs, schemas.graphs, schemas.hetero)[seed % 4](seed)
@@ -167,6 +168,13 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
         rows = [torch.ones(length, 2) for length in range(5)]
         left = fastbatch.Ragged(rows, pad_value=-1, padding_side="left", pad_to_multiple_of=3)
         data = left, scipy.sparse.csr_array(torch.eye(5, 9).numpy())
+    if seed in (20, 24):
+        other = LAYOUTS["dense" if seed == 20 else "csr"]()
+        data = fastbatch.pack(
+            (other.pop("dataset"), fastbatch.Graphs(schemas.molecules(20), "z", ["i", "j"])),
+            exclude_keys=["kj"],
+            **other,
+        )
     store = fastbatch.pack(data, **(other if seed % 4 else {}))
     store.subset(range(len(store))[:-20:-1]).save(path)
     whole, refused = path.read_bytes(), 0

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import schemas
 import torch
+from layouts import LAYOUTS
 from oracle import assert_same, pyg_batch, torch_batch
 
 import fastbatch
@@ -158,3 +159,14 @@ def test_no_kernel_reports_a_fault_by_an_atomic(ptxsim):
         assert not any(launch.atomics for launch in record.launches)
         with pytest.raises(IndexError):
             store.check()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_of_graphs_takes_one_launch(ptxsim, layout):
+    loader = fastbatch.Loader(batch_size=8, shuffle=True, backend="triton", **LAYOUTS[layout]())
+    with ptxsim.record() as record:
+        batches = sum(1 for _ in loader)
+    launches = [launch for launch in record.launches if launch.name != "sample_kernel"]
+    assert [(each.name, each.spills) for each in launches] == [("collate_kernel", 0)] * batches
+    assert not record.compilations

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from layouts import LAYOUTS
 from oracle import DEVICE, assert_same, pyg_batch, torch_batch
 
 import fastbatch
@@ -116,3 +117,15 @@ def test_text_sparse_rows_and_pairs_wait_for_nothing():
     with no_sync():
         epochs = list(map(list, ours))
     assert_same(epochs, list(map(list, loaders(device="cpu"))))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_layout_of_graphs_waits(layout):
+    def epoch(**target):
+        loader = fastbatch.Loader(batch_size=8, shuffle=True, seed=1, **LAYOUTS[layout](), **target)
+        with no_sync():
+            return [*loader, loader.store.collate([3, 1])]
+
+    batches = epoch(**TRITON), epoch(device="cpu")
+    assert_same(*([b if isinstance(b, dict) else b.to_dict() for b in each] for each in batches))

@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 import fastbatch
 from fastbatch.kernels import cpu
 from fastbatch.kernels.order import Run
-from fastbatch.sampling import batches, budgets, items, lengths, shards, user
+from fastbatch.sampling import batches, budgets, items, lengths, shard_budgets, shards, user
 from fastbatch.sampling.schedule import Schedule
 
 N, LENGTHS = 11, [4, 2, 5]
@@ -30,6 +30,14 @@ def random_items():
 
 def sharded(**options):
     loader = fastbatch.ShardLoader(LENGTHS, 3, True, load=range, lengths=LENGTHS, seed=5, **options)
+    return loader.sampler.__schedule__()
+
+
+def budgeted_shards(**options):
+    def load(length):
+        return GRAPHS[:length]
+
+    loader = fastbatch.ShardLoader(LENGTHS, 4, True, load=load, seed=5, max_nodes=7, **options)
     return loader.sampler.__schedule__()
 
 
@@ -59,6 +67,7 @@ WITH_RANKS = {
     "budgeted": budgeted,
     "grouped": grouped,
     "shards": sharded,
+    "budgeted shards": budgeted_shards,
     "distributed items": distributed_items,
     "the user's": users,
 }
@@ -106,6 +115,7 @@ def test_every_schedule_is_under_this_contract():
         budgets.BudgetSchedule,
         lengths.GroupedSchedule,
         items.ItemSchedule,
+        shard_budgets.BudgetShardSchedule,
     )
     assert concrete(Schedule) == {*known, shards.ShardSchedule, user.UserSchedule}
     assert concrete(Schedule) == {type(make()) for make in MAKERS.values()}

@@ -4,13 +4,16 @@ import re
 import pytest
 import torch
 from samples_of_every_kind import datasets
+from torch_geometric.data import Data
 from torch_geometric.transforms import RandomRotate
 
 import fastbatch
 from examples.data import random_clouds
+from fastbatch.building import build
 from fastbatch.padding.batches import Padding
 from fastbatch.padding.refill import Contents
 from fastbatch.schema import nodes
+from fastbatch.schema.builder import Options
 from fastbatch.schema.recipe import Context, compile_node
 from fastbatch.store import engine_of
 
@@ -19,6 +22,10 @@ def test_every_kind_of_node_survives_json():
     stores = [fastbatch.pack(data, **options) for data, options in datasets().values()]
     stores.append(fastbatch.pack(random_clouds(2), transform=RandomRotate(9), follow_batch=["y"]))
     stores.append(fastbatch.pack((stores[0].subset([0]), [1])))
+    dicts = fastbatch.Graphs([{"z": [1], "i": [0], "j": [0]}], "z", ["i", "j"])
+    stores += [fastbatch.pack(dicts), fastbatch.pack(dicts, dense=True)]
+    stores.append(fastbatch.pack([Data(x=torch.eye(2).to_sparse())]))
+    stores.append(build([Data(y=1)], Options(stacks_graphs=True), None))
     trees = [engine_of(store).source.recipe.tree for store in stores]
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree

@@ -41,7 +41,7 @@ class Rules:
 @pytest.fixture
 def patch():
     server = Server(Rules(), None, False)
-    patch = IteratorPatch(Own, lambda loader: iterator_for(loader, server, patch.stock))
+    patch = IteratorPatch(Own, lambda own, loader: iterator_for(loader, server, own.stock))
     patch.apply()
     yield patch
     patch.undo()

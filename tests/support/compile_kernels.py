@@ -14,6 +14,7 @@ import schemas
 import scipy.sparse
 import torch
 import torch_geometric.transforms as T
+from layouts import LAYOUTS
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
@@ -59,6 +60,12 @@ def variants():
         yield variant(
             store._engine.table.columns, Extents(store._engine.table), store._engine.table.planned
         )
+    layouts = {"dense": LAYOUTS["dense"](), "csr": LAYOUTS["csr"]()}
+    for graph in layouts["dense"]["dataset"]:
+        graph.pos = graph.x[:, :3]
+    dense = fastbatch.Loader(**layouts["dense"], transform=T.RandomRotate(9)).store
+    table = fastbatch.pack((dense, layouts["csr"]["dataset"]))._engine.table
+    yield variant(table.columns, Extents(table), table.planned)
     for table in augmented():
         yield variant(table.columns, Extents(table), table.planned)
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
