@@ -32,12 +32,24 @@ using ColumnFields =
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
+// So large a batch comes fresh from the system, and faulting its pages in costs more than filling
+// them.
+constexpr i64 kFreshBytes = 1 << 24;
 
 template <class Work>
 void run(i64 bytes, Work work) {
   std::optional<nb::gil_scoped_release> release;
   if (bytes >= kLongBytes) release.emplace();
   work();
+}
+
+void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Address kHugePage = 1 << 21;
+  const Address first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const Address end = (start + bytes) / kHugePage * kHugePage;
+  if (first < end) madvise(at<void>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 template <class Item>
@@ -164,6 +176,9 @@ class Columns {
       }
     }
     const i64 bytes = bytes_before(plan, tasks, plan.real());
+    for (std::size_t i = 0; bytes >= kFreshBytes && out.is_none() && i < tasks.size(); ++i) {
+      prefer_huge_pages(Address(tasks[i].out), nb::cast<i64>(tensors[i].attr("nbytes")));
+    }
     const i64 threads = bytes < kParallelBytes ? 1 : std::max<i64>(nb::cast<i64>(threads_()), 1);
     run(bytes, [&] { collate_all(plan, tasks, bytes, threads); });
     return tensors;
@@ -214,14 +229,7 @@ NB_MODULE(_fastbatch_cpu, m) {
     });
   });
 
-  m.def("prefer_huge_pages", []([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
-#if defined(MADV_HUGEPAGE)
-    constexpr Address kHugePage = 1 << 21;
-    const Address first = (start + kHugePage - 1) / kHugePage * kHugePage;
-    const Address end = (start + bytes) / kHugePage * kHugePage;
-    if (first < end) madvise(at<void>(first), end - first, MADV_HUGEPAGE);
-#endif
-  });
+  m.def("prefer_huge_pages", &prefer_huge_pages);
 
   nb::class_<Plan>(m, "Plan")
       .def_prop_ro("words", &Plan::words)

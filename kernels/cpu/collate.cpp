@@ -150,15 +150,20 @@ void scatter(const Plan& plan, Part part, const Column& column, const char* sour
   const i64 *starts = plan.starts(column.level), *sources = plan.sources(column.level);
   const Word* const pairs = reinterpret_cast<const Word*>(source);
   for (i64 i = part.begin; i < part.end; ++i) {
-    FASTBATCH_PREFETCH(pairs + 2 * sources[std::min(i + kAhead, part.end - 1)]);
+    const i64 next = std::min(i + 1, part.end - 1);
+    prefetch({source + sources[next] * column.row_bytes,
+              plan.rows(column.level, next) * column.row_bytes},
+             kShortSpan / 8);
     T* const row = rows + i * width;
     const i64 side = column.side < 0 ? 1 : plan.rows(column.side, i);
     const i64 own = side * column.width, gap = (length - side) * column.width;
+    const double per_line =
+        1.0 / double(std::max<i64>(own, 1));  // a division would cost more than the rest
     std::fill_n(row, width, T(0));
     for (i64 k = sources[i], end = k + starts[i + 1] - starts[i]; k < end; ++k) {
       const i64 place = pairs[2 * k];
       if (place < 0 || place >= side * own) continue;
-      row[place + (gap ? place / own * gap : 0)] = T(pairs[2 * k + 1]);
+      row[place + i64((double(place) + 0.5) * per_line) * gap] = T(pairs[2 * k + 1]);
     }
   }
   if (part.last) std::fill(rows + plan.real() * width, rows + plan.count() * width, T(0));

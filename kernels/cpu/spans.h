@@ -15,8 +15,8 @@ constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follow
 [[maybe_unused]] constexpr i64 kShortSpan = 1 << 13, kLongSpan = 1 << 16;
 
 // Always inlined: GCC drops a call that does nothing but prefetch.
-FASTBATCH_INLINE void prefetch(Span span) {
-  for (i64 at = 0; at < std::min(span.bytes, kPrefetchBytes); at += kLine) {
+FASTBATCH_INLINE void prefetch(Span span, i64 most = kPrefetchBytes) {
+  for (i64 at = 0; at < std::min(span.bytes, most); at += kLine) {
     FASTBATCH_PREFETCH(span.data + at);
   }
 }
