@@ -179,6 +179,18 @@ def test_shards_resume_from_every_checkpoint_in_the_datamodule(tmp_path, limit):
     assert sorted(whole.evaluated[:11]) == ROWS.tolist()
 
 
+def test_shards_under_a_budget_resume_from_every_checkpoint_too(tmp_path):
+    def load(at):
+        return fastbatch.Graphs([{"z": [1] * (1 + i % 3), "y": i} for i in range(at, at + 4)], "z")
+
+    def make():
+        options = {"load": load, "max_nodes": 6, "batch_transform": lambda batch: batch["y"]}
+        return DataModule(fastbatch.ShardLoader([0, 4, 8], 4, True, **options))
+
+    whole = assert_resumes(make, tmp_path, HOOKS, max_epochs=2)
+    assert sorted(i for _, batch in whole.seen for i in batch) == sorted([*range(12)] * 2)
+
+
 @pytest.mark.parametrize("lengths", [[4, 1, 6], None])
 def test_a_plain_shard_loader_resumes_from_any_step(tmp_path, lengths):
     """With no length, Lightning reads a batch ahead."""

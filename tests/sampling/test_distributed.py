@@ -23,6 +23,8 @@ def test_plain_ddp(tmp_path):
     for ranks in (two, three):
         for name in ("early", "items"):
             assert_one_epoch(dealt([rank[name] for rank in ranks]))
+        assert len({len(rank["budget"]) for rank in ranks}) == 1
+        assert sorted(i for r in ranks for batch in r["budget"] for i in batch) == list(range(47))
         assert dealt([rank["keep"] for rank in ranks]) == list(range(13))
         for rank in ranks:
             assert rank["state"] == ranks[0]["state"]

@@ -59,6 +59,10 @@ seen["lengths learned"] = [outcome(lambda own=own: own) for own in (told, late, 
 seen["bad shard"] = outcome(
     lambda: fastbatch.ShardLoader(["1", "x"], 4, load=lambda key: [int(key)], distributed=True)
 )
+graphs = fastbatch.Graphs([{"z": [1] * (1 + i % 5), "y": i} for i in range(47)], "z")
+budget = {"load": lambda at: graphs[at : at + 16], "max_nodes": 11, "pad": True}
+padded = fastbatch.ShardLoader([0, 16, 32], 6, True, distributed=True, **budget)
+seen["budget"] = [fastbatch.unpad(batch)["y"].tolist() for batch in padded]
 resumes = checkpoint.exists()
 if resumes:
     for name, state in torch.load(checkpoint, weights_only=True).items():
