@@ -29,7 +29,7 @@ def _converted(batches: Iterable[Any], device: torch.device) -> Iterator[tuple[T
 def _race(device: torch.device, rounds: int, **loaders: Any) -> dict[str, Timing]:
     """Each contender is a function that begins an epoch."""
     each = {name: lambda begin=begin: drain(begin()) for name, begin in loaders.items()}
-    return race(each, device, rounds)  # type: ignore[arg-type]
+    return race(each, device, rounds)
 
 
 def _dense(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:

@@ -42,7 +42,7 @@ def build(
     """`pack`, once its arguments are checked. It runs no transform that is left to Python."""
     attaching.check(transform)
     if isinstance(data, Store):
-        if options.follow_batch or options.exclude_keys or options.paddings:
+        if options.follow_batch or options.paddings or (options.exclude_keys and not options.dense):
             raise ValueError(ACT_WHEN_PACKED)
         engine, device = engine_of(data), device or data.device
         if options.dense:

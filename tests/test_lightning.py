@@ -371,3 +371,15 @@ def test_each_fit_takes_the_data_as_they_are_then(made):
         assert len(L.Trainer(**QUIET).predict(model, module)[0]) == size
     with pytest.raises(RuntimeError, match="reload_dataloaders_every_n_epochs"):
         module.train_dataloader().refresh()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "64-true"])
+def test_padded_dicts_can_be_unpadded_in_a_step(precision):
+    class Model(model_class(L)):
+        def validation_step(self, batch):
+            self.evaluated += fastbatch.unpad(batch)["y"].tolist()
+
+    graphs = fastbatch.Graphs([{"z": [1.0] * i, "y": i} for i in range(5)], "z")
+    data, model = DataModule(graphs, graphs, batch_size=2, pad=True), Model()
+    L.Trainer(precision=precision, **QUIET).validate(model, data, verbose=False)
+    assert model.evaluated == list(range(5))

@@ -6,6 +6,7 @@ What PyG joins along one dimension stays on the host, where PyG does that.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch_geometric.typing import torch_sparse
 from torch_geometric.utils import sparse
 
-from ..base.arguments import running_sum
+from ..base.arguments import as_indices, running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Plan
 from ..kernels.torch_internals import sparse_parts
@@ -119,9 +120,13 @@ def _block_diagonal(
     columns = {}
     for key, parts in each.items():
         own, closed, units = f"{name}.{key}", key.endswith("ptr"), _SHIFTS.get(key, ())
+        if units and len({part.dtype for part in parts}) > 1:  # as PyG's `cat` would
+            parts = [part.long() for part in parts]
         rows = [part[:-1] for part in parts] if closed else parts
         data, dim, offsets = tensors.concatenate(builder, own, rows, int(key == "indices"))
         column = Column(own, data, builder.level(offsets), dim, closed=closed)
+        if closed:
+            _require_pointers(own, parts, counts)
 
         def outside(lane: int, index: int, count: int, units: tuple[str, ...] = units) -> str:
             return f"index {index}, but that matrix has {count} {units[lane]}."
@@ -133,6 +138,17 @@ def _block_diagonal(
     if layout == "sparse_coo":
         sizes = [*sizes, builder.level(running_sum([int(not v.is_coalesced()) for v in values]))]
     return BlockDiagonalNode(builder.mapping(columns), layout, tuple(sizes))
+
+
+def _require_pointers(name: str, parts: Sequence[Tensor], counts: list[int]) -> None:
+    """Each sample's must rise from 0 to its number of values."""
+    pointers, offsets = torch.cat(tuple(parts)).cpu(), running_sum(list(map(len, parts)))
+    falls = pointers.diff(prepend=pointers[:1]) < 0
+    falls[offsets[:-1]] = pointers[offsets[:-1]] != 0
+    falls[offsets[1:] - 1] |= pointers[offsets[1:] - 1] != as_indices(counts)
+    if falls.any():
+        at = int(torch.searchsorted(offsets, falls.nonzero()[0], right=True)) - 1
+        raise ValueError(f"{name} of sample {at} does not rise from 0 to its {counts[at]} values.")
 
 
 def block_diagonal_assembler(node: BlockDiagonalNode, context: Context) -> Assemble:

@@ -20,16 +20,19 @@ from ..files import folders, reading
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order
 from ..packing.datasets import is_empty
+from ..packing.dense import units_in
 from ..packing.progress import Progress
+from ..padding.budget import require_room
 from ..padding.padder import Padder
 from ..sampling import spans
 from ..sampling.budgets import Budget
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting, nesting
 from ..schema.builder import Options
+from ..schema.graph_fields import UNITS
 from ..schema.graph_support import graph_support
 from ..schema.joining import require_one_schema
-from ..schema.nodes import SparseNode, walk
+from ..schema.nodes import DenseNode, SparseNode, walk
 from ..schema.recipe import Packed
 from ..store import Store, engine_of
 from ..transforms import attaching
@@ -85,6 +88,8 @@ class ShardReader:
             [] if lengths is None else [i for i, n in enumerate(self.lengths or ()) if not n]
         )
         self._model: tuple[object, Packed] | None = None  # a shard's key and its schema
+        if load is None and api.options_of(**pack_options).dense:  # so the first sets the layout
+            _named(self._checked, self.keys[0])
         if load is None and self._transforms:
             self._try_transforms()
 
@@ -138,10 +143,8 @@ class ShardReader:
         """The same for the sizes of its samples. An empty shard has none."""
 
         def outline(key: object) -> Packed | None:
-            if (store := self._read(key)) is None:
-                return None
-            self._check(key, store)
-            return outline_of(engine_of(self._transformed(store)))
+            store = self._checked(key)
+            return None if store is None else outline_of(engine_of(self._transformed(store)))
 
         return self._each(outline, shards)
 
@@ -155,7 +158,7 @@ class ShardReader:
             raise ValueError("All shards are empty, so there is nothing to budget or to pad.")
         try:
             self.sizes = ShardSizes([each for _, each in found], asked)
-        except ValueError:
+        except (ValueError, torch.OutOfMemoryError):
             for key, each in found:
                 _named(lambda key, own: ShardSizes([own], asked), key, each)
             raise
@@ -215,6 +218,9 @@ class ShardReader:
             store = store if engine is engine_of(store) else Store(engine)
         if self.sizes is not None:
             store = Store(self.sizes.checked(engine_of(store), samples))
+        if self.budget is None:
+            most = min(progress.batch_size, sum(self.lengths or [progress.batch_size]))
+            require_room(engine_of(store).table.guard, most, ())
         memory.touch(column.data for column in engine_of(store).source.table.columns)
         return Opened(store, own, self.padder(engine_of(store)))
 
@@ -232,6 +238,8 @@ class ShardReader:
         given = self._pack_options
         # A shard is read anew in each epoch, so nothing random in it stays frozen.
         options = api.options_of(**given)._replace(freeze=True, augment="known")
+        if options.dense and self._model is not None:  # a few graphs may fit several layouts
+            options = options._replace(units=(*_units_of(self._model[1]), *options.units))
         now = {} if self._load is None else self._transforms
         store = build(data, options, None, copy=given.get("copy", False), **now)
         engine = engine_of(store)  # batches that span shards are cut from one table
@@ -240,6 +248,11 @@ class ShardReader:
         packed = nesting.flattened(engine.readable())
         packed = graph_support().upgraded(packed) if _is_outdated(packed) else packed
         return Store(Engine(packed, engine.asked))
+
+    def _checked(self, key: object) -> Store | None:
+        if (store := self._read(key)) is not None:
+            self._check(key, store)
+        return store
 
     def _check(self, key: object, store: Store) -> None:
         """Require the schema of the first shard that was loaded."""
@@ -264,6 +277,12 @@ class ShardReader:
         counts = [integer("Each of lengths", length, 0, MAX_SAMPLES) for length in given]
         integer("The sum of lengths", sum(counts), 0, MAX_SAMPLES)
         return counts
+
+
+def _units_of(packed: Packed) -> list[tuple[str, str]]:
+    graphs = [node for node in walk(packed.recipe.tree) if isinstance(node, DenseNode)]
+    units = units_in(packed, graphs[0]) if len(graphs) == 1 else {}
+    return [(key, unit) for key, unit in units.items() if unit in UNITS]
 
 
 def _is_outdated(packed: Packed) -> bool:

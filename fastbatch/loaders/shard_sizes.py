@@ -17,6 +17,7 @@ from ..padding.layout import Layout, Pad
 from ..padding.padder import Padder
 from ..sampling.budgets import Budget
 from ..schema import cutting, nodes
+from ..schema.dense_size import DenseSize
 from ..schema.joining import join
 from ..schema.recipe import Packed
 
@@ -64,6 +65,8 @@ class ShardSizes:
         limits = limits_of(whole, asked.max_nodes, asked.max_edges, bool(asked.pad))
         if limits and asked.batch_size == 1:
             warn(ONE_AT_MOST.format("graphs"))
+        most = asked.batch_size if asked.pad else min(asked.batch_size, whole.table.size)
+        require_room(DenseSize.of(whole), most, limits)
         self.budget = Budget.of(whole.table, limits, bool(asked.pad)) if limits else None
         self._shapes = None
         if asked.pad:  # with no budget, a rank may repeat a sample in its last batch

@@ -75,7 +75,7 @@ def add_dataset(
         return add_ragged(builder, name, data, rows)
     if isinstance(data, Graphs):
         builder.expect(name, len(data if rows is None else rows))
-        samples = read(name, data.samples, rows, builder.options)
+        samples = read(name, data.samples, rows, builder.options._replace(augment="none"))
         return add_samples(builder, name, list(map(data.marked, samples, range(len(samples)))))
     if is_sparse_matrix(data):
         return add_sparse(builder, name, data, rows)

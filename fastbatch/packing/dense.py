@@ -19,7 +19,7 @@ from ..kernels.words import as_words
 from ..schema import nodes
 from ..schema.builder import Options
 from ..schema.columns import pair_dtype
-from ..schema.graph_fields import edge_keys, guessed_unit, is_even, named_unit
+from ..schema.graph_fields import UNITS, edge_keys, guessed_unit, is_even, named_unit
 from ..schema.graph_support import is_graph
 from ..schema.nodes import ColumnNode, DenseNode, GraphDictNode, GraphNode, Node, Role
 from ..schema.numbering import pruned
@@ -27,7 +27,6 @@ from ..schema.recipe import Packed
 from ..transforms.applying import not_dense, transforms_in
 from ..transforms.graph import Draft
 
-UNITS = "nodes", "edges", "graphs"
 _LEFT_OUT = {"batch", "ptr", "num_nodes"}
 _CERTAIN = {"x", "pos", "edge_attr", "edge_weight"}  # are never fields of whole graphs
 
@@ -64,14 +63,41 @@ def _densified(packed: Packed, options: Options, keys: set[str]) -> Packed:
     def change(node: Node) -> Node:
         if isinstance(node, GraphNode | GraphDictNode):
             node = _Graph(draft, node, options).dense()
+        elif isinstance(node, DenseNode):
+            _require_as_asked(units_in(packed, node), options)
         if isinstance(node, DenseNode):
             keys.update(draft.objects[node.values.keys])
         return node
 
     tree = nodes.mapped(recipe.tree, change)
+    names = zip(
+        sorted(set(nodes.referred(recipe.tree, Role.VALUES))), recipe.object_names, strict=False
+    )
+    kept = set(nodes.referred(tree, Role.VALUES))
+    recipe = recipe._replace(object_names=[name for at, name in names if at in kept])
     stores = tuple(_densified(store, options, keys) for store in recipe.stores)
     table = packed.table._replace(columns=tuple(draft.columns), offsets=draft.offsets)
     return pruned(Packed(table, recipe._replace(tree=tree, objects=draft.objects, stores=stores)))
+
+
+def units_in(packed: Packed, node: DenseNode) -> dict[str, str]:
+    """What each tensor of these dense graphs has a row for, or "pairs"."""
+    found = {}
+    for key, item in node.values.children(packed.recipe.objects).items():
+        for column in map(packed.table.columns.__getitem__, nodes.referred(item, Role.COLUMN)):
+            stacked = "nodes" if column.side is None else "pairs"
+            found[key] = {Kind.SCATTER: "edges", Kind.STACK: stacked}.get(column.kind, "graphs")
+    return found
+
+
+def _require_as_asked(units: dict[str, str], options: Options) -> None:
+    asked = {**dict(options.units), **dict.fromkeys(options.pairwise, "pairs")}
+    for key, unit in units.items():
+        if asked.get(key, unit) != unit or key in options.exclude_keys:
+            raise ValueError(
+                f"This store is dense already, and its {key} has rows for {unit}. To change or "
+                "exclude that, pack the graphs again."
+            )
 
 
 class _Entries(NamedTuple):
@@ -89,8 +115,9 @@ class _Graph:
             raise TypeError("dense=True takes no HeteroData. Convert it by to_homogeneous().")
         self._draft, self._options, self._part = draft, options, parts[None]
         self._type = node.type if isinstance(node, GraphNode) else None
-        self._fields = self._part.values.children(draft.objects)
-        ptr = nodes.column_of(self._fields.get("ptr"))
+        fields = self._part.values.children(draft.objects)
+        self._fields = {k: field for k, field in fields.items() if k not in options.exclude_keys}
+        ptr = nodes.column_of(fields.get("ptr"))
         if ptr is None:
             raise ValueError("dense=True cannot count these graphs' nodes. Set their num_nodes.")
         self._level = draft.columns[ptr].level
@@ -140,6 +167,15 @@ class _Graph:
     def _laid_out(self, key: str, column: Column) -> Column:
         if key in self._options.pairwise:
             pairs = self._counts["nodes"].square()
+            joined = (self._counts["nodes"] == (*column.shape, -1)[1]).all() and not column.dim
+            if (
+                joined
+                and len(column.data) != pairs.sum()
+                and torch.equal(self._rows(column.level), self._counts["nodes"])
+            ):  # of one size
+                column = column._replace(
+                    data=column.data.flatten(0, 1), level=self._level_of(pairs)
+                )
             if column.dim or not torch.equal(self._rows(column.level), pairs):
                 raise _unfit(column, self._rows(column.level), pairs, "pairs of nodes", "")
             level = self._level_of(pairs)
@@ -159,9 +195,10 @@ class _Graph:
             "it is. If it is [n, n, ...], name it in pairwise."
         )
         if (column.shifts and not told) or column.dim:
+            fault = "holds indices" if column.shifts else f"is joined along dimension {column.dim}"
             raise ValueError(
-                f"{column.name} of sample {int((rows > 0).long().argmax())} holds indices, or is "
-                f"joined along dimension {column.dim}, which fits no dense layout.{way_out}"
+                f"{column.name} of sample {int((rows > 0).long().argmax())} {fault}, which fits no "
+                f"dense layout.{way_out}"
             )
         named = told or named_unit(self._part, key)
         fits = [unit for unit, counts in self._counts.items() if torch.equal(rows, counts)]
@@ -170,13 +207,17 @@ class _Graph:
         fits += ["graphs"] * is_even(rows)
         if told or key in _CERTAIN or not fits:
             unit = named or max(self._counts, key=lambda u: int((self._counts[u] == rows).sum()))
-            raise _unfit(column, rows, self._counts.get(unit, rows * 0), unit, way_out)
+            if unit not in self._counts:
+                raise ValueError(
+                    f"{column.name} is for edges, but there are none to place it by.{way_out}"
+                )
+            raise _unfit(column, rows, self._counts[unit], unit, way_out)
         if len(fits) == 1 or column.level == DENSE:
             return fits[-1]
         guess = guess if (guess := guessed_unit(key, column)) in fits else fits[0]
         warn(
             f"By its counts, {column.name} may have rows for {' or '.join(fits)}, and is laid out "
-            f"as for {guess}. Say which by dense={{{key!r}: {guess!r}}}."
+            f"as for {guess}. Say which by dense={{{key!r}: ...}}, with one of {fits}."
         )
         return guess
 
@@ -201,8 +242,8 @@ class _Graph:
         assert self._entries is not None
         (of_edges, samples, places), data = self._entries, column.data.cpu()
         row, sides = DenseRow(data.dtype, tuple(data.shape[1:])), self._counts["nodes"]
-        if data.element_size() > 8:
-            raise TypeError(f"{column.name} is {data.dtype}, which dense=True cannot scatter.")
+        if data.element_size() > 8 or data.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            raise TypeError(f"{column.name} is {data.dtype}, which dense=True cannot add up.")
         values = data.view(len(data), row.width)
         sums = values.new_zeros(len(places), row.width)
         words = as_words(sums.scatter_add_(0, of_edges[:, None].expand_as(values), values))

@@ -5,20 +5,23 @@ from __future__ import annotations
 import itertools
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import is_array
+from ..base.arguments import is_array, warn
+from ..base.libraries import is_frame
 from ..kernels import cpu
 from ..kernels.table import Column, Kind
 from ..schema.batches import GraphDict
 from ..schema.builder import Builder
+from ..schema.graph_fields import POSITIONS
 from ..schema.nodes import GraphDictNode, Node, NoneNode
 from . import tensors
 from .pending import Pending
+from .reading import is_map_style
 from .shifts import shifted_by
 
 _ADDED = "batch", "ptr"
@@ -36,6 +39,7 @@ class Graphs:
         shift: The keys that hold node indices. Or a dict from each key that holds indices to the
             key whose rows they count, as `{"i": "z", "j": "z", "triplets": "i"}`. Each is joined
             along the dimension in which its samples differ, so `[2, edges]` and `[edges, 2]` do.
+        cat_dim: The dimension to join some keys along, where the samples do not show it.
 
     >>> water = {"z": [8, 1, 1], "i": [0, 0], "j": [1, 2], "energy": -76.4}
     >>> graphs = fastbatch.Graphs([water, water], nodes="z", shift=["i", "j"])
@@ -45,13 +49,20 @@ class Graphs:
     """
 
     def __init__(
-        self, samples: Any, nodes: str, shift: Iterable[str] | Mapping[str, str] = ()
+        self,
+        samples: Any,
+        nodes: str,
+        shift: Sequence[str] | Mapping[str, str] = (),
+        *,
+        cat_dim: Mapping[str, int] | None = None,
     ) -> None:
-        if isinstance(samples, Mapping | str | bytes) or not hasattr(samples, "__getitem__"):
+        if isinstance(samples, Mapping) or is_frame(samples) or not is_map_style(samples):
             raise TypeError(f"Graphs takes a list of dicts, not a {type(samples).__name__}.")
         if isinstance(shift, str):
             raise TypeError(f"shift must be a list of keys. Pass [{shift!r}].")
-        self.samples, self.nodes = samples, nodes
+        if isinstance(shift, set | frozenset):
+            raise TypeError("shift must be a list: its order says which end of an edge is which.")
+        self.samples, self.nodes, self.cat_dim = samples, nodes, dict(cat_dim or {})
         self.shift = dict(shift) if isinstance(shift, Mapping) else dict.fromkeys(shift, nodes)
         for key in (nodes, *self.shift, *self.shift.values()):
             if not isinstance(key, str):
@@ -62,7 +73,7 @@ class Graphs:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Graphs(self.samples[index], self.nodes, self.shift)
+            return Graphs(self.samples[index], self.nodes, self.shift, cat_dim=self.cat_dim)
         return self.marked(self.samples[index], index)
 
     def marked(self, sample: Any, index: object) -> GraphDict:
@@ -73,7 +84,7 @@ class Graphs:
                     f"Graphs takes dicts, but sample {index} is a {type(sample).__name__}."
                 )
             sample = sample.to_dict()
-        return GraphDict.of(sample, self.nodes, self.shift)
+        return GraphDict.of(sample, self.nodes, self.shift, self.cat_dim)
 
 
 def add_graph_dicts(builder: Builder, name: str, graphs: Sequence[GraphDict]) -> Node:
@@ -108,7 +119,7 @@ class _Fields:
 
     def _check(self, keys: list[str]) -> None:
         first = self._graphs[0]
-        for key in (self._nodes, *self._shift, *self._shift.values()):
+        for key in (self._nodes, *self._shift, *self._shift.values(), *first.cat_dim):
             if key not in first:
                 raise ValueError(f"Graphs names the key {key!r}, but sample 0 has {list(first)}.")
         for key in keys:
@@ -141,6 +152,8 @@ class _Fields:
             if _kind(values[0]) == "an object" or any(map(_is_list_of_objects, values)):
                 return builder.objects(name, values)
         column, offsets = self._join(key)
+        if key.strip("_") in POSITIONS and key not in builder.options.pairwise:
+            self._require_rows(key, self._nodes)
         if (target := self._shift.get(key)) is not None:
 
             def outside(lane: int, index: int, count: int) -> str:
@@ -169,7 +182,10 @@ class _Fields:
             nodes = builder.counts(self._level(self._nodes))
             data, offsets = tensors.concatenate_pairs(builder, name, values, nodes)
             return Column(name, data), offsets
-        dim = _cat_dim(key, values) if key in self._shift else 0
+        tensors.require_same(name, values, lambda value: "rows" if value.dim() else "a number")
+        dim = self._graphs[0].cat_dim.get(key)
+        if dim is None:
+            dim = _cat_dim(name, key, values) if key in self._shift else 0
         data, dim, offsets = tensors.concatenate(builder, name, values, dim)
         return Column(name, data, dim=dim), offsets
 
@@ -182,9 +198,19 @@ class _Fields:
                 return (key,)
             if other is not None and column.data.dim() == 1:
                 second, ends = self._joined[other]
-                if second.data.dim() == 1 and torch.equal(offsets, ends):
+                if second.data.dim() == 1 and offsets[-1] == ends[-1]:
+                    self._require_rows(other, key)
                     return key, other
         return ()
+
+    def _require_rows(self, key: str, like: str) -> None:
+        rows, wanted = (self._join(each)[1].diff() for each in (key, like))
+        if (wrong := rows != wanted).any():
+            at = int(wrong.nonzero()[0])
+            raise ValueError(
+                f"{self._name_of(key)} of sample {at} has {int(rows[at])} rows, but {like} has "
+                f"{int(wanted[at])}, so a batch would pair it with rows of another graph."
+            )
 
     def _values(self, key: str) -> list[Any]:
         return [graph[key] for graph in self._graphs]
@@ -245,16 +271,22 @@ def _as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device=cpu.HOST)
 
 
-def _cat_dim(key: str, values: list[Tensor]) -> int:
-    """The one in which the samples differ; or else by PyG's keys, or by where the pairs are."""
+def _cat_dim(name: str, key: str, values: list[Tensor]) -> int:
+    """The one in which the samples differ; or else by where the pairs are, or by PyG's keys."""
     rank = max(value.dim() for value in values)
     shapes = {value.shape for value in values if value.dim() == rank}
     if len(differing := [d for d in range(rank) if len({s[d] for s in shapes}) > 1]) == 1:
         return differing[0]
     shape = values[next(i for i, value in enumerate(values) if value.dim() == rank)].shape
-    if (shape[0] == 2) != (shape[-1] == 2) and (shape[0], shape[-1]) not in ((3, 2), (2, 3)):
+    if (shape[0] == 2) != (shape[-1] == 2):
         return -1 if shape[0] == 2 else 0
-    return -1 if "index" in key or key == "face" else 0
+    guess = -1 if "index" in key or key == "face" else 0
+    if rank > 1 and key not in ("edge_index", "face"):
+        warn(
+            f"{name} is {list(shape)} in every sample, and is joined along dimension {guess}. Say "
+            f"which by Graphs(..., cat_dim={{{key!r}: 0}}), or -1 for the last."
+        )
+    return guess
 
 
 def _as_indices(column: Column) -> Column:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
 PAD_THEM = "For sequences, name the key in pad_values=, or pass the column as fastbatch.Ragged."
+_PAIRWISE = " If it is [n, n, ...], name it in pairwise."
 _TRAITS = operator.attrgetter(
     "dtype", "device", "layout", "requires_grad", "is_nested", "__class__"
 )
@@ -155,7 +156,7 @@ def concatenate(
             raise ValueError(
                 f"{name} is {dtype}{list(model.shape)} in sample {at}, but {kind}{list(shape)} in "
                 f"sample {codes.index(code)}. To be joined, they must agree in dtype and in every "
-                f"dimension but {dim}."
+                f"dimension but {dim}.{_PAIRWISE * builder.options.dense}"
             )
         if not fits or kind != dtype:
             builder.repairs(

@@ -94,7 +94,7 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
         if most is not None and not own:
             if any(m.stacked for m in measures):
                 raise ValueError("A dense batch is as large with any edges. Pass only max_nodes.")
-            lacking = "edge_index" if unit == "edges" else "nodes to count"
+            lacking = "edge_index, nor edges in shift" if unit == "edges" else "nodes to count"
             raise ValueError(f"{name} is for graphs, but this dataset has no {lacking}.")
         groups: list[tuple[list[Measure], int, str]] = []
         if isinstance(most, Mapping):

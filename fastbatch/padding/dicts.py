@@ -7,7 +7,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..base.arguments import Device
 from ..kernels.table import Plan
 from ..schema.graph_support import Fields
 from ..schema.nodes import Assemble
@@ -30,11 +32,47 @@ class PaddedDict(dict[str, Any]):
         vars(clone).update(vars(self))
         return clone
 
+    copy = __copy__
+
+    def to(self, device: Device, non_blocking: bool = False) -> PaddedDict:
+        """Return the same on another device. Lightning calls this."""
+
+        def moved(value: Any) -> Any:
+            return (
+                value.to(device, non_blocking=non_blocking) if isinstance(value, Tensor) else value
+            )
+
+        clone = (padded(self) or self).copy()
+        clone.update({key: moved(value) for key, value in self.items()})
+        clone.plan = moved(clone.plan)
+        return _noted(clone)
+
     def __deepcopy__(self, memo: dict[int, object]) -> PaddedDict:
-        clone = copy.copy(self)
+        clone = self.copy()
         clone.update(copy.deepcopy(dict(self), memo))
         clone.plan = copy.deepcopy(self.plan, memo)
-        return clone
+        return _noted(clone)
+
+
+# Scripts and frameworks put a batch's tensors into new dicts, so it is also known by its mask.
+_attributes = WeakTensorKeyDictionary()
+
+
+def _noted(batch: PaddedDict) -> PaddedDict:
+    _attributes[batch["graph_mask"]] = vars(batch)
+    return batch
+
+
+def padded(batch: object) -> PaddedDict | None:
+    """Return the padded batch that `batch` is, or has the items of."""
+    if isinstance(batch, PaddedDict) and batch.plan is not None:
+        return batch
+    mask = batch.get("graph_mask") if isinstance(batch, dict) else None
+    if not isinstance(batch, dict) or not isinstance(mask, Tensor) or mask not in _attributes:
+        return None
+    found = PaddedDict(batch)
+    vars(found).update(_attributes[mask])
+    return found
 
 
 def padded_assembler(
@@ -48,7 +86,7 @@ def padded_assembler(
     def assemble(outputs: list[Tensor], plan: Plan | None) -> PaddedDict:
         batch = PaddedDict({name: item(outputs, plan) for name, item in items.items()})
         batch.plan, batch.origin, batch.number, batch.shapes = outputs[-1], origin, number, shapes
-        return batch
+        return _noted(batch)
 
     return assemble
 

@@ -15,7 +15,7 @@ from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from ..schema import overflow
-from ..schema.graph_fields import graph_parts, guessed_unit, is_even, named_unit
+from ..schema.graph_fields import UNITS, graph_parts, guessed_unit, is_even, named_unit
 from ..schema.nodes import (
     AnyGraph,
     AnyPart,
@@ -216,6 +216,7 @@ class Layout:
             for i in referred(part, Role.COLUMN):
                 if not (column := self.columns[i]).has_data:  # of `follow_batch`
                     self.axes[i] = Axis(column.level)
+            self._units |= {name: set(UNITS) for name in fields}  # `dense` has settled those
             own, fields = {}, {}
         for name, node in fields.items():
             for i in referred(node, Role.COLUMN):

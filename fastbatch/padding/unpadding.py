@@ -14,8 +14,8 @@ from ..schema.containers import is_record, items_of, list_like, with_items
 from ..schema.graph_support import Fields, graph_support, is_graph
 from ..schema.origin import Origin
 from ..schema.recipe import compile_node
+from . import dicts
 from .batches import Padded
-from .dicts import PaddedDict
 from .layout import MASKS
 from .refill import Contents
 
@@ -37,14 +37,14 @@ def unpad(batch: Any) -> Any:
         raise IndexError("This batch has a gap: one of its indices was out of range.")
     if is_graph(batch):
         return graph_support().unpad(batch)
-    if isinstance(batch, PaddedDict) and batch.plan is not None:
-        real = unpadded(batch, batch.plan, batch.origin, batch.number, batch.shapes)
+    if (own := dicts.padded(batch)) is not None and own.plan is not None:
+        real = unpadded(own, own.plan, own.origin, own.number, own.shapes)
         add_the_users(batch, real)
         return real
     if isinstance(batch, dict) and "graph_mask" in batch:
         raise TypeError(
-            "unpad takes the dict that the loader gave, which knows its samples, and this is "
-            "another with its items. Move or change the tensors within that dict."
+            "unpad knows a dict's samples by the graph_mask that the loader gave, and this is a "
+            "copy of it. Move the batch by its own .to(device), or unpad it first."
         )
     raise TypeError(f"unpad takes a batch of a Loader with pad=True, not a {type(batch).__name__}.")
 
@@ -52,7 +52,7 @@ def unpad(batch: Any) -> Any:
 def _cut(value: Any, count: int) -> Any:
     if isinstance(value, Tensor):
         return reference.first_rows(value, 0, count)
-    if is_graph(value) or isinstance(value, PaddedDict):
+    if is_graph(value) or dicts.padded(value) is not None:
         return unpad(value)
     if isinstance(value, Sequences):
         longest = int(value.lengths.max())

@@ -33,9 +33,12 @@ class GraphDict(dict[str, Any]):
 
     nodes: str
     shift: dict[str, str]
+    cat_dim: dict[str, int]
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], nodes: str, shift: dict[str, str]) -> GraphDict:
+    def of(
+        cls, fields: Mapping[str, Any], nodes: str, shift: dict[str, str], cat_dim: dict[str, int]
+    ) -> GraphDict:
         sample = cls(fields)
-        sample.nodes, sample.shift = nodes, shift
+        sample.nodes, sample.shift, sample.cat_dim = nodes, shift, cat_dim
         return sample

@@ -121,7 +121,7 @@ def describe(column: Column) -> str:
         checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())
         text += f" as {dtype}" + (f", normalized by moments {checksum:08x}" if checksum else "")
     if column.row is not None:
-        text = f"sparse {column.row.dtype}{list(column.row.shape)} in {text}"
+        text = f"sparse {column.row.dtype}{list(column.row.shape)}"
     if column.side is not None:
         return f"{text} for each pair of nodes"
     if column.kind == Kind.STACK and column.padding == Padding():

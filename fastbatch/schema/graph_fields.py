@@ -10,6 +10,7 @@ from ..kernels.table import Column
 from .nodes import AnyPart, GraphDictNode, Node, graphs_in
 from .recipe import Packed
 
+UNITS = "nodes", "edges", "graphs"
 POSITIONS = ("pos", "positions", "coords", "coord")  # the keys of coordinates of any width
 # A key says what its field has a row for, if it is one of these or has one of the parts.
 _NODE_KEYS = {"x", "feat", "batch", "ptr", "n_id", "z", "norm", "normal", *POSITIONS}

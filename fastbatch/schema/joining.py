@@ -143,7 +143,8 @@ class _Joiner:
         data = pairs[0][1].data if pairs else first.data  # which is on their device
         if first.has_data and len(pairs) > 1:
             words = [as_words(column.data) for _, column in pairs]
-            data = torch.cat(words, first.dim).contiguous().view(data.dtype)
+            data = torch.cat(words, first.dim).contiguous()
+            data = data if first.row else data.view(first.data.dtype)  # pairs are of either width
         level = self._level(tuple(column.level for column in columns))
         shifts = self._lanes(first.name, [column.shifts for column in columns])
         side = None if first.side is None else self._level(tuple(c.side for c in columns))

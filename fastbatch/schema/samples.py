@@ -32,7 +32,11 @@ def first_sample(packed: Packed, index: int, batch: Any) -> Any:
                 return value[0] if flat else sample(values, value[0])
             case nodes.GraphDictNode(values, counted, _, shifted, targets):
                 own = fields(values, value, ("batch", "ptr"))
-                return GraphDict.of(own, counted, dict(zip(shifted, targets, strict=True)))
+                each = ((k, nodes.column_of(n)) for k, n in values.children(recipe.objects).items())
+                dims = {
+                    key: table.columns[at].dim for key, at in each if key in own and at is not None
+                }
+                return GraphDict.of(own, counted, dict(zip(shifted, targets, strict=True)), dims)
             case nodes.DenseNode(values, cls):
                 own = fields(values, value, ())
                 return own if cls is None else graph_support().graph_of(recipe.objects[cls], own)

@@ -15,6 +15,7 @@ from ..base import addresses
 from ..base.arguments import is_array, is_stock
 from ..kernels.torch_internals import AnyLoader, address_of, collate_rules
 from ..packing import stock, vision
+from ..packing.graph_dicts import Graphs
 from ..packing.own_transforms import leaves_of
 from ..packing.reading import is_map_style
 from ..schema.builder import Options
@@ -103,6 +104,8 @@ def _source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
         # To `pack`, a tuple is columns.
         whole = (lambda: list(dataset)) if type(dataset) is tuple else lambda: dataset
         return Source((watch,), whole, len(dataset), rows, False, watch.nbytes)
+    if isinstance(dataset, Graphs):
+        raise NotServedError("torch's loader cannot join Graphs. Use fastbatch.Loader for them.")
     if vision.is_in_memory(dataset):
         return sources.by_attributes(dataset, rows, look, Watch, "torch")
     if not is_map_style(dataset):

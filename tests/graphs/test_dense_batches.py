@@ -157,7 +157,10 @@ def test_other_transforms_are_refused_with_advice_that_works():
 def test_a_field_that_fits_several_layouts_goes_by_its_key_or_by_what_is_said():
     ring = torch.tensor([[0, 1, 2], [1, 2, 0]])
     graph = Data(x=torch.ones(3, 1), edge_index=ring, edge_attr=torch.ones(3), score=torch.ones(3))
-    with pytest.warns(UserWarning, match=re.escape("Say which by dense={'score': 'nodes'}")):
+    with pytest.warns(
+        UserWarning,
+        match=re.escape("dense={'score': ...}, with one of ['nodes', 'edges', 'graphs']"),
+    ):
         batch = fastbatch.pack([graph] * 2, dense=True).collate([0, 1])
     assert [t.shape for t in (batch.x, batch.edge_attr)] == [(2, 3, 1), (2, 3, 3)]
     for unit, shape in {"nodes": (2, 3), "edges": (2, 3, 3), "graphs": (6,)}.items():
@@ -240,3 +243,47 @@ def test_a_huge_graph_is_packed_and_refused_only_in_a_batch(pack):
     assert_same(store.collate([2, 0]).to_dict(), dense_batch(graphs, [2, 0]))
     with pytest.raises(torch.OutOfMemoryError, match=r"Graph 0 has 1,000,000 nodes.*max_nodes"):
         store.subset([1, 2]).collate([1, 0])
+
+
+def test_a_store_takes_exclude_keys_and_pairwise_but_a_dense_one_is_not_changed():
+    graphs = [
+        Data(x=torch.ones(4, 1), hops=torch.eye(4) * i, face=torch.zeros(3, 1).long(), name="a")
+        for i in (1, 2)
+    ]
+    options = {"dense": True, "pairwise": ["hops"], "exclude_keys": ["face", "name"]}
+    store = fastbatch.pack(fastbatch.pack(graphs), **options)
+    assert list(store.collate([0]).to_dict()) == ["x", "hops", "mask"]
+    assert "name" not in repr(store)
+    assert_same(
+        fastbatch.pack(store, **options).collate([1, 0]).hops,
+        torch.stack([graphs[1].hops, graphs[0].hops]),
+    )
+    for other in ({"dense": {"x": "graphs"}}, {"pairwise": ["x"]}, {"exclude_keys": ["x"]}):
+        with pytest.raises(ValueError, match="dense already, and its x has rows for nodes"):
+            fastbatch.pack(store, **{"dense": True, **other})
+    with pytest.raises(ValueError, match="name it in pairwise"):
+        fastbatch.pack([Data(num_nodes=n, hops=torch.eye(n)) for n in (2, 3)], dense=True)
+
+
+@pytest.mark.parametrize("last", [1, 3])
+def test_a_small_shard_is_laid_out_like_the_first(tmp_path, last):
+    graphs = [
+        Data(x=torch.ones(n, 1), dipole=torch.rand(3), natoms=torch.tensor([n]))
+        for n in (4, 5, last)
+    ]
+    paths = [tmp_path / "a", tmp_path / "b"]
+    for path, part in zip(paths, (graphs[:2], graphs[2:]), strict=True):
+        fastbatch.pack(part).save(path)
+    for seed in range(4):
+        (batch,) = fastbatch.ShardLoader(paths, 3, True, seed=seed, dense=True)
+        assert (batch.dipole.shape, batch.natoms.shape) == ((9,), (3,))
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_a_shard_with_a_huge_graph_is_named(pad):
+    edge = torch.zeros(2, 1).long()
+    shards = [
+        [Data(num_nodes=n, edge_index=edge) for n in each] for each in ([2, 3, 4], [3, 3, 10**6])
+    ]
+    with pytest.raises(torch.OutOfMemoryError, match=r"Shard 1 .*Graph 2 has 1,000,000 nodes"):
+        list(fastbatch.ShardLoader([0, 1], 4, load=shards.__getitem__, dense=True, pad=pad))

@@ -136,3 +136,16 @@ def test_torch_sparse_keeps_what_it_has_cached(pack, tmp_path, cached, attr):
         ours, stock = store.collate([5, 2, 1, 0]), pyg_batch(graphs, [5, 2, 1, 0])
         assert_same(vars(ours.adj_t.storage), vars(stock.adj_t.storage))
         assert_same(ours[3].adj_t.coo(), stock[3].adj_t.coo())
+
+
+@pytest.mark.parametrize("pointers", [[0, 5, 2], [0, 1, 1], [1, 1, 2]])
+def test_bad_row_pointers_are_named(pointers):
+    bad = torch.sparse_csr_tensor(pointers, [0, 1], [1.0, 1], (2, 2), check_invariants=False)
+    with pytest.raises(ValueError, match=r"adj_t\.rowptr of sample 1 does not rise"):
+        fastbatch.pack([Data(adj_t=torch.eye(2).to_sparse_csr()), Data(adj_t=bad)])
+
+
+def test_indices_of_two_widths_are_widened():
+    rng, widths = random.Random(1), (torch.int32, torch.int64)
+    graphs = [Data(adj_t=matrix(rng, 4, 4, torch.sparse_csr, (), index)) for index in widths]
+    assert_same(fastbatch.pack(graphs).collate([0, 1]), pyg_batch(graphs, [0, 1]))

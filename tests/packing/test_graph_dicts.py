@@ -56,11 +56,22 @@ def test_lists_arrays_and_numbers_are_tensors():
 
 @pytest.mark.parametrize("key", ["edge_index", "bonds"])
 @pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize("counts", [(4, 5), (4, 4), (2, 0), (1, 1)])
+@pytest.mark.parametrize("counts", [(4, 5), (4, 4), (3, 3), (2, 0), (1, 1)])
 def test_pairs_are_joined_along_their_edges(key, dim, counts):
     ends = [torch.randint(3, (2, count)).movedim(1, dim) for count in counts]
     graphs = Graphs([{"z": [1, 1, 1], key: each} for each in ends], "z", [key])
     assert_same(fastbatch.pack(graphs).collate([0, 1])[key], torch.cat([ends[0], ends[1] + 3], dim))
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_a_dimension_that_the_samples_do_not_show_is_asked_for(dim):
+    angles = torch.randint(3, (3, 5))
+    samples = [{"z": [1, 1, 1], "angles": angles}] * 2
+    with pytest.warns(UserWarning, match=r"cat_dim=\{'angles': 0\}\), or -1"):
+        fastbatch.pack(Graphs(samples, "z", ["angles"]))
+    store = fastbatch.pack(Graphs(samples, "z", ["angles"], cat_dim={"angles": dim}))
+    for each in (store, fastbatch.pack([store[0], store[1]])):
+        assert_same(each.collate([0, 1])["angles"], torch.cat([angles, angles + 3], dim))
 
 
 def test_it_is_a_dataset_like_any_other():
@@ -154,8 +165,10 @@ def test_a_padded_dict_is_refilled_copied_and_compiled(target):
     assert_same(real, molecule_batch(samples, [7, 4]))
     assert_same(fastbatch.unpad(kept), molecule_batch(samples, [0, 1, 2]))
     assert type(pickle.loads(pickle.dumps(batch))) is dict
-    with pytest.raises(TypeError, match="the dict that the loader gave"):
-        fastbatch.unpad(dict(batch))
+    for other in (dict(kept), kept.copy(), type(kept)(kept), kept.to("cpu", non_blocking=False)):
+        assert_same(fastbatch.unpad(other), molecule_batch(samples, [0, 1, 2]))
+    with pytest.raises(TypeError, match=r"by its own \.to"):
+        fastbatch.unpad({key: value.clone() for key, value in batch.items()})
 
 
 def test_it_all_works_with_no_pyg(tmp_path):
@@ -184,6 +197,8 @@ for options in ({}, {"dense": True}):
         ({"pos": torch.ones(3, 2)}, r"pos is .* in sample 0, but .*\[3, 2\] in sample 2"),
         ({"pos": "none"}, "pos is numbers in sample 0, but an object in sample 2"),
         ({"pos": [[1.0], [1.0, 2]]}, "pos of sample 2 cannot be a tensor"),
+        ({"pos": torch.ones(2, 3)}, "pos of sample 2 has 2 rows, but z has 3"),
+        ({"pos": torch.ones(())}, "pos is rows in sample 0, but a number in sample 2"),
         ({"more": 1}, "the key 'more' in sample 2, but not in sample 0"),
     ],
 )
@@ -199,6 +214,16 @@ def test_bad_arguments_are_refused():
     for arguments, options, message in [
         ((good, "z"), {}, "takes a list of dicts"),
         (([good], "z", "i"), {}, r"Pass \['i'\]"),
+        (([good], "z", {"i", "j"}), {}, "its order says"),
+        (
+            (
+                [{"z": [1], "i": [0, 0], "j": [0]}, {"z": [1], "i": [0], "j": [0, 0]}],
+                "z",
+                ["i", "j"],
+            ),
+            {},
+            "j of sample 0 has 1 rows",
+        ),
         (([good], "atoms"), {}, "names the key 'atoms', but sample 0 has"),
         (([good], "n", ["edge_index"]), {}, "n is a number"),
         (([good], "z"), {}, r'Pass shift=\["edge_index"\]'),
