@@ -19,10 +19,12 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE
   kernels/cpu/digest.cpp
   kernels/cpu/extremes.cpp
   kernels/cpu/images.cpp
+  kernels/cpu/narrow.cpp
   kernels/cpu/plan.cpp
   kernels/cpu/points.cpp
   kernels/cpu/sample.cpp
-  kernels/cpu/threads.cpp)
+  kernels/cpu/threads.cpp
+  kernels/cpu/widen.cpp)
 target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT MSVC)
   # Fused multiply-adds round differently from torch.

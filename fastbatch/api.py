@@ -41,6 +41,7 @@ def pack(
     pad_to_multiple_of: int | None = None,
     dense: bool | Mapping[str, str] = False,
     pairwise: Iterable[str] | None = None,
+    compact: bool = True,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
@@ -65,13 +66,14 @@ def pack(
             `[B, longest, longest, ...]`. A dict also says whether a field has rows for "nodes",
             "edges" or "graphs".
         pairwise: With `dense`, the keys of fields `[n, n, ...]`, which are padded on both axes.
+        compact: Store all that is copied in the narrowest form that gives back the same bits.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
     """
     target = None if device is None else as_device(device)
     padding = pad_values, padding_side, pad_to_multiple_of
-    options = options_of(follow_batch, exclude_keys, *padding, dense, pairwise)
+    options = options_of(follow_batch, exclude_keys, *padding, dense, pairwise, compact)
     options = options._replace(freeze=freeze, augment="none" if freeze else "all")
     store = build(
         data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
@@ -91,6 +93,7 @@ def options_of(
     pad_to_multiple_of: int | None = None,
     dense: bool | Mapping[str, str] = False,
     pairwise: Iterable[str] | None = None,
+    compact: bool = True,
     **others: object,
 ) -> Options:
     """Check those of `pack`'s arguments that say how fields are collated."""
@@ -100,7 +103,9 @@ def options_of(
     if squares and not dense:
         raise ValueError("pairwise is for dense batches. Pass dense=True too.")
     paddings = paddings_of(pad_values, padding_side, pad_to_multiple_of)
-    return Options(*keys, paddings=paddings, dense=dense, units=units, pairwise=squares)
+    return Options(
+        *keys, paddings=paddings, dense=dense, units=units, pairwise=squares, compact=bool(compact)
+    )
 
 
 def _keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:

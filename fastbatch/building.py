@@ -72,7 +72,9 @@ def build(
                 attaching.attached(engine.source, transform), memory_format
             ).recipe
             return _run_once(
-                Store(engine.moved(device, backend, copy=copy, recipe=recipe)), memory_format
+                Store(engine.moved(device, backend, copy=copy, recipe=recipe)),
+                memory_format,
+                options.compact,
             )
         # Its first steps run once, so the graphs are packed anew.
         options = options._replace(
@@ -95,10 +97,10 @@ def build(
         and not isinstance(data, tuple | Mapping)
     ):
         stock.compare_rows(data, len(store), store.collate)
-    return _run_once(store, memory_format)
+    return _run_once(store, memory_format, options.compact)
 
 
-def _run_once(store: Store, memory_format: torch.memory_format | None) -> Store:
+def _run_once(store: Store, memory_format: torch.memory_format | None, compact: bool) -> Store:
     """Keep the results of deterministic transforms that would run in Python for each batch."""
     engine = engine_of(store)
     steps = steps_in(engine.source.recipe)
@@ -113,7 +115,7 @@ def _run_once(store: Store, memory_format: torch.memory_format | None) -> Store:
         with contextlib.suppress(ValueError):  # they differ in shape, or a step fails on them
             return build(
                 _samples_of(store),
-                Options(),
+                Options(compact=compact),
                 store.device,
                 engine.asked,
                 memory_format=memory_format,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -176,9 +177,12 @@ class Store:
         self._engine.collator.check()
 
     def __repr__(self) -> str:
-        head = f"{len(self):,} samples, {self.nbytes:,} bytes, {self.device}, {self.backend!r}"
+        tables = nesting.tables_of(self._engine.source)
+        saved = {addresses.view_of(c.data): _saved(c) for table in tables for c in table.columns}
+        sizes = _sizes(self.nbytes, sum(saved.values()))
+        head = f"{len(self):,} samples, {sizes}, {self.device}, {self.backend!r}"
         lines = [
-            f"  {c.name}: {_stored_as(c, table)}, {addresses.nbytes([c.data]):,} bytes"
+            f"  {c.name}: {_stored_as(c, table)}, {_sizes(addresses.nbytes([c.data]), _saved(c))}"
             for table in nesting.tables_of(self._engine.source)
             for c in table.columns
             if c.has_data
@@ -226,4 +230,18 @@ def _stored_as(column: Column, table: Table) -> str:
     if column.row is not None:
         sizes = len(table.offsets) - 1, *"nn" * (column.side is not None), *column.row.shape
         return f"sparse {dtype_name(column.dtype)}[{', '.join(map(str, sizes))}]"
+    if column.compact is not None:
+        narrow = "one-hot " * bool(column.one_hot) + dtype_name(column.data.dtype)
+        return f"{dtype_name(column.dtype)}{list(column.shape)} as {narrow}"
     return f"{dtype_name(column.data.dtype)}{list(column.data.shape)}"
+
+
+def _saved(column: Column) -> int:
+    """The bytes that a compact column delivers, less those that it stores."""
+    if column.compact is None:
+        return 0
+    return math.prod(column.shape) * column.dtype.itemsize - column.data.nbytes
+
+
+def _sizes(stored: int, saved: int) -> str:
+    return f"{stored:,} bytes" + f" stored, {stored + saved:,} delivered" * bool(saved)

@@ -17,7 +17,7 @@ from .backend import permute_from_host
 from .draws import Draws, draws_of
 from .order import Order, Run, feistel
 from .table import DENSE, NO_SAMPLE, Column, Kind, Table, strides
-from .words import as_words, converted, select
+from .words import as_words, select, values_of
 
 T = TypeVar("T")
 
@@ -155,7 +155,7 @@ def _dense(column: Column, rows: Tensor, keys: Tensor) -> Tensor:
     values = select(column.data, 0, rows)
     if isinstance(column.augment, Images):
         return images.augmented(column.augment, column.convert, values, keys)
-    return converted(column.convert, values)
+    return values_of(column, values)
 
 
 def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
         )
     else:
         out = select(column.data, column.dim, spans(sources[column.level], own, total))
-        out = converted(column.convert, out)
+        out = values_of(column, out)
     at = column.stacked_level
     length = 1 if at is None else column.padding.length(max(plan.counts(at), default=0))
     length = length if column.capacity is None else column.capacity

@@ -100,6 +100,17 @@ class Conversion(NamedTuple):
     moments: Tensor | None = None  # mean and std as `[2, width]` of `exact`, on the host
 
 
+class Compact(NamedTuple):
+    """What a column's values are, where its data hold them in fewer bits. No value is changed.
+
+    With `one_hot`, a row has so many values, of which at most one is 1 and the others are 0. The
+    data are then `[total, 1]`: the place of that 1, or any other number for none.
+    """
+
+    dtype: torch.dtype
+    one_hot: int = 0
+
+
 class Column(NamedTuple):
     """One tensor of a batch: the rows of all samples, laid end to end along `dim` of `data`.
 
@@ -135,6 +146,18 @@ class Column(NamedTuple):
     row: DenseRow | None = None  # only for `SCATTER`
     side: int | None = None  # only for `STACK` and `SCATTER`, and never converted
     closed: bool = False  # only for a `COPY` of integers `[total]` with one shift
+    # Only for `COPY` and `STACK`, and never converted or augmented. If it is shifted, it has
+    # integers, and one shift for each outer part.
+    compact: Compact | None = None
+
+    @property
+    def conversion(self) -> Conversion | None:
+        """All that is done to each value as it is read."""
+        return self.convert if self.compact is None else Conversion(self.compact.dtype)
+
+    @property
+    def one_hot(self) -> int:
+        return 0 if self.compact is None else self.compact.one_hot
 
     @property
     def stacked_level(self) -> int | None:
@@ -165,13 +188,15 @@ class Column(NamedTuple):
             return self.augment.dtype
         if self.row is not None:
             return self.row.dtype
-        return self.data.dtype if self.convert is None else self.convert.dtype
+        return self.data.dtype if self.conversion is None else self.conversion.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the output, were it to have all rows."""
         if isinstance(self.augment, Images | Batched):
             return len(self.data), *self.augment.shape
+        if self.one_hot:
+            return len(self.data), self.one_hot
         return self.data.shape if self.row is None else (len(self.data), *self.row.shape)
 
     @property

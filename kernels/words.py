@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .table import Conversion
+from .table import Column, Conversion
 
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,3 +30,17 @@ def converted(convert: Conversion | None, values: Tensor) -> Tensor:
         return values.to(dtype)
     mean, std = moments.to(values.device).view(2, *values.shape[1:])
     return values.to(moments.dtype).sub_(mean).div_(std).to(dtype)
+
+
+def values_of(column: Column, stored: Tensor) -> Tensor:
+    """Return some rows of a column's data as they are in a batch, before any shift."""
+    if column.one_hot:
+        stored = stored.int() == torch.arange(column.one_hot, device=stored.device)
+    return converted(column.conversion, stored)
+
+
+def widened(column: Column) -> Column:
+    """Return a column that holds its values as they are, for code that reads them."""
+    if column.compact is None:
+        return column
+    return column._replace(data=values_of(column, column.data), compact=None)

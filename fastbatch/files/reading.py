@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Column, Conversion, DenseRow, Kind, Padding, Table
+from ..kernels.table import DENSE, Column, Compact, Conversion, DenseRow, Kind, Padding, Table
 from ..schema import nodes
 from ..schema.columns import MAX_MULTIPLE, check_conversion, check_padding, pair_dtype
+from ..schema.compacting import forms_of
 from ..schema.nodes import Node, Objects, Role, referred, walk
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
@@ -105,7 +106,7 @@ class _Reader:
             dim = _count("a dimension", entry["dim"], 0, (data.dim() - 1) * (kind == Kind.COPY))
             column = self._converted(Column(name, data, level, dim, shifts, kind), entry)
             _require(data.shape[dim] == total, f"the offsets of {name} point outside its data")
-            lanes = len(shifts) in (1, column.outer * column.width) and data.dtype in cpu.NUMBERS
+            lanes = len(shifts) in (1, column.outer * column.width) and column.dtype in cpu.NUMBERS
             _require(
                 not shifts or (lanes and kind == Kind.COPY), f"the shifts of {name} do not fit"
             )
@@ -127,7 +128,7 @@ class _Reader:
             column = self._square(column, self._level(entry["side"]))
         if entry.get("closed"):
             fits = len(column.shifts) == column.data.dim() == 1
-            _require(fits and not column.data.is_floating_point(), f"{name} cannot be closed")
+            _require(fits and not column.dtype.is_floating_point, f"{name} cannot be closed")
             column = column._replace(closed=True)
         if total > _MAX_ROWS and not column.data.numel():
             longest = int(self._offsets[:, level].diff().max())
@@ -146,6 +147,14 @@ class _Reader:
         return column._replace(side=side)
 
     def _converted(self, column: Column, entry: Header) -> Column:
+        if "compact" in entry:
+            dtype, one_hot = entry["compact"]
+            column = column._replace(
+                compact=Compact(values.DTYPES[dtype], _count("a width", one_hot))
+            )
+            known = (column.data.dtype, column.compact) in forms_of(column)
+            fits = not one_hot or column.data.shape[1:] == (1,)
+            _require(known and fits and "convert" not in entry, f"{column.name} cannot be widened")
         if "convert" not in entry:
             return column
         dtype, moments = values.DTYPES[entry["convert"]], None

@@ -147,6 +147,8 @@ class Layout:
                 entry["row"] = [dtype_name(column.row.dtype), *column.row.shape]
             if column.side is not None:
                 entry["side"] = column.side
+            if column.compact is not None:
+                entry["compact"] = [dtype_name(column.compact.dtype), column.compact.one_hot]
             if column.closed:
                 entry["closed"] = True
             if column.dtype == torch.int32 and column.kind == Kind.PTR:

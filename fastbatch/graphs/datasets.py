@@ -168,8 +168,12 @@ class _Flat:
         builder.found_on(name, value.device)
         dim, offsets = rules.cat_dim(key) % value.dim(), self._chosen(self._slices[key])
         column = Column(name, tensors.plain(name, value).cpu().resolve_conj().resolve_neg(), 0, dim)
-        with memory.room(cpu.HOST, int(offsets[-1]) * value.nbytes // max(value.shape[dim], 1)):
-            column = column._replace(data=self._copy(column, self._slices[key]))
+        if self._rows is None and column.data.is_contiguous():
+            builder.lent(column.data)  # so that it is read once, straight into its narrow form
+        else:
+            with memory.room(cpu.HOST, int(offsets[-1]) * value.nbytes // max(value.shape[dim], 1)):
+                data = builder.allocated(self._copy(column, self._slices[key]))
+            column = column._replace(data=data)
         increments = nodes.diff() if nodes is not None and rules.shift(key) == "nodes" else None
         return fields.tensor_field(builder, key, column, offsets, increments)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..base.arguments import running_sum, warn
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, DenseRow, Kind
-from ..kernels.words import as_words
+from ..kernels.words import as_words, widened
 from ..schema import nodes
 from ..schema.builder import Options
 from ..schema.columns import pair_dtype
@@ -173,16 +173,17 @@ class _Graph:
                 and len(column.data) != pairs.sum()
                 and torch.equal(self._rows(column.level), self._counts["nodes"])
             ):  # of one size
+                column = widened(column)
                 column = column._replace(
                     data=column.data.flatten(0, 1), level=self._level_of(pairs)
                 )
             if column.dim or not torch.equal(self._rows(column.level), pairs):
                 raise _unfit(column, self._rows(column.level), pairs, "pairs of nodes", "")
             level = self._level_of(pairs)
-            return Column(column.name, column.data, level, kind=Kind.STACK, side=self._level)
+            return column._replace(level=level, shifts=(), kind=Kind.STACK, side=self._level)
         unit = self._unit(key, column)
         if unit == "nodes":
-            return Column(column.name, column.data, self._level, kind=Kind.STACK)
+            return column._replace(level=self._level, shifts=(), kind=Kind.STACK)
         return self._scattered(column) if unit == "edges" else column._replace(shifts=())
 
     def _unit(self, key: str, column: Column) -> str:
@@ -223,7 +224,7 @@ class _Graph:
 
     def _entries_of(self) -> _Entries:
         found: list[Any] = [nodes.column_of(self._fields[key]) for key in self._edge_keys]
-        columns, sides = [self._draft.columns[at] for at in found], self._counts["nodes"]
+        columns, sides = [widened(self._draft.columns[at]) for at in found], self._counts["nodes"]
         ends = torch.cat([torch.atleast_2d(c.data.cpu().movedim(c.dim, -1)) for c in columns])
         if ends.shape[:-1] != (2,) or any(set(c.shifts) != {self._level} for c in columns):
             raise ValueError(
@@ -240,7 +241,7 @@ class _Graph:
     def _scattered(self, column: Column) -> Column:
         """Add up the values of repeated edges as PyG does, and keep those that are not zero."""
         assert self._entries is not None
-        (of_edges, samples, places), data = self._entries, column.data.cpu()
+        (of_edges, samples, places), data = self._entries, widened(column).data.cpu()
         row, sides = DenseRow(data.dtype, tuple(data.shape[1:])), self._counts["nodes"]
         if data.element_size() > 8 or data.dtype in (torch.uint16, torch.uint32, torch.uint64):
             raise TypeError(f"{column.name} is {data.dtype}, which dense=True cannot add up.")

@@ -84,7 +84,7 @@ def _overlapping(samples: list[object], places: Tensor) -> int:
 
 def _dense(name: str, samples: list[object], options: Options) -> Packed | None:
     """Pack a few samples, unless they have more than numbers of fixed shapes."""
-    builder = Builder(options)
+    builder = Builder(options._replace(compact=False))
     builder.expect(name, len(samples))
     try:
         packed = builder.finish(add_samples(builder, name, samples), None, copy=False)

@@ -49,7 +49,7 @@ def add_samples(
 def _compare_with_stock(name: str, samples: Sequence[object], options: Options, pyg: bool) -> None:
     """Pack a few samples once more, on the host, so that this needs no device and no kernel."""
     few = [samples[at] for at in spread(len(samples), _COMPARED)]
-    builder = Builder(options)
+    builder = Builder(options._replace(compact=False))
     builder.expect(name, len(few))
     table, recipe = builder.finish(_Walk(builder, pyg).add(name, few, 0, False), HOST, copy=False)
     assemble, collator = assembler(recipe, HOST), cpu.Collator(table)

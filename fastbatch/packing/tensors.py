@@ -122,7 +122,8 @@ def stack(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Tenso
     )
     require_same(name, values, dtype, way_out="Convert them to one dtype.")
     with memory.room(values[0].device, values[0].nbytes * len(values)):
-        return torch.stack(tuple(values)).contiguous()
+        out = torch.stack(tuple(values)).contiguous()
+    return out if builder is None else builder.allocated(out)
 
 
 def concatenate(
@@ -169,7 +170,7 @@ def concatenate(
         out = prefer_huge_pages(model.new_empty(shape))
     if parts := [value for value, count in zip(values, counts, strict=True) if count]:
         torch.cat(parts, dim, out=out)
-    return out.cpu(), dim, running_sum(counts)
+    return builder.allocated(out.cpu()), dim, running_sum(counts)
 
 
 def _plain_all(builder: Builder | None, name: str, values: Sequence[Tensor]) -> Sequence[Tensor]:

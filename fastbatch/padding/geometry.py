@@ -22,18 +22,18 @@ _SPACING = 1.5  # about a chemical bond, in angstroms
 
 def are_positions(key: str, column: Column) -> bool:
     """Of a field of nodes: `[nodes, axes]`, or `[nodes, conformers, axes]`."""
-    data = column.data
-    if not column.has_data or data.dim() < 2 or column.dim or column.shifts or not data.shape[-1]:
+    shape, dtype = column.shape, column.dtype
+    if not column.has_data or len(shape) < 2 or column.dim or column.shifts or not shape[-1]:
         return False
     named = key in POSITIONS or (
-        data.shape[-1] in (2, 3) and not _POSITION_WORDS.isdisjoint(_words(key))
+        shape[-1] in (2, 3) and not _POSITION_WORDS.isdisjoint(_words(key))
     )
-    return named and (data.is_floating_point() or data.dtype in (torch.int32, torch.int64))
+    return named and (dtype.is_floating_point or dtype in (torch.int32, torch.int64))
 
 
 def are_edges(column: Column) -> bool:
     pairs = column.data.shape[:-1] == (2,) and bool(column.dim and column.shifts)
-    return pairs and not column.data.is_floating_point()
+    return pairs and not column.dtype.is_floating_point
 
 
 def are_lengths(key: str) -> bool:
@@ -47,7 +47,7 @@ def _words(key: str) -> list[str]:
 
 def positions(column: Column, rows: int) -> Tensor:
     """Points of a lattice. The last is the origin, and each one before it is a little further."""
-    shape = column.data.shape[1:]
+    shape = column.shape[1:]
     out, axes = torch.zeros(rows, *shape, dtype=column.dtype, device=HOST), min(shape[-1], 3)
     line = torch.arange(math.ceil(rows ** (1 / axes)) + 1, device=HOST)
     points = torch.cartesian_prod(*[line] * axes).view(-1, axes)
@@ -69,5 +69,5 @@ def edges(column: Column, rows: int, sources: int, targets: int, end: int = 0) -
 
 
 def ones(column: Column, rows: int) -> Tensor:
-    shape = [rows if d == column.dim else size for d, size in enumerate(column.data.shape)]
+    shape = [rows if d == column.dim else size for d, size in enumerate(column.shape)]
     return torch.ones(shape, dtype=column.dtype, device=HOST)

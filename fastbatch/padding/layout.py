@@ -279,7 +279,7 @@ class Layout:
                 self._fillers[i] = lambda rows, sizes: geometry.edges(
                     column, rows, sizes[sources], sizes[targets], end
                 )
-        elif measure is not None and column.data.is_floating_point() and not column.shifts:
+        elif measure is not None and column.dtype.is_floating_point and not column.shifts:
             lengths = ends or geometry.are_lengths(key)
             self._fillers |= {i: lambda rows, _: geometry.ones(column, rows)} if lengths else {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -15,8 +16,19 @@ from ..kernels.cpu.watch import digest
 from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from . import cutting, nesting, overflow
 from .columns import check_padding
+from .compacting import compact_all
 from .containers import list_like, pattern_of
-from .nodes import ColumnNode, DictNode, ListNode, Node, Objects, ObjectsNode, StoreNode
+from .nodes import (
+    ColumnNode,
+    DictNode,
+    ListNode,
+    Node,
+    Objects,
+    ObjectsNode,
+    StoreNode,
+    TransformNode,
+    walk,
+)
 from .objects import ATOMS, snapshot
 from .recipe import Packed, Recipe
 
@@ -38,6 +50,7 @@ class Options(NamedTuple):
     units: tuple[tuple[str, str], ...] = ()  # what `dense` says that some keys have rows for
     pairwise: frozenset[str] = frozenset()
     stacks_graphs: bool = False  # whether graphs are collated as by PyG's `DenseDataLoader`
+    compact: bool = True
 
 
 class Builder:
@@ -52,6 +65,8 @@ class Builder:
         self._columns: list[Column] = []
         self._borrowed: dict[int, Tensor | None] = {}  # the user's columns, and the rows wanted
         self._copied: list[int] = []  # those of them that must not be shared
+        self._lent: list[Tensor] = []  # the user's joined tensors, which are copied at the end
+        self._allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._levels: list[Tensor] = []
         self._levels_by_digest: dict[int, list[int]] = {}
         self._objects: Objects = []
@@ -109,6 +124,16 @@ class Builder:
         """Add a column whose data nobody else holds."""
         self._columns.append(column)
         return ColumnNode(len(self._columns) - 1)
+
+    def allocated(self, data: Tensor) -> Tensor:
+        """Note that `data` was made for one column, so its memory may be given up at the end."""
+        self._allocated.add(data.untyped_storage())
+        return data
+
+    def lent(self, data: Tensor) -> Tensor:
+        """Note that the user holds `data`, so that a column of it is copied at the end."""
+        self._lent.append(data)
+        return data
 
     def borrowed(
         self, name: str, data: Tensor, rows: Tensor | None, shared: bool = True
@@ -216,9 +241,19 @@ class Builder:
         selection = self._shared_selection(rows, device, copy or bool(self._copied))
         if selection is not None:
             rows, self.count = {}, len(self._columns[0].data)
-        columns = memory.place(
-            self._columns, device, rows, self._borrowed if copy else self._copied
-        )
+        lent = {data.untyped_storage() for data in self._lent}
+        copied = {i for i, c in enumerate(self._columns) if c.data.untyped_storage() in lent}
+        copied.update(self._borrowed if copy else self._copied)
+        if self.options.compact:
+            shared = {i for i in self._borrowed if i not in copied and i not in rows}
+            shared = {i for i in shared if addresses.is_ready(self._columns[i].data, device)}
+            # Images are read by their transforms.
+            inner = (node.value for node in walk(tree) if isinstance(node, TransformNode))
+            left = shared | {node.column for node in inner if isinstance(node, ColumnNode)}
+            for i in compact_all(self._columns, left, rows, self._allocated):
+                copied.discard(i)
+                rows.pop(i, None)
+        columns = memory.place(self._columns, device, rows, copied)
         offsets = (
             torch.stack(self._levels, 1)
             if self._levels

@@ -9,7 +9,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ..kernels.table import Column, Conversion, DenseRow, Kind, Padding
+from ..kernels.table import Column, Compact, Conversion, DenseRow, Kind, Padding
 
 MAX_MULTIPLE = 2**24  # that sequences are padded to
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -75,6 +75,7 @@ class Encoded(TypedDict):
     row: tuple[torch.dtype, tuple[int, ...]] | None
     side: int | None
     closed: bool
+    compact: tuple[torch.dtype, int] | None
 
 
 def encode(column: Column) -> Encoded:
@@ -91,6 +92,7 @@ def encode(column: Column) -> Encoded:
         "row": column.row and (*column.row,),
         "side": column.side,
         "closed": column.closed,
+        "compact": column.compact and (*column.compact,),
     }
 
 
@@ -106,7 +108,10 @@ def decode(encoded: Encoded, data: Tensor) -> Column:
     if "row" not in encoded:  # the rest has come with format 3
         return column
     padding, row = Padding(*encoded["padding"]), encoded["row"] and DenseRow(*encoded["row"])
-    return column._replace(padding=padding, row=row, side=encoded["side"], closed=encoded["closed"])
+    compact = encoded["compact"] and Compact(*encoded["compact"])
+    return column._replace(
+        padding=padding, row=row, side=encoded["side"], closed=encoded["closed"], compact=compact
+    )
 
 
 def describe(column: Column) -> str:
@@ -114,8 +119,9 @@ def describe(column: Column) -> str:
     encoded = encode(column)
     if not column.has_data:
         return f"a {Kind(encoded['kind']).name.lower()} vector"
-    shape = ["*" if d == encoded["dim"] else str(n) for d, n in enumerate(column.data.shape)]
-    text = f"{encoded['dtype']}[{', '.join(shape)}]"
+    stored = column if column.compact else column.data  # each shard has its own narrowest form
+    shape = ["*" if d == encoded["dim"] else str(n) for d, n in enumerate(stored.shape)]
+    text = f"{stored.dtype}[{', '.join(shape)}]"
     if encoded["convert"] is not None:
         dtype, moments = encoded["convert"]
         checksum = moments is not None and zlib.crc32(repr(moments.tolist()).encode())

@@ -42,7 +42,7 @@ def named_unit(part: AnyPart, key: str) -> str | None:
 
 def guessed_unit(key: str, column: Column) -> str:
     """For a field whose key does not tell, and whose counts fit several things."""
-    targets = key == "y" and column.data.dim() == 1 and column.data.is_floating_point()
+    targets = key == "y" and len(column.shape) == 1 and column.dtype.is_floating_point
     return "graphs" if targets else "edges" if "weight" in key else "nodes"
 
 

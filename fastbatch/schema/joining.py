@@ -16,7 +16,7 @@ from torch import Tensor
 from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
-from ..kernels.words import as_words
+from ..kernels.words import as_words, widened
 from . import overflow
 from .columns import describe
 from .nodes import DictNode, GraphNode, Node, Objects, Role, fields_of
@@ -140,9 +140,12 @@ class _Joiner:
         first = columns[0]
         _same(first.name, list(map(describe, columns)))
         pairs = [pair for pair in zip(self._pieces, columns, strict=True) if pair[0].table.size]
-        data = pairs[0][1].data if pairs else first.data  # which is on their device
-        if first.has_data and len(pairs) > 1:
-            words = [as_words(column.data) for _, column in pairs]
+        parts = [column for _, column in pairs] or [first]
+        if len({(part.data.dtype, part.compact) for part in parts}) > 1:
+            parts = list(map(widened, parts))
+        first, data = parts[0], parts[0].data
+        if first.has_data and len(parts) > 1:
+            words = [as_words(part.data) for part in parts]
             data = torch.cat(words, first.dim).contiguous()
             data = data if first.row else data.view(first.data.dtype)  # pairs are of either width
         level = self._level(tuple(column.level for column in columns))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..kernels import cpu
 from ..kernels.table import Column, Plan
+from ..kernels.words import widened
 
 
 class Limit(NamedTuple):
@@ -39,7 +40,7 @@ def of_column(column: Column, limits: list[Limit]) -> list[Limit]:
 
 def joined(column: Column, offsets: Tensor, parts: list[list[Limit]]) -> list[Limit]:
     """The limits of a column that joins pieces, which had the limits `parts` for it."""
-    dtype, lanes = column.data.dtype, len(column.shifts)
+    dtype, lanes = column.dtype, len(column.shifts)
     if not lanes or dtype == torch.int64 or dtype.is_floating_point:
         return []
     if all(len(part) == lanes for part in parts):
@@ -48,7 +49,7 @@ def joined(column: Column, offsets: Tensor, parts: list[list[Limit]]) -> list[Li
             for lane in zip(*parts, strict=True)
         ]
     else:  # a piece whose shifts are all zero has none, so the data must be read
-        on_host = column._replace(data=column.data.cpu())
+        on_host = widened(column._replace(data=column.data.cpu()))
         ends = [list(extremes(on_host, offsets[:, column.level], lane)) for lane in range(lanes)]
     return [
         limit(column.name, dtype, level, offsets[:, level].diff(), *each)

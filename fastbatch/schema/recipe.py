@@ -56,7 +56,7 @@ class Packed(NamedTuple):
     def is_of_format_1(self) -> bool:
         """Whether the first release could serve it."""
         columns = self.table.columns
-        plain = all(c.padding == Padding() and c.row is None for c in columns)
+        plain = all(c.padding == Padding() and c.row is None and c.compact is None for c in columns)
         return plain and nodes.is_of_format_1(self.recipe.tree)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE
+from ..kernels.words import widened
 from ..schema import nodes
 from ..schema.nodes import ColumnNode, DenseNode, GraphNode, Node, Role, TransformNode
 from ..schema.recipe import Context, Packed, Recipe, compile_node
@@ -76,7 +77,7 @@ class _Work:
         rest: list[Any] = draft.objects[node.steps]
         culprit, reason = next((s for s in rest if not is_known(s)), rest[0] if rest else None), ""
         if isinstance(value, ColumnNode) and draft.columns[value.column].level == DENSE:
-            given = draft.columns[value.column], form, rest, self._words, self._device
+            given = widened(draft.columns[value.column]), form, rest, self._words, self._device
             draft.columns[value.column], form, rest, reason = images.transformed(
                 *given, node.channels_last
             )

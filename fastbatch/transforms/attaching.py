@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..kernels.table import DENSE
+from ..kernels.words import values_of
 from ..schema import nodes
 from ..schema.nodes import ColumnNode, DictNode, ListNode, Node, TransformNode
 from ..schema.recipe import Packed
@@ -89,7 +90,11 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
                 raise TypeError(
                     f"{name} is padded or sparse, and takes no transform. Use batch_transform=."
                 )
-            form = "tensor" if column.convert else forms.expected(name, column.data, steps)
+            form = (
+                "tensor"
+                if column.convert
+                else forms.expected(name, values_of(column, column.data[:1]), steps)
+            )
         elif not isinstance(node, nodes.GraphNode | nodes.DenseNode | nodes.ObjectsNode):
             kind = "Ragged" if isinstance(node, nodes.SequencesNode) else "Graphs"
             raise TypeError(f"{name} is {kind}, which takes no transform. Use batch_transform=.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.table import DENSE, Column, Kind
+from ..kernels.words import widened
 from ..schema import nodes
 from ..schema.graph_support import graph_support
 from ..schema.nodes import ColumnNode, DenseNode, DictNode, GraphNode, Node, PartNode, Role
@@ -68,7 +69,8 @@ class Graph:
     def edit(self, key: str, **changes: Any) -> None:
         node, columns = self.fields[key], self._draft.columns
         assert isinstance(node, ColumnNode)
-        columns[node.column] = columns[node.column]._replace(**changes)
+        column = widened(columns[node.column]) if "augment" in changes else columns[node.column]
+        columns[node.column] = column._replace(**changes)
 
     def offsets(self, level: int) -> Tensor:
         return self._draft.offsets[:, level].contiguous()

@@ -15,6 +15,7 @@ from ..kernels.augment import Op, Points, Step
 from ..kernels.cpu import HOST
 from ..kernels.draws import gate
 from ..kernels.table import DENSE, Column
+from ..kernels.words import widened
 from ..schema.nodes import DenseNode, GraphNode, Node
 from . import meshes
 from .boxes import midpoints
@@ -100,10 +101,12 @@ class _Points:
             column is None
             or column.dim
             or column.shifts
-            or column.data.shape[1:] not in ((2,), (3,))
+            or column.shape[1:] not in ((2,), (3,))
             or column.dtype not in (torch.float32, torch.float64)
         ):
             raise UnsupportedError("pos is not float32 or float64 [nodes, 2 or 3]")
+        self._graph.edit("pos", augment=None)  # which widens it, once
+        column = self._graph.column("pos") or column
         if column.level == DENSE:  # every graph has one node
             level = self._graph.add_level(torch.arange(len(column.data) + 1, device=HOST))
             self._graph.edit("pos", level=level)
@@ -154,7 +157,10 @@ class _Points:
         if any(each.op not in allowed for each in self._steps):
             raise UnsupportedError("an earlier transform changes the faces' areas or normals")
         mesh = meshes.Meshes(
-            pos.data.cpu(), face.data.cpu(), graph.offsets(pos.level), graph.offsets(face.level)
+            pos.data.cpu(),
+            widened(face).data.cpu(),
+            graph.offsets(pos.level),
+            graph.offsets(face.level),
         )
         choices = cuda.uploaded(mesh.choices(), self._device)
         self._picked = {"pos": self._points(Step(int(Op.SURFACE), word), face.level, choices)}

@@ -107,6 +107,18 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return lows, highs
 
 
+def narrow(values: Tensor, dtype: torch.dtype, one_hot: bool, out: Tensor | None) -> bool:
+    """Whether `dtype` holds these contiguous values, or their one-hot rows. Write them to `out`."""
+    numbers, count = (_CONVERTED.index(values.dtype), _CONVERTED.index(dtype)), values.numel()
+    target, width = 0 if out is None else out.data_ptr(), values.shape[1] if one_hot else 0
+    return native.narrow(*numbers, width, values.data_ptr(), count, target)
+
+
+def release(values: Tensor) -> None:
+    """Give the system the pages of contiguous values that we allocated, and will never read."""
+    native.release(values.data_ptr(), values.nbytes)
+
+
 def planner(table: Table) -> native.Planner:
     """Return what makes the `Plan` of kernels.h: `.at(address, count)` of int64 host indices."""
     return native.Planner(table.size, table.selection, table.offsets, table.levels, table.slots)
@@ -191,7 +203,7 @@ class Collator(backend.Collator):
 
 
 def _describe(column: Column) -> tuple[object, ...]:
-    data, convert = column.data, column.convert
+    data, convert = column.data, column.conversion
     size, number, conversion = data.element_size(), 0, (-1, 0, 0)
     if column.shifts or convert is not None:
         number = _CONVERTED.index(torch.uint8 if data.dtype == torch.bool else data.dtype)
@@ -220,6 +232,7 @@ def _describe(column: Column) -> tuple[object, ...]:
         (column.pad_bits, column.padding.left, column.multiple),
         -1 if column.side is None else column.side,
         column.closed,
+        bool(column.one_hot),
     )
 
 

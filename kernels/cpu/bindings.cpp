@@ -28,7 +28,7 @@ using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
                std::pair<Address, i64>, std::optional<AugmentFields>, std::tuple<i64, bool, i64>,
-               i64, bool>;
+               i64, bool, bool>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -43,12 +43,19 @@ void run(i64 bytes, Work work) {
   work();
 }
 
-void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
-#if defined(MADV_HUGEPAGE)
+#if defined(__linux__)
+// Of the huge pages that lie wholly within these bytes.
+void advise(Address start, i64 bytes, int advice) {
   constexpr Address kHugePage = 1 << 21;
   const Address first = (start + kHugePage - 1) / kHugePage * kHugePage;
   const Address end = (start + bytes) / kHugePage * kHugePage;
-  if (first < end) madvise(at<void>(first), end - first, MADV_HUGEPAGE);
+  if (first < end) madvise(at<void>(first), end - first, advice);
+}
+#endif
+
+void prefer_huge_pages([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
+#if defined(MADV_HUGEPAGE)
+  advise(start, bytes, MADV_HUGEPAGE);
 #endif
 }
 
@@ -114,7 +121,7 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
 
 Column column_of(const ColumnFields& fields) {
   const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, capacity,
-               conversion, filler, augment, padding, side, closed] = fields;
+               conversion, filler, augment, padding, side, closed, one_hot] = fields;
   const auto [bits, left, multiple] = padding;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
@@ -123,7 +130,7 @@ Column column_of(const ColumnFields& fields) {
                 row,
                 stride,
                 out_row,
-                Number(number),
+                Number(to < 0 ? number : to),
                 width,
                 shifts,
                 capacity,
@@ -133,9 +140,14 @@ Column column_of(const ColumnFields& fields) {
                 augment ? augment_of(*augment) : nullptr,
                 {bits, left, multiple},
                 side,
-                closed};
-  if (to >= 0 && !(column.convert = converter(Number(number), Number(to)))) {
-    throw std::invalid_argument("No such conversion.");
+                closed,
+                nullptr};
+  if (to >= 0) {
+    column.convert = (one_hot ? one_hot_mover : converter)(Number(number), Number(to));
+    column.widen = one_hot || bytes ? nullptr : widener(Number(number), Number(to));
+    if (!column.convert || (!shifts.empty() && !column.widen)) {
+      throw std::invalid_argument("No such conversion.");
+    }
   }
   if (bytes) std::memcpy(column.moments.data(), at<void>(moments), bytes);
   return column;
@@ -227,6 +239,20 @@ NB_MODULE(_fastbatch_cpu, m) {
       extremes(Number(number), at<void>(data), outer, width, at<i64>(offsets), count, at<i64>(lows),
                at<i64>(highs));
     });
+  });
+
+  m.def("narrow", [](int from, int to, i64 one_hot, Address values, i64 count, Address out) {
+    bool holds;
+    run(count * 4, [&] {
+      holds = narrow(Number(from), Number(to), one_hot, at<void>(values), count, at<void>(out));
+    });
+    return holds;
+  });
+
+  m.def("release", []([[maybe_unused]] Address start, [[maybe_unused]] i64 bytes) {
+#if defined(__linux__)
+    advise(start, bytes, MADV_DONTNEED);
+#endif
   });
 
   m.def("prefer_huge_pages", &prefer_huge_pages);

@@ -9,9 +9,6 @@
 namespace fastbatch {
 namespace {
 
-constexpr i64 kAhead = 4;       // samples; the hardware cannot guess where the next one starts
-constexpr i64 kRowsAhead = 24;  // the same for short rows
-
 // Rows of kBytes to 2 * kBytes, as one move or two that overlap.
 template <i64 kBytes>
 void gather_short(const Plan& plan, Part part, i64 bytes, i64 stride, const char* source,
@@ -35,6 +32,7 @@ inline void move_rows(const Column& column, const char* from, char* to, i64 rows
 
 void gather(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
   const i64 bytes = column.row_bytes, stride = column.stride_bytes;
+  if (column.widen) return column.widen(plan, part, column, nullptr, source, out);
   if (!column.convert) {
     if (bytes < 2) return gather_short<1>(plan, part, bytes, stride, source, out);
     if (bytes < 4) return gather_short<2>(plan, part, bytes, stride, source, out);
@@ -91,7 +89,9 @@ FASTBATCH_VECTORIZED void join(const Plan& plan, Part part, const Column& column
 
 // Fills one outer piece with a sample after the other, and then zeros.
 void concatenate(const Plan& plan, Part part, const Column& column, const char* source, char* out) {
-  if (column.convert) {
+  if (column.widen) {
+    column.widen(plan, part, column, nullptr, source, out);
+  } else if (column.convert) {
     for_each_span(plan, part, column, source, out,
                   [&](i64, const char* from, char* to, i64 rows, Span later) {
                     move_rows(column, from, to, rows, later);
@@ -129,7 +129,8 @@ void stack(const Plan& plan, Part part, const Column& column, const char* source
 // Each sample's `[n, n]` rows, padded with zeros on both axes.
 void stack_squares(const Plan& plan, Part part, const Column& column, const char* source,
                    char* out) {
-  const i64 length = column.length(plan), line = length * column.row_bytes, each = length * line;
+  const i64 length = column.length(plan), line = length * column.out_row_bytes,
+            each = length * line;
   if (each * plan.count() == 0) return;
   for_each_span(plan, part, column, source, out,
                 [&](i64 i, const char* from, char*, i64, Span later) {
@@ -137,7 +138,8 @@ void stack_squares(const Plan& plan, Part part, const Column& column, const char
                   char* const to = out + i * each;
                   prefetch(later);
                   std::memset(to, 0, each);
-                  for (i64 k = 0; k < side; ++k) copy_span(to + k * line, from + k * own, own);
+                  for (i64 k = 0; k < side; ++k)
+                    move_rows(column, from + k * own, to + k * line, side, {from, 0});
                 });
   if (part.last) pad(out + plan.real() * each, (plan.count() - plan.real()) * each, 0);
 }
@@ -182,7 +184,7 @@ inline T shift_of(const Plan& plan, i64 level, i64 i) {
 template <class T>
 void concatenate_shifted(const Plan& plan, Part part, const Column& column, i64 piece,
                          const char* source, char* out) {
-  const i64 width = column.row_bytes / i64(sizeof(T));
+  const i64 width = column.width;
   const i64 lanes = column.shifts.size() == 1 ? 1 : width;  // with shifts of their own
   const i64* levels = column.shifts.data() + (column.shifts.size() == 1 ? 0 : piece * width);
   const auto move = [&](i64 i, const char* src, char* dst, i64 rows, Span later) {
@@ -195,7 +197,9 @@ void concatenate_shifted(const Plan& plan, Part part, const Column& column, i64 
       for (i64 k = lane; k < rows * width; k += width) to[k] = add(from[k], shift);
     }
   };
-  if (lanes > 1 || std::is_floating_point_v<T>) {
+  if (column.widen) {
+    column.widen(plan, part, column, plan.starts(*levels), source, out);
+  } else if (lanes > 1 || std::is_floating_point_v<T>) {
     for_each_span(plan, part, column, source, out, move);
   } else if constexpr (std::is_integral_v<T>) {
     join<T>(plan, part, column, plan.starts(*levels), source, out);

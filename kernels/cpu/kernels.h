@@ -147,11 +147,20 @@ struct Span {
   i64 bytes;
 };
 
+// The samples that one thread moves. The `last` part also does all that belongs to no sample.
+struct Part {
+  i64 begin, end;
+  bool last;
+};
+
 struct Augment;
 struct Column;
 struct Draws;
 // Moves some rows, and meanwhile prefetches `later`.
 using Move = void (*)(const Column& column, const char* source, char* out, i64 rows, Span later);
+// Converts a part's rows of one outer piece, and adds `shifts[i]`, if given, to sample `i`'s.
+using Widen = void (*)(const Plan& plan, Part part, const Column& column, const i64* shifts,
+                       const char* source, char* out);
 
 // See Padding in kernels/table.py.
 struct SequencePadding {
@@ -164,7 +173,7 @@ constexpr i64 round_up(i64 size, i64 multiple) {
   return multiple > 1 ? (size + multiple - 1) / multiple * multiple : size;
 }
 
-// See Column in kernels/table.py. `number` is the type of the data, where that matters.
+// See Column in kernels/table.py. `number` is the type of the output, if it is shifted.
 struct Column {
   Kind kind;
   i64 level, outer, row_bytes, stride_bytes, out_row_bytes;
@@ -179,6 +188,7 @@ struct Column {
   SequencePadding padding;
   i64 side;  // or -1
   bool closed;
+  Widen widen;  // or null; it is faster than `convert`
 
   // What each sample is padded to, if the column is stacked or square; or else 1.
   i64 length(const Plan& plan) const {
@@ -191,11 +201,15 @@ struct Column {
 // Null where `to` is no type to convert `from` to.
 Move converter(Number from, Number to);
 
-// The samples that one thread moves. The `last` part also does all that belongs to no sample.
-struct Part {
-  i64 begin, end;
-  bool last;
-};
+// The same for a column of one-hot rows. See Compact in kernels/table.py.
+Move one_hot_mover(Number from, Number to);
+
+// Null where `to` is not wider, or these types have no such loop.
+Widen widener(Number from, Number to);
+
+// Whether `to` holds all of `count` values; or with `one_hot`, their rows of so many. It writes
+// them to `out`, unless that is null.
+bool narrow(Number from, Number to, i64 one_hot, const void* values, i64 count, void* out);
 
 // A column, and where it is read and written for one batch.
 struct Task {

@@ -1,4 +1,4 @@
-// Ways to move one run of bytes. Only collate.cpp includes this.
+// Ways to move one run of bytes.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,8 @@
 namespace fastbatch {
 namespace {
 
+constexpr i64 kAhead = 4;       // samples; the hardware cannot guess where the next one starts
+constexpr i64 kRowsAhead = 24;  // the same for short rows
 constexpr i64 kVector = 32;
 constexpr i64 kPrefetchBytes = 4 * kLine;  // from there on, the hardware follows the stream
 [[maybe_unused]] constexpr i64 kShortSpan = 1 << 13, kLongSpan = 1 << 16;
@@ -22,7 +24,7 @@ FASTBATCH_INLINE void prefetch(Span span, i64 most = kPrefetchBytes) {
 }
 
 // For a few kilobytes from cold memory, vector moves beat the C library's `rep movsb`.
-FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
+[[maybe_unused]] FASTBATCH_VECTORIZED void copy_span(char* to, const char* from, i64 bytes) {
 #if defined(__x86_64__) && defined(__GNUC__)
   typedef char Vector __attribute__((vector_size(kVector), aligned(1), may_alias));
   if (bytes >= kLine && bytes <= kLongSpan) {

@@ -128,8 +128,8 @@ def _shift(
     for k in tl.static_range(1, len(G.shifts)):
         level = tl.where(entry == k, G.shifts[k], level)
     starts_ptr = plan_ptr + (2 + 3 * level) * (count + 1)
-    shift = tl.load(starts_ptr + sample).to(G.word)[:, None]
-    if G.word.is_floating():
+    shift = tl.load(starts_ptr + sample).to(G.out_word)[:, None]
+    if G.out_word.is_floating():
         # PyG adds nothing where the `final` shift is 0, which keeps -0.0. A GPU would change NaNs.
         moved = tl.load(starts_ptr + final + tl.zeros_like(sample))[:, None] != 0
         shifted = tl.where(moved & (values == values), values + shift, values)

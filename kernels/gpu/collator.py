@@ -18,7 +18,7 @@ from ..order import Run
 from ..table import DENSE, Kind, Plan, Table, plan_words
 from . import flags
 from .collate import CHECK_TILE
-from .groups import Extents, extra_of, item_bytes, variant
+from .groups import Extents, extra_of, stride_of, variant
 from .launch import load
 from .plan import plan_launcher
 from .sample import sample
@@ -243,7 +243,7 @@ def _launch(
     return native.Launch(
         load(compiled, table.device),
         [c.data for c in columns] + others,
-        [c.stride * c.data.element_size() // item_bytes(c) for c in columns],
+        list(map(stride_of, columns)),
         places,
         tilings,
         CHECK_TILE.value if planned or not columns else 0,

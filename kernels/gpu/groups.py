@@ -104,9 +104,12 @@ def _code(column: Column, extra: int, rows: int) -> Group:
     """The group of this column, with no members yet. `rows` is its `Extents.most_rows`."""
     size, data = item_bytes(column), column.data
     word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
-    words, wide = max(size // 8, 1), size > 4 or column.convert is not None or bool(column.shifts)
+    words, wide = (
+        max(size // 8, 1),
+        size > 4 or column.conversion is not None or bool(column.shifts),
+    )
     tile = TUNING.dense_tile if column.level == DENSE else TUNING.ragged_tile // (1 + wide)
-    if column.convert is not None:
+    if column.conversion is not None:
         word, out_word, words = (
             _exactly(data.dtype),
             _exactly(column.dtype),
@@ -125,6 +128,7 @@ def _code(column: Column, extra: int, rows: int) -> Group:
         word=word,
         out_word=out_word,
         normalized=bool(extra) and column.filler is None,
+        one_hot=column.one_hot,
         filled=column.filler is not None,
         extra=extra,
         words=words,
@@ -173,7 +177,12 @@ def _items_in_row(column: Column, tile: int = 1) -> int:
         return 1
     if column.row is not None:
         return column.row.width
-    return column.width * column.data.element_size() // item_bytes(column)
+    return (column.one_hot or column.width) * column.data.element_size() // item_bytes(column)
+
+
+def stride_of(column: Column) -> int:
+    """`Column.stride` in items."""
+    return column.stride * (column.one_hot or 1) * column.data.element_size() // item_bytes(column)
 
 
 def item_bytes(column: Column) -> int:
@@ -183,6 +192,8 @@ def item_bytes(column: Column) -> int:
     apart = isinstance(augment, Images) or (isinstance(augment, Points) and _moves(augment))
     if column.shifts or apart or column.kind not in (Kind.COPY, Kind.STACK):
         return size
+    if column.one_hot:
+        return size * math.gcd(column.one_hot, 16 // column.dtype.itemsize)
     # The offset counts besides the address, so that the answer holds if the storage moves.
     elements = math.gcd(column.width, column.stride, int(data.storage_offset()))
     widest = 16 * size // max(size, column.dtype.itemsize)  # the output's piece has 16 at most too

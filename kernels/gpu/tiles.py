@@ -45,6 +45,7 @@ class Group:
     word: tl.dtype
     out_word: tl.dtype  # another only if it is converted
     normalized: bool
+    one_hot: int  # the values in a row, if the data hold only the place of its 1
     filled: bool  # whether its padding comes from a filler
     extra: int  # the place among the sources of its moments or its filler, or else 0
     words: int  # in an item
@@ -120,7 +121,15 @@ def read(
     if G.dense and G.augment is not None:  # an image's width was rounded up to whole tiles
         width = G.augment.shape[0] * G.augment.shape[1] * G.augment.shape[2]
         lane = tl.minimum(lane, width - 1)
-    values = tl.load(words_at(column.source, items, G.word, G), valid[:, None], 0)
+    if G.one_hot > 0:  # `items` count as if the rows were stored whole
+        each: tl.constexpr = G.one_hot // G.words
+        rows = items.to(tl.uint64) // each
+        places = tl.load(pointer(column.source, G.word) + rows.to(tl.int64), valid, 0).to(tl.int32)
+        first = (items.to(tl.uint32) - rows.to(tl.uint32) * each).to(tl.int32) * G.words
+        ones = (places - first)[:, None] == tl.arange(0, G.words)[None, :]
+        values = (ones & valid[:, None]).to(tl.uint8)
+    else:
+        values = tl.load(words_at(column.source, items, G.word, G), valid[:, None], 0)
     if G.out_word != G.word or G.normalized:
         if G.out_word.is_floating():
             values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)

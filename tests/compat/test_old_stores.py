@@ -73,9 +73,9 @@ def kind(request):
     return request.param
 
 
-def packed_anew(kind):
+def packed_anew(kind, **more):
     data, options = datasets()[kind]
-    return fastbatch.pack(data, **options)
+    return fastbatch.pack(data, **options, **more)
 
 
 def test_a_pickled_store_of_each_kind_gives_the_same_batches(kind):
@@ -85,7 +85,7 @@ def test_a_pickled_store_of_each_kind_gives_the_same_batches(kind):
 
 def test_a_file_of_each_kind_opens_and_is_still_written_byte_for_byte(kind, tmp_path):
     pytest.importorskip("safetensors")
-    old, new, store = tmp_path / "old", tmp_path / "new", packed_anew(kind)
+    old, new, store = tmp_path / "old", tmp_path / "new", packed_anew(kind, compact=False)
     old.write_bytes(OLD["stores"][kind][1])
     assert_same(fastbatch.load(old, verify=True).collate([2, 0, 1]), store.collate([2, 0, 1]))
     # These two are packed in a faster way now, which takes format 2.
