@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -21,6 +21,8 @@ from .packing.sequences import paddings_of
 from .schema.builder import Options
 from .store import Store, engine_of
 from .transforms.attaching import Transform
+
+Resident: TypeAlias = Literal["host", "device"] | None
 
 _default: Store | None = None
 
@@ -42,6 +44,7 @@ def pack(
     dense: bool | Mapping[str, str] = False,
     pairwise: Iterable[str] | None = None,
     compact: bool = True,
+    resident: Resident = None,
 ) -> Store:
     """Pack a dataset into a few flat tensors on one device, in time linear in its bytes.
 
@@ -67,13 +70,15 @@ def pack(
             "edges" or "graphs".
         pairwise: With `dense`, the keys of fields `[n, n, ...]`, which are padded on both axes.
         compact: Store all that is copied in the narrowest form that gives back the same bits.
+        resident: "host" keeps the data in pinned host memory, from which the kernel gathers each
+            batch onto the GPU `device`. "device" is the default, except for a store that is there.
 
     >>> fastbatch.pack((torch.zeros(100, 8), torch.arange(100))).collate([3, 5])[1]
     tensor([3, 5])
     """
     target = None if device is None else as_device(device)
     padding = pad_values, padding_side, pad_to_multiple_of
-    options = options_of(follow_batch, exclude_keys, *padding, dense, pairwise, compact)
+    options = options_of(follow_batch, exclude_keys, *padding, dense, pairwise, compact, resident)
     options = options._replace(freeze=freeze, augment="none" if freeze else "all")
     store = build(
         data, options, target, backend, copy=copy, transform=transform, memory_format=memory_format
@@ -94,6 +99,7 @@ def options_of(
     dense: bool | Mapping[str, str] = False,
     pairwise: Iterable[str] | None = None,
     compact: bool = True,
+    resident: Resident = None,
     **others: object,
 ) -> Options:
     """Check those of `pack`'s arguments that say how fields are collated."""
@@ -104,8 +110,20 @@ def options_of(
         raise ValueError("pairwise is for dense batches. Pass dense=True too.")
     paddings = paddings_of(pad_values, padding_side, pad_to_multiple_of)
     return Options(
-        *keys, paddings=paddings, dense=dense, units=units, pairwise=squares, compact=bool(compact)
+        *keys,
+        paddings=paddings,
+        dense=dense,
+        units=units,
+        pairwise=squares,
+        compact=bool(compact),
+        on_host=_on_host(resident),
     )
+
+
+def _on_host(resident: Resident) -> bool | None:
+    if resident not in (None, "host", "device"):
+        raise ValueError(f'resident must be "host" or "device", not {resident!r}.')
+    return None if resident is None else resident == "host"
 
 
 def _keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:
@@ -115,7 +133,12 @@ def _keys_of(name: str, keys: Iterable[str] | None) -> frozenset[str]:
 
 
 def load(
-    path: Path, device: Device | None = None, verify: bool = False, *, backend: str | None = None
+    path: Path,
+    device: Device | None = None,
+    verify: bool = False,
+    *,
+    backend: str | None = None,
+    resident: Resident = None,
 ) -> Store:
     """Open a file that `Store.save` wrote. It holds no pickle, and nothing in it is run.
 
@@ -123,7 +146,7 @@ def load(
     delete it freely while the store lives, but do not edit it in place.
 
     The header and the offsets are always checked. `verify` reads all the data to check them too.
-    A damaged file raises a `ValueError` that names it.
+    A damaged file raises a `ValueError` that names it. `resident` is as for `pack`.
 
     >>> fastbatch.pack({"x": torch.arange(3), "name": ["a", "b", "c"]}).save(path)
     >>> fastbatch.load(path, verify=True).collate([2, 0])
@@ -134,7 +157,7 @@ def load(
         engine = Engine(packed, None)
         if packed.table.size:  # shows at once whether the recipe's parts fit together
             engine.collate([0])
-    return Store(engine.moved(target, backend))
+    return Store(engine.moved(target, backend, on_host=_on_host(resident)))
 
 
 @overload

@@ -49,12 +49,16 @@ def build(
             sparse = build(
                 data, Options(), None, copy=copy, transform=transform, memory_format=memory_format
             )
-            packed = nesting.placed(densified(engine_of(sparse).readable(), options), device)
+            packed = nesting.placed(
+                densified(engine_of(sparse).readable(), options), device, False, options.on_host
+            )
             return Store(
                 Engine(packed, backend or backends.carried(engine.asked, engine.device, device))
             )
         if transform is None and memory_format is None:
-            return repacked(data, device, backend, copy)
+            return repacked(data, device, backend, copy, options.on_host)
+        if options.on_host is None:  # for its samples, should they be packed anew
+            options = options._replace(on_host=engine.table.on_host)
         tree = engine.source.recipe.tree
         once = split(all_steps(transform))[0] if len(data) else []
         if not isinstance(tree, GraphNode) and any(map(is_marked, once)) and not engine.random:
@@ -72,7 +76,9 @@ def build(
                 attaching.attached(engine.source, transform), memory_format
             ).recipe
             return _run_once(
-                Store(engine.moved(device, backend, copy=copy, recipe=recipe)),
+                Store(
+                    engine.moved(device, backend, copy=copy, recipe=recipe, on_host=options.on_host)
+                ),
                 memory_format,
                 options.compact,
             )
@@ -86,9 +92,11 @@ def build(
     with torch.inference_mode(False), torch.enable_grad():
         builder = Builder(options)
         tree = add_dataset(builder, data, transform=transform)
-        packed = builder.finish(tree, HOST if device and options.dense else device, copy=copy)
-        if options.dense:
-            packed = nesting.placed(densified(packed, options), device or packed.table.device)
+        by_host = device is not None and (options.dense or options.on_host)
+        packed = builder.finish(tree, HOST if by_host else device, copy=copy)
+        if options.dense or options.on_host is not None:
+            packed = densified(packed, options) if options.dense else packed
+            packed = nesting.placed(packed, device or packed.table.device, False, options.on_host)
     store = Store(Engine(attaching.in_format(packed, memory_format), backend))
     if (
         stock.own_rules()
@@ -115,7 +123,7 @@ def _run_once(store: Store, memory_format: torch.memory_format | None, compact: 
         with contextlib.suppress(ValueError):  # they differ in shape, or a step fails on them
             return build(
                 _samples_of(store),
-                Options(compact=compact),
+                Options(compact=compact, on_host=engine.table.on_host),
                 store.device,
                 engine.asked,
                 memory_format=memory_format,

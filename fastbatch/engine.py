@@ -13,11 +13,12 @@ from torch import Tensor
 from .base import addresses, backends, host_indices, memory
 from .base.arguments import Indices, as_indices, lie_on_device
 from .base.counter import Counter
+from .base.pinning import pinned
 from .kernels.backend import Collator, DeviceCollator, Outputs
 from .kernels.batched import collator_of
 from .kernels.draws import Draws, draws_of
 from .kernels.order import Run
-from .kernels.table import DENSE, Plan, strides
+from .kernels.table import DENSE, Plan, Table, strides
 from .padding.batches import padded_objects
 from .padding.padder import Padders
 from .padding.refill import Contents
@@ -58,7 +59,11 @@ class Engine:
         )
         self._takes_request = bool(self.per_sample or self.stores)
         table = packed.table._replace(selection=source.table.selection, planned=packed.planned)
-        self.table = table = table._replace(guard=DenseSize.of(Packed(table, packed.recipe)))
+        if parent is not None:  # which may have had to copy some to pin them
+            table = table._replace(columns=parent.table.columns, pins=parent.table.pins)
+        table = table._replace(guard=DenseSize.of(Packed(table, packed.recipe)))
+        self.table: Table = pinned(table)
+        table = self.table
         self.recipe, self.device, self.asked = packed.recipe, device, backend
         self.packed = packed = packed._replace(table=table)
         self.source = source._replace(table=source.table._replace(planned=source.planned))
@@ -175,12 +180,16 @@ class Engine:
         *,
         copy: bool = False,
         recipe: Recipe | None = None,
+        on_host: bool | None = None,
     ) -> Engine:
         """This engine if it is as asked already, and else another, perhaps with a new `recipe`."""
-        if device == self.device and backend in (None, self.backend) and not copy and not recipe:
+        there = device == self.device and on_host in (None, self.table.on_host)
+        if there and backend in (None, self.backend) and not copy and not recipe:
             return self
         source = Packed(self.readable().table, recipe or self.source.recipe)
-        source = nesting.placed(nesting.flattened(source) if copy else source, device, copy)
+        source = nesting.placed(
+            nesting.flattened(source) if copy else source, device, copy, on_host
+        )
         return Engine(source, backend or backends.carried(self.asked, self.device, device))
 
     def unshared(self) -> Engine:

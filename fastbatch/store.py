@@ -20,6 +20,7 @@ from .base.arguments import Device, Indices, Requested, as_device, as_indices, i
 from .engine import Engine
 from .files import splitting, writing
 from .kernels import reference
+from .kernels.cpu import HOST
 from .kernels.table import Column, Table, dtype_name
 from .kernels.torch_internals import is_tracing
 from .schema import cutting, nesting, pickling
@@ -46,7 +47,7 @@ class Store:
 
     @property
     def device(self) -> torch.device:
-        """Where the data are, and where batches are made."""
+        """Where batches are made. The data are there too, unless they are resident on the host."""
         return self._engine.device
 
     @property
@@ -139,8 +140,7 @@ class Store:
 
         An old file is replaced in one step, or not at all. A subset saves its own samples.
         """
-        contents = without_transforms(nesting.flattened(self._engine.readable()))
-        writing.Layout(cutting.smallest(contents, range(len(self)))).write(path)
+        writing.Layout(cutting.smallest(self._to_save(), range(len(self)))).write(path)
 
     def save_shards(
         self, folder: str | os.PathLike[str], max_bytes: int = 2**30, *, overwrite: bool = False
@@ -151,11 +151,16 @@ class Store:
         `overwrite` says to replace them all. After an error or a kill, one of the sets is whole.
         """
         return splitting.save_shards(
-            without_transforms(nesting.flattened(self._engine.readable())),
+            self._to_save(),
             folder,
             integer("max_bytes", max_bytes, 1, 2**63),
             overwrite,
         )
+
+    def _to_save(self) -> Packed:
+        packed = self._engine.readable()
+        packed = nesting.placed(packed, HOST) if packed.table.on_host else packed
+        return without_transforms(nesting.flattened(packed))
 
     def dataloader(
         self, batch_size: int = 1, shuffle: bool | None = False, **options: Any
@@ -181,6 +186,7 @@ class Store:
         saved = {addresses.view_of(c.data): _saved(c) for table in tables for c in table.columns}
         sizes = _sizes(self.nbytes, sum(saved.values()))
         head = f"{len(self):,} samples, {sizes}, {self.device}, {self.backend!r}"
+        head += ", resident on the host" * self._engine.table.on_host
         lines = [
             f"  {c.name}: {_stored_as(c, table)}, {_sizes(addresses.nbytes([c.data]), _saved(c))}"
             for table in nesting.tables_of(self._engine.source)
@@ -220,9 +226,15 @@ class Store:
 engine_of: Callable[[Store], Engine] = operator.attrgetter("_engine")
 
 
-def repacked(store: Store, device: torch.device, backend: str | None, copy: bool = False) -> Store:
+def repacked(
+    store: Store,
+    device: torch.device,
+    backend: str | None,
+    copy: bool = False,
+    on_host: bool | None = None,
+) -> Store:
     """The same store if it is as asked already, and else another."""
-    engine = engine_of(store).moved(device, backend, copy=copy)
+    engine = engine_of(store).moved(device, backend, copy=copy, on_host=on_host)
     return store if engine is engine_of(store) else Store(engine)
 
 

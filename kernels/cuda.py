@@ -29,6 +29,7 @@ _NO_GUARD = contextlib.nullcontext()
 _FLAGS_A_PAGE = 512
 _SMALL_BYTES = 2**16  # an upload that is not worth an event
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
+_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister: for all GPUs, and for their kernels
 _flag_lock = threading.Lock()
 _flag_pages: list[Tensor] = []
 _unused_flags: dict[bool, list[Tensor]] = {False: [], True: []}
@@ -83,6 +84,31 @@ def free_bytes(device: torch.device) -> int:
 
 def pin(tensor: Tensor) -> Tensor:
     return tensor.pin_memory()
+
+
+class Pinned:
+    """Host memory that GPUs may read for as long as this lives. `owner` holds that memory."""
+
+    def __init__(self, owner: object, start: int, end: int, registered: bool) -> None:
+        self.start, self.end, self.readers = start, end, set[torch.device]()
+        address = start if registered else 0
+        weakref.finalize(self, _unpin, owner, address, self.readers).atexit = False
+
+    @classmethod
+    def in_place(cls, owner: object, start: int, end: int) -> Pinned | None:
+        """Pin these bytes where they are, or return None if the driver refuses."""
+        if int(torch.cuda.cudart().cudaHostRegister(start, end - start, _PORTABLE_AND_MAPPED)):
+            if (clear := _runtime("GetLastError")) is not None:
+                clear()  # or torch would raise it after its next launch
+            return None
+        return cls(owner, start, end, registered=True)
+
+
+def _unpin(owner: object, address: int, readers: set[torch.device]) -> None:
+    for device in readers:  # whose kernels may still be reading
+        torch.cuda.synchronize(device)
+    if address:
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def staging(count: int, device: torch.device) -> Tensor:
@@ -284,7 +310,12 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
 
 def _ignore_captures() -> None:
     """Keep this thread's allocations and waits from breaking a capture on another thread."""
-    name = f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode"
-    # torch does not wrap it. On Linux, a library's handle also finds what its dependencies export.
-    if (exchange := getattr(ctypes.CDLL(torch_internals.LIBRARY), name, None)) is not None:
+    if (exchange := _runtime("ThreadExchangeStreamCaptureMode")) is not None:
         exchange(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def _runtime(name: str) -> Callable[..., int] | None:
+    """A function of CUDA's runtime that torch does not wrap."""
+    # On Linux, a library's handle also finds what its dependencies export.
+    library = ctypes.CDLL(torch_internals.LIBRARY)
+    return getattr(library, f"{'hip' if torch.version.hip else 'cuda'}{name}", None)

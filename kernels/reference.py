@@ -110,6 +110,8 @@ class Collator(backend.Collator):
     def __init__(self, table: Table, parent: backend.Collator | None = None) -> None:
         if parent is not None:
             parent.prepare()
+        if table.on_host and any(isinstance(column.augment, Points) for column in table.columns):
+            raise TypeError("Only the Triton backend moves points that stay on the host.")
         self._table, self._storages = table, cpu.storages(table)
         data = [tensor for column in table.columns for tensor in (column.data, *column.tables)]
         self._fence = cuda.Fence(table.device, (), data)
@@ -149,10 +151,15 @@ class Collator(backend.Collator):
         return outputs if out is None else out, plan
 
 
+def _gathered(column: Column, rows: Tensor) -> Tensor:
+    """Data that stay on the host are gathered there."""
+    return select(column.data, column.dim, rows.to(column.data.device)).to(rows.device)
+
+
 def _dense(column: Column, rows: Tensor, keys: Tensor) -> Tensor:
     if column.kind == Kind.MASK:
         return column.data.new_ones(len(rows))
-    values = select(column.data, 0, rows)
+    values = _gathered(column, rows)
     if isinstance(column.augment, Images):
         return images.augmented(column.augment, column.convert, values, keys)
     return values_of(column, values)
@@ -176,7 +183,7 @@ def _ragged(column: Column, sources: Tensor, counts: Tensor, plan: Plan, keys: T
             augment, column.data, keys[sample], rows, *(t[sample] for t in picks)
         )
     else:
-        out = select(column.data, column.dim, spans(sources[column.level], own, total))
+        out = _gathered(column, spans(sources[column.level], own, total))
         out = values_of(column, out)
     at = column.stacked_level
     length = 1 if at is None else column.padding.length(max(plan.counts(at), default=0))

@@ -240,6 +240,8 @@ class Table(NamedTuple):
     planned: bool = True
     # If a batch may be too large for the device: what then raises, before anything is allocated.
     guard: Callable[[Plan], None] | None = None
+    on_host: bool = False  # whether the data stay there, for a GPU to read
+    pins: tuple[object, ...] = ()  # keep those pinned
 
     @property
     def data_device(self) -> torch.device:

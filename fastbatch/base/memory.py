@@ -65,7 +65,8 @@ def _too_large(device: torch.device, needed: int, free: int | None) -> Exception
         "Pack a part of it at a time, by fastbatch.ShardLoader(parts, ..., load=...). Files for it "
         "come from store.save or store.save_shards."
         if device.type == "cpu"
-        else 'Pack it with device="cpu", split it with store.save_shards(folder, max_bytes=...), '
+        else 'Pass resident="host" to keep it in host memory. If it is too large for that too, '
+        'pack parts of it with device="cpu", save them by store.save or store.save_shards, '
         f'and train with fastbatch.ShardLoader(paths, ..., device="{device}").'
     )
     return torch.OutOfMemoryError(

@@ -81,7 +81,8 @@ class ShardReader:
         self._backend = pack_options.pop("backend", None)
         self._pack_options = pack_options
         attaching.check(pack_options.get("transform"))
-        api.options_of(**pack_options)
+        if api.options_of(**pack_options).on_host:
+            raise ValueError('Shards go to the device. For resident="host", use fastbatch.Loader.')
         self.lengths = self._lengths(lengths)
         # No pass needs a shard that is said to be empty, but what is said must be checked.
         self.unchecked = (

@@ -51,6 +51,7 @@ class Options(NamedTuple):
     pairwise: frozenset[str] = frozenset()
     stacks_graphs: bool = False  # whether graphs are collated as by PyG's `DenseDataLoader`
     compact: bool = True
+    on_host: bool | None = None  # for a GPU; None leaves a store as it is
 
 
 class Builder:

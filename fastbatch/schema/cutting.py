@@ -29,12 +29,16 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     unchanged = (Column(c.name, c.data, c.level, c.dim) for c in table.columns if c.has_data)
     stored = table._replace(columns=tuple(unchanged), guard=None)
     if collator is None:
-        collator = (cpu if table.data_device == HOST else reference).Collator(stored)
+        stored = stored._replace(device=table.data_device)
+        collator = (cpu if stored.device == HOST else reference).Collator(stored)
     else:
         collator = collator.derived(stored)
     rows = iter(collator.collate(indices.contiguous())[0])
     columns = tuple(c._replace(data=next(rows)) if c.has_data else c for c in table.columns)
-    return Packed(Table(columns, offsets, table.device), _recipe(packed.recipe, samples))
+    on_host = stored.device != table.device
+    return Packed(
+        Table(columns, offsets, table.device, on_host=on_host), _recipe(packed.recipe, samples)
+    )
 
 
 def selected(packed: Packed, indices: Tensor) -> Packed:
@@ -113,7 +117,7 @@ def _narrowed(packed: Packed, low: int, high: int) -> Packed:
     recipe = packed.recipe
     if recipe.per_sample or recipe.limits or recipe.stores:
         recipe = _recipe(recipe, torch.arange(low, high, device=HOST))
-    return Packed(Table(columns, offsets, table.device), recipe)
+    return Packed(Table(columns, offsets, table.device, on_host=table.on_host), recipe)
 
 
 def _recipe(recipe: Recipe, samples: Tensor) -> Recipe:

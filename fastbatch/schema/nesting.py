@@ -26,14 +26,28 @@ def tables_of(packed: Packed) -> Iterator[Table]:
         yield from tables_of(store)
 
 
-def placed(packed: Packed, device: torch.device, copy: bool = False) -> Packed:
-    """Return the same on `device`. Data that several stores share are moved once."""
-    columns = [column for table in tables_of(packed) for column in table.columns]
-    moved = iter(memory.place(columns, device, copied=range(len(columns)) if copy else ()))
+def placed(
+    packed: Packed, device: torch.device, copy: bool = False, on_host: bool | None = None
+) -> Packed:
+    """Return the same on `device`. Data that several stores share are moved once.
+
+    For a GPU they may stay `on_host`, as by default they do if any are there for one now.
+    """
+    tables = list(tables_of(packed))
+    on_host = any(table.on_host for table in tables) if on_host is None else on_host
+    on_host &= device.type == "cuda"
+    columns = [column for table in tables for column in table.columns]
+    home, copied = HOST if on_host else device, range(len(columns)) if copy else ()
+    moved = (
+        c if c.has_data else c._replace(data=c.data.to(device))
+        for c in memory.place(columns, home, copied=copied)
+    )
 
     def rebuilt(packed: Packed) -> Packed:
         table, recipe = packed
-        table = table._replace(columns=tuple(next(moved) for _ in table.columns), device=device)
+        table = table._replace(
+            columns=tuple(next(moved) for _ in table.columns), device=device, on_host=on_host
+        )
         return Packed(table, recipe._replace(stores=tuple(map(rebuilt, recipe.stores))))
 
     return rebuilt(packed)
@@ -61,9 +75,12 @@ def with_stores(packed: Packed, stores: Sequence[Packed], copy: bool) -> Packed:
     table, recipe = packed
     if isinstance(recipe.tree, StoreNode):
         return placed(stores[0], table.device, copy)
+    on_host = any(each.on_host for store in stores for each in tables_of(store))
     if copy:
         stores = [cutting.copied(each, _all(each)) for each in map(flattened, stores)]
-    whole = placed(Packed(table, recipe._replace(stores=tuple(stores))), table.device)
+    whole = placed(
+        Packed(table, recipe._replace(stores=tuple(stores))), table.device, False, on_host
+    )
     return _joined(whole, lambda store: store)
 
 

@@ -25,10 +25,11 @@ _PICKLABLE = {
 def state_of(packed: Packed) -> dict[str, object]:
     table, recipe = packed
     return {
-        "format": 2 if packed.is_of_format_1 else _FORMAT,
+        "format": 2 if packed.is_of_format_1 and not table.on_host else _FORMAT,
         "columns": list(map(_column_state, _picklable(table))),
         "offsets": table.offsets,
         "selection": table.selection,
+        "on_host": table.on_host,
         "recipe": recipe.state(),
         "stores": list(map(state_of, recipe.stores)),
     }
@@ -45,7 +46,9 @@ def from_state(state: dict[str, Any], device: torch.device) -> Packed:
     stores = tuple(from_state(each, device) for each in state.get("stores", ()))
     recipe = Recipe.from_state(state["recipe"])._replace(stores=stores)
     return nesting.placed(
-        Packed(Table(columns, state["offsets"].cpu(), device, selection), recipe), device
+        Packed(Table(columns, state["offsets"].cpu(), device, selection), recipe),
+        device,
+        on_host=state.get("on_host", False),
     )
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import _fastbatch_cpu as native
 import torch
@@ -135,9 +135,19 @@ def storages(table: Table) -> native.Storages:
         "A packed tensor's storage was freed or shrunk: that of {}, which the store shares with "
         "your data. Pack with copy=True to give the store its own."
     )
-    return native.Storages(
-        [(s.nbytes, end, error.format(name)) for s, (end, name) in needs.items()]
-    )
+    checks: list[tuple[Callable[[], int], int, str]] = [
+        (s.nbytes, end, error.format(name)) for s, (end, name) in needs.items()
+    ]
+    # A GPU would fault on memory that is not the pinned one.
+    moved = error.replace("freed or shrunk", "moved, as by share_memory_")
+    for storage, (_, name) in needs.items() if table.pins else ():
+        stays = functools.partial(_is_at, storage, storage.data_ptr())
+        checks.append((stays, 1, moved.format(name)))
+    return native.Storages(checks)
+
+
+def _is_at(storage: torch.UntypedStorage, address: int) -> int:
+    return int(storage.data_ptr() == address)
 
 
 def allocator(table: Table) -> native.Outputs:

@@ -140,3 +140,12 @@ def test_more_columns_than_fit_one_launch(pack, monkeypatch):
         monkeypatch.setattr("fastbatch.kernels.gpu.collator.MAX_COLUMNS", 2)
     dataset = TensorDataset(*[torch.randn(5, 2) for _ in range(5)])
     assert_same(pack(dataset).collate(INDICES), torch_batch(dataset, INDICES))
+
+
+def test_resident_means_nothing_on_the_cpu_and_is_checked():
+    rows = torch.randn(4, 2)
+    assert_same(fastbatch.pack(rows, device="cpu", resident="host").collate([1]), rows[1:2])
+    with pytest.raises(ValueError, match='resident must be "host" or "device"'):
+        fastbatch.pack(rows, resident="cpu")
+    with pytest.raises(ValueError, match=r"use fastbatch\.Loader"):
+        fastbatch.ShardLoader([4], 2, load=range, resident="host")
