@@ -29,6 +29,8 @@ target_link_libraries(_fastbatch_cpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT MSVC)
   # Fused multiply-adds round differently from torch.
   target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
+  # Or a conversion after a comparison is not vectorized. It changes no value.
+  set_source_files_properties(kernels/cpu/narrow.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
 
 # At the top level, where a checkout's source folder cannot shadow it.

@@ -164,6 +164,27 @@ def _ragged(device: torch.device, rounds: int, quick: bool) -> Iterator[list[obj
             yield _cell(name, store.collate, {"by hand": peer}, inputs, nbytes, device, rounds)
 
 
+def _resident(device: torch.device, rounds: int, total: int) -> Iterator[list[object]]:
+    """The kernel reads a random batch over the bus, where the copy reads one run of memory."""
+    pool = torch.rand(total // 4)
+    cases: list[tuple[str, Any, int]] = [
+        (f"{row:,} B rows", pool.view(-1, row // 4), max(min(total // 16, 2**24) // row, 1))
+        for row in (64, 1_024, 65_536)
+    ]
+    cases.append(("30-node graphs", repeated_graphs([20, 40], max(total // 5_760, 1)), 128))
+    for name, data, size in cases:
+        if not REPORT.wants(f"{name}, resident on the host"):
+            continue
+        store = fastbatch.pack(data, device=device, resident="host")
+        sampler = fastbatch.Sampler(store, size, shuffle=True, drop_last=True)
+        inputs, nbytes = list(itertools.islice(sampler, 16)), store.nbytes * size // len(store)
+        ours, wanted = store.collate(inputs[0]), fastbatch.pack(data).collate(inputs[0].cpu())
+        torch.testing.assert_close(*(getattr(b, "x", b).cpu() for b in (ours, wanted)))
+        source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=True)
+        copy = functools.partial(lambda source, _: source.to(device, non_blocking=True), source)
+        yield _cell(name, store.collate, {"a pinned copy": copy}, inputs, nbytes, device, rounds)
+
+
 def _threads(rounds: int) -> Iterator[list[object]]:
     rows, most = torch.ones(2**16, 1_024), min(os.cpu_count() or 1, 8)
     store = fastbatch.pack(rows)
@@ -193,6 +214,9 @@ def run(device: torch.device, rounds: int, quick: bool) -> None:
     print_table("Shuffle, against `randperm`", HEADER, _shuffles(device, rounds))
     print_table("Dense gather", HEADER, _dense(device, rounds, quick))
     print_table("Graph collate", HEADER, _ragged(device, rounds, quick))
+    if device.type == "cuda":
+        rows = _resident(device, rounds, LARGE // 4 if quick else LARGE)
+        print_table("Resident on the host, against a pinned copy of as many bytes", HEADER, rows)
     if device.type == "cpu" and REPORT.wants("threads"):
         print_table(
             "Threads, on rows of 4 KB",

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    compact,
     epochs,
     growth,
     host,
@@ -26,7 +27,18 @@ from benchmarks.measure import REPORT, machine
 from examples import data
 
 GROUPS = (
-    *("epochs", "micro", "host", "pyg", "layouts", "packing", "growth", "sampling", "shards"),
+    *(
+        "epochs",
+        "micro",
+        "host",
+        "pyg",
+        "layouts",
+        "compact",
+        "packing",
+        "growth",
+        "sampling",
+        "shards",
+    ),
     *("static", "tables", "transforms"),
 )
 
@@ -63,6 +75,7 @@ def main() -> None:
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "layouts": lambda: layouts.run(datasets, device, rounds),
+        "compact": lambda: compact.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "growth": lambda: growth.run(quick),
         "sampling": lambda: sampling.run(device, quick),

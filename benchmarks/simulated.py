@@ -28,8 +28,17 @@ def _launch(ptxsim: Any, store: fastbatch.Store, size: int) -> tuple[Any, Any]:
     return record.launches[0], batch
 
 
+def sectors_read(ptxsim: Any, dataset: Any) -> list[int]:
+    """For a batch of 128: with compact storage, and without."""
+    stores = (fastbatch.pack(dataset, backend="triton", compact=each) for each in (True, False))
+    return [_launch(ptxsim, store, 128)[0].sectors_read for store in stores]
+
+
 def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int, int]]:
-    """The least is the batch's bytes, and for reads those that are copied and the indices."""
+    """The least is the batch's bytes, and for reads those that are copied and the indices.
+
+    The data are stored as they are, which that bound assumes.
+    """
     cases: list[tuple[str, Any, int]] = [
         ("Rows of 64 B", torch.zeros(20_000, 16), 4_096),
         ("Rows of 3 KB", torch.zeros(2_000, 768), 512),
@@ -40,7 +49,9 @@ def traffic(ptxsim: Any) -> Iterator[tuple[str, int, float, float, float, int, i
     cases.append(("Rows of 256 B, about 30 to a sample", [Data(x=g.x) for g in graphs], 128))
     cases.append(("The same, with 2 edges a node", graphs, 128))
     for name, dataset, size in cases:
-        launch, batch = _launch(ptxsim, fastbatch.pack(dataset, backend="triton"), size)
+        launch, batch = _launch(
+            ptxsim, fastbatch.pack(dataset, backend="triton", compact=False), size
+        )
         tensors = {"": batch} if isinstance(batch, torch.Tensor) else batch.to_dict()
         written = sum(-(-tensor.nbytes // SECTOR) for tensor in tensors.values())
         copied = sum(t.nbytes for key, t in tensors.items() if key not in ("batch", "ptr"))
@@ -81,6 +92,12 @@ def main() -> None:
         for row in traffic(ptxsim)
     ]
     print_table("Memory traffic, against the least possible", header, rows)
+    if data.has_real("NCI1"):
+        ours, wide = sectors_read(ptxsim, data.real("NCI1"))
+        header = ["Compact", "`compact=False`", "Ratio"]
+        print_table(
+            "Sectors read for 128 graphs of NCI1", header, [[ours, wide, f"{ours / wide:.2f}x"]]
+        )
     equal, skewed = longest_warps(ptxsim)
     header = ["512 equal graphs", "One huge among tiny ones", "Ratio"]
     print_table(

@@ -23,7 +23,7 @@ def test_a_store_describes_itself():
         "  data['x']: float32[10, 4], 160 bytes",
     ]
     assert "data['name']: Python objects" in repr(store)
-    assert fastbatch.pack((x, x), copy=True).nbytes == x.nbytes
+    assert fastbatch.pack((x, x), copy=True, compact=False).nbytes == x.nbytes
     assert fastbatch.pack(x[::2]).nbytes == x.nbytes // 2
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
 
-from ..base import addresses
+from ..base import addresses, memory
 from ..kernels import cpu
 from ..kernels.table import DENSE, Column, Compact, Kind
 from ..kernels.words import select
@@ -19,6 +20,14 @@ _NARROW = (
     *(torch.int32, torch.uint32, torch.float32),
 )
 _WIDE = torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64
+_FORMS = {
+    wide: [
+        (narrow, Compact(wide))
+        for narrow in _NARROW
+        if narrow.itemsize < wide.itemsize and narrow.is_floating_point <= wide.is_floating_point
+    ]
+    for wide in _WIDE
+}
 _PIECE_BYTES = 2**22  # are narrowed at a time
 _PROBE_BYTES = 2**10
 
@@ -26,17 +35,12 @@ _PROBE_BYTES = 2**10
 def forms_of(column: Column) -> list[tuple[torch.dtype, Compact]]:
     """The dtypes that the kernels can widen to this column, and how; the smallest first."""
     dtype, shape = column.dtype, column.shape
-    if column.kind not in (Kind.COPY, Kind.STACK) or column.convert or dtype not in _WIDE:
+    if column.kind not in (Kind.COPY, Kind.STACK) or column.convert or dtype not in _FORMS:
         return []
     each_part = len(column.shifts) == 1 or column.width == 1
     if column.shifts and (dtype.is_floating_point or not each_part):
         return []
-    forms = [
-        (narrow, Compact(dtype))
-        for narrow in _NARROW
-        if narrow.itemsize < dtype.itemsize
-        and (dtype.is_floating_point or not narrow.is_floating_point)
-    ]
+    forms = list(_FORMS[dtype])
     if len(shape) == 2 and 1 < shape[1] < 2**16 and not column.dim and not column.shifts:
         forms.insert(
             0, (torch.uint8 if shape[1] < 2**8 else torch.uint16, Compact(dtype, shape[1]))
@@ -54,18 +58,34 @@ def compact_all(
 
     Some are to be `left` as they are. Storages that are `ours` are used up.
     """
+    if all(i in left for i in range(len(columns))):
+        return []
     found = [i for i, c in enumerate(columns) if c.has_data and c.data.is_cpu and c.data.numel()]
     holders = collections.Counter(columns[i].data.data_ptr() for i in found)
-    dense = (columns[i].data for i in found if columns[i].level == DENSE and i not in rows)
+    dense = [columns[i].data for i in found if columns[i].level == DENSE and i not in rows]
     # Rows that overlap are stored once as they are.
-    windows = {addresses.view_of(t) for span in addresses.shared_spans(dense) for t in span.tensors}
+    spans = (
+        addresses.shared_spans(dense)
+        if len(dense) > 1 or not all(map(Tensor.is_contiguous, dense))
+        else []
+    )
+    windows = {addresses.view_of(tensor) for span in spans for tensor in span.tensors}
     done: dict[object, Column | None] = {}
     places = []
     for i in sorted(found, key=lambda i: columns[i].data.nbytes):  # each makes room for the next
         column, kept, view = columns[i], rows.get(i), addresses.view_of(columns[i].data)
-        if i in left or (kept is None and view in windows) or not forms_of(column):
+        if i in left or (kept is None and view in windows):
             continue
-        if (key := (view, id(kept), column.dim, bool(column.shifts))) not in done:
+        if (
+            key := (
+                view,
+                id(kept),
+                column.dim,
+                bool(column.shifts),
+                column.kind,
+                not column.convert,
+            )
+        ) not in done:
             alone = holders[column.data.data_ptr()] == 1 and kept is None
             done[key] = _compacted(column, kept, alone and column.data.untyped_storage() in ours)
         if (narrow := done[key]) is not None:
@@ -79,14 +99,17 @@ def _compacted(column: Column, rows: Tensor | None, consume: bool) -> Column | N
 
     With `consume`, the column's own memory is given up as it is read, so that the peak stays.
     """
+    if not (forms := forms_of(column)):
+        return None
     pieces = _Pieces(column.data.view(-1) if column.dim else column.data, rows)
     consume &= pieces.count > pieces.step
-    for dtype, compact in forms_of(column):
+    for dtype, compact in forms:
         one_hot = bool(compact.one_hot)
         # What is given up must be known to fit.
         if pieces.may_fit(dtype, one_hot) and (not consume or pieces.narrow(dtype, one_hot, None)):
             shape = pieces.count, *((1,) if one_hot else pieces.data.shape[1:])
-            out = cpu.prefer_huge_pages(torch.empty(shape, dtype=dtype, device=cpu.HOST))
+            with memory.room(cpu.HOST, math.prod(shape) * dtype.itemsize):
+                out = cpu.prefer_huge_pages(torch.empty(shape, dtype=dtype, device=cpu.HOST))
             if pieces.narrow(dtype, one_hot, out, consume):
                 return column._replace(
                     data=out.view(column.shape) if column.dim else out, compact=compact
@@ -111,7 +134,9 @@ class _Pieces:
     ) -> bool:
         for start in range(0, self.count, self.step):
             values, end = self._piece(start, self.step), start + self.step
-            if not cpu.narrow(values, dtype, one_hot, None if out is None else out[start:end]):
+            if not cpu.narrow(
+                values, dtype, one_hot, out if out is None or not start else out[start:]
+            ):
                 self._probes[1:] = [values]
                 return False
             if consume:
@@ -120,5 +145,6 @@ class _Pieces:
 
     def _piece(self, start: int, size: int) -> Tensor:
         if self._rows is None:
-            return self.data[start : start + size].resolve_neg().contiguous()
+            piece = self.data if size >= self.count else self.data[start : start + size]
+            return piece.resolve_neg().contiguous()
         return select(self.data, 0, self._rows[start : start + size])

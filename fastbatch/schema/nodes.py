@@ -263,6 +263,11 @@ def _roles(cls: type[Node]) -> dict[str, Role]:
 
 
 _ROLES = {cls: _roles(cls) for cls in Node.__subclasses__()}
+# The fields that hold nodes, the last first, and whether each holds several.
+_CHILDREN = {
+    cls: [(k, r is Role.NODES) for k, r in reversed(roles.items()) if r in (Role.NODE, Role.NODES)]
+    for cls, roles in _ROLES.items()
+}
 _KINDS = {cls.kind: cls for cls in _ROLES if cls is not CallNode}
 
 
@@ -278,10 +283,11 @@ def unknown(node: Node) -> TypeError:
 
 def walk(node: Node) -> Iterator[Node]:
     """Yield `node` and all below it."""
-    yield node
-    for _, role, value in fields_of(node):
-        for child in [value] if role is Role.NODE else value if role is Role.NODES else ():
-            yield from walk(child)
+    left = [node]
+    while left:
+        yield (node := left.pop())
+        for name, several in _CHILDREN[type(node)]:
+            left += reversed(getattr(node, name)) if several else (getattr(node, name),)
 
 
 def mapped(node: Node, change: Callable[[Node], Node]) -> Node:

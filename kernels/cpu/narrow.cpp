@@ -33,6 +33,8 @@ FASTBATCH_INLINE To narrowed(From value, Bits<From>& lost) {
     given = given > low ? given : low;  // which NaN is not
     const auto whole = Whole(given < high ? given : high);
     narrow = To(whole), back = Exact(whole);
+    // -0 needs a test of its own: GCC may take the way there and back for a mere rounding.
+    lost |= bit_cast<Bits<From>>(value) == Bits<From>(1) << (8 * sizeof(From) - 1);
   } else {
     // A GPU would change a NaN's bits, so it goes as zero, and fails.
     back =
@@ -56,26 +58,38 @@ FASTBATCH_VECTORIZED bool narrow_all(const From* __restrict from, To* __restrict
   return true;
 }
 
-// Rows of bytes -> the place of each one's only 1, or `width` for none. It reads 8 bytes past them.
+// Whether all words are 0 or `one`. It writes a byte for each, which is 1 for the latter.
+template <class Word>
+FASTBATCH_VECTORIZED bool mark_ones(const Word* __restrict words, i64 count, Word one,
+                                    std::uint8_t* __restrict bytes) {
+  Word others = 0;
+  for (i64 k = 0; k < count; ++k) {
+    others |= words[k] == one ? Word(0) : words[k];
+    bytes[k] = words[k] == one;
+  }
+  return !others;
+}
+
+// Rows of such bytes -> the place of each one's only 1, or `width` for none. It reads 8 bytes past
+// them.
 template <class To>
-FASTBATCH_VECTORIZED bool find_ones(const std::uint8_t* bytes, i64 rows, i64 width, To* out) {
+bool find_ones(const std::uint8_t* bytes, i64 rows, i64 width, To* out) {
   using Word = std::uint64_t;
-  std::uint8_t any = 0;
-  for (i64 k = 0; k < rows * width; ++k) any |= bytes[k];
   // Of eight bytes that are 0 or 1, a product has the sum in its top byte, or that of their places.
   constexpr Word kOnes = 0x0101010101010101, kPlaces = 0x0001020304050607;
   const i64 last = (width - 1) / 8 * 8;
   const Word tail = ~Word(0) >> 8 * (last + 8 - width);
-  Word most = any;
+  Word most = 0;
   for (i64 row = 0; row < rows; ++row, bytes += width) {
     Word ones = 0, place = 0;
-    for (i64 k = 0; k <= last; k += 8) {
+    const auto add = [&](i64 k, Word mask) {
       Word word;
       std::memcpy(&word, bytes + k, 8);
-      word &= k == last ? tail : ~Word(0);
-      const Word own = word * kOnes >> 56;
-      ones += own, place += (word * kPlaces >> 56) + own * k;
-    }
+      const Word own = (word & mask) * kOnes >> 56;
+      ones += own, place += ((word & mask) * kPlaces >> 56) + own * k;
+    };
+    for (i64 k = 0; k < last; k += 8) add(k, ~Word(0));
+    add(last, tail);
     most |= ones;
     if (out) out[row] = To(ones ? place : width);
   }
@@ -88,7 +102,9 @@ bool narrow_rows(const From* from, To* out, i64 count, i64 width) {
   std::vector<std::uint8_t> bytes(each * width + 8);
   for (i64 first = 0; first < total; first += each) {
     const i64 rows = std::min(each, total - first);
-    if (!narrow_all(from + first * width, bytes.data(), rows * width)) return false;
+    const auto* words = reinterpret_cast<const Bits<From>*>(from + first * width);
+    if (!mark_ones(words, rows * width, bit_cast<Bits<From>>(From(1.f)), bytes.data()))
+      return false;
     if (!find_ones(bytes.data(), rows, width, out ? out + first : out)) return false;
   }
   return true;

@@ -24,7 +24,7 @@ def _handles_for_addresses(monkeypatch):
 
 def test_copied_columns_keep_their_own_values():
     columns = torch.zeros(1_000, 4), torch.ones(1_000, 4)
-    store = fastbatch.pack(columns, copy=True, backend="torch")
+    store = fastbatch.pack(columns, copy=True, backend="torch", compact=False)
     assert_same(store.collate(torch.arange(1_000)), list(columns))
     assert store.nbytes == 32_000
 

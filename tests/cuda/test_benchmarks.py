@@ -28,6 +28,12 @@ def test_kernels_are_timed_by_events(monkeypatch):
     assert float(microseconds) == 2_000 / 16
 
 
+def test_a_resident_store_is_timed_against_a_pinned_copy(monkeypatch):
+    monkeypatch.setattr(measure.REPORT, "pattern", "^1,024 B rows, resident")
+    ((name, kilobytes, *_, peer),) = micro._resident(GPU, 2, 2**18)
+    assert (name, kilobytes) == ("1,024 B rows", "16.4") and peer.endswith("x a pinned copy")
+
+
 def test_the_hosts_time_is_measured_for_every_loop(capsys):
     host.run({"graphs": graphs(128), "rows": random_rows(256)}, GPU, 2)
     assert capsys.readouterr().out.count("x (") == 7

@@ -154,7 +154,7 @@ def mutated(whole, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [*range(21), 24])
+@pytest.mark.parametrize("seed", [*range(21), 24, 28])
 def test_500_mutations_crash_nothing(tmp_path, seed):
     rng, path = random.Random(seed), tmp_path / "fuzzed.safetensors"
     data, other = (schemas.dense, schemas.graphs, schemas.graphs, schemas.hetero)[seed % 4](seed)
@@ -175,6 +175,10 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
             exclude_keys=["kj"],
             **other,
         )
+    if seed == 28:  # each form of compact storage
+        rows = torch.eye(5), torch.eye(5, 300).long(), torch.randn(5, 2).half().double()
+        rows = *rows, torch.arange(5) * -999, torch.ones(5, 3).half()
+        data = fastbatch.pack((*rows, fastbatch.Ragged(torch.eye(15).split(3))), copy=True)
     store = fastbatch.pack(data, **(other if seed % 4 else {}))
     store.subset(range(len(store))[:-20:-1]).save(path)
     whole, refused = path.read_bytes(), 0

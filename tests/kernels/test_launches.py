@@ -110,6 +110,11 @@ def test_traffic_balance_and_registers_meet_their_targets(ptxsim):
     assert skewed <= 2 * equal
 
 
+def test_compact_storage_halves_the_sectors_read(ptxsim, real):
+    ours, wide = simulated.sectors_read(ptxsim, real("NCI1"))
+    assert ours <= wide / 2
+
+
 @pytest.mark.parametrize("change", [None, "scratch", "parameters", "metadata", "refusal"])
 def test_tritons_launcher_serves_where_ours_does_not_fit(ptxsim, monkeypatch, change):
     from fastbatch.kernels.gpu import launch, triton_internals

@@ -58,7 +58,7 @@ def test_batches_keep_the_budget_across_shards_and_equal_pygs(target, pad):
 
 
 def test_in_order_the_batches_are_those_of_a_loader(tmp_path):
-    paths = fastbatch.pack(GRAPHS).save_shards(tmp_path, 6_000)
+    paths = fastbatch.pack(GRAPHS).save_shards(tmp_path, 4_000)
     for options in (BUDGET, {**BUDGET, "pad": True}):
         whole, shards = (
             fastbatch.Loader(GRAPHS, 8, **options),

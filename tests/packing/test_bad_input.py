@@ -143,7 +143,7 @@ def test_a_negative_shift_can_overflow_too():
 
 
 def test_a_dataset_that_does_not_fit_says_by_how_much(target):
-    huge = torch.zeros(1, 1).expand(10**7, 10**6)
+    huge = torch.full((1, 1), 0.1).expand(10**7, 10**6)
     with pytest.raises(
         torch.OutOfMemoryError, match=r"needs 40,000,000,000,000 bytes.*\d bytes free.*ShardLoader"
     ):
@@ -156,7 +156,7 @@ def test_an_allocation_that_fails_all_the_same_is_explained(monkeypatch):
 
     monkeypatch.setattr("fastbatch.base.memory.copy_to", fail)
     with pytest.raises(torch.OutOfMemoryError, match="needs 24 bytes"):
-        fastbatch.pack(ONES, copy=True)
+        fastbatch.pack(ONES, copy=True, compact=False)
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ sys.modules["torch_geometric"] = None
 import fastbatch, torch
 samples = [{"z": [1] * n, "i": [0] * n, "j": [n - 1] * n, "y": n} for n in range(1, 21)]
 store = pickle.loads(pickle.dumps(fastbatch.pack(fastbatch.Graphs(samples, "z", ["i", "j"]))))
-paths = store.save_shards(sys.argv[1], 4_000)
+paths = store.save_shards(sys.argv[1], 2_400)
 assert len(paths) > 1
 for options in ({}, {"dense": True}):
     loader = fastbatch.ShardLoader(paths, 8, True, max_nodes=60, pad=True, **options)

@@ -15,6 +15,7 @@ import scipy.sparse
 import torch
 import torch_geometric.transforms as T
 from layouts import LAYOUTS
+from torch_geometric.data import Data
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
@@ -65,6 +66,10 @@ def variants():
         graph.pos = graph.x[:, :3]
     dense = fastbatch.Loader(**layouts["dense"], transform=T.RandomRotate(9)).store
     table = fastbatch.pack((dense, layouts["csr"]["dataset"]))._engine.table
+    yield variant(table.columns, Extents(table), table.planned)
+    halves = torch.randn(4, 8).half()
+    narrow = torch.eye(4), torch.eye(4).long(), halves.float(), halves.bfloat16().double()
+    table = fastbatch.pack((*narrow, [Data(x=torch.eye(7))] * 4), copy=True)._engine.table
     yield variant(table.columns, Extents(table), table.planned)
     for table in augmented():
         yield variant(table.columns, Extents(table), table.planned)
