@@ -92,11 +92,11 @@ def build(
     with torch.inference_mode(False), torch.enable_grad():
         builder = Builder(options)
         tree = add_dataset(builder, data, transform=transform)
-        by_host = device is not None and (options.dense or options.on_host)
+        by_host, device = options.dense or builder.on_host, device or builder.home()
         packed = builder.finish(tree, HOST if by_host else device, copy=copy)
-        if options.dense or options.on_host is not None:
+        if by_host or options.on_host is not None:
             packed = densified(packed, options) if options.dense else packed
-            packed = nesting.placed(packed, device or packed.table.device, False, options.on_host)
+            packed = nesting.placed(packed, device, False, builder.on_host)
     store = Store(Engine(attaching.in_format(packed, memory_format), backend))
     if (
         stock.own_rules()

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch import Tensor
 from . import torch_internals
 
 T = TypeVar("T")
+Owners: TypeAlias = Sequence[torch.UntypedStorage]  # that hold some pinned memory
 IN_CAPTURE = (
     "A CUDA graph would replay this same batch for ever. Take batches outside the capture, or "
     "capture store.collate(indices, out=batch)."
@@ -87,24 +88,30 @@ def pin(tensor: Tensor) -> Tensor:
 
 
 class Pinned:
-    """Host memory that GPUs may read for as long as this lives. `owner` holds that memory."""
+    """Host memory that GPUs may read for as long as this lives, or until its `undo` is called."""
 
-    def __init__(self, owner: object, start: int, end: int, registered: bool) -> None:
+    def __init__(self, owners: Owners, start: int, end: int, registered: bool) -> None:
         self.start, self.end, self.readers = start, end, set[torch.device]()
-        address = start if registered else 0
-        weakref.finalize(self, _unpin, owner, address, self.readers).atexit = False
+        self._addresses = {storage: storage.data_ptr() for storage in owners}
+        self.undo = weakref.finalize(self, _unpin, owners, start * registered, self.readers)
+        self.undo.atexit = False
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a storage has moved, so that these addresses may be another's by now."""
+        return any(storage.data_ptr() != then for storage, then in self._addresses.items())
 
     @classmethod
-    def in_place(cls, owner: object, start: int, end: int) -> Pinned | None:
+    def in_place(cls, owners: Owners, start: int, end: int) -> Pinned | None:
         """Pin these bytes where they are, or return None if the driver refuses."""
         if int(torch.cuda.cudart().cudaHostRegister(start, end - start, _PORTABLE_AND_MAPPED)):
             if (clear := _runtime("GetLastError")) is not None:
                 clear()  # or torch would raise it after its next launch
             return None
-        return cls(owner, start, end, registered=True)
+        return cls(owners, start, end, registered=True)
 
 
-def _unpin(owner: object, address: int, readers: set[torch.device]) -> None:
+def _unpin(owners: Owners, address: int, readers: set[torch.device]) -> None:
     for device in readers:  # whose kernels may still be reading
         torch.cuda.synchronize(device)
     if address:

@@ -65,7 +65,7 @@ def _too_large(device: torch.device, needed: int, free: int | None) -> Exception
         "Pack a part of it at a time, by fastbatch.ShardLoader(parts, ..., load=...). Files for it "
         "come from store.save or store.save_shards."
         if device.type == "cpu"
-        else 'Pass resident="host" to keep it in host memory. If it is too large for that too, '
+        else 'Pass resident="host" to pack, load or Loader, which keeps it in host memory. Or else '
         'pack parts of it with device="cpu", save them by store.save or store.save_shards, '
         f'and train with fastbatch.ShardLoader(paths, ..., device="{device}").'
     )

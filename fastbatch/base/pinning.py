@@ -27,6 +27,9 @@ def pinned(table: Table) -> Table:
         return table
     pins, copies = [], dict[addresses.View, Tensor]()
     with _lock, cuda.guard(table.device):
+        for stale in [pin for pin in _pins if pin.is_stale]:
+            _pins.discard(stale)
+            stale.undo()
         for span in addresses.spans(tensors):
             pins.append(pin := _in_place(span) or _copied(span, copies, tensors))
             pin.readers.add(table.device)
@@ -75,4 +78,4 @@ def _copied(span: Span, copies: dict[addresses.View, Tensor], every: list[Tensor
             memory.untyped_storage(), offset, tensor.shape, tensor.stride()
         )
         copies[addresses.view_of(tensor)] = view
-    return cuda.Pinned(memory, start, start + memory.nbytes, registered=False)
+    return cuda.Pinned([memory.untyped_storage()], start, start + memory.nbytes, registered=False)

@@ -101,10 +101,12 @@ def as_lists(builder: Builder, name: str, rows: Any) -> Lists:
             .flatten(0, 1)
             .to(HOST, memory_format=torch.contiguous_format, copy=True)
         )
-        return Lists(values, torch.arange(len(rows) + 1, device=HOST) * rows.shape[1])
+        return Lists(
+            builder.allocated(values), torch.arange(len(rows) + 1, device=HOST) * rows.shape[1]
+        )
     kinds = set(map(type, rows))
     if kinds <= {list, tuple} and (integers := _integers(rows)) is not None:
-        return Lists(integers, running_sum(list(map(len, rows))))
+        return Lists(builder.allocated(integers), running_sum(list(map(len, rows))))
     if kinds != {Tensor}:
         rows = [_as_sequence(f"{name} of sample {i}", row) for i, row in enumerate(rows)]
     if scalars := [i for i, row in enumerate(rows) if row.dim() == 0]:

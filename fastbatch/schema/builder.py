@@ -14,6 +14,7 @@ from ..base import addresses, memory
 from ..kernels.cpu import HOST
 from ..kernels.cpu.watch import digest
 from ..kernels.table import DENSE, Column, Kind, Padding, Table
+from ..kernels.words import widened
 from . import cutting, nesting, overflow
 from .columns import check_padding
 from .compacting import compact_all
@@ -176,7 +177,7 @@ class Builder:
                 f"Convert takes one column of numbers, but {table.columns[0].name} has more."
             )
         self._stores[node.store] = Packed(
-            table._replace(columns=(change(table.columns[0]),)), recipe
+            table._replace(columns=(change(widened(table.columns[0])),)), recipe
         )
         return node
 
@@ -237,7 +238,7 @@ class Builder:
                 raise ValueError(f"pad_values has the key {key!r}, but the dataset has {has}.")
         for column in self._columns:
             check_padding(column)
-        device = device or self._home()
+        device = device or self.home()
         rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
         selection = self._shared_selection(rows, device, copy or bool(self._copied))
         if selection is not None:
@@ -265,7 +266,13 @@ class Builder:
         packed = Packed(Table(columns, offsets, device, selection), recipe)
         return nesting.with_stores(packed, self._stores, copy) if self._stores else packed
 
-    def _home(self) -> torch.device:
+    @property
+    def on_host(self) -> bool:
+        """Whether the data are to stay there, as is asked or as those of a column do."""
+        stays = any(store.table.on_host for store in self._stores)
+        return stays if self.options.on_host is None else self.options.on_host
+
+    def home(self) -> torch.device:
         if len(stored := {store.table.device for store in self._stores}) == 1:
             return stored.pop()  # the other columns go to the stores
         if len(self._devices) > 1:

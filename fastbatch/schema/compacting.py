@@ -61,7 +61,7 @@ def compact_all(
     if all(i in left for i in range(len(columns))):
         return []
     found = [i for i, c in enumerate(columns) if c.has_data and c.data.is_cpu and c.data.numel()]
-    holders = collections.Counter(columns[i].data.data_ptr() for i in found)
+    holders = collections.Counter(columns[i].data.untyped_storage() for i in found)
     dense = [columns[i].data for i in found if columns[i].level == DENSE and i not in rows]
     # Rows that overlap are stored once as they are.
     spans = (
@@ -86,8 +86,10 @@ def compact_all(
                 not column.convert,
             )
         ) not in done:
-            alone = holders[column.data.data_ptr()] == 1 and kept is None
-            done[key] = _compacted(column, kept, alone and column.data.untyped_storage() in ours)
+            storage = column.data.untyped_storage()
+            done[key] = _compacted(
+                column, kept, kept is None and holders[storage] == 1 and storage in ours
+            )
         if (narrow := done[key]) is not None:
             columns[i] = column._replace(data=narrow.data, compact=narrow.compact)
             places.append(i)

@@ -75,12 +75,9 @@ def with_stores(packed: Packed, stores: Sequence[Packed], copy: bool) -> Packed:
     table, recipe = packed
     if isinstance(recipe.tree, StoreNode):
         return placed(stores[0], table.device, copy)
-    on_host = any(each.on_host for store in stores for each in tables_of(store))
     if copy:
         stores = [cutting.copied(each, _all(each)) for each in map(flattened, stores)]
-    whole = placed(
-        Packed(table, recipe._replace(stores=tuple(stores))), table.device, False, on_host
-    )
+    whole = placed(Packed(table, recipe._replace(stores=tuple(stores))), table.device)
     return _joined(whole, lambda store: store)
 
 

@@ -107,7 +107,10 @@ def test_what_cannot_be_pinned_is_copied_and_else_the_bytes_are_named(monkeypatc
 
 def test_a_refusal_of_the_driver_leaves_no_error_behind():
     pinned = torch.ones(99).pin_memory()
-    assert cuda.Pinned.in_place(pinned, pinned.data_ptr(), pinned.data_ptr() + 8) is None
+    assert (
+        cuda.Pinned.in_place([pinned.untyped_storage()], pinned.data_ptr(), pinned.data_ptr() + 8)
+        is None
+    )
     assert torch.ones(2, device="cuda").sum() == 2
 
 
@@ -116,6 +119,9 @@ def test_a_storage_that_moves_is_noticed():
     rows.untyped_storage().resize_(10**6)
     with pytest.raises(RuntimeError, match=r"was moved.*copy=True"):
         store.collate([0])
+    (pin,) = engine_of(store).table.pins
+    fastbatch.pack(torch.randn(9, 3), **HOST)  # which may be given the old address
+    assert not pin.undo.alive
 
 
 def test_it_stays_on_the_host_until_it_is_told_otherwise(tmp_path):
@@ -149,6 +155,8 @@ import cudasim, fastbatch, pytest, torch
 rows = torch.rand(3 * torch.cuda.mem_get_info()[1] // 4_096 + 1, 1_024)
 with pytest.raises(torch.OutOfMemoryError, match='Pass resident="host"'):
     fastbatch.Loader(rows, 16, device="cuda")
+pairs = fastbatch.pack((fastbatch.pack(range(len(rows)), device="cuda", resident="host"), rows))
+assert torch.equal(pairs.collate([9])[1].cpu(), rows[9:10])
 loader = fastbatch.Loader(rows, 512, shuffle=True, seed=5, device="cuda", resident="host")
 for indices, batch in zip(fastbatch.permutation(len(rows), seed=5).split(512), loader, strict=True):
     assert torch.equal(batch.cpu(), rows[indices])

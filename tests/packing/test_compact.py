@@ -231,3 +231,15 @@ def test_a_compact_store_takes_transforms_and_fillers(target):
             for compact in (True, False)
         )
         assert_same(*([batch.to_dict() for batch in loader] for loader in each))
+
+
+@pytest.mark.parametrize("rows", [torch.eye(6), torch.arange(24.0).view(6, 4)])
+def test_a_part_of_a_compact_store_is_converted(pack, rows):
+    part = torch.utils.data.Subset(fastbatch.pack(rows, copy=True), [4, 1])
+    assert_same(pack(fastbatch.Convert(part, f64, 1, 2)).collate([1]), (rows[1:2].double() - 1) / 2)
+    assert_same(pack(fastbatch.Convert(part, f16)).collate([0]), rows[4:5].half())
+
+
+def test_long_lists_of_tokens_come_back():
+    rows = [list(range(i, i + 60_000)) for i in range(20)]
+    assert fastbatch.pack(fastbatch.Ragged(rows)).collate(range(20)).padded.tolist() == rows
