@@ -242,7 +242,7 @@ def test_a_wrong_out_is_left_unchanged(pack, edit, error, message):
 
 
 def test_other_wrong_outs(pack):
-    graphs, dense = pack(random_graphs(4, nodes=3)), pack(torch.zeros(8, 4))
+    graphs, dense = pack(random_graphs(4, nodes=3)), pack(torch.randn(8, 4))
     with pytest.raises(TypeError, match="pad=True"):
         graphs.collate([0], out=graphs.collate([0]))
     with pytest.raises(ValueError, match="up to 2 indices"):

@@ -32,8 +32,8 @@ def given_our_draws(plain, transform, seed):
 def test_arrays_are_read_whole_and_stay_uint8(name, target):
     data = dataset(name, 9, v1.Compose([v1.ToTensor(), v1.Normalize(0.13, 0.3)]))
     with mock.patch("PIL.Image.fromarray", side_effect=AssertionError):
-        store = fastbatch.pack(data, **target)
-    assert store.nbytes == data.data.nbytes + 8 * 9
+        store, wide = (fastbatch.pack(data, compact=each, **target) for each in (True, False))
+    assert (store.nbytes, wide.nbytes) == (data.data.nbytes + 9, data.data.nbytes + 8 * 9)
     assert_same(store.collate([8, 0, 3]), torch_batch(data, [8, 0, 3]))
 
 
@@ -66,7 +66,7 @@ def test_a_folder_of_images_is_resized_once(tmp_path):
     loader = Loader(torchvision.datasets.ImageFolder(tmp_path, transform), 4, seed=2)
     plain = torchvision.datasets.ImageFolder(tmp_path)
     assert_same(list(loader), [given_our_draws(plain, transform, 2)])
-    assert loader.store.nbytes == 4 * (3 * 34 * 34 + 8)
+    assert loader.store.nbytes == 4 * (3 * 34 * 34 + 1)  # a label takes one byte
 
 
 def test_so_is_that_of_a_dataset_of_ones_own():
