@@ -4,12 +4,14 @@ project(fastbatch LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # The module takes addresses and does not link to torch, so one build serves every torch version.
-nanobind_add_module(_fastbatch_cpu NOMINSIZE
+# From Python 3.12 on it keeps to the stable ABI, and so serves every later Python too.
+nanobind_add_module(_fastbatch_cpu NOMINSIZE STABLE_ABI
   kernels/cpu/bindings.cpp
   kernels/cpu/bindings_launch.cpp
   kernels/cpu/bindings_watch.cpp

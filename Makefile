@@ -5,8 +5,11 @@ CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 TOOLS := $(or $(FASTBATCH_TOOLS),../shared/tools)
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
+INSTALL := -m pip install --quiet --no-compile
+# With a compiler at hand, a build that fails is an error, and not an install without the extension.
+export FASTBATCH_REQUIRE_EXTENSION ?= $(if $(shell command -v $(CXX)),1,0)
 
-.PHONY: demo test test-cuda test-torchvision lint bench bench-images gpu-check venv clean
+.PHONY: demo test test-cuda test-torchvision lint docs bench bench-images gpu-check venv clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -34,11 +37,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(filter-out CMakeLists.txt,$(NATIVE))
 
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --keep-going docs build/docs
+
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 bench-images: $(CUDA_READY)
-	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt kornia
+	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt kornia
 	$(CUDA_BIN)/python -m benchmarks.run --only transforms $(ARGS)
 
 # Offline, with the packages that PYTHON already has. Only if it lacks them is .venv made.
@@ -50,12 +56,12 @@ venv: $(READY)
 
 $(READY): pyproject.toml constraints.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 $(CUDA_READY): pyproject.toml constraints-cuda.txt $(NATIVE)
 	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/python -m pip install --quiet --constraint constraints-cuda.txt torchvision --editable ".[dev]"
+	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt torchvision --editable ".[dev]"
 	touch $@
 
 clean:

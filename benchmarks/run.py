@@ -12,6 +12,7 @@ import torch
 from benchmarks import (
     compact,
     epochs,
+    extension,
     growth,
     host,
     layouts,
@@ -39,7 +40,7 @@ GROUPS = (
         "sampling",
         "shards",
     ),
-    *("static", "tables", "transforms"),
+    *("static", "tables", "transforms", "extension"),
 )
 
 
@@ -84,6 +85,7 @@ def main() -> None:
         "tables": lambda: importlib.import_module("benchmarks.tables").run(
             rows, graphs, device, rounds, quick
         ),
+        "extension": lambda: extension.run(rounds),
         "transforms": lambda: transforms.run(device, rounds, quick),
     }
     for name in options.only:

@@ -5,6 +5,7 @@ import typing
 
 from . import compat as compat
 from .api import collate, load, pack, use
+from .base import backends as _backends
 from .loaders.loader import Loader
 from .loaders.profile import profile
 from .loaders.shards import ShardLoader
@@ -43,6 +44,8 @@ __all__ = [
     "use",
 ]
 __version__ = "0.1.0"
+
+_backends.warn_of_no_extension()
 
 if typing.TYPE_CHECKING:
     from . import lightning as lightning

@@ -142,8 +142,8 @@ def load(
 ) -> Store:
     """Open a file that `Store.save` wrote. It holds no pickle, and nothing in it is run.
 
-    On the CPU, which is the default, the file is mapped: only the offsets are read now. Replace or
-    delete it freely while the store lives, but do not edit it in place.
+    On the CPU, which is the default, the file is mapped: only the offsets are read now. Do not
+    edit it in place while the store lives. You may replace or delete it, except on Windows.
 
     The header and the offsets are always checked. `verify` reads all the data to check them too.
     A damaged file raises a `ValueError` that names it. `resident` is as for `pack`.

@@ -57,7 +57,7 @@ def _bases() -> tuple[type, ...]:
         except ImportError as error:
             errors.append(error)
     if not bases:
-        message = 'fastbatch.lightning needs Lightning: pip install "fastbatch[lightning]".'
+        message = "fastbatch.lightning needs Lightning: pip install lightning."
         raise ImportError(message) from errors[0]
     return tuple(bases)
 

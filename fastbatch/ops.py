@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .engine import Engine
 from .kernels.table import strides
+from .kernels.torch_internals import COMPILES_SIDE_EFFECTS
 
 _engines: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -32,6 +33,8 @@ def register(engine: Engine) -> str:
 
 def can_trace(engine: Engine, indices: object, out: object) -> bool:
     """Whether the batch is tensors of fixed shapes. Any other takes a graph break."""
+    if not COMPILES_SIDE_EFFECTS and (out is not None or engine.random):
+        return False
     fixed = out is not None or not engine.table.planned
     in_python = engine.recipe.object_names or engine.per_sample or engine.stores
     return isinstance(indices, Tensor) and fixed and not in_python

@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader
 
 from . import adapter, ops
 from .base import addresses, backends
-from .base.arguments import Device, Indices, Requested, as_device, as_indices, integer
+from .base.arguments import BaseDataset, Device, Indices, Requested, as_device, as_indices, integer
 from .engine import Engine
 from .files import splitting, writing
-from .kernels import reference
 from .kernels.cpu import HOST
+from .kernels.python.plan import resolve
 from .kernels.table import Column, Table, dtype_name
 from .kernels.torch_internals import is_tracing
 from .schema import cutting, nesting, pickling
@@ -32,7 +32,7 @@ from .transforms.saving import without_transforms
 NO_TRACING = "torch.jit.trace cannot record collate. Trace the model alone."
 
 
-class Store:
+class Store(BaseDataset):
     """A dataset packed into a few flat tensors on one device. `pack` and `use` make one.
 
     A store never changes, and several threads may collate from it at once.
@@ -78,7 +78,7 @@ class Store:
             return self.subset(range(len(self))[index])
         if isinstance(index, Sequence) or getattr(index, "ndim", 0) > 0:
             return self.subset(index)
-        row = int(reference.resolve(as_indices([index]), len(self)))
+        row = int(resolve(as_indices([index]), len(self)))
         return first_sample(self._engine.source, row, self._engine.collate([row]))
 
     def __getitems__(self, indices: list[int]) -> Requested:
@@ -126,7 +126,7 @@ class Store:
         chosen = as_indices(indices).cpu()
         if chosen.dim() != 1:
             raise ValueError(f"A subset takes indices of shape [N], not {list(chosen.shape)}.")
-        return Store(self._engine.subset(reference.resolve(chosen, len(self))))
+        return Store(self._engine.subset(resolve(chosen, len(self))))
 
     def to(self, device: Device) -> Store:
         """Return this store on `device`: itself if it is there, else a copy.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from .order import Run
 from .table import Plan, Table, strides
 
 
-def collator_of(kind: type[Collator], table: Table, parent: Collator | None = None) -> Collator:
+def collator_of(
+    kind: Callable[[Table, Collator | None], Collator], table: Table, parent: Collator | None = None
+) -> Collator:
     """Return a backend's collator for any table."""
     parent = parent.inner if isinstance(parent, _Collator) else parent
     if any(isinstance(column.augment, Batched) for column in table.columns):

@@ -11,12 +11,15 @@ Keys and words are int64 tensors here, whose products wrap round.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .order import GOLDEN, LOW_32, Order, Run, mix, mix32
+from .hashes import GOLDEN, LOW_32, mix, mix32
+
+if TYPE_CHECKING:
+    from .order import Order, Run
 
 GOLDEN_32 = GOLDEN >> 32
 _SALT = 0x6175676D656E74  # keeps these keys apart from the shuffle's

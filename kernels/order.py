@@ -14,16 +14,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
-ROUNDS = 8
+from .extension import native
+
 MAX_SAMPLES = 2**62  # both halves then fit 31 bits, so their sums fit 32
 MIN_DOMAIN = 256  # smaller domains fail chi-square tests at any number of rounds
-GOLDEN = 0x9E3779B97F4A7C15
-LOW_32 = 2**32 - 1
-_MASK = 2**64 - 1
 # Indices are made ahead, in chunks: large enough to hide a launch, too small to stall a step.
 CHUNK_INDICES = 16_384
 _CHUNK_BATCHES = 128
@@ -84,38 +81,7 @@ class Run(NamedTuple):
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:
-    """Return the order of `n` samples for one seed and epoch.
-
-    Key `i` is the upper half of `mix(mix(mix(mix(seed) + epoch) + n) + i * GOLDEN)`. They are
-    hashed in turn: under a sum, seed 1 at epoch 0 would repeat seed 0 at epoch 1.
-    """
+    """Return the order of `n` samples for one seed and epoch. hashes.py defines its keys."""
     last = max(n, MIN_DOMAIN) - 1
     low_bits, keys = last.bit_length() // 2, tuple(native.keys(n, seed, epoch))
     return Order(n, low_bits, (last >> low_bits) + 1, keys, 1, None, seed, epoch)
-
-
-def feistel(
-    values: Tensor, low_bits: Tensor | int, radix: Tensor | int, keys: Sequence[Tensor | int]
-) -> Tensor:
-    """One pass through the network, in plain torch. Each value may have a network of its own."""
-    mask = (1 << low_bits) - 1
-    low, high = values & mask, values >> low_bits
-    for even, odd in zip(keys[::2], keys[1::2], strict=True):
-        low = (low + mix32(high ^ even)) & mask
-        high = (high + (mix32(low ^ odd) * radix >> 32)) % radix
-    return high << low_bits | low
-
-
-def mix32(x: Tensor, salt: Tensor | int = 0) -> Tensor:
-    """MurmurHash3's finalizer, of 32 bits in an int64, with a `salt` between its two products."""
-    x = ((x ^ x >> 16) * 0x85EBCA6B ^ salt) & LOW_32
-    x = (x ^ x >> 13) * 0xC2B2AE35 & LOW_32
-    return x ^ x >> 16
-
-
-def mix(x: int) -> int:
-    """One step of SplitMix64."""
-    x = (x + GOLDEN) & _MASK
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
-    return x ^ x >> 31

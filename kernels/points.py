@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .augment import AREA_BITS, Op, Points, Step
 from .draws import below, passes, stream, uniform, word
-from .order import MIN_DOMAIN, ROUNDS, feistel
+from .hashes import ROUNDS, feistel
+from .order import MIN_DOMAIN
 from .words import select
 
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,36 +14,23 @@ from . import backend, cpu, cuda, images, points
 from .augment import Images, Points
 from .backend import permute_from_host
 from .draws import Draws, draws_of
-from .order import Order, Run, feistel
-from .table import DENSE, NO_SAMPLE, Column, Kind, Table, strides
+from .hashes import permuted
+from .order import Order, Run
+from .python.plan import Plan, Planner
+from .table import DENSE, Column, Kind, Table, strides
 from .words import as_words, select, values_of
-
-T = TypeVar("T")
 
 
 def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor:
     """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""
     # On the host: a device would be waited for at each step of the walk.
-    values = (start + torch.arange(count, device="cpu") * order.step) % max(order.n, 1)
-    walking = torch.arange(count if order.keys else 0, device="cpu")
-    while len(walking):
-        values[walking] = moved = feistel(values[walking], order.low_bits, order.radix, order.keys)
-        walking = walking[moved >= order.n]
+    values = permuted(order.n, order.low_bits, order.radix, order.keys, order.step, start, count)
     if order.tickets is not None:
         values = torch.searchsorted(order.tickets[values.device], values, right=True) - 1
     return values.to(device)
 
 
 permute = functools.partial(permute_from_host, sample)
-
-
-def resolve(indices: Tensor, size: int) -> Tensor:
-    """Return a copy of `indices` with the negative ones counted from `size`, all in range."""
-    outside = (indices < -size) | (indices >= size)
-    if outside.any():
-        index = int(indices[outside][0])
-        raise IndexError(f"Index {index} is out of range for {size} samples.")
-    return torch.where(indices < 0, indices + size, indices)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -69,41 +55,6 @@ def spans(sources: Tensor, counts: Tensor, total: int) -> Tensor:
     return rows.add_(torch.arange(total, device=rows.device))
 
 
-class Plan:
-    """Where each sample of a batch comes from and goes to, on every level."""
-
-    def __init__(self, table: Table, indices: Tensor) -> None:
-        rows = resolve(indices, table.size)
-        self.rows = rows if table.selection is None else table.selection[rows]
-        self.sources = table.offsets[self.rows].T
-        self.sizes = table.offsets[self.rows + 1].T - self.sources
-        self.slots = table.slots or len(rows)
-        self.totals = [*self.sizes.sum(1).tolist(), self.slots]
-
-    def samples(self) -> list[int]:
-        return self.rows.tolist()
-
-    def take(self, values: Sequence[T]) -> list[T]:
-        return [values[i] for i in self.samples()]
-
-    def counts(self, level: int) -> list[int]:
-        return self.sizes[level].tolist() + [0] * (self.slots - len(self.rows))
-
-    def words(self, indices: Tensor) -> Tensor:
-        """The padded plan of kernels/cpu/kernels.h."""
-        real, slots = len(indices), self.slots
-        words = indices.new_zeros(2 + 3 * len(self.sizes), slots + 1)
-        words[0, :real], words[0, slots] = indices, real
-        words[1, :real], words[1, real:] = self.rows, NO_SAMPLE
-        words[2::3, 1 : real + 1], words[3::3, :real] = self.sizes, self.sources
-        words[2::3] = starts = words[2::3].cumsum(1)
-        totals, steps = starts[:, -1:], torch.arange(slots + 1, device=indices.device)
-        bits = [(max(total, 0) // slots).bit_length() for total in self.totals[:-1]]
-        rows = torch.minimum(steps << indices.new_tensor(bits)[:, None], totals - 1)
-        words[4::3] = (torch.searchsorted(starts, rows, right=True) - 1).clamp(0, slots - 1)
-        return words
-
-
 class Collator(backend.Collator):
     """Collates with a few vectorized torch calls a column."""
 
@@ -113,6 +64,9 @@ class Collator(backend.Collator):
         if table.on_host and any(isinstance(column.augment, Points) for column in table.columns):
             raise TypeError("Only the Triton backend moves points that stay on the host.")
         self._table, self._storages = table, cpu.storages(table)
+        self._planner = Planner(
+            table.size, table.selection, table.offsets, table.levels, table.slots
+        )
         data = [tensor for column in table.columns for tensor in (column.data, *column.tables)]
         self._fence = cuda.Fence(table.device, (), data)
 
@@ -130,7 +84,7 @@ class Collator(backend.Collator):
         self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> tuple[list[Tensor], Plan]:
         table = self._table
-        plan, device, levels = Plan(table, indices), table.device, table.levels
+        plan, device, levels = self._planner(indices), table.device, table.levels
         table.require_room(plan)
         self.prepare()
         upload = torch.cat([plan.rows[None], plan.sources, plan.sizes]).to(device)
@@ -145,7 +99,7 @@ class Collator(backend.Collator):
         if table.slots:
             pairs = zip(table.columns, outputs, strict=True)
             outputs = [_padded(table, column, output, plan) for column, output in pairs]
-            outputs += [plan.words(indices).to(device)] if table.keeps_plan else []
+            outputs += [plan.lines().to(device)] if table.keeps_plan else []
         for target, output in zip(out or (), outputs, strict=False):
             as_words(target).copy_(as_words(output).view(target.shape))
         return outputs if out is None else out, plan

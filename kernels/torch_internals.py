@@ -1,6 +1,7 @@
-"""Every use of a private part of torch. tests/test_internals.py says what each relies on.
+"""Every use of a private part of torch, and what differs between its releases.
 
-It lies in the lowest layer because every layer needs some of it.
+tests/test_internals.py says what each relies on. This file lies in the lowest layer because every
+layer needs some of it.
 """
 
 from __future__ import annotations
@@ -29,6 +30,10 @@ current_raw_stream: Callable[[int], int] = _c.get("_cuda_getCurrentRawStream")  
 is_capturing: Callable[[], bool] = _c.get("_cuda_isCurrentStreamCapturing")  # type: ignore[assignment]
 
 LIBRARY = torch._C.__file__  # which links to the GPU's runtime
+# An older compiler cannot take an operator that writes a list of tensors, and merges two calls that
+# differ only in an empty tensor.
+COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
+_TAKES_LISTS = torch.__version__ >= "2.5"
 VERSION_ATTRIBUTE = "_version"  # for C++
 collate_rules = collate.default_collate_fn_map
 
@@ -36,6 +41,18 @@ collate_rules = collate.default_collate_fn_map
 def allocator(device: torch.device) -> Callable[..., Tensor] | None:
     """`empty(sizes, strides, dtype)` of torch's own compiled code: half the time of the public."""
     return getattr(getattr(torch._C._dynamo, "guards", None), f"_empty_strided_{device.type}", None)
+
+
+def increment_versions(tensors: list[Tensor]) -> None:
+    """Before torch 2.5, it takes one tensor at a time."""
+    for each in (tensors,) if _TAKES_LISTS else tensors:
+        torch.autograd.graph.increment_version(each)
+
+
+def is_device_error(error: Exception) -> bool:
+    """Before torch 2.8, one that is not about memory is a plain `RuntimeError`."""
+    kinds = torch.OutOfMemoryError, getattr(torch, "AcceleratorError", torch.OutOfMemoryError)
+    return isinstance(error, kinds) or str(error).startswith(("CUDA error", "HIP error"))
 
 
 def address_of(item: Tensor | torch.UntypedStorage) -> int:

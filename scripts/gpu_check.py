@@ -142,6 +142,7 @@ def main() -> int:
     # cmake and ninja may be packages of this Python.
     folders = [environment.get("PATH", os.defpath), str(Path(sys.executable).parent)]
     environment.update(PATH=os.pathsep.join(folders), PYTHONUNBUFFERED="1")
+    environment["FASTBATCH_REQUIRE_EXTENSION"] = "1"
     outcome, machine = run(Step("describe", 25, ["-c", DESCRIBE]), environment)
     on_gpu = "GPU: none" not in machine  # if in doubt, the steps will tell
     title = "on a GPU" if on_gpu else "on the CPU: this shows nothing about GPUs"

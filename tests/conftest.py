@@ -1,5 +1,5 @@
 import functools
-import importlib.util
+import importlib
 import os
 import sys
 
@@ -14,15 +14,20 @@ from oracle import DEVICE
 
 import fastbatch
 from examples import data
+from fastbatch.base import backends
+from fastbatch.kernels.extension import WHY_ABSENT
 
 # transformers would take the checkout's folder `kernels` for the package of that name.
 sys.modules["kernels"] = None
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+try:
+    HAS_TRITON = bool(backends._triton_kernels())
+except ImportError:
+    HAS_TRITON = False
 torch.set_num_threads(1)
 
 TARGETS = [
-    pytest.param({"backend": "cpu", "device": "cpu"}, id="cpu"),
+    pytest.param({"backend": "cpu", "device": "cpu"}, id="cpu", marks=pytest.mark.extension),
     pytest.param({"backend": "torch", "device": DEVICE}, id="torch", marks=pytest.mark.device),
     pytest.param({"backend": "triton", "device": DEVICE}, id="triton", marks=pytest.mark.triton),
 ]
@@ -40,7 +45,9 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("triton") and not HAS_TRITON:
-        pytest.skip("Triton is not installed")
+        pytest.skip("Triton is absent or too old")
+    if item.get_closest_marker("extension") and WHY_ABSENT:
+        pytest.skip("needs the C++ extension")
     if item.get_closest_marker("cuda") and DEVICE != "cuda":
         pytest.skip("needs a GPU, or cudasim: make test-cuda")
 
@@ -59,6 +66,7 @@ def pack(target):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     torch.manual_seed(0)
+    torch.set_flush_denormal(False)  # the code that torch 2.4 compiles turns it on
     yield
     fastbatch.use(None)
     fastbatch.unregister()

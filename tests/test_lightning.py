@@ -1,5 +1,6 @@
 """Lightning in one process. A resumed run must equal the unbroken one, whatever the checkpoint."""
 
+import inspect
 import logging
 import pickle
 
@@ -30,7 +31,8 @@ HOOKS = [
 
 def fit(data, path=None, one_cycle=False, package=L, **options):
     model, trainer = model_class(package)(one_cycle), package.Trainer(**{**QUIET, **options})
-    trainer.fit(model, data, ckpt_path=path, weights_only=True)
+    takes = "weights_only" in inspect.signature(trainer.fit).parameters  # from Lightning 2.6 on
+    trainer.fit(model, data, ckpt_path=path, **({"weights_only": True} if takes else {}))
     return model
 
 

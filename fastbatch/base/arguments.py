@@ -61,6 +61,18 @@ def warn_of_len() -> None:
             )
 
 
+class BaseDataset:
+    """Of our classes that stand for all samples at once, and so cannot be a value inside one."""
+
+    def refuse_in(self, sample: str) -> NoReturn:
+        raise TypeError(
+            f"{sample} is a {type(self).__name__}, which stands for all samples of a dataset and "
+            "cannot be inside one. Give each sample its plain tensor, which is stored compactly, "
+            "and convert the batch in batch_transform. Or pass it beside the samples, as in "
+            "Loader((graphs, column))."
+        )
+
+
 class Requested:
     """What `__getitems__` gives where there are no samples to read: which ones were asked for."""
 

@@ -26,7 +26,7 @@ def safetensors() -> ModuleType:
         import safetensors  # noqa: PLC0415
     except ImportError as error:
         raise ImportError(
-            'Saved stores need safetensors: pip install "fastbatch[files]".'
+            'Saved stores need safetensors: pip install "safetensors>=0.8".'
         ) from error
     if not hasattr(safetensors, "TensorSpec"):
         raise ImportError(f"Saved stores need safetensors 0.8, not {safetensors.__version__}.")

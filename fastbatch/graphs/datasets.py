@@ -10,9 +10,10 @@ from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.data.separate import separate
 
-from ..base import memory
+from ..base import backends, memory
 from ..base.arguments import as_indices, is_array, running_sum
 from ..kernels import cpu, reference
+from ..kernels.python.plan import resolve
 from ..kernels.table import Column, Table
 from ..kernels.words import select
 from ..packing import tensors
@@ -42,7 +43,7 @@ def rows_of(dataset: InMemoryDataset, rows: Tensor | None) -> Tensor | None:
         indices = [indices[i] for i in range(len(dataset))]
     if isinstance(indices, range) and indices == range(size):
         return rows
-    chosen = reference.resolve(as_indices(indices).cpu(), size)
+    chosen = resolve(as_indices(indices).cpu(), size)
     return chosen if rows is None else chosen[rows]
 
 
@@ -183,7 +184,7 @@ class _Flat:
             return memory.copy_to(data, None, cpu.HOST)
         if data.is_contiguous():
             table = Table((column,), slices.contiguous()[:, None], cpu.HOST)
-            return cpu.Collator(table).collate(rows)[0][0]
+            return backends.host_collator(table).collate(rows)[0][0]
         counts = slices.diff()[rows]
         spans = reference.spans(slices[rows], counts, int(counts.sum()))
         return select(data, column.dim, spans)

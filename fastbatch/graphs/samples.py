@@ -204,6 +204,8 @@ class _Stores:
         if rule == "nodes" and None not in self._nodes:
             return self._node_counts
         answers = self._ask(name, "__inc__", key, [v[None] for v in values] if stacked else values)
+        if none := [i for i, answer in enumerate(answers) if answer is None]:
+            raise ValueError(f"__inc__ is None for {name} of sample {none[0]}. Set its num_nodes.")
         if isinstance(answers[0], Tensor):
             return tensors.stack(None, f"__inc__ of {name}", answers).cpu()
         try:

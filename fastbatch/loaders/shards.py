@@ -59,9 +59,10 @@ class ShardLoader(BaseLoader):
         partial: The paths are meant to be only a part of what `save_shards` wrote.
         max_nodes, max_edges, pad: As for `Loader`, over all shards together. They need every
             sample's size first, for which `load` is called on each shard once more.
-        batch_size, seed, drop_last, generator, distributed, rank, world_size, uneven, transform,
-            batch_transform, **pack_options: As for `Loader`. Each rank takes one contiguous span
+        distributed, rank, world_size, uneven: As for `Loader`. Each rank takes one contiguous span
             of the epoch's run of shards.
+        batch_size, seed, drop_last, generator, transform, batch_transform: As for `Loader`.
+        **pack_options: Those of `pack`.
 
     >>> list(fastbatch.ShardLoader([0, 10], 2, load=lambda first: torch.arange(first, first + 3)))
     [tensor([0, 1]), tensor([ 2, 10]), tensor([11, 12])]

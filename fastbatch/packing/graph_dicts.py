@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.arguments import is_array, warn
+from ..base.arguments import BaseDataset, is_array, warn
 from ..base.libraries import is_frame
 from ..kernels import cpu
 from ..kernels.table import Column, Kind
@@ -27,7 +27,7 @@ from .shifts import shifted_by
 _ADDED = "batch", "ptr"
 
 
-class Graphs:
+class Graphs(BaseDataset):
     """A dataset of graphs that are dicts, for which PyG need not be installed.
 
     A batch is a dict. Tensors, arrays and lists of numbers are concatenated, numbers and tensors of

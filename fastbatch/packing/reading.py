@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
 from ..base.libraries import is_frame, is_series, is_sparse_matrix, is_tensordict
-from ..kernels import reference
+from ..kernels.python.plan import resolve
 from ..schema.builder import Options
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
@@ -65,9 +65,7 @@ def subset_rows(name: str, subset: Subset[object]) -> Tensor | None:
         return None
     try:
         given = as_indices(subset.indices).cpu()
-        rows = reference.resolve(
-            given, parent.shape[0] if is_sparse_matrix(parent) else len(parent)
-        )
+        rows = resolve(given, parent.shape[0] if is_sparse_matrix(parent) else len(parent))
     except (IndexError, TypeError) as error:
         if not is_positional(parent):
             return None
@@ -94,7 +92,7 @@ def leaves(name: str, leaf: Leaf, depth: int = 0) -> Iterator[Leaf]:
             data.datasets, [0, *ends], order.split(counts), strict=False
         ):
             if len(inside):
-                own = reference.resolve(rows[inside] - start, len(part))
+                own = resolve(rows[inside] - start, len(part))
                 inner = Leaf(part, own, inside if places is None else places[inside])
                 yield from leaves(name, inner, deeper(depth, name))
     else:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.arguments import as_indices, is_array
-from ..kernels import cpu
+from ..base import backends
+from ..base.arguments import BaseDataset, as_indices, is_array
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
 from ..schema.batches import GraphDict
@@ -52,7 +52,7 @@ def _compare_with_stock(name: str, samples: Sequence[object], options: Options, 
     builder = Builder(options._replace(compact=False))
     builder.expect(name, len(few))
     table, recipe = builder.finish(_Walk(builder, pyg).add(name, few, 0, False), HOST, copy=False)
-    assemble, collator = assembler(recipe, HOST), cpu.Collator(table)
+    assemble, collator = assembler(recipe, HOST), backends.host_collator(table)
     with HOST:  # whatever the default device is
         stock.compare(name, few, lambda rows: assemble(*collator.collate(as_indices(rows))), pyg)
 
@@ -131,6 +131,8 @@ class _Walk:
             return self._records(name, values, deeper(depth, name))
         if kind == "a sequence":
             return self._sequences(name, values, deeper(depth, name))
+        if isinstance(values[0], BaseDataset):
+            values[0].refuse_in(f"{name} of sample 0")
         raise TypeError(
             f"{name} is {kind} in sample 0, which cannot be collated. Samples may hold tensors, "
             "arrays, numbers, strings and graphs, in tuples, lists, dicts and dataclasses."

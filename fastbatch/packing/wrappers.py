@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..base.arguments import Requested, is_pandas
+from ..base.arguments import BaseDataset, Requested, is_pandas
 from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import HOST
 from ..kernels.table import Column, Conversion, Padding
@@ -16,7 +16,7 @@ from ..schema.columns import FLOATS, check_conversion
 from .sequences import padding_of
 
 
-class Ragged:
+class Ragged(BaseDataset):
     """A column of sequences, each `[length, ...]`: tensors, arrays or lists of numbers.
 
     A batch is `(padded, lengths)`: `[B, longest, ...]`, as from `pad_sequence(batch_first=True)`,
@@ -63,7 +63,7 @@ class Ragged:
         return Requested(self, indices)
 
 
-class Convert:
+class Convert(BaseDataset):
     """A column that is stored small, and gathered as `(row.to(dtype) - mean) / std`.
 
     Args:

@@ -14,6 +14,7 @@ from ..kernels.backend import Collator, Outputs
 from ..kernels.draws import Draws
 from ..kernels.order import Run
 from ..kernels.table import Plan
+from ..kernels.torch_internals import increment_versions
 from ..schema.origin import Origin
 from ..schema.recipe import Packed
 from . import batches, refill
@@ -116,7 +117,7 @@ class Padders:
             plan = self._fill_dense(given, on_device, tensors, draws)
         else:
             plan = self._fill_padded(given, on_device, tensors, draws)
-        torch.autograd.graph.increment_version(tensors)  # so that a pending backward() raises
+        increment_versions(tensors)  # so that a pending backward() raises
         return plan
 
     def _fill_dense(

@@ -148,5 +148,5 @@ def _group_device(preferred: torch.device) -> torch.device:
     if (bound := getattr(dist.group.WORLD, "bound_device_id", None)) is not None:
         return bound
     # Index 0 is current where nobody has chosen one, and then the data say which is this rank's.
-    index = torch.accelerator.current_device_index()
+    index = torch.get_device_module(kinds[0]).current_device()
     return preferred if not index and preferred.type in kinds else torch.device(kinds[0], index)

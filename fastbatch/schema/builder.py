@@ -30,7 +30,7 @@ from .nodes import (
     TransformNode,
     walk,
 )
-from .objects import ATOMS, snapshot
+from .objects import ATOMS, refuse_datasets, snapshot
 from .recipe import Packed, Recipe
 
 
@@ -192,6 +192,8 @@ class Builder:
         """Add a Python object for each sample. `copied` ones are never seen by the user."""
         kept = list(values)
         if not copied and not ATOMS.issuperset(map(type, values)):
+            for i, value in enumerate(values):
+                refuse_datasets(value, f"{name} of sample {i}", set())
             if self.options.share_objects:
                 self._shares_objects = True
             else:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..base import addresses, memory
-from ..kernels import cpu, reference
+from ..base import addresses, backends, memory
+from ..kernels import reference
 from ..kernels.backend import Collator
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
@@ -30,7 +30,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     stored = table._replace(columns=tuple(unchanged), guard=None)
     if collator is None:
         stored = stored._replace(device=table.data_device)
-        collator = (cpu if stored.device == HOST else reference).Collator(stored)
+        collator = (backends.host_collator if stored.device == HOST else reference.Collator)(stored)
     else:
         collator = collator.derived(stored)
     rows = iter(collator.collate(indices.contiguous())[0])

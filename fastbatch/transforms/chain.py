@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ..base import backends
 from ..kernels import cpu, cuda, images
 from ..kernels.augment import Images
 from ..kernels.draws import Draws, passes
@@ -36,7 +37,7 @@ class Pass(NamedTuple):
         column = Column("images", batch, convert=self.convert, augment=self.images)
         table = Table((column,), keys.new_empty(len(batch) + 1, 0), cpu.HOST)
         every = torch.arange(len(batch), device=cpu.HOST)
-        (made,), _ = cpu.Collator(table).collate(every, None, draws)
+        (made,), _ = backends.host_collator(table).collate(every, None, draws)
         return made
 
 

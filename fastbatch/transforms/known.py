@@ -60,6 +60,7 @@ def name_of(step: object) -> str | None:
 
 def _is_altered(step: object) -> bool:
     methods = {"forward", "transform", "make_params", "get_params"}
+    methods |= {"_transform", "_get_params"}  # their names before torchvision 0.21
     return not methods.isdisjoint(vars(step)) or (isinstance(step, nn.Module) and has_hooks(step))
 
 

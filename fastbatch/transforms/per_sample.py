@@ -18,6 +18,7 @@ from ..kernels.draws import Draws, stream
 from ..kernels.table import Plan
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Assemble
+from ..schema.objects import refuse_datasets
 from . import forms
 from .forms import Form
 from .known import describe
@@ -88,6 +89,8 @@ class PerSample(NamedTuple):
         first = samples[0]
         first = [*first.values()] if isinstance(first, Mapping) else first
         parts = first if isinstance(first, list | tuple) else [first]
+        for graph in filter(is_graph, parts):
+            refuse_datasets(graph.to_dict(), f"After its transforms, a field of {self.name}", set())
         try:
             if any(map(is_graph, parts)):
                 return graph_support().stock_collate(samples, self.follow_batch, self.exclude_keys)

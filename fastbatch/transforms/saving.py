@@ -6,6 +6,7 @@ import dataclasses
 
 import torch
 
+from ..base import backends
 from ..kernels import cpu, reference
 from ..kernels.batched import collator_of
 from ..kernels.table import Column
@@ -36,7 +37,7 @@ def without_transforms(source: Packed) -> Packed:
     def result(column: Column) -> Column:
         if column.augment is None:
             return column
-        kind = cpu.Collator if table.data_device == cpu.HOST else reference.Collator
+        kind = backends.host_collator if table.data_device == cpu.HOST else reference.Collator
         collator = collator_of(kind, whole._replace(columns=(column,)))
         return Column(
             column.name, collator.collate(torch.arange(whole.size, device=cpu.HOST))[0][0]

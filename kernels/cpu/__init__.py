@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
@@ -16,20 +15,13 @@ from .. import backend, torch_internals
 from ..augment import Images, Points
 from ..backend import Outputs, permute_from_host
 from ..draws import Draws, draws_of
-from ..order import ROUNDS, Order, Run
+from ..extension import native
+from ..hashes import ROUNDS
+from ..order import Order, Run
+from ..python.memory import CONVERTED
+from ..python.memory import NUMBERS as NUMBERS
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
 
-# The dtypes that can be shifted, in the order of `Number` in kernels.h.
-NUMBERS = (
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.float32,
-    torch.float64,
-)
-_CONVERTED = (*NUMBERS, torch.uint16, torch.uint32, torch.float16, torch.bfloat16)
 HOST = torch.device("cpu")
 
 
@@ -109,7 +101,7 @@ def extremes(data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 def narrow(values: Tensor, dtype: torch.dtype, one_hot: bool, out: Tensor | None) -> bool:
     """Whether `dtype` holds these contiguous values, or their one-hot rows. Write them to `out`."""
-    numbers, count = (_CONVERTED.index(values.dtype), _CONVERTED.index(dtype)), values.numel()
+    numbers, count = (CONVERTED.index(values.dtype), CONVERTED.index(dtype)), values.numel()
     target, width = 0 if out is None else out.data_ptr(), values.shape[1] if one_hot else 0
     return native.narrow(*numbers, width, values.data_ptr(), count, target)
 
@@ -216,14 +208,14 @@ def _describe(column: Column) -> tuple[object, ...]:
     data, convert = column.data, column.conversion
     size, number, conversion = data.element_size(), 0, (-1, 0, 0)
     if column.shifts or convert is not None:
-        number = _CONVERTED.index(torch.uint8 if data.dtype == torch.bool else data.dtype)
+        number = CONVERTED.index(torch.uint8 if data.dtype == torch.bool else data.dtype)
     if convert is not None:
         moments = (
             (0, 0)
             if convert.moments is None
             else (convert.moments.data_ptr(), convert.moments.nbytes)
         )
-        conversion = _CONVERTED.index(convert.dtype), *moments
+        conversion = CONVERTED.index(convert.dtype), *moments
     width = math.prod(column.shape[column.dim + 1 :])
     sizes = column.width * size, column.stride * size, width * column.dtype.itemsize
     capacity = -1 if column.capacity is None else column.capacity

@@ -63,7 +63,7 @@ template <class Item>
 nb::list list_of(i64 size, Item item) {
   auto list = nb::steal<nb::list>(PyList_New(size));
   if (!list.is_valid()) throw nb::python_error();
-  for (i64 i = 0; i < size; ++i) PyList_SET_ITEM(list.ptr(), i, nb::int_(item(i)).release().ptr());
+  for (i64 i = 0; i < size; ++i) NB_LIST_SET_ITEM(list.ptr(), i, nb::int_(item(i)).release().ptr());
   return list;
 }
 
@@ -71,7 +71,7 @@ nb::list list_of(i64 size, Item item) {
 nb::object plan_of_list(const Planner& planner, const nb::list& list) {
   std::vector<i64> indices(list.size());
   for (std::size_t i = 0; i < indices.size(); ++i) {
-    PyObject* item = PyList_GET_ITEM(list.ptr(), i);
+    PyObject* item = NB_LIST_GET_ITEM(list.ptr(), i);
     int overflow = 1;
     if (PyLong_CheckExact(item)) indices[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
     if (overflow) return nb::none();
@@ -83,18 +83,18 @@ nb::object plan_of_list(const Planner& planner, const nb::list& list) {
 // fetched first.
 nb::list take(const Plan& plan, nb::handle values) {
   const i64 *samples = plan.samples(), count = plan.real();
-  const i64 size = PyList_CheckExact(values.ptr()) ? PyList_GET_SIZE(values.ptr()) : 0;
+  const i64 size = PyList_CheckExact(values.ptr()) ? NB_LIST_GET_SIZE(values.ptr()) : 0;
   auto items = nb::steal<nb::list>(PyList_New(count));
   if (!items.is_valid()) throw nb::python_error();
   const bool listed = std::all_of(samples, samples + count, [&](i64 i) { return i < size; });
   for (i64 i = 0; listed && i < count; ++i) {
-    FASTBATCH_PREFETCH(PyList_GET_ITEM(values.ptr(), samples[i]));
+    FASTBATCH_PREFETCH(NB_LIST_GET_ITEM(values.ptr(), samples[i]));
   }
   for (i64 i = 0; i < count; ++i) {
-    PyObject* item = listed ? Py_NewRef(PyList_GET_ITEM(values.ptr(), samples[i]))
+    PyObject* item = listed ? Py_NewRef(NB_LIST_GET_ITEM(values.ptr(), samples[i]))
                             : PySequence_GetItem(values.ptr(), samples[i]);
     if (!item) throw nb::python_error();
-    PyList_SET_ITEM(items.ptr(), i, item);
+    NB_LIST_SET_ITEM(items.ptr(), i, item);
   }
   return items;
 }

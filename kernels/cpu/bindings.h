@@ -77,8 +77,8 @@ struct Outputs {
         const auto [constant, extent] = shape[d];
         const i64 size =
             round_up(constant + (extent == kFixed ? 0 : total(extent)), d == 1 ? multiple : 1);
-        PyTuple_SET_ITEM(sizes.ptr(), d, nb::int_(size).release().ptr());
-        PyTuple_SET_ITEM(strides.ptr(), d, nb::int_(stride).release().ptr());
+        NB_TUPLE_SET_ITEM(sizes.ptr(), d, nb::int_(size).release().ptr());
+        NB_TUPLE_SET_ITEM(strides.ptr(), d, nb::int_(stride).release().ptr());
         stride *= std::max<i64>(size, 1);
       }
       tensors.append(empty(sizes, strides, dtype));

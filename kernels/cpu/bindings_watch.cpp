@@ -11,18 +11,18 @@ namespace {
 // reads pointers only: Python would fetch each object from memory to count its references.
 template <class Visit>
 bool for_each_content(const nb::list& containers, Visit visit) {
-  const Py_ssize_t count = PyList_GET_SIZE(containers.ptr());
+  const Py_ssize_t count = NB_LIST_GET_SIZE(containers.ptr());
   for (Py_ssize_t i = 0; i < count; ++i) {
-    if (i + 8 < count) FASTBATCH_PREFETCH(PyList_GET_ITEM(containers.ptr(), i + 8));
-    PyObject *container = PyList_GET_ITEM(containers.ptr(), i), *key, *value;
+    if (i + 8 < count) FASTBATCH_PREFETCH(NB_LIST_GET_ITEM(containers.ptr(), i + 8));
+    PyObject *container = NB_LIST_GET_ITEM(containers.ptr(), i), *key, *value;
     if (!visit(container)) return false;
     if (PyDict_Check(container)) {
       for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
         if (!visit(key) || !visit(value)) return false;
       }
     } else if (PyList_Check(container)) {
-      for (Py_ssize_t k = 0; k < PyList_GET_SIZE(container); ++k) {
-        if (!visit(PyList_GET_ITEM(container, k))) return false;
+      for (Py_ssize_t k = 0; k < NB_LIST_GET_SIZE(container); ++k) {
+        if (!visit(NB_LIST_GET_ITEM(container, k))) return false;
       }
     }
   }
@@ -43,11 +43,11 @@ bool same_states(const nb::list& tensors, std::uintptr_t states, const nb::str& 
   const auto* state = reinterpret_cast<const State*>(states);
   for (std::size_t i = 0, count = tensors.size(); i < count; ++i, ++state) {
     if (i + kAhead < count) {
-      FASTBATCH_PREFETCH(PyList_GET_ITEM(tensors.ptr(), i + kAhead));
+      FASTBATCH_PREFETCH(NB_LIST_GET_ITEM(tensors.ptr(), i + kAhead));
       for (int at = 0; at < 256; at += 64) FASTBATCH_PREFETCH(state[kAhead].tensor + at);
       FASTBATCH_PREFETCH(state[kAhead].storage);
     }
-    const nb::handle t = PyList_GET_ITEM(tensors.ptr(), i);
+    const nb::handle t = NB_LIST_GET_ITEM(tensors.ptr(), i);
     if ((state->version >= 0 && nb::cast<i64>(t.attr(version)) != state->version) ||
         (state->address >= 0 && nb::cast<i64>(t.attr(data_ptr)()) != state->address) ||
         (state->elements >= 0 && nb::cast<i64>(t.attr(numel)()) != state->elements) ||
@@ -77,9 +77,9 @@ void fastbatch::bind_watch(nb::module_& m) {
   });
 
   m.def("same_contents", [](const nb::list& containers, const nb::list& contents) {
-    Py_ssize_t next = 0, size = PyList_GET_SIZE(contents.ptr());
+    Py_ssize_t next = 0, size = NB_LIST_GET_SIZE(contents.ptr());
     const auto same = [&](PyObject* item) {
-      return next < size && item == PyList_GET_ITEM(contents.ptr(), next++);
+      return next < size && item == NB_LIST_GET_ITEM(contents.ptr(), next++);
     };
     return for_each_content(containers, same) && next == size;
   });

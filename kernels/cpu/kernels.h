@@ -46,7 +46,7 @@ struct Order {
   i64 holders;
 };
 
-// The keys that `shuffled` of kernels/order.py defines.
+// See `keys_of` in kernels/hashes.py.
 std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t epoch);
 
 void sample(const Order& order, i64 start, i64 count, i64* out);

@@ -5,10 +5,10 @@ from __future__ import annotations
 import array
 from typing import TypeVar
 
-import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 
+from ..extension import native
 from ..torch_internals import VERSION_ATTRIBUTE, address_of, version_of
 
 T = TypeVar("T")

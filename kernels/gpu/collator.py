@@ -6,7 +6,6 @@ import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 
-import _fastbatch_cpu as native
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -14,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from .. import cpu, cuda
 from ..backend import DeviceCollator, Outputs
 from ..draws import Draws, draws_of
+from ..extension import native
 from ..order import Run
 from ..table import DENSE, Kind, Plan, Table, plan_words
 from . import flags

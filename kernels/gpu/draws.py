@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..draws import GOLDEN_32
-from ..order import GOLDEN
+from ..hashes import GOLDEN
 from .launch import pointer
 from .sample import mix32
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .triton_internals import takes_ptx
+from .triton_internals import HAS_ATOMIC_STORE, atomic_store, takes_ptx
 
 OUT_OF_RANGE = tl.constexpr(1)
 EDITED = tl.constexpr(2)
@@ -19,7 +19,6 @@ _STORE = tl.constexpr(
     "{ .reg .pred bad; setp.ne.b32 bad, $3, 0; @bad st.relaxed.sys.global.b64 [$1], $2; }\n"
     "mov.b32 $0, 0;"
 )
-_HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store"))  # from Triton 3.9
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -39,8 +38,8 @@ def fault(index: tl.tensor, bad: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
 def flag(address: tl.tensor, word: tl.tensor, bad: tl.tensor) -> None:
     """Write any one `word` for which `bad` holds to `address`."""
     addresses = tl.cast(address, tl.int64) + tl.zeros_like(word)
-    if _HAS_ATOMIC_STORE:
-        tl.atomic_store(addresses.to(tl.pointer_type(tl.int64)), word, bad, "relaxed", "sys")
+    if HAS_ATOMIC_STORE:
+        atomic_store(addresses.to(tl.pointer_type(tl.int64)), word, bad, "relaxed", "sys")
     elif not _INTERPRETED and takes_ptx():
         operands = [addresses, word, bad.to(tl.int32)]
         tl.inline_asm_elementwise(_STORE, "=r,l,l,r", operands, tl.int32, False, 1)

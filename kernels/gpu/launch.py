@@ -15,12 +15,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import _fastbatch_cpu as native
 import torch
 import triton
 import triton.language as tl
 
 from .. import cuda
+from ..extension import native
 from . import triton_internals
 from .triton_internals import CompiledKernel
 

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..backend import Counter, permute_from_host
-from ..order import GOLDEN, ROUNDS, mix, shuffled
+from ..hashes import GOLDEN, ROUNDS, mix
+from ..order import shuffled
 from .draws import mix64
 from .launch import Variant, launcher, pointer
 from .sample import BLOCK, sample, shuffle

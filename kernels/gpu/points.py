@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from ..augment import AREA_BITS, Op
-from ..order import MIN_DOMAIN, ROUNDS
+from ..hashes import ROUNDS
+from ..order import MIN_DOMAIN
 from .draws import below, key_of, passes, stream, uniform, word
 from .launch import pointer
 from .sample import holders_of, shuffle

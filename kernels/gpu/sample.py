@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import cpu, cuda
-from ..order import ROUNDS, Order, shuffled
+from ..hashes import ROUNDS
+from ..order import Order, shuffled
 from .launch import Variant, launcher, pointer
 
 BLOCK = 256
@@ -33,7 +34,7 @@ def _feistel(values: tl.tensor, low_bits: tl.tensor, radix: tl.tensor, keys: tl.
     for i in tl.static_range(0, len(keys), 2):
         low = (low + mix32(high ^ tl.cast(keys[i], tl.uint32), 0)) & mask
         hashed = mix32(low ^ tl.cast(keys[i + 1], tl.uint32), 0)
-        high += ((hashed.to(tl.uint64) * modulus) >> 32).to(tl.uint32)
+        high += tl.umulhi(hashed, modulus)
         high = tl.where(high >= modulus, high - modulus, high)
     return (high.to(tl.int64) << bits) | low.to(tl.int64)
 

@@ -108,7 +108,8 @@ def words_at(
     # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
     base_ptr = tl.cast(address, tl.int64).to(tl.pointer_type(WORD))
     if G.words > 1:
-        base_ptr = tl.multiple_of(base_ptr, min(G.words * WORD.primitive_bitwidth // 8, 16))
+        size: tl.constexpr = G.words * WORD.primitive_bitwidth // 8
+        base_ptr = tl.multiple_of(base_ptr, size if size < 16 else 16)  # 3.4's min is no constant
     return base_ptr + (items[:, None] * G.words + tl.arange(0, G.words)[None, :])
 
 

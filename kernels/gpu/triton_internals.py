@@ -11,6 +11,9 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.compiler import CompiledKernel as CompiledKernel
 
+# It came with Triton 3.9. Triton 3.4 looks up every name in a kernel, even in a branch not taken.
+HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store"))
+atomic_store = getattr(tl, "atomic_store", tl.store)
 # A kernel with any of these needs more of a launch than its grid, its threads and its arguments.
 _SPECIAL = (
     "global_scratch_size",

@@ -91,7 +91,7 @@ def test_an_old_triton_falls_back(monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.1.0")
     monkeypatch.setattr(backends, "_triton_kernels", backends._triton_kernels.__wrapped__)
     monkeypatch.setitem(backends._DEFAULTS, DEVICE, "triton")
-    with pytest.warns(UserWarning, match=r"it is 3\.1\.0, and 3\.6 or newer"):
+    with pytest.warns(UserWarning, match=r"it is 3\.1\.0, and 3\.4 or newer"):
         assert fastbatch.pack(torch.arange(3), device=DEVICE).backend == "torch"
 
 
@@ -100,7 +100,7 @@ def test_an_old_triton_falls_back(monkeypatch):
 @pytest.mark.parametrize(
     "error",
     [
-        torch.AcceleratorError("CUDA error: device-side assert triggered"),
+        getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: no kernel image is there"),
         RuntimeError("CUDA error: an illegal memory access was encountered"),
         RuntimeError("Triton Error [CUDA]: unspecified launch failure"),
         RuntimeError("CUDA error: misaligned address\nframe #4: 0x7f (in /usr/lib/libcuda.so.1)"),

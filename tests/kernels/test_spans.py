@@ -10,7 +10,7 @@ import torch
 from fastbatch.kernels import cpu, reference
 from fastbatch.kernels.table import Column, Conversion, Kind, Table
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+pytestmark = [pytest.mark.extension, pytest.mark.skipif(sys.platform == "win32", reason="mprotect")]
 # Around the blocks' sizes and the limits on runs; then one at each distance from the column's end.
 COUNTS = [*range(40), 63, 64, 65, 95, 96, 97, 128, 1_024, 1_025, 16_385, *[1, 0, 2] * 35]
 

@@ -14,6 +14,8 @@ from oracle import assert_same, tensors_of
 import fastbatch
 from examples.data import random_graphs
 
+pytestmark = pytest.mark.extension
+
 
 @pytest.fixture(params=[2, 7])
 def _threads(request):

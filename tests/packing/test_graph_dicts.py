@@ -16,6 +16,7 @@ from torch_geometric.data import Data
 import fastbatch
 from examples.data import GRAPH_SETS
 from fastbatch import Graphs
+from fastbatch.kernels.torch_internals import COMPILES_SIDE_EFFECTS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -157,7 +158,9 @@ def test_a_padded_dict_is_refilled_copied_and_compiled(target):
     loader = fastbatch.Loader(Graphs(samples, "z", SHIFT), 3, pad=True, **target)
     batch, store = next(iter(loader)), loader.store
     kept = copy.deepcopy(batch)
-    refill = torch.compile(lambda at: store.collate(at, out=batch), fullgraph=True, backend="eager")
+    refill = torch.compile(
+        lambda at: store.collate(at, out=batch), fullgraph=COMPILES_SIDE_EFFECTS, backend="eager"
+    )
     refill(torch.tensor([7, 4], device=store.device))
     batch["twice"] = batch["z"] * 2
     real = fastbatch.unpad(batch)

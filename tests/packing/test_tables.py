@@ -22,7 +22,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 import fastbatch
 from fastbatch import Convert, Loader, Ragged
 
-pytestmark = pytest.mark.filterwarnings("error")
+# The one that is ignored comes from torch 2.4's own loader.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*np.bool_:DeprecationWarning")
 ROWS = [4, 0, 4, 2]
 
 

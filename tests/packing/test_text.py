@@ -25,7 +25,9 @@ PADS = {"input_ids": 0, "labels": -100}
 def padded(rows, value, side="right", multiple=1):
     longest = -(-max(map(len, rows)) // multiple) * multiple
     model = rows[0].new_zeros(longest, *rows[0].shape[1:])
-    return pad_sequence([*rows, model], True, value, side)[:-1]
+    if side == "left":  # pad_sequence takes a side only from torch 2.5 on
+        return pad_sequence([row.flip(0) for row in [*rows, model]], True, value)[:-1].flip(1)
+    return pad_sequence([*rows, model], True, value)[:-1]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import fastbatch
 from examples import cuda_graph
 from examples.data import random_graphs, random_hetero_graphs
 from examples.models import GIN
+from fastbatch.kernels.torch_internals import COMPILES_SIDE_EFFECTS
 
 
 @pytest.fixture(autouse=True)
@@ -47,9 +48,9 @@ def test_positions_wrap_round_where_nothing_can_check_them(target, start):
 def test_the_operators_pass_torchs_checks():
     store, indices = fastbatch.pack((torch.randn(5, 3), torch.arange(5))), torch.tensor([[4], [0]])
     torch.library.opcheck(torch.ops.fastbatch.collate, (indices, store._name))
-    torch.library.opcheck(
-        torch.ops.fastbatch.collate_into, (indices, store._name, store.collate(indices))
-    )
+    if COMPILES_SIDE_EFFECTS:
+        arguments = indices, store._name, store.collate(indices)
+        torch.library.opcheck(torch.ops.fastbatch.collate_into, arguments)
     arguments = torch.tensor(1), torch.tensor(2), 9, [0, 1], 3, torch.device("cpu"), None
     torch.library.opcheck(torch.ops.fastbatch.permutation, arguments)
 
@@ -105,13 +106,13 @@ def test_a_padded_refill_compiles_whole_and_once(pack, make):
     store.collate([0], out=out)
     step = torch.compile(
         lambda indices: store.collate(indices, out=out).graph_mask.sum(),
-        fullgraph=True,
+        fullgraph=COMPILES_SIDE_EFFECTS,
         backend=counter,
     )
     for rows in ([3, 1], [0, 2]):
         assert step(torch.tensor(rows, device=store.device)) == 2
         assert_same(fastbatch.unpad(out), pyg_batch(graphs, rows))
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 or not COMPILES_SIDE_EFFECTS
 
 
 @pytest.mark.device
@@ -120,7 +121,7 @@ def test_shuffle_collate_and_model_compile_to_one_graph_under_inductor():
     loader = fastbatch.Loader(graphs, 5, pad=True, device=DEVICE)
     out, start = next(iter(loader)), torch.zeros((), dtype=torch.int64, device=DEVICE)
 
-    @torch.compile(fullgraph=True)
+    @torch.compile(fullgraph=COMPILES_SIDE_EFFECTS)
     def step():
         indices = fastbatch.permutation(20, seed=1, start=start, count=5, device=DEVICE)
         start.add_(5)
@@ -131,6 +132,7 @@ def test_shuffle_collate_and_model_compile_to_one_graph_under_inductor():
             torch.testing.assert_close(step()[:5], model(pyg_batch(graphs, rows).to(DEVICE)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="cannot compile a model that takes a Batch")
 def test_a_gin_compiles_once_in_three_epochs(real):
     store = fastbatch.pack(real("NCI1"))
     loader = fastbatch.Loader(store, shuffle=True, pad=True, **fastbatch.suggest_budget(store, 128))

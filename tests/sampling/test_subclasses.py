@@ -90,5 +90,5 @@ def test_a_batch_of_sequences_is_saved_under_its_first_name(flat):
     batch = fastbatch.pack(fastbatch.Ragged([[1], [2, 3]], flat)).collate([0, 1])
     torch.save(batch, saved := io.BytesIO())
     assert b"fastbatch.packing.recipe" in saved.getvalue()
-    with torch.serialization.safe_globals([type(batch)]):
-        assert type(torch.load(io.BytesIO(saved.getvalue()))) is type(batch)
+    torch.serialization.add_safe_globals([type(batch)])
+    assert type(torch.load(io.BytesIO(saved.getvalue()))) is type(batch)

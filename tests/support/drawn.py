@@ -112,13 +112,14 @@ def _cropped(step, sample, key, size_of):
     def corner(padded):
         return [key.below(k, padded[k] - step.size[k] + 1) for k in (0, 1)]
 
-    if not hasattr(step, "make_params"):
+    make = getattr(step, "make_params", getattr(step, "_get_params", None))
+    if make is None:
         step.get_params = lambda padded, size: (*corner(size_of(padded)), *size)
         return step(sample)
-    params, (height, width) = step.make_params([sample]), size_of(sample)
+    params, (height, width) = make([sample]), size_of(sample)
     left, top, right, bottom = params["padding"]
     params["top"], params["left"] = corner((height + top + bottom, width + left + right))
-    return step.transform(sample, params)
+    return getattr(step, "transform", getattr(step, "_transform", None))(sample, params)
 
 
 def _erased(step, sample, key, erase):

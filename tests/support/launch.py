@@ -29,4 +29,4 @@ def report(folder, seen, kill=False):
     dist.barrier()
     if kill:
         os.kill(os.getpid(), 9)
-    dist.destroy_process_group()
+    os._exit(0)  # the gloo of torch 2.4 can hang in destroy_process_group

@@ -8,6 +8,7 @@ from torch_geometric.data import Data
 
 import fastbatch
 from examples.data import random_clouds, random_meshes
+from fastbatch.kernels.torch_internals import COMPILES_SIDE_EFFECTS
 
 
 def _images(*more):
@@ -99,7 +100,7 @@ def test_two_compiled_calls_draw_apart(backend):
     data, _ = _images()
     store = fastbatch.pack(data, device=DEVICE, memory_format=torch.channels_last)
 
-    @torch.compile(fullgraph=True, backend=backend)
+    @torch.compile(fullgraph=COMPILES_SIDE_EFFECTS, backend=backend)
     def views(indices):
         return store.collate(indices)[0] * scale, store.collate(indices)[0] * scale
 
@@ -114,6 +115,7 @@ def test_two_compiled_calls_draw_apart(backend):
 def test_compiled_code_gets_the_draws_of_a_samplers_positions():
     data, _ = _images()
     store = fastbatch.pack(data)
-    collate = torch.compile(lambda i: store.collate(i), fullgraph=True, backend="aot_eager")
+    options = {"fullgraph": COMPILES_SIDE_EFFECTS, "backend": "aot_eager"}
+    collate = torch.compile(lambda i: store.collate(i), **options)
     batches = list(map(collate, fastbatch.Sampler(store, 5, True, seed=1)))
     assert_same(batches, list(fastbatch.Loader(store, 5, True, seed=1)))

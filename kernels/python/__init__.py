@@ -1,0 +1,33 @@
+"""The C++ extension's twin in Python, for installs that had no compiler.
+
+It has the same names and gives the same results, more slowly. Only the collate kernel is left out,
+since the torch backend does that job. cpu/bindings.cpp and cpu/kernels.h describe the arguments.
+"""
+
+from ..hashes import keys_of as keys
+from .columns import extremes, narrow, prefer_huge_pages, release
+from .launch import Kernel, Launch, Launches, Outputs, Storages
+from .plan import Plan, Planner
+from .sample import fill, sample
+from .watch import contents, digests, same_contents, same_states
+
+__all__ = [
+    "Kernel",
+    "Launch",
+    "Launches",
+    "Outputs",
+    "Plan",
+    "Planner",
+    "Storages",
+    "contents",
+    "digests",
+    "extremes",
+    "fill",
+    "keys",
+    "narrow",
+    "prefer_huge_pages",
+    "release",
+    "same_contents",
+    "same_states",
+    "sample",
+]
