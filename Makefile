@@ -61,7 +61,7 @@ $(READY): pyproject.toml constraints.txt $(NATIVE)
 
 $(CUDA_READY): pyproject.toml constraints-cuda.txt $(NATIVE)
 	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt torchvision --editable ".[dev]"
+	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt torchvision --editable ".[test]"
 	touch $@
 
 clean:
