@@ -72,3 +72,26 @@ def test_the_page_of_graph_layouts_runs():
         if "import" in block or "Loader(molecules" in block:  # the others need those libraries
             exec(block, scope)
     assert scope["batch"]["node_mask"].shape == (64,)
+
+
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/performance.md"))
+
+    def column(title, header):
+        table = page.split(f"### {title}")[1].split("\n\n")[1]
+        head, _, *rows = (line.split(" | ") for line in table.replace(",", "").splitlines())
+        at = [cell.strip("| ") for cell in head].index(header)
+        return [float(re.match(r"[\d.]+", row[at])[0]) for row in rows]
+
+    def span(values):
+        return f"{min(values):.0f} to {max(values):.0f}"
+
+    stock, ours = (column("A training epoch", name) for name in ("Stock no workers", "fastbatch"))
+    two, five, mlp = gains = [f"{a / b:.1f}" for a, b in zip(stock, ours, strict=True)]
+    loader = column("A shuffled epoch, in ms", "On stock")
+    images = column("An epoch of 50,000 images", "Over fastbatch")[3]
+    registered = span(column("`register()`: the loader", "Gain"))
+    expected = [f"{two} or {five}", mlp, span(loader[:6]), f"{loader[6]:.0f}", f"{images:.0f}"]
+    assert re.findall(r"\| (\d[^|]*) \|$", readme, re.MULTILINE) == [*expected, registered]
+    assert f"{min(gains)} to {max(gains)} times faster" in readme
+    assert f"{span(column('Compact storage against', 'Smaller'))} times less memory" in readme

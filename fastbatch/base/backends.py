@@ -68,7 +68,7 @@ def warn_of_no_extension() -> None:
         warn(
             f"fastbatch has no C++ extension ({WHY_ABSENT}). Batches and their order are the same, "
             "but collating on the CPU, budgets, register() and the host's part of each GPU launch "
-            f"are several times slower. {_BUILD_IT}"
+            f"are many times slower. {_BUILD_IT}"
         )
 
 
