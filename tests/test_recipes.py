@@ -47,6 +47,19 @@ def test_images(run):
     assert (x.shape, x.dtype, x.min(), x.max()) == ((104, 3, 32, 32), torch.float32, -2, 2)
 
 
+@pytest.mark.torchvision
+@pytest.mark.parametrize("form", ["array", "PIL"])
+def test_images_of_other_forms_in_a_split(run, form):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    scope = run("Images with augmentation")
+    images, augment = scope["images"][:20], scope["augment"]
+    given = images.permute(0, 2, 3, 1).numpy() if form == "array" else map(v2.ToPILImage(), images)
+    train, _ = torch.utils.data.random_split([(image, 0) for image in given], [15, 5])
+    ((x, _),) = fastbatch.Loader(train, 15, seed=1, transform=v2.Compose([v2.ToImage(), augment]))
+    (expected,) = fastbatch.Loader(images[train.indices], 15, seed=1, transform=augment)
+    assert torch.equal(x, expected)
+
+
 def test_frame(run):
     x, y = map(torch.cat, zip(*run("A DataFrame")["loader"], strict=True))
     torch.testing.assert_close(x.std(0).cpu(), torch.ones(2))

@@ -57,7 +57,8 @@ def warn_of_len() -> None:
         if line == frame.f_lineno and each.argval == "len":
             return warn(
                 "len(loader.sampler) counts batches here, where torch's counts samples. For "
-                "samples use len(loader.dataset), and for batches len(loader)."
+                "samples use len(loader.dataset), or num_samples if you passed that. For batches "
+                "use len(loader)."
             )
 
 

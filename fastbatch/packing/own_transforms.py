@@ -18,9 +18,9 @@ from ..transforms.per_sample import generators_kept
 from .pending import Deferred, Pending
 
 ADVICE = (
-    "Otherwise take the random part t out of the dataset, or out of one that it wraps, and pass "
+    "Take the random part t out of the dataset, or out of one that it wraps, and pass "
     "Loader(..., transform=t), which applies it to each sample anew in every epoch; or keep the "
-    "stock DataLoader."
+    "stock DataLoader. To keep one draw for all epochs, pass freeze=True."
 )
 _ATTRIBUTES = "transform", "target_transform", "transforms"
 _LIBRARIES = "torchvision.datasets.", "torch_geometric.data.dataset"
@@ -74,12 +74,12 @@ def require_deterministic(name: str, dataset: object) -> None:
         raise ValueError(
             f"{name} has the transform {known.describe(odd)}, which may give another result each "
             "time, and does more with it than pass it one value and return the result. Packing "
-            "would run it only once. If it is not random, say so by fastbatch.deterministic(t). To "
-            f"keep one draw, pass freeze=True. {ADVICE}"
+            "would run it only once. If it is not random, say so by fastbatch.deterministic(t). "
+            f"{ADVICE}"
         )
 
 
-def _is_a_librarys(dataset: object) -> bool:
+def is_a_librarys(dataset: object) -> bool:
     reader = type(dataset).__getitem__  # type: ignore[index]
     return reader.__module__.startswith(_LIBRARIES) and not hasattr(type(dataset), "__getitems__")
 
@@ -89,7 +89,7 @@ def is_wanted(dataset: object, options: Options) -> bool:
     if options.augment == "none" or unknown_of(dataset) is None:
         return False
     return options.augment == "all" or (
-        _is_a_librarys(dataset) and neither_known_nor_marked(dataset) is None
+        is_a_librarys(dataset) and neither_known_nor_marked(dataset) is None
     )
 
 
@@ -102,7 +102,7 @@ def replaced(dataset: Any, change: Callable[[Any], Any]) -> Any:
         clone.datasets = [replaced(part, change) for part in dataset.datasets]
     elif not _own(dataset):
         return dataset
-    elif not _is_pair(dataset) and not _is_a_librarys(dataset):  # these may be its caches
+    elif not _is_pair(dataset) and not is_a_librarys(dataset):  # these may be its caches
         vars(clone).update(
             {k: copy.copy(v) for k, v in vars(clone).items() if type(v) in (list, dict)}
         )
@@ -130,7 +130,7 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
     """`deferred`, if that is wanted and gives the same samples. `read` returns one of them."""
     if not is_wanted(dataset, options):
         return dataset
-    if type(dataset).__getitem__.__module__.startswith(_LIBRARIES[1]) and _is_a_librarys(dataset):
+    if type(dataset).__getitem__.__module__.startswith(_LIBRARIES[1]) and is_a_librarys(dataset):
         return deferred(dataset)
     if options.augment != "all":  # a shard is read beside training, whose generators are not ours
         return dataset

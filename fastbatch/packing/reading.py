@@ -176,7 +176,7 @@ def _object_to_draws(
         raise drew_though_marked(marked)
     raise ValueError(
         f"Reading a sample of {name} draws random numbers, and packing would keep one draw for all "
-        f"epochs. Pass freeze=True if you mean that. {own_transforms.ADVICE}"
+        f"epochs. {own_transforms.ADVICE}"
     )
 
 

@@ -130,6 +130,7 @@ def unknown(
     if known.is_marked(dataset):
         return by_attributes(dataset, rows, look, kind, library)
     if not look.freeze:
+        _refuse_own_augmentation(dataset)
         marks = hasattr(dataset, "__dict__")
         way_out = (
             "pass fastbatch.deterministic(dataset) to the loader"
@@ -143,11 +144,24 @@ def unknown(
     return Source((version, len(dataset)), lambda: dataset, len(dataset), rows, True, 0, stores)
 
 
+def _refuse_own_augmentation(dataset: object) -> None:
+    """Neither a mark nor `augment` would get this dataset served, so advise neither."""
+    steps = filter(known.is_known, own_transforms.steps_in(dataset))
+    step = next(filter(known.is_random, steps), None)
+    if step is not None and not own_transforms.is_a_librarys(dataset):
+        raise NotServedError(
+            f"{type(dataset).__name__} has a __getitem__ of its own and the random transform "
+            f"{known.describe(step)}. Use fastbatch.Loader, which draws it anew in every epoch."
+        )
+
+
 def freezes_transform(dataset: object, look: Look, library: str) -> bool:
     """Whether only `freeze` lets the dataset's transforms be served. Raise if nothing does."""
     if (odd := own_transforms.unknown_of(dataset)) is None:
         return False
     name, other = type(dataset).__name__, own_transforms.neither_known_nor_marked(dataset)
+    if not look.freeze:
+        _refuse_own_augmentation(dataset)
     if other is None and look.augment:
         return False
     if look.freeze:

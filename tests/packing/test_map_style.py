@@ -131,7 +131,7 @@ RANDOM = {
 @pytest.mark.parametrize("kind", RANDOM)
 def test_a_random_dataset_is_frozen_only_on_request(kind):
     dataset, before = Made(RANDOM[kind]), (random.getstate(), torch.get_rng_state())
-    with pytest.raises(ValueError, match=r"random numbers.*freeze=True.*transform=t"):
+    with pytest.raises(ValueError, match=r"random numbers.*transform=t.*freeze=True"):
         fastbatch.pack(dataset)
     assert_same((random.getstate(), torch.get_rng_state()), before)
     loader = fastbatch.Loader(dataset, 5, freeze=True)

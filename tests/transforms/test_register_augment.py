@@ -62,3 +62,27 @@ def test_an_edit_of_the_transform_is_seen():
     dataset.transform.scales = (4, 4)
     (after,) = loader
     assert_same(after.pos, before.pos * 2)
+
+
+class WithTransform(torch.utils.data.Dataset):
+    def __init__(self, samples, transform):
+        self.samples, self.transform = samples, transform
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return self.transform(self.samples[index].clone())
+
+
+@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize("mark", [fastbatch.deterministic, lambda dataset: dataset])
+def test_a_dataset_of_ones_own_is_sent_to_the_loader_that_takes_it(augment, mark):
+    dataset = mark(WithTransform(CLOUDS, TRANSFORM))
+    loader = DataLoader(dataset, 3, shuffle=True)
+    stock = epochs(loader)
+    fastbatch.register(augment=augment)
+    with pytest.warns(UserWarning, match="of its own and the random transform.*fastbatch.Loader"):
+        assert_same(epochs(loader), stock)
+    advised = fastbatch.Loader(dataset, 3, seed=1)
+    assert_same(epochs(advised), epochs(fastbatch.Loader(CLOUDS, 3, seed=1, transform=TRANSFORM)))
