@@ -188,7 +188,10 @@ def _training(
 def _print_epochs(datasets: dict[str, Any], device: torch.device, rounds: int) -> None:
     generated = {"molecules": _molecules(4_096)} if REPORT.wants("molecules") else {}
     rows = [_epoch(name, each, device, rounds) for name, each in (datasets | generated).items()]
-    times, gains = ["Stock", "By hand", "fastbatch"], ["On stock", "On by hand", "On a library"]
+    times, gains = (
+        ["Stock", "By hand", "fastbatch"],
+        ["Gain on stock", "Gain on hand-written torch", "Gain on a library"],
+    )
     print_table(EPOCH, ["Dataset", "Batch", "Workers", *times, *gains], rows)
     ratios = [
         stock.over(ours).median
@@ -197,7 +200,7 @@ def _print_epochs(datasets: dict[str, Any], device: torch.device, rounds: int) -
     ]
     if ratios:
         mean = f"{statistics.geometric_mean(ratios):.0f}x"
-        header = ["Sets", "Geometric mean on stock"]
+        header = ["Sets", "Geometric mean of the gain on stock"]
         print_table("The graph sets together", header, [[len(ratios), mean]])
 
 
@@ -211,7 +214,11 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool
     cases = [(name, wanted[name], 128) for name in _graph_sets(wanted)]
     if not quick and REPORT.wants(name := "128 graphs of 3,000 nodes"):
         cases += [(name, InMemory(random_graphs(128, nodes=3_000)), size) for size in (8, 32)]
-    ratios = ["Ours over that", "Over cloning one, cached", "Cloning each, on stock"]
+    ratios = [
+        "Time against cloning each",
+        "Time against cloning one cached batch",
+        "Gain of cloning on stock",
+    ]
     print_table(
         "An epoch against cloning finished batches, in ms",
         ["Dataset", "Batch", "MB", "fastbatch", "Cloning each", *ratios],
@@ -220,7 +227,7 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool
     times = ["Stock, no workers", "fastbatch", "Collated beforehand"]
     print_table(
         "A training epoch, in ms",
-        ["Model", *times, "Ours over that", "Cloning its tensors, over that", "Waiting"],
+        ["Model", *times, "Extra time of fastbatch", "Extra time of cloning them", "Waiting"],
         (
             _training(label, model, wanted[name], device, rounds if quick else 4 * rounds)
             for name in ("NCI1", "letter", "generated graphs", "generated rows")

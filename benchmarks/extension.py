@@ -41,6 +41,8 @@ def gains(rounds: int) -> dict[str, float]:
 def run(rounds: int) -> None:
     command = [sys.executable, "-W", "ignore", "-c", _WITHOUT, str(rounds)]
     without = json.loads(subprocess.check_output(command))
-    rows = [[name, f"{gain:.0f}x", f"{without[name]:.1f}x"] for name, gain in gains(rounds).items()]
-    title = "A shuffled epoch: the gain on the stock loader"
-    print_table(title, ["Dataset", "With the extension", "Without it"], rows)
+    rows = [
+        [k, f"{without[k]:.1f}x", f"{gain / without[k]:.0f}x"] for k, gain in gains(rounds).items()
+    ]
+    header = ["Dataset", "Gain on stock", "Slower than with the extension"]
+    print_table("A shuffled epoch without the extension", header, rows)

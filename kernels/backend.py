@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from . import cuda
 from .draws import Draws
 from .order import Order, Run, shuffled
 from .table import Plan, Table
@@ -56,6 +57,7 @@ class Collator(abc.ABC):
         self, indices: Tensor, out: list[Tensor] | None = None, draws: Draws | None = None
     ) -> Outputs:
         """The same for indices on the device. There is no plan if the host has not seen them."""
+        cuda.refuse_capture(indices.device)
         return self.collate(indices.cpu(), out, draws)
 
     def collate_list(self, indices: list[int]) -> Outputs | None:
@@ -111,6 +113,7 @@ def permute_from_host(
     device: torch.device,
 ) -> Tensor:
     """`Backend.permute` by a backend's `sample`, with the counters read on the host."""
+    cuda.refuse_capture(device)
     order, first = shuffled(n, seed, int(epoch) % 2**64), int(start) % (n or 1)
     if first + count <= n:
         return sample(order, first, count, device)

@@ -72,6 +72,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def refuse_capture(device: torch.device) -> None:
+    """Call this before the torch backend reads a value from the device."""
+    if device.type == "cuda" and is_capturing():
+        raise RuntimeError(
+            'The "torch" backend waits for the GPU, so it cannot be captured in a CUDA graph. That '
+            'takes the "triton" backend, which needs torch 2.8 or newer and a C compiler.'
+        )
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

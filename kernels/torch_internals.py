@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -33,6 +35,7 @@ LIBRARY = torch._C.__file__  # which links to the GPU's runtime
 # An older compiler cannot take an operator that writes a list of tensors, and merges two calls that
 # differ only in an empty tensor.
 COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
+_TRACES_PLANS, _END = torch.__version__ >= "2.11", object()
 _TAKES_LISTS = torch.__version__ >= "2.5"
 VERSION_ATTRIBUTE = "_version"  # for C++
 collate_rules = collate.default_collate_fn_map
@@ -47,6 +50,21 @@ def increment_versions(tensors: list[Tensor]) -> None:
     """Before torch 2.5, it takes one tensor at a time."""
     for each in (tensors,) if _TAKES_LISTS else tensors:
         torch.autograd.graph.increment_version(each)
+
+
+def hidden_from_compiler(batches: Iterator[Any]) -> Iterator[Any]:
+    """For compiled code that calls `next`: an older compiler fails to trace what makes a batch."""
+    if _TRACES_PLANS:
+        return batches
+
+    def take() -> Any:
+        return next(batches, _END)
+
+    def step(_: None) -> Any:
+        return torch.compiler.disable(take)() if torch.compiler.is_dynamo_compiling() else take()
+
+    steps = map(step, itertools.repeat(None))
+    return itertools.takewhile(functools.partial(operator.is_not, _END), steps)
 
 
 def is_device_error(error: Exception) -> bool:

@@ -1,10 +1,11 @@
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 # Triton reads this when it is imported, and PyG may import it.
 if not torch.cuda.is_available() and os.environ.get("PTXSIM") != "1":
@@ -20,10 +21,10 @@ from fastbatch.kernels.extension import WHY_ABSENT
 # transformers would take the checkout's folder `kernels` for the package of that name.
 sys.modules["kernels"] = None
 
-try:
-    HAS_TRITON = bool(backends._triton_kernels())
-except ImportError:
-    HAS_TRITON = False
+# By its version alone, so that a kernel that fails to import fails its tests.
+HAS_TRITON = importlib.util.find_spec("triton") is not None and (
+    TorchVersion(importlib.import_module("triton").__version__) >= backends._OLDEST_TRITON
+)
 torch.set_num_threads(1)
 
 TARGETS = [

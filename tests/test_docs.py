@@ -88,10 +88,11 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
 
     stock, ours = (column("A training epoch", name) for name in ("Stock no workers", "fastbatch"))
     two, five, mlp = gains = [f"{a / b:.1f}" for a, b in zip(stock, ours, strict=True)]
-    loader = column("A shuffled epoch, in ms", "On stock")
+    loader = column("A shuffled epoch, in ms", "Gain on stock")
     images = column("An epoch of 50,000 images", "Over fastbatch")[3]
     registered = span(column("`register()`: the loader", "Gain"))
     expected = [f"{two} or {five}", mlp, span(loader[:6]), f"{loader[6]:.0f}", f"{images:.0f}"]
     assert re.findall(r"\| (\d[^|]*) \|$", readme, re.MULTILINE) == [*expected, registered]
+    assert f"are {two}, {five} and {mlp} times faster" in page
     assert f"{min(gains)} to {max(gains)} times faster" in readme
     assert f"{span(column('Compact storage against', 'Smaller'))} times less memory" in readme

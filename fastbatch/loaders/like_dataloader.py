@@ -17,6 +17,7 @@ from ..base.arguments import Indices, Requested, is_array
 from ..base.libraries import is_sparse_matrix, is_tensordict
 from ..kernels import cpu
 from ..kernels.draws import Draws
+from ..kernels.torch_internals import hidden_from_compiler
 from ..packing.reading import is_map_style, is_store
 from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler, one_pass
@@ -80,7 +81,7 @@ class SizedIterator(itertools.chain[Any]):
 
     @classmethod
     def of(cls, batches: Iterator[object], length: Callable[[], int]) -> Iterator[Any]:
-        made = cls(batches)
+        made = cls(hidden_from_compiler(batches))
         made._batches, made._length = batches, length
         return made
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
+from ..base.arguments import Requested, as_indices, is_array, is_pandas, is_stock, warn
 from ..base.libraries import is_frame, is_series, is_sparse_matrix, is_tensordict
 from ..kernels.python.plan import resolve
 from ..schema.builder import Options
@@ -251,6 +251,11 @@ def fetch(name: str, data: Any, rows: Sequence[int]) -> list[Any]:
     """Read as a `DataLoader` does."""
     if rows and (several := getattr(type(data), "__getitems__", None)) and not is_store(data):
         samples = several(data, list(rows))
+        if isinstance(samples, Requested):
+            raise TypeError(
+                f"{name} reads samples from a {type(samples.data).__name__}, which has none to "
+                "give. Join the data first, and wrap the result."
+            )
         if not isinstance(samples, list | tuple) or len(samples) != len(rows):
             raise TypeError(f"__getitems__ of {name} must return a list with a sample an index.")
         return list(samples)

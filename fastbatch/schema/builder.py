@@ -19,6 +19,7 @@ from . import cutting, nesting, overflow
 from .columns import check_padding
 from .compacting import compact_all
 from .containers import list_like, pattern_of
+from .misplaced import refuse_datasets
 from .nodes import (
     ColumnNode,
     DictNode,
@@ -30,7 +31,7 @@ from .nodes import (
     TransformNode,
     walk,
 )
-from .objects import ATOMS, refuse_datasets, snapshot
+from .objects import ATOMS, snapshot
 from .recipe import Packed, Recipe
 
 
@@ -193,7 +194,7 @@ class Builder:
         kept = list(values)
         if not copied and not ATOMS.issuperset(map(type, values)):
             for i, value in enumerate(values):
-                refuse_datasets(value, f"{name} of sample {i}", set())
+                refuse_datasets(value, f"{name} of sample {i}", {})
             if self.options.share_objects:
                 self._shares_objects = True
             else:

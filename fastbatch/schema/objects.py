@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 from torch import Tensor
 
-from ..base.arguments import BaseDataset, is_array
+from ..base.arguments import is_array
 
 MAX_DEPTH = 32
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
@@ -41,18 +41,6 @@ def snapshot(value: Any, name: str = "", depth: int = 0) -> object:
     if isinstance(value, Tensor):
         return value.detach().clone()
     return copy.copy(value) if kind is set or kind is bytearray or is_array(value) else value
-
-
-def refuse_datasets(value: object, name: str, seen: set[int], depth: int = 0) -> None:
-    """Raise if a sample's value is or holds a wrapper, which a batch would merely list."""
-    if isinstance(value, BaseDataset):
-        value.refuse_in(name)
-    if isinstance(value, list | tuple | Mapping) and id(value) not in seen and depth < MAX_DEPTH:
-        items = value.values() if isinstance(value, Mapping) else value
-        if not ATOMS.issuperset(map(type, items)):
-            seen.add(id(value))
-            for item in items:
-                refuse_datasets(item, name, seen, depth + 1)
 
 
 def copy_mapping(mapping: MutableMapping[object, object]) -> MutableMapping[object, object]:

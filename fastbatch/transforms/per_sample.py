@@ -17,8 +17,8 @@ from ..kernels.cpu import HOST
 from ..kernels.draws import Draws, stream
 from ..kernels.table import Plan
 from ..schema.graph_support import graph_support, is_graph
+from ..schema.misplaced import refuse_datasets
 from ..schema.nodes import Assemble
-from ..schema.objects import refuse_datasets
 from . import forms
 from .forms import Form
 from .known import describe
@@ -90,7 +90,7 @@ class PerSample(NamedTuple):
         first = [*first.values()] if isinstance(first, Mapping) else first
         parts = first if isinstance(first, list | tuple) else [first]
         for graph in filter(is_graph, parts):
-            refuse_datasets(graph.to_dict(), f"After its transforms, a field of {self.name}", set())
+            refuse_datasets(graph, f"After its transforms, a field of {self.name}", {})
         try:
             if any(map(is_graph, parts)):
                 return graph_support().stock_collate(samples, self.follow_batch, self.exclude_keys)

@@ -1,6 +1,7 @@
 """A wrapper stands for all samples. Inside one, it is refused and never batched as an object."""
 
 import collections
+import dataclasses
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ WRAPPERS = {
     "Graphs": lambda: fastbatch.Graphs([{"z": [1]}] * 3, nodes="z"),
     "Store": lambda: fastbatch.pack(X),
 }
+
+
+Record = dataclasses.make_dataclass("Record", ["value"])
 
 
 def in_memory(graphs):
@@ -43,6 +47,9 @@ PLACES = {
     "a list in Data": lambda w: [Data(pos=X, w=[w])] * 2,
     "a dict in Data": lambda w: [Data(pos=X, w={"k": w})] * 2,
     "a mapping in a list": lambda w: [Data(pos=X, w=[collections.OrderedDict(k=w)])] * 2,
+    "a graph in Data": lambda w: [Data(pos=X, w=Data(x=w, num_nodes=3))] * 2,
+    "a dataclass in Data": lambda w: [Data(pos=X, w=Record(w))] * 2,
+    "a Subset in Data": lambda w: [Data(pos=X, w=torch.utils.data.Subset(w, [0]))] * 2,
     "HeteroData": lambda w: [hetero(w)] * 2,
     "TemporalData": lambda w: [TemporalData(src=X[0].long(), dst=X[1].long(), t=X[0], w=w)] * 2,
     "InMemoryDataset": lambda w: in_memory([Data(pos=X, w=w)] * 2),
@@ -61,6 +68,18 @@ def test_a_wrapper_inside_a_sample_is_refused(kind, place):
     data = PLACES[place](WRAPPERS[kind]())
     with pytest.raises(TypeError, match=f"is a {kind}, which stands for all samples"):
         list(fastbatch.Loader(data, 2))
+
+
+@pytest.mark.parametrize("kind", ["Convert", "Ragged"])
+def test_wrappers_are_not_concatenated(kind):
+    with pytest.raises(TypeError, match=f"a {kind}.*Join the data first"):
+        fastbatch.pack(torch.utils.data.ConcatDataset([WRAPPERS[kind]()] * 2))
+
+
+def test_register_says_why_it_leaves_them_to_the_stock_loader():
+    fastbatch.register()
+    with pytest.warns(UserWarning, match="is a Convert, which stands for all samples"):
+        list(DataLoader(PLACES["Data"](WRAPPERS["Convert"]()), 2))
 
 
 def test_the_ways_out_give_the_converted_values():

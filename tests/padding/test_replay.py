@@ -160,3 +160,15 @@ def test_the_example_trains_as_a_loader_would():
         optimizer.step()
         expected.append(loss.item())
     assert ours == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_nodes": 20}, {"pad": True}], ids=str)
+@pytest.mark.parametrize("backend", [None, "torch"])
+def test_compiled_code_may_take_batches_from_a_loader(backend, options):
+    loader = fastbatch.Loader(random_graphs(9, nodes=3), 4, backend=backend, **options)
+    expected, batches = [batch.x + 1 for batch in loader], iter(loader)
+    torch.compiler.reset()
+    step = torch.compile(lambda: next(batches).x + 1, backend="eager")
+    assert_same([step() for _ in expected], expected)
+    loop = torch.compile(lambda: [batch.x + 1 for batch in loader], backend="eager")
+    assert_same(loop(), expected)
