@@ -75,7 +75,8 @@ def add_dataset(
         return add_ragged(builder, name, data, rows)
     if isinstance(data, Graphs):
         builder.expect(name, len(data if rows is None else rows))
-        samples = read(name, data.samples, rows, builder.options._replace(augment="none"))
+        options = builder.options._replace(augment="none", takes_transform=False)
+        samples = read(name, data.samples, rows, options)
         return add_samples(builder, name, list(map(data.marked, samples, range(len(samples)))))
     if is_sparse_matrix(data):
         return add_sparse(builder, name, data, rows)

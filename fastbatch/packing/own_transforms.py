@@ -17,11 +17,6 @@ from ..transforms import known
 from ..transforms.per_sample import generators_kept
 from .pending import Deferred, Pending
 
-ADVICE = (
-    "Take the random part t out of the dataset, or out of one that it wraps, and pass "
-    "Loader(..., transform=t), which applies it to each sample anew in every epoch; or keep the "
-    "stock DataLoader. To keep one draw for all epochs, pass freeze=True."
-)
 _ATTRIBUTES = "transform", "target_transform", "transforms"
 _LIBRARIES = "torchvision.datasets.", "torch_geometric.data.dataset"
 
@@ -69,13 +64,26 @@ def _in_doubt(dataset: object) -> Iterator[Any]:
             yield step
 
 
-def require_deterministic(name: str, dataset: object) -> None:
+def advice(options: Options) -> str:
+    """What to do with a dataset that draws random numbers."""
+    remedy = (
+        "pass Loader(..., transform=t), which applies it to each sample anew in every epoch"
+        if options.takes_transform
+        else "do the same to each batch in Loader(..., batch_transform=...)"
+    )
+    return (
+        f"Take the random part t out of the dataset, or out of one that it wraps, and {remedy}; or "
+        "keep the stock DataLoader. To keep one draw for all epochs, pass freeze=True."
+    )
+
+
+def require_deterministic(name: str, dataset: object, options: Options) -> None:
     if (odd := unknown_of(dataset)) is not None:
         raise ValueError(
             f"{name} has the transform {known.describe(odd)}, which may give another result each "
             "time, and does more with it than pass it one value and return the result. Packing "
             "would run it only once. If it is not random, say so by fastbatch.deterministic(t). "
-            f"{ADVICE}"
+            f"{advice(options)}"
         )
 
 

@@ -130,7 +130,7 @@ def blocks(
     found = [_taken_out(name, leaf, options) for leaf in leaves(name, Leaf(dataset, rows, None))]
     sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
     for source in () if options.freeze else sources:
-        own_transforms.require_deterministic(name, source)
+        own_transforms.require_deterministic(name, source, options)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
     watched = sources and (options.freezes_all or not options.freeze)
     total = len(dataset if rows is None else rows)
@@ -144,12 +144,12 @@ def blocks(
             where = range(len(wanted)) if places is None else places.tolist()
             # Looking at the generators takes long, so of many parts only some end a hopeless read.
             stops = not options.freeze and not number & (number + 1)
-            for start, samples in _read_leaf(name, data, wanted, watch, stops):
+            for start, samples in _read_leaf(name, data, wanted, watch, stops, options):
                 part = slice(start, start + len(samples))
                 progress.advance(len(samples))
                 yield Block(samples, where[part], wanted[part])
         if watch and watch.drew():
-            _object_to_draws(name, sources, watch, options.freeze)
+            _object_to_draws(name, sources, watch, options)
 
 
 def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
@@ -160,9 +160,9 @@ def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
 
 
 def _object_to_draws(
-    name: str, sources: list[object], watch: RandomnessWatch, frozen: bool
+    name: str, sources: list[object], watch: RandomnessWatch, options: Options
 ) -> None:
-    if frozen:
+    if options.freeze:
         odd = next(filter(None, map(own_transforms.unknown_of, sources)), sources[0])
         warn(
             f"{describe(odd)} draws random numbers, and under register(freeze=True) "
@@ -176,12 +176,17 @@ def _object_to_draws(
         raise drew_though_marked(marked)
     raise ValueError(
         f"Reading a sample of {name} draws random numbers, and packing would keep one draw for all "
-        f"epochs. {own_transforms.ADVICE}"
+        f"epochs. {own_transforms.advice(options)}"
     )
 
 
 def _read_leaf(
-    name: str, data: object, rows: Sequence[int], watch: RandomnessWatch | None, stops: bool
+    name: str,
+    data: object,
+    rows: Sequence[int],
+    watch: RandomnessWatch | None,
+    stops: bool,
+    options: Options,
 ) -> Iterator[tuple[int, list[object]]]:
     """Yield the samples in blocks, each with its start in `rows`."""
     if is_in_memory(data) and graph_support().reads_as_stock(data):
@@ -193,7 +198,7 @@ def _read_leaf(
     with watch.closely() if watch else contextlib.nullcontext():
         samples += fetch(name, data, rows[1:_BLOCK])
     if watch and stops and watch.drew():
-        _object_to_draws(name, [data], watch, frozen=False)
+        _object_to_draws(name, [data], watch, options)
     if fingerprint(samples[:1]) != first:
         raise ValueError(
             f"Reading more of {name} changed sample {rows[0]}: it reuses a buffer, so all samples "

@@ -54,6 +54,7 @@ class Options(NamedTuple):
     stacks_graphs: bool = False  # whether graphs are collated as by PyG's `DenseDataLoader`
     compact: bool = True
     on_host: bool | None = None  # for a GPU; None leaves a store as it is
+    takes_transform: bool = True  # whether an error may advise `transform=`
 
 
 class Builder:

@@ -237,3 +237,28 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             fastbatch.pack(Graphs(*arguments), **options)
+
+
+def test_the_advice_for_random_samples_can_be_followed():
+    waters = [{"pos": torch.full((3, 3), float(i))} for i in range(4)]
+
+    def jitter(graph):
+        return {**graph, "pos": graph["pos"] + torch.rand_like(graph["pos"])}
+
+    class Jittered:
+        def __len__(self):
+            return len(waters)
+
+        def __getitem__(self, index):
+            return jitter(waters[index])
+
+    with pytest.raises(ValueError, match=r"Loader\(..., batch_transform=") as error:
+        fastbatch.Loader(Graphs(Jittered(), "pos"), 4)
+    assert " transform=" not in str(error.value)
+
+    loader = fastbatch.Loader(Graphs(waters, "pos"), 4, batch_transform=jitter)
+    torch.manual_seed(0)
+    epochs = [next(iter(loader))["pos"] for _ in range(2)]
+    torch.manual_seed(0)
+    for epoch in epochs:
+        assert torch.equal(epoch, torch.cat([Jittered()[i]["pos"] for i in range(4)]))
