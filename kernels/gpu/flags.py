@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .triton_internals import HAS_ATOMIC_STORE, atomic_store, takes_ptx
+from .triton_internals import HAS_ATOMIC_STORE, store_relaxed, takes_ptx
 
 OUT_OF_RANGE = tl.constexpr(1)
 EDITED = tl.constexpr(2)
@@ -39,7 +39,7 @@ def flag(address: tl.tensor, word: tl.tensor, bad: tl.tensor) -> None:
     """Write any one `word` for which `bad` holds to `address`."""
     addresses = tl.cast(address, tl.int64) + tl.zeros_like(word)
     if HAS_ATOMIC_STORE:
-        atomic_store(addresses.to(tl.pointer_type(tl.int64)), word, bad, "relaxed", "sys")
+        store_relaxed(addresses.to(tl.pointer_type(tl.int64)), word, bad)
     elif not _INTERPRETED and takes_ptx():
         operands = [addresses, word, bad.to(tl.int32)]
         tl.inline_asm_elementwise(_STORE, "=r,l,l,r", operands, tl.int32, False, 1)

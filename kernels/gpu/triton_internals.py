@@ -11,9 +11,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.compiler import CompiledKernel as CompiledKernel
 
-# It came with Triton 3.9. Triton 3.4 looks up every name in a kernel, even in a branch not taken.
-HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store"))
-atomic_store = getattr(tl, "atomic_store", tl.store)
+HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store"))  # it came with Triton 3.9
 # A kernel with any of these needs more of a launch than its grid, its threads and its arguments.
 _SPECIAL = (
     "global_scratch_size",
@@ -47,6 +45,16 @@ def direct_launch(kernel: CompiledKernel, index: int, arguments: int) -> tuple[o
         return None if hooked else current(index)
 
     return stream, driver, *shape, len(parameters)
+
+
+@triton.jit
+def _store_relaxed(pointers: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
+    # Not an alias, because the interpreter replaces only what is reached through `tl`.
+    tl.atomic_store(pointers, words, mask, "relaxed", "sys")
+
+
+# Triton 3.4 looks up every name in a kernel, even in a branch not taken.
+store_relaxed = _store_relaxed if HAS_ATOMIC_STORE else tl.store
 
 
 @tl.core.builtin
