@@ -5,7 +5,9 @@ CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 TOOLS := $(or $(FASTBATCH_TOOLS),../shared/tools)
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
+# Python compiles the few modules that are used. Were it not to keep them, every process would.
 INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # With a compiler at hand, a build that fails is an error, and not an install without the extension.
 export FASTBATCH_REQUIRE_EXTENSION ?= $(if $(shell command -v $(CXX)),1,0)
 
