@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -35,7 +34,6 @@ LIBRARY = torch._C.__file__  # which links to the GPU's runtime
 # An older compiler cannot take an operator that writes a list of tensors, and merges two calls that
 # differ only in an empty tensor.
 COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
-_TRACES_PLANS, _END = torch.__version__ >= "2.11", object()
 _TAKES_LISTS = torch.__version__ >= "2.5"
 VERSION_ATTRIBUTE = "_version"  # for C++
 collate_rules = collate.default_collate_fn_map
@@ -52,19 +50,23 @@ def increment_versions(tensors: list[Tensor]) -> None:
         torch.autograd.graph.increment_version(each)
 
 
-def hidden_from_compiler(batches: Iterator[Any]) -> Iterator[Any]:
-    """For compiled code that calls `next`: an older compiler fails to trace what makes a batch."""
-    if _TRACES_PLANS:
+def hidden_from_compiler(batches: Any) -> Iterator[Any]:
+    """Keep compiled code that calls `next` on this generator from tracing what makes a batch.
+
+    Depending on its release, the compiler fails on plans or miscompiles calls into the extension.
+    """
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # which costs nothing for each batch
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(batches.gi_code, frames._FrameExecStrategy(skip, skip))
         return batches
 
-    def take() -> Any:
-        return next(batches, _END)
-
     def step(_: None) -> Any:
-        return torch.compiler.disable(take)() if torch.compiler.is_dynamo_compiling() else take()
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(lambda: next(batches))()
+        return next(batches)
 
-    steps = map(step, itertools.repeat(None))
-    return itertools.takewhile(functools.partial(operator.is_not, _END), steps)
+    return map(step, itertools.repeat(None))
 
 
 def is_device_error(error: Exception) -> bool:

@@ -170,5 +170,6 @@ def test_compiled_code_may_take_batches_from_a_loader(backend, options):
     torch.compiler.reset()
     step = torch.compile(lambda: next(batches).x + 1, backend="eager")
     assert_same([step() for _ in expected], expected)
+    assert torch.compile(lambda: next(batches, None), backend="eager")() is None
     loop = torch.compile(lambda: [batch.x + 1 for batch in loader], backend="eager")
     assert_same(loop(), expected)
