@@ -14,6 +14,7 @@ from .base import addresses, backends, host_indices, memory
 from .base.arguments import Indices, as_indices, lie_on_device
 from .base.counter import Counter
 from .base.pinning import pinned
+from .kernels import cuda
 from .kernels.backend import Collator, DeviceCollator, Outputs
 from .kernels.batched import collator_of
 from .kernels.draws import Draws, draws_of
@@ -137,6 +138,7 @@ class Engine:
                 tensor if planned else tensor.to(self.device).view(-1), draws=draws
             )
         else:
+            cuda.refuse_capture(tensor.device)
             outputs, plan = self.collator.collate(tensor.cpu().view(-1), None, draws)
         if len(shape) != 1:  # in place: a view would not own its storage
             for out, column in zip(outputs, self.table.columns, strict=True):

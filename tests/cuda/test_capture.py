@@ -194,12 +194,16 @@ def test_a_compiled_function_may_take_batches_from_a_pass():
     assert_same([step() for _ in range(3)], [batch.x + 1 for batch in in_order(graphs(), 8)])
 
 
-@pytest.mark.parametrize("call", ["collate", "permutation"])
+@pytest.mark.parametrize("call", ["collate", "graphs", "refill", "permutation"])
 def test_the_torch_backend_says_that_it_cannot_be_captured(call):
     options = {"device": "cuda", "backend": "torch"}
     store, start = fastbatch.pack(torch.arange(9), **options), torch.tensor(1, device="cuda")
+    loader = fastbatch.Loader(graphs(), 1, pad=True, **options)
+    padded, batch = loader.store, next(iter(loader))
     calls = {
         "collate": lambda: store.collate(start[None]),
+        "graphs": lambda: padded.collate(start[None]),
+        "refill": lambda: padded.collate(start[None], out=batch),
         "permutation": lambda: fastbatch.permutation(9, seed=0, start=start, count=2, **options),
     }
     graph = torch.cuda.CUDAGraph()

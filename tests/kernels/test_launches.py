@@ -115,6 +115,7 @@ def test_compact_storage_halves_the_sectors_read(ptxsim, real):
     assert ours <= wide / 2
 
 
+@pytest.mark.extension
 @pytest.mark.parametrize("change", [None, "scratch", "parameters", "metadata", "refusal"])
 def test_tritons_launcher_serves_where_ours_does_not_fit(ptxsim, monkeypatch, change):
     from fastbatch.kernels.gpu import launch, triton_internals
