@@ -35,7 +35,7 @@ permute = functools.partial(permute_from_host, sample)
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     a, b = (t.detach().resolve_conj().resolve_neg().cpu() for t in (a, b))
-    return torch.equal(*(as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)))
+    return torch.equal(*[as_words(torch.view_as_real(t) if t.is_complex() else t) for t in (a, b)])
 
 
 def first_rows(data: Tensor, dim: int, count: int) -> Tensor:

@@ -292,7 +292,7 @@ class Table(NamedTuple):
     def fixed_shape(self, column: Column, indices: Sequence[int] = ()) -> tuple[int, ...]:
         """`shape` where no sample decides it: if padded, or if dense, for indices of this shape."""
         parts = (indices if extent == DENSE else (size,) for size, extent in self.shape(column))
-        return tuple(size for part in parts for size in part)
+        return tuple([size for part in parts for size in part])
 
     def require_room(self, plan: Plan) -> None:
         """Raise unless the device, or a padded batch, holds the plan's samples."""

@@ -105,7 +105,7 @@ def place(
         for shared in spans:
             copies |= {(view, None): copy for view, copy in _copy_span(shared, device).items()}
     return tuple(
-        c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns)
+        [c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns)]
     )
 
 

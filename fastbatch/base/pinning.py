@@ -34,9 +34,9 @@ def pinned(table: Table) -> Table:
             pins.append(pin := _in_place(span) or _copied(span, copies, tensors))
             pin.readers.add(table.device)
             _pins.add(pin)
-    columns = (
+    columns = [
         c._replace(data=copies.get(addresses.view_of(c.data), c.data)) for c in table.columns
-    )
+    ]
     return table._replace(columns=tuple(columns), pins=tuple(pins))
 
 

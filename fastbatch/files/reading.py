@@ -59,7 +59,7 @@ class _Reader:
             inside = (selection >= 0) & (selection < self._size)
             _require(bool(inside.all()), "the selection points outside the samples")
         table = Table(
-            tuple(map(self._column, header["columns"])), self._offsets, cpu.HOST, selection
+            tuple([*map(self._column, header["columns"])]), self._offsets, cpu.HOST, selection
         )
         _require(table.size == header["length"], "the offsets are not of the stated length")
         return Packed(table, self._recipe(table))
@@ -102,7 +102,7 @@ class _Reader:
             name, torch.empty(0, dtype=torch.int32 if narrow else torch.int64), level, kind=kind
         )
         if column.has_data:
-            data, shifts = self._data(entry, None), tuple(map(self._level, entry["shifts"]))
+            data, shifts = self._data(entry, None), tuple([*map(self._level, entry["shifts"])])
             dim = _count("a dimension", entry["dim"], 0, (data.dim() - 1) * (kind == Kind.COPY))
             column = self._converted(Column(name, data, level, dim, shifts, kind), entry)
             _require(data.shape[dim] == total, f"the offsets of {name} point outside its data")
@@ -117,7 +117,7 @@ class _Reader:
             check_padding(column := column._replace(padding=padding))
         if kind == Kind.SCATTER:
             dtype, *shape = entry["row"]
-            row = DenseRow(values.DTYPES[dtype], tuple(_count("a size", size) for size in shape))
+            row = DenseRow(values.DTYPES[dtype], tuple([_count("a size", size) for size in shape]))
             _count("a width", math.prod(max(size, 1) for size in shape), 0, 2**31 - 1)
             words = pair_dtype(row.dtype), torch.int64
             pairs = column.data.dtype in words and column.data.shape[1:] == (2,)

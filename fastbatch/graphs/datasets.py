@@ -90,10 +90,10 @@ class _Flat:
         self._dataset, self._size, self._slices = dataset, dataset.len(), dataset.slices
         mapping = fields_of_data(flat_data(dataset))
         self._values = {key: mapping[key] for key in dataset.slices if key in mapping}
-        self._tensors = tuple(k for k, value in self._values.items() if isinstance(value, Tensor))
+        self._tensors = tuple([k for k, value in self._values.items() if isinstance(value, Tensor)])
         self._num_nodes = node_counts(storage_of(flat_data(dataset)))
         self._keys = (*self._values, *(() if self._num_nodes is None else ("num_nodes",)))
-        others = tuple(key for key in self._values if key not in self._tensors)
+        others = tuple([key for key in self._values if key not in self._tensors])
         self._has_nodes, self._node_key = rules.node_source(self._tensors, others)
         self._rows = rows_of(dataset, rows)
 

@@ -1,4 +1,8 @@
-"""Loads the next shards on a thread, and holds no more of them than was asked."""
+"""Loads the next shards on a thread, and holds no more of them than was asked.
+
+Code that runs on it makes tuples from lists. In CPython, `tuple(generator)` raises `SystemError`
+if another thread, such as a memory profiler's, holds `gc.get_objects()` while it is being filled.
+"""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def _densified(packed: Packed, options: Options, keys: set[str]) -> Packed:
     )
     kept = set(nodes.referred(tree, Role.VALUES))
     recipe = recipe._replace(object_names=[name for at, name in names if at in kept])
-    stores = tuple(_densified(store, options, keys) for store in recipe.stores)
+    stores = tuple([_densified(store, options, keys) for store in recipe.stores])
     table = packed.table._replace(columns=tuple(draft.columns), offsets=draft.offsets)
     return pruned(Packed(table, recipe._replace(tree=tree, objects=draft.objects, stores=stores)))
 

@@ -101,5 +101,5 @@ def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
 
 def _by_position(values: Tensor, dtype: torch.dtype) -> Any:
     if values.dim() > 1:
-        return tuple(_by_position(each, dtype) for each in values.unbind(1))
+        return tuple([_by_position(each, dtype) for each in values.unbind(1)])
     return typed(values, dtype)

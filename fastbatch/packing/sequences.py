@@ -78,7 +78,7 @@ def paddings_of(
             "its own."
         )
     pairs = (values or {}).items()
-    return tuple((k, padding_of(v, side, multiple, f"pad_values[{k!r}]")) for k, v in pairs)
+    return tuple([(k, padding_of(v, side, multiple, f"pad_values[{k!r}]")) for k, v in pairs])
 
 
 def at(column: Any, rows: Tensor | None) -> Any:

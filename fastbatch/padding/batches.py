@@ -49,9 +49,11 @@ class Padding(NamedTuple):
         if isinstance(node, nodes.AnyGraph):
             return nodes.CallNode(self._graph(node))
         if isinstance(node, nodes.ListNode):
-            return dataclasses.replace(node, items=tuple(map(self.node, node.items)))
+            return dataclasses.replace(node, items=tuple([*map(self.node, node.items)]))
         if isinstance(node, nodes.DictNode):
-            return dataclasses.replace(node, items=tuple(map(self.node, node.items)), orders=None)
+            return dataclasses.replace(
+                node, items=tuple([*map(self.node, node.items)]), orders=None
+            )
         if isinstance(
             node, nodes.ColumnNode | nodes.SequencesNode | nodes.CountsNode | nodes.NoneNode
         ):

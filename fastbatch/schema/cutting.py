@@ -26,7 +26,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     samples = indices if table.selection is None else table.selection[indices]
     counts = table.offsets[samples + 1] - table.offsets[samples]
     offsets = torch.cat([counts.new_zeros(1, table.levels), counts.cumsum(0)])
-    unchanged = (Column(c.name, c.data, c.level, c.dim) for c in table.columns if c.has_data)
+    unchanged = [Column(c.name, c.data, c.level, c.dim) for c in table.columns if c.has_data]
     stored = table._replace(columns=tuple(unchanged), guard=None)
     if collator is None:
         stored = stored._replace(device=table.data_device)
@@ -34,7 +34,7 @@ def copied(packed: Packed, indices: Tensor, collator: Collator | None = None) ->
     else:
         collator = collator.derived(stored)
     rows = iter(collator.collate(indices.contiguous())[0])
-    columns = tuple(c._replace(data=next(rows)) if c.has_data else c for c in table.columns)
+    columns = tuple([c._replace(data=next(rows)) if c.has_data else c for c in table.columns])
     on_host = stored.device != table.device
     return Packed(
         Table(columns, offsets, table.device, on_host=on_host), _recipe(packed.recipe, samples)
@@ -59,7 +59,7 @@ def schema_of(packed: Packed) -> Packed:
     table = packed.table
     offsets, none = torch.zeros_like(table.offsets[:1]), table.offsets.new_empty(0)
     return Packed(
-        Table(tuple(map(emptied, table.columns)), offsets, HOST), _recipe(packed.recipe, none)
+        Table(tuple([*map(emptied, table.columns)]), offsets, HOST), _recipe(packed.recipe, none)
     )
 
 
@@ -112,7 +112,7 @@ def _narrowed(packed: Packed, low: int, high: int) -> Packed:
             data=data if ready else memory.copy_to(data, None, table.data_device)
         )
 
-    columns = tuple(narrow(c) if c.has_data else c for c in table.columns)
+    columns = tuple([narrow(c) if c.has_data else c for c in table.columns])
     offsets = table.offsets[low : high + 1] - table.offsets[low]
     recipe = packed.recipe
     if recipe.per_sample or recipe.limits or recipe.stores:
@@ -130,5 +130,5 @@ def _recipe(recipe: Recipe, samples: Tensor) -> Recipe:
         limit._replace(lows=limit.lows.cpu()[samples], highs=limit.highs.cpu()[samples])
         for limit in recipe.limits
     ]
-    stores = tuple(selected(store, samples) for store in recipe.stores)
+    stores = tuple([selected(store, samples) for store in recipe.stores])
     return recipe._replace(objects=objects, limits=limits, stores=stores)

@@ -80,7 +80,7 @@ class _Joiner:
         if role is Role.NODE:
             return self.node(values, name)
         if role is Role.NODES:
-            return tuple(self.node(row, at) for at, row in self._matched(nodes, field, name))
+            return tuple([self.node(row, at) for at, row in self._matched(nodes, field, name)])
         if role is Role.COLUMN:
             return self._column(
                 [p.table.columns[v] for p, v in zip(self._pieces, values, strict=True)]
@@ -134,7 +134,7 @@ class _Joiner:
         count = max(map(len, shifts))
         filled = [list(lanes) or [None] * count for lanes in shifts]
         _same(f"The number of shifts of {name}", list(map(len, filled)))
-        return tuple(map(self._level, zip(*filled, strict=True)))
+        return tuple([*map(self._level, zip(*filled, strict=True))])
 
     def _column(self, columns: list[Column]) -> int:
         first = columns[0]
@@ -148,9 +148,9 @@ class _Joiner:
             words = [as_words(part.data) for part in parts]
             data = torch.cat(words, first.dim).contiguous()
             data = data if first.row else data.view(first.data.dtype)  # pairs are of either width
-        level = self._level(tuple(column.level for column in columns))
+        level = self._level(tuple([column.level for column in columns]))
         shifts = self._lanes(first.name, [column.shifts for column in columns])
-        side = None if first.side is None else self._level(tuple(c.side for c in columns))
+        side = None if first.side is None else self._level(tuple([c.side for c in columns]))
         self.columns.append(first._replace(data=data, level=level, shifts=shifts, side=side))
         self.parts.append([overflow.of_column(c, piece.recipe.limits) for piece, c in pairs])
         return len(self.columns) - 1

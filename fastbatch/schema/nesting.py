@@ -46,9 +46,9 @@ def placed(
     def rebuilt(packed: Packed) -> Packed:
         table, recipe = packed
         table = table._replace(
-            columns=tuple(next(moved) for _ in table.columns), device=device, on_host=on_host
+            columns=tuple([next(moved) for _ in table.columns]), device=device, on_host=on_host
         )
-        return Packed(table, recipe._replace(stores=tuple(map(rebuilt, recipe.stores))))
+        return Packed(table, recipe._replace(stores=tuple([*map(rebuilt, recipe.stores)])))
 
     return rebuilt(packed)
 
@@ -61,11 +61,11 @@ def renamed(packed: Packed, name: str) -> Packed:
         return name + old.removeprefix("data") if old.startswith("data") else old
 
     return Packed(
-        table._replace(columns=tuple(c._replace(name=new(c.name)) for c in table.columns)),
+        table._replace(columns=tuple([c._replace(name=new(c.name)) for c in table.columns])),
         recipe._replace(
             object_names=list(map(new, recipe.object_names)),
             limits=[limit._replace(name=new(limit.name)) for limit in recipe.limits],
-            stores=tuple(renamed(store, name) for store in recipe.stores),
+            stores=tuple([renamed(store, name) for store in recipe.stores]),
         ),
     )
 

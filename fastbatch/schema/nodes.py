@@ -295,7 +295,7 @@ def mapped(node: Node, change: Callable[[Node], Node]) -> Node:
     below: dict[str, Any] = {
         name: mapped(value, change)
         if role is Role.NODE
-        else tuple(mapped(each, change) for each in value)
+        else tuple([mapped(each, change) for each in value])
         for name, role, value in fields_of(node)
         if role in (Role.NODE, Role.NODES)
     }
@@ -348,6 +348,6 @@ def from_json(entry: Json) -> Node:
         if roles[name] is Role.NODE:
             value = from_json(value)
         elif isinstance(value, list):
-            value = tuple(map(from_json, value) if roles[name] is Role.NODES else value)
+            value = tuple([*map(from_json, value)] if roles[name] is Role.NODES else value)
         fields[name] = value
     return cls(**fields)

@@ -21,7 +21,7 @@ def renumbered(packed: Packed, column: Renumber, level: Renumber, kept: Renumber
 
     def field(role: Role, value: Any) -> object:
         if role is Role.LEVELS:
-            return tuple(map(of_level, value))
+            return tuple([*map(of_level, value)])
         if not isinstance(value, int) or role is Role.PLAIN:
             return value
         return (of_level if role is Role.LEVEL else column if role is Role.COLUMN else kept)(value)
@@ -32,10 +32,14 @@ def renumbered(packed: Packed, column: Renumber, level: Renumber, kept: Renumber
 
     table, recipe = packed
     columns = tuple(
-        c._replace(
-            level=of_level(c.level), shifts=tuple(map(of_level, c.shifts)), side=of_level(c.side)
-        )
-        for c in table.columns
+        [
+            c._replace(
+                level=of_level(c.level),
+                shifts=tuple([*map(of_level, c.shifts)]),
+                side=of_level(c.side),
+            )
+            for c in table.columns
+        ]
     )
     limits = [limit._replace(level=level(limit.level)) for limit in recipe.limits]
     tree = nodes.mapped(recipe.tree, change)
@@ -46,7 +50,7 @@ def pruned(packed: Packed) -> Packed:
     """Return the same without the columns, levels and objects that its tree does not need."""
     table, recipe = packed
     used = sorted(set(nodes.referred(recipe.tree, Role.COLUMN)))
-    columns = tuple(table.columns[i] for i in used)
+    columns = tuple([table.columns[i] for i in used])
     named = {
         *nodes.referred(recipe.tree, Role.LEVEL),
         *(level for each in nodes.referred(recipe.tree, Role.LEVELS) for level in each),

@@ -41,9 +41,9 @@ def from_state(state: dict[str, Any], device: torch.device) -> Packed:
             f"This store was pickled in format {state['format']}, and this fastbatch reads up "
             f"to {_FORMAT}. Upgrade fastbatch."
         )
-    columns = tuple(encoding.decode(column, column["data"]) for column in state["columns"])
+    columns = tuple([encoding.decode(column, column["data"]) for column in state["columns"]])
     selection = None if state["selection"] is None else state["selection"].cpu()
-    stores = tuple(from_state(each, device) for each in state.get("stores", ()))
+    stores = tuple([from_state(each, device) for each in state.get("stores", ())])
     recipe = Recipe.from_state(state["recipe"])._replace(stores=stores)
     return nesting.placed(
         Packed(Table(columns, state["offsets"].cpu(), device, selection), recipe),

@@ -49,7 +49,7 @@ def applied(source: Packed) -> Applied:
     )
     tree = nodes.mapped(tree, work.compile)
     table = source.table._replace(
-        columns=tuple(draft.columns[i] for i in used), offsets=draft.offsets
+        columns=tuple([draft.columns[i] for i in used]), offsets=draft.offsets
     )
     recipe = source.recipe._replace(tree=tree, objects=draft.objects)
     random = any(map(is_random, steps_in(source.recipe)))

@@ -120,7 +120,7 @@ def in_format(packed: Packed, memory_format: torch.memory_format | None) -> Pack
 
     def change(node: Node) -> Node:
         if isinstance(node, ListNode | DictNode):
-            return dataclasses.replace(node, items=tuple(map(change, node.items)))
+            return dataclasses.replace(node, items=tuple([*map(change, node.items)]))
         if isinstance(node, ColumnNode) and last:
             column = packed.table.columns[node.column]
             if column.level == DENSE and column.data.dim() == 4:
@@ -131,7 +131,7 @@ def in_format(packed: Packed, memory_format: torch.memory_format | None) -> Pack
             else node
         )
 
-    stores = tuple(in_format(store, memory_format) for store in packed.recipe.stores)
+    stores = tuple([in_format(store, memory_format) for store in packed.recipe.stores])
     return packed._replace(
         recipe=packed.recipe._replace(
             tree=change(packed.recipe.tree), objects=objects, stores=stores

@@ -174,7 +174,7 @@ class Fused:
             computed = (x * high + x * low - mean) / std
             if (as_words(computed) == as_words(table)).all():
                 each = (m.expand_as(table)[..., 0].flatten().tolist() for m in (mean, std))
-                return tuple((high, low, *moments) for moments in zip(*each, strict=True))
+                return tuple([(high, low, *moments) for moments in zip(*each, strict=True)])
         return ()
 
     def _resize(self, step: Step, height: int, width: int) -> None:

@@ -43,7 +43,7 @@ def without_transforms(source: Packed) -> Packed:
             column.name, collator.collate(torch.arange(whole.size, device=cpu.HOST))[0][0]
         )
 
-    return Packed(table._replace(columns=tuple(map(result, table.columns))), recipe)
+    return Packed(table._replace(columns=tuple([*map(result, table.columns)])), recipe)
 
 
 def _contiguous(node: nodes.Node) -> nodes.Node:

@@ -77,17 +77,19 @@ def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
         members.setdefault(_augmented(code, column, sources + has_extra), []).append(place)
         sources += has_extra + len(column.tables)
     groups = tuple(
-        dataclasses.replace(
-            code,
-            checks=not planned and 0 in places,
-            places=tuple(places),
-            levels=tuple(max(columns[i].level, 0) for i in places),
-            extents=tuple(extents.place(columns[i]) for i in places),
-            outers=tuple(columns[i].outer for i in places),
-            widths=tuple(_items_in_row(columns[i], code.tile) for i in places),
-            shifts=tuple(level for i in places for level in columns[i].shifts),
-        )
-        for code, places in members.items()
+        [
+            dataclasses.replace(
+                code,
+                checks=not planned and 0 in places,
+                places=tuple(places),
+                levels=tuple([max(columns[i].level, 0) for i in places]),
+                extents=tuple([extents.place(columns[i]) for i in places]),
+                outers=tuple([columns[i].outer for i in places]),
+                widths=tuple([_items_in_row(columns[i], code.tile) for i in places]),
+                shifts=tuple([level for i in places for level in columns[i].shifts]),
+            )
+            for code, places in members.items()
+        ]
     )
     each = ("i64",) * len(columns)
     draws = ("i64",) * 5 * any(column.tables for column in columns)

@@ -39,7 +39,7 @@ class Variant(NamedTuple):
         """Compile for `target`, by default the current device."""
         # Triton 3.6 passes a tuple's item on to another function only if it is wrapped.
         wrapped = [
-            tuple(map(tl.constexpr, c)) if isinstance(c, tuple) else c for c in self.constants
+            tuple([*map(tl.constexpr, c)]) if isinstance(c, tuple) else c for c in self.constants
         ]
         # Fused multiply-adds round differently from torch.
         options.update(num_warps=self.warps, enable_fp_fusion=False)

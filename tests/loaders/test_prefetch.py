@@ -3,13 +3,14 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import weakref
 from functools import partial
 
 import pytest
 import torch
-from oracle import tensors_of
+from oracle import assert_same, pyg_batch, tensors_of
 from recording import QUIET, model_class
 
 import fastbatch
@@ -269,3 +270,26 @@ def test_a_forked_child_waits_for_no_load_of_its_parent(monkeypatch, abandoned):
             os._exit(2)
     go_on.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_shards_load_while_a_profiler_holds_every_object(target, tmp_path, pad):
+    graphs, paths = random_graphs(8, nodes=3), [tmp_path / "0", tmp_path / "1"]
+    fastbatch.pack(graphs[:4]).save(paths[0])
+    fastbatch.pack(graphs[4:], compact=False).save(paths[1])
+    loader = ShardLoader(paths, 3, pad=pad, prefetch=0, **target)  # no thread, so no race
+    held = []
+
+    def hold_new_tuples(frame, event, argument):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("fastbatch"):
+            held.extend(each for each in gc.get_objects(0) if type(each) is tuple)
+            gc.collect(0)
+
+    sys.setprofile(hold_new_tuples)
+    try:
+        batches = list(loader)
+    finally:
+        sys.setprofile(None)
+    assert held
+    for batch, indices in zip(batches, torch.arange(8).split(3), strict=True):
+        assert_same(fastbatch.unpad(batch) if pad else batch, pyg_batch(graphs, indices))
