@@ -1,7 +1,7 @@
 """Loads the next shards on a thread, and holds no more of them than was asked.
 
-Code that runs on it makes tuples from lists. In CPython, `tuple(generator)` raises `SystemError`
-if another thread, such as a memory profiler's, holds `gc.get_objects()` while it is being filled.
+The code that opens saved shards makes tuples from lists. In CPython, `tuple(generator)` raises
+`SystemError` if another thread, such as a memory profiler's, holds `gc.get_objects()` meanwhile.
 """
 
 from __future__ import annotations
