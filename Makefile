@@ -3,7 +3,6 @@ BIN := .venv/bin
 READY := .venv/.ready
 CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
-TOOLS := $(or $(FASTBATCH_TOOLS),../shared/tools)
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 # Python compiles the few modules that are used. Were it not to keep them, every process would.
 INSTALL := -m pip install --quiet --no-compile
@@ -24,9 +23,7 @@ ON_DEVICE := -m pytest -n 2 -m "(cuda or device or triton) and not large" $(ARGS
 test-cuda: $(CUDA_READY)
 	@if $(CUDA_BIN)/python -c "import torch; exit(not torch.cuda.is_available())"; then \
 	  $(CUDA_BIN)/python $(ON_DEVICE); \
-	elif [ -d "$(TOOLS)/cudasim" ]; then \
-	  PYTHONPATH="$(abspath $(TOOLS))" $(CUDA_BIN)/python $(ON_DEVICE) -p cudasim; \
-	else echo "There is no GPU, and no cudasim in $(TOOLS). Set FASTBATCH_TOOLS." >&2; exit 1; fi
+	else PYTHONPATH="$(abspath tools)" $(CUDA_BIN)/python $(ON_DEVICE) -p cudasim; fi
 
 # torchvision is installed only beside the CUDA build of torch.
 test-torchvision: $(CUDA_READY)

@@ -1,6 +1,6 @@
 """What a batch costs the host on the Triton path, against PyG's and torch's collation of it.
 
-    PYTHONPATH=../shared/tools python -m benchmarks.host    # with no GPU: kernels are not run
+    PYTHONPATH=tools python -m benchmarks.host    # with no GPU: kernels are not run
     python -m benchmarks.run --device cuda --only host
 
 On a GPU the clock does not wait for the kernels, and the driver's time for a launch is included.

@@ -1,6 +1,6 @@
 """The Triton kernels' traffic and balance, counted by ptxsim with no GPU.
 
-PYTHONPATH=../shared/tools python -m benchmarks.simulated
+PYTHONPATH=tools python -m benchmarks.simulated
 """
 
 from __future__ import annotations

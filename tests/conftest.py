@@ -91,12 +91,12 @@ def real():
 @pytest.fixture
 def ptxsim():
     if os.environ.get("PTXSIM") != "1":
-        pytest.skip("needs pytest -p ptxsim, from ../shared/tools")
+        pytest.skip("needs PYTHONPATH=tools pytest -p ptxsim")
     return importlib.import_module("ptxsim")
 
 
 @pytest.fixture
 def cudasim():
     if os.environ.get("CUDASIM") != "1":
-        pytest.skip("needs pytest -p cudasim, from ../shared/tools")
+        pytest.skip("needs cudasim: make test-cuda, with no GPU")
     return importlib.import_module("cudasim")
