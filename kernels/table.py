@@ -18,6 +18,8 @@ T = TypeVar("T")
 DENSE = -1  # the level "one row a sample", which needs no offsets
 FIXED = -2  # in `Table.shape`
 NO_SAMPLE = -(2**62) - 1  # in the padding of a plan: out of any table's range
+SPREAD_BITS = 32  # after the point, in the step from one row of spread padding to the next
+SPREAD_ROWS = 2**30  # the most that padding is spread over, so that 64 bits hold its steps
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -111,6 +113,17 @@ class Compact(NamedTuple):
     one_hot: int = 0
 
 
+class Spread(NamedTuple):
+    """The rows `range(total + skip, stop, step)` of a level whose samples have `total` rows.
+
+    Padding points to each about as often, in ascending order; or to the first, if there is none.
+    """
+
+    skip: int = 0
+    stop: int = 0
+    step: int = 1
+
+
 class Column(NamedTuple):
     """One tensor of a batch: the rows of all samples, laid end to end along `dim` of `data`.
 
@@ -124,6 +137,9 @@ class Column(NamedTuple):
     Those past the samples' are the last slot's, and hold zeros before they are shifted; or for
     `COPY` those rows of `filler`, as they are; or for `STACK` its padding. `PTR` ends with its
     capacity, if it has one. `SCATTER` needs none, unless it is square.
+
+    With a `spread`, the values of those rows point all over the padding of the level that shifts
+    them, and not to its first row alone.
 
     A column with a `side` is *square*: a sample with `n` rows on that level is `[n, n, ...]`, and a
     batch `[B, longest, longest, ...]`. If it is a `STACK`, that sample has `n * n` rows of its own.
@@ -149,6 +165,7 @@ class Column(NamedTuple):
     # Only for `COPY` and `STACK`, and never converted or augmented. If it is shifted, it has
     # integers, and one shift for each outer part.
     compact: Compact | None = None
+    spread: tuple[Spread, ...] = ()  # only for padded integers; one for each shift
 
     @property
     def conversion(self) -> Conversion | None:

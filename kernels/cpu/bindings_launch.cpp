@@ -13,7 +13,8 @@ struct LaunchConfig {
 };
 using LaunchKernel = int (*)(const LaunchConfig*, void* function, void** parameters, void** extra);
 
-// A compiled kernel whose arguments are all int64. See `load` in kernels/gpu/launch.py.
+// A compiled kernel whose arguments are all integers. See `load` in kernels/gpu/launch.py. Of one
+// that has 32 bits, the driver reads the low half: CUDA's hosts are little-endian.
 struct Kernel {
   nb::object usual;   // (programs, arguments): launches it by Triton's own way
   nb::object stream;  // () -> the current stream, or None if `usual` must be used now
@@ -63,15 +64,15 @@ struct Launch {
   i64 kept_words;  // of the plan, which those programs copy into the last output
   bool draws;      // whether it takes them
 
-  i64 programs(const std::vector<i64>& extents) const {
+  // Appends where each column's tiles begin, and then the number of programs.
+  void add_bounds(const std::vector<i64>& extents, std::vector<i64>& bounds) const {
     const i64 slots = extents.back();
-    i64 total = check_tile ? (std::max(slots, kept_words) + check_tile - 1) / check_tile : 0;
+    bounds.push_back(check_tile ? (std::max(slots, kept_words) + check_tile - 1) / check_tile : 0);
     for (const auto& [extent, width, extra, multiple, tile, outer, square] : tilings) {
       const i64 rows = round_up(extents[extent], multiple);
       const i64 items = rows * (square ? rows : 1) * width * (multiple ? slots : 1) + extra;
-      total += (items + tile - 1) / tile * outer;
+      bounds.push_back(bounds.back() + (items + tile - 1) / tile * outer);
     }
-    return total;
   }
 };
 
@@ -111,8 +112,6 @@ struct Launches {
     std::vector<i64> arguments;
     arguments.reserve(64);
     for (const Launch& launch : launches) {
-      const i64 programs = launch.programs(sizes);
-      if (!programs) continue;
       arguments.clear();
       for (const nb::object& source : launch.sources) arguments.push_back(address_of(source));
       arguments.insert(arguments.end(), launch.strides.begin(), launch.strides.end());
@@ -122,7 +121,8 @@ struct Launches {
       arguments.insert(arguments.end(), {i64(indices), count, i64(device_plan), i64(kept),
                                          i64(address_of(selection)), size, i64(flag)});
       if (launch.draws) arguments.insert(arguments.end(), draws.begin(), draws.end());
-      launch.kernel(programs, arguments);
+      launch.add_bounds(sizes, arguments);
+      if (arguments.back()) launch.kernel(arguments.back(), arguments);
     }
     return tensors;
   }

@@ -15,15 +15,15 @@ from ..backend import DeviceCollator, Outputs
 from ..draws import Draws, draws_of
 from ..extension import native
 from ..order import Run
-from ..table import DENSE, Kind, Plan, Table, plan_words
+from ..table import Plan, Table, plan_words
 from . import flags
 from .collate import CHECK_TILE
-from .groups import Extents, extra_of, stride_of, variant
+from .groups import Extents, extra_of, grouped, stride_of
 from .launch import load
 from .plan import plan_launcher
 from .sample import sample
 
-# A column takes 24 bytes of a launch's 4 KB of arguments; an extent or another source takes 8.
+# A column takes 28 bytes of a launch's 4 KB of arguments; an extent or another source takes 8.
 MAX_COLUMNS = 128
 # The host's plans are uploaded so many at a time, but in no more words than this.
 _UPLOAD_BATCHES = 1_024
@@ -227,21 +227,15 @@ def _launch(
     table: Table, part: range, extras: Sequence[Tensor | None], extents: Extents, planned: bool
 ) -> native.Launch:
     """Compile the kernel for some columns of a table, and describe it to the C++ that starts it."""
-    places = [i for i in part if table.columns[i].outer * table.columns[i].width]
-    columns = [table.columns[i] for i in places]
+    given = [i for i in part if table.columns[i].outer * table.columns[i].width]
     kept = plan_words(table.levels, table.slots) if table.keeps_plan and not part.start else 0
-    compiled = variant(columns, extents, planned, table.plan_shape[0] if kept else 0)
-    # As the kernel counts its tiles.
-    tilings = [
-        (extents.count + DENSE, 1, 1, 0, g.tile, 1, False)
-        if g.kind == Kind.PTR
-        else (extent, width, int(g.closed), g.multiple * g.stacked, g.tile, outer, g.side >= 0)
-        for g in compiled.constants[0]
-        for extent, width, outer in zip(g.extents, g.widths, g.outers, strict=True)
-    ]
-    others = [t for i in places for t in (extras[i], *table.columns[i].tables) if t is not None]
+    lines = table.plan_shape[0] if kept else 0
+    variant, order, tilings = grouped([table.columns[i] for i in given], extents, planned, lines)
+    places = [given[i] for i in order]
+    columns = [table.columns[i] for i in places]
+    others = [t for i in given for t in (extras[i], *table.columns[i].tables) if t is not None]
     return native.Launch(
-        load(compiled, table.device),
+        load(variant, table.device),
         [c.data for c in columns] + others,
         list(map(stride_of, columns)),
         places,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import json
+import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton.language as tl
@@ -15,24 +14,15 @@ from torch import Tensor
 
 from ..augment import Images, Op, Points
 from ..table import DENSE, Column, Kind, Table, dtype_name
+from . import tiling
 from .collate import collate_kernel
 from .launch import Variant
 from .tiles import Code, Group
 
+Tiling: TypeAlias = tuple[int, int, int, int, int, int, bool]  # of cpu/bindings_launch.cpp
+
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64, 16: tl.int64}
 _FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
-
-
-class Tuning(NamedTuple):
-    """The collate kernel's programs. `python -m benchmarks.sweep` finds the best for a GPU."""
-
-    warps: int
-    dense_tile: int  # items; each has its own index and address, which fill the registers
-    ragged_tile: int  # items; half as many if they are converted, shifted or wider than 4 bytes
-    measured_on: str | None = None
-
-
-TUNING = Tuning(**json.loads(Path(__file__).with_name("tuning.json").read_text()))
 
 
 class Extents:
@@ -54,47 +44,86 @@ class Extents:
         extents = [extent for _, extent in self._table.shape(column) if extent >= 0]
         return extents[0] if extents else self.count - 1
 
-    def most_rows(self, column: Column) -> int:
-        """A bound on the rows that a stacked column has for one sample; or else 1."""
-        if column.side is not None:
-            sides = self._table.offsets[:, column.side].diff()
-            return max(int(sides.max()) if len(sides) else 0, column.capacity or 0) ** 2
-        if column.kind == Kind.STACK:
-            return max(column.padding.length(len(column.data)), column.capacity or 0)
-        return 1
+
+class Grouped(NamedTuple):
+    """Some columns as the kernel takes them."""
+
+    variant: Variant
+    order: list[int]  # of the columns, among its arguments
+    tilings: list[Tiling]  # of those that have tiles of their own, which come first
 
 
-def variant(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Variant:
+def grouped(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Grouped:
     """Return the collate kernel for these columns. It depends on no count of samples or rows.
 
     `kept` is how many lines of the plan it copies to an output.
     """
     members: dict[Group, list[int]] = {}
-    sources = len(columns)
-    for place, column in enumerate(columns):
+    sources, batches = len(columns), _batches(columns)
+    for i, column in enumerate(columns):
         has_extra = extra_of(column) is not None
-        code = _code(column, sources if has_extra else 0, extents.most_rows(column))
-        members.setdefault(_augmented(code, column, sources + has_extra), []).append(place)
+        if i not in batches.values():
+            code = _augmented(_code(column, sources * has_extra), column, sources + has_extra)
+            members.setdefault(code, []).append(i)
         sources += has_extra + len(column.tables)
-    groups = tuple(
-        [
-            dataclasses.replace(
-                code,
-                checks=not planned and 0 in places,
-                places=tuple(places),
-                levels=tuple([max(columns[i].level, 0) for i in places]),
-                extents=tuple([extents.place(columns[i]) for i in places]),
-                outers=tuple([columns[i].outer for i in places]),
-                widths=tuple([_items_in_row(columns[i], code.tile) for i in places]),
-                shifts=tuple([level for i in places for level in columns[i].shifts]),
-            )
-            for code, places in members.items()
-        ]
-    )
+    order = [*itertools.chain(*members.values()), *batches.values()]
+    groups, tilings = list[Group](), list[Tiling]()
+    for code, own in members.items():
+        group = _with_columns(code, [columns[i] for i in own], extents)
+        along = tuple([order.index(batches[i]) if i in batches else -1 for i in own])
+        checks = not planned and not groups
+        groups.append(dataclasses.replace(group, first=len(tilings), batches=along, checks=checks))
+        tilings += _tilings(group, extents)
     each = ("i64",) * len(columns)
     draws = ("i64",) * 5 * any(column.tables for column in columns)
-    types = (("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 7, draws)
-    return Variant(collate_kernel, types, (groups, planned, kept), TUNING.warps)
+    types = ("i64",) * sources, each, each, ("i64",) * extents.count, *["i64"] * 7, draws
+    bounds, constants = ("i32",) * (len(tilings) + 1), (tuple(groups), planned, kept)
+    variant = Variant(collate_kernel, (*types, bounds), constants, tiling.TUNING.warps)
+    return Grouped(variant, order, tilings)
+
+
+def _batches(columns: Sequence[Column]) -> dict[int, int]:
+    """For some columns, a `BATCH` column with the same rows, whose search it can thus save."""
+    waiting = {(c.level, c.capacity): i for i, c in enumerate(columns) if c.kind == Kind.BATCH}
+    return {
+        i: waiting.pop((c.level, c.capacity))
+        for i, c in enumerate(columns)
+        if c.kind == Kind.COPY and c.outer == 1 and not c.closed
+        if (c.level, c.capacity) in waiting
+    }
+
+
+def _with_columns(code: Group, columns: Sequence[Column], extents: Extents) -> Group:
+    if code.dense and code.augment is not None:  # an image counts as its tiles
+        widths, (tile, rows, lengths) = [tiling.image_tiles(code.augment)], (1, 1, [1])
+    else:
+        widths = list(map(_items_in_row, columns))
+        tile, rows, lengths = tiling.tiled(code, widths)
+    return dataclasses.replace(
+        code,
+        tile=tile,
+        rows=rows,
+        extents=tuple([*map(extents.place, columns)]),
+        levels=tuple([max(column.level, 0) for column in columns]),
+        outers=tuple([column.outer // code.parts for column in columns]),
+        widths=tuple(widths),
+        lengths=tuple(lengths),
+        shifts=tuple([level for column in columns for level in column.shifts]),
+        skips=tuple([spread.skip for column in columns for spread in column.spread]),
+        stops=tuple([spread.stop for column in columns for spread in column.spread]),
+        steps=tuple([spread.step for column in columns for spread in column.spread]),
+    )
+
+
+def _tilings(g: Group, extents: Extents) -> list[Tiling]:
+    if g.kind == Kind.PTR:
+        return [(extents.count + DENSE, 1, 1, 0, g.tile, 1, False)] * len(g.widths)
+    return [
+        (extent, width, int(g.closed), g.multiple * g.stacked, length, outer, g.side >= 0)
+        for extent, width, length, outer in zip(
+            g.extents, g.widths, g.lengths, g.outers, strict=True
+        )
+    ]
 
 
 def extra_of(column: Column) -> Tensor | None:
@@ -102,24 +131,17 @@ def extra_of(column: Column) -> Tensor | None:
     return column.filler if column.convert is None else column.convert.moments
 
 
-def _code(column: Column, extra: int, rows: int) -> Group:
-    """The group of this column, with no members yet. `rows` is its `Extents.most_rows`."""
+def _code(column: Column, extra: int) -> Group:
+    """The group of this column, with no members yet."""
     size, data = item_bytes(column), column.data
     word = out_word = _FLOATS.get(data.dtype, _WORDS[size]) if column.shifts else _WORDS[size]
-    words, wide = (
-        max(size // 8, 1),
-        size > 4 or column.conversion is not None or bool(column.shifts),
-    )
-    tile = TUNING.dense_tile if column.level == DENSE else TUNING.ragged_tile // (1 + wide)
+    words = max(size // 8, 1)
     if column.conversion is not None:
-        word, out_word, words = (
-            _exactly(data.dtype),
-            _exactly(column.dtype),
-            size // data.element_size(),
-        )
-        tile = min(tile, 4 * tile // words)
+        word, out_word = _exactly(data.dtype), _exactly(column.dtype)
+        words = size // data.element_size()
     if column.kind == Kind.SCATTER:
-        out_word, tile = _WORDS[column.dtype.itemsize], TUNING.dense_tile
+        out_word = _WORDS[column.dtype.itemsize]
+    single = column.kind != Kind.SCATTER and _items_in_row(column) == 1
     return Group(
         kind=int(column.kind),
         dense=column.level == DENSE,
@@ -130,14 +152,15 @@ def _code(column: Column, extra: int, rows: int) -> Group:
         word=word,
         out_word=out_word,
         normalized=bool(extra) and column.filler is None,
-        one_hot=column.one_hot,
+        one_hot=bool(column.one_hot),
         filled=column.filler is not None,
         extra=extra,
         words=words,
-        tile=tile,
+        single=single,
+        parts=column.outer if single and column.shifts and column.outer <= 3 else 1,
         lanes=len(column.shifts),
         lanes_in_row=len(column.shifts) > 1 and column.width > 1,
-        huge=_items_in_row(column) * rows >= 2**30,
+        spread=bool(column.spread),
         pad=column.pad_bits >> 64 - out_word.primitive_bitwidth,
         pad_word=_WORDS[out_word.primitive_bitwidth // 8],
         left=column.padding.left,
@@ -152,15 +175,13 @@ def _augmented(code: Group, column: Column, tables: int) -> Group:
         shape, entries = (augment.channels, *augment.shape[-2:]), augment.values.shape[1]
         layout = shape, augment.strides, entries, augment.lookups, augment.channels_last
         out_word = _WORDS[column.dtype.itemsize] if column.convert is None else code.out_word
-        images = Code(augment.steps, tables, *layout)
-        return dataclasses.replace(code, augment=images, out_word=out_word, tile=TUNING.dense_tile)
+        images = tiling.tiled_images(augment, Code(augment.steps, tables, *layout))
+        return dataclasses.replace(code, augment=images, out_word=out_word)
     if isinstance(augment, Points):
         dims = column.width * _moves(augment)
         points = Code(augment.steps, tables, pick=augment.pick, source=augment.source, dims=dims)
         word = _FLOATS[data.dtype] if dims else code.word
-        # An item holds a key, a point and perhaps a shuffle's network, so a thread has only one.
-        tile = 32 * TUNING.warps
-        return dataclasses.replace(code, augment=points, word=word, out_word=word, tile=tile)
+        return dataclasses.replace(code, augment=points, word=word, out_word=word)
     return code
 
 
@@ -172,9 +193,7 @@ def _exactly(dtype: torch.dtype) -> tl.dtype:
     return tl.uint8 if dtype == torch.bool else getattr(tl, dtype_name(dtype))
 
 
-def _items_in_row(column: Column, tile: int = 1) -> int:
-    if isinstance(column.augment, Images):  # no tile spans two
-        return -(-math.prod(column.augment.shape) // tile) * tile
+def _items_in_row(column: Column) -> int:
     if isinstance(column.augment, Points) and _moves(column.augment):
         return 1
     if column.row is not None:

@@ -1,4 +1,7 @@
-"""The collate kernel's part for `Images`. A tile lies in one image: its draws are scalars."""
+"""The collate kernel's part for `Images`. A tile lies in one image: its draws are scalars.
+
+Its `y` is a column and its `x` a row, so they are traced back apart, and once for all its planes.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ import triton.language as tl
 from ..augment import Op, Padding
 from .draws import below, key_of, passes, stream
 from .launch import pointer
-from .tiles import Batch, Member, read, sample_at
+from .rows import sample_at
+from .tiles import Batch, Member, converted
 
 _FLIP = tl.constexpr(int(Op.FLIP))
 _ERASE = tl.constexpr(int(Op.ERASE))
@@ -85,45 +89,65 @@ def _back(
 
 
 @triton.jit
-def _pixels(lane: tl.tensor, A: tl.constexpr) -> _Pixels:
-    """The pixels at these places in an image of the output."""
+def _pixels(plane: tl.tensor, line: tl.tensor, item: tl.tensor, A: tl.constexpr) -> _Pixels:
+    """The pixels at these places of `A.matrix`."""
+    channel, y, x = plane, line, item
     if A.channels_last:
-        channel, pixel = lane % A.shape[0], lane // A.shape[0]
-    else:
-        channel, pixel = lane // (A.shape[1] * A.shape[2]), lane % (A.shape[1] * A.shape[2])
-    return _Pixels(channel, pixel // A.shape[2], pixel % A.shape[2], tl.zeros_like(lane) - 1)
+        channel, x = item % A.shape[0], item // A.shape[0]
+    if A.matrix[1] != A.shape[1]:  # the lines are joined
+        y, x = x // A.shape[2], x % A.shape[2]
+    return _Pixels(
+        channel.to(tl.int32), y.to(tl.int32), x.to(tl.int32), tl.full([1, 1], -1, tl.int32)
+    )
 
 
 @triton.jit
 def gather_image(
     column: Member,
     batch: Batch,
-    values_ptr: tl.tensor,
-    choices_ptr: tl.tensor,
-    tile: tl.tensor,
+    values: tl.tensor,
+    choices: tl.tensor,
+    number: tl.tensor,
     G: tl.constexpr,
 ) -> None:
     """Make one tile of one image. Padding, and an image whose index is out of range, is zeros."""
     A: tl.constexpr = G.augment
-    size: tl.constexpr = A.shape[0] * A.shape[1] * A.shape[2]
-    tiles: tl.constexpr = G.widths[0] // G.tile
-    row, lane = tile // tiles, (tile % tiles).to(tl.int32) * G.tile + tl.arange(0, G.tile)
-    sample = sample_at(batch, row, tile % tiles == 0, G)
-    key, pixels = key_of(batch.draws, row, sample >= 0), _pixels(lane, A)
-    for k in tl.static_range(len(A.steps) - 1, -1, -1):
-        pixels = _back(pixels, key, choices_ptr, A, k)
-    channel, fill, valid = pixels.channel, pixels.fill, lane < tl.where(sample >= 0, size, 0)
-    source = channel * A.strides[0] + pixels.y * A.strides[1] + pixels.x * A.strides[2]
-    source, own = sample * column.stride + source, valid & (fill < 0)
-    if A.lookups > 0:
-        found = tl.load(pointer(column.source, G.word) + source, own, 0).to(tl.int32)
-        entry = tl.where(fill < 0, found & (A.lookups - 1), fill)
-        values = tl.load(values_ptr + (channel * A.entries + entry), valid, 0)
-    else:
-        values = tl.reshape(read(column, source, lane, own, G), [G.tile])
-        if A.entries > 0:
-            fills = tl.load(values_ptr + (channel * A.entries + fill), valid & ~own, 0)
-            values = tl.where(own, values, fills)
+    PLANES: tl.constexpr = A.block[0]
+    LINES: tl.constexpr = A.block[1]
+    ITEMS: tl.constexpr = A.block[2]
+    DOWN: tl.constexpr = (A.matrix[1] + LINES - 1) // LINES
+    ACROSS: tl.constexpr = (A.matrix[2] + ITEMS - 1) // ITEMS
+    SIZE: tl.constexpr = A.shape[0] * A.shape[1] * A.shape[2]
+    TILES: tl.constexpr = A.matrix[0] // PLANES * DOWN * ACROSS
+    slot, number = (number // TILES).to(tl.int64), number % TILES
+    plane = number // (DOWN * ACROSS) * PLANES
+    line = (number // ACROSS % DOWN * LINES + tl.arange(0, LINES))[:, None]
+    item = (number % ACROSS * ITEMS + tl.arange(0, ITEMS))[None, :]
+    within = (line < A.matrix[1]) & (item < A.matrix[2])
+    place = (plane * A.matrix[1] + line) * A.matrix[2] + item
+    sample = sample_at(batch, slot, slot < batch.given, G)
+    key, valid = key_of(batch.draws, slot, slot < batch.given), within & (sample >= 0)
+    data_ptr = pointer(column.source, G.word) + sample * column.stride
+    planes = ()
+    for p in tl.static_range(PLANES):
+        pixels = _pixels(plane + p, line, item, A)
+        for k in tl.static_range(len(A.steps) - 1, -1, -1):
+            pixels = _back(pixels, key, pointer(choices, tl.int32), A, k)
+        channel, fill = pixels.channel, pixels.fill
+        own, values_ptr = valid & (fill < 0), pointer(values, G.out_word) + channel * A.entries
+        source = pixels.y * A.strides[1] + pixels.x * A.strides[2]
+        found = tl.load(data_ptr + source + channel * A.strides[0], own, 0)
+        if A.lookups > 0:
+            entry = tl.where(fill < 0, found.to(tl.int32) & (A.lookups - 1), fill)
+            made = tl.load(values_ptr + entry, valid, 0)
+        else:
+            lane = tl.reshape(place + p * A.matrix[1] * A.matrix[2], [LINES * ITEMS])
+            flat, read = tl.reshape(found, [LINES * ITEMS, 1]), tl.reshape(own, [LINES * ITEMS])
+            made = tl.reshape(converted(flat, column.extra, lane, SIZE, read, G), [LINES, ITEMS])
+            if A.entries > 0:
+                made = tl.where(own, made, tl.load(values_ptr + fill + 0 * place, valid & ~own, 0))
+        planes = planes + (made,)  # noqa: RUF005 (Triton cannot unpack)
     # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
-    out_ptr = tl.multiple_of(column.out.to(tl.pointer_type(G.out_word)), 16)
-    tl.store(out_ptr + (row * size + lane), values, lane < size)
+    out_ptr = tl.multiple_of(column.out.to(tl.pointer_type(G.out_word)), 16) + slot * SIZE
+    for p in tl.static_range(PLANES):
+        tl.store(out_ptr + place + p * A.matrix[1] * A.matrix[2], planes[p], within)

@@ -2,8 +2,8 @@
 
 Triton's own `kernel[grid]` inspects the arguments at each launch, and compiles again when an
 integer becomes 1, a multiple of 16, or wider, and when a pointer's alignment changes. Ours are all
-declared int64, addresses included, so only the constants select a kernel. The kernels state the
-alignment that they rely on.
+integers of a declared width, addresses included, so only the constants select a kernel. The kernels
+state the alignment that they rely on.
 
 On NVIDIA's GPUs, C++ then hands the arguments to the driver, as Inductor's static launcher does.
 That takes a tenth of the time of Triton's launcher, which serves wherever it cannot.
@@ -24,7 +24,8 @@ from ..extension import native
 from . import triton_internals
 from .triton_internals import CompiledKernel
 
-MAX_REGISTERS = 96  # so that five programs of 4 warps fit a multiprocessor
+# So that 20 warps fit a multiprocessor. It is no default, since ptxas takes all that it is given.
+MAX_REGISTERS = 96
 
 
 class Variant(NamedTuple):
@@ -64,8 +65,8 @@ def load(variant: Variant, device: torch.device) -> native.Kernel:
         with cuda.guard(device):
             index = triton_internals.current_device_index()
             kernel = _load(variant, index)
-        count = sum(len(kind) if isinstance(kind, tuple) else 1 for kind in variant.types)
-        direct = triton_internals.direct_launch(kernel, index, count)
+        flat = [t for kind in variant.types for t in (kind if isinstance(kind, tuple) else (kind,))]
+        direct = triton_internals.direct_launch(kernel, index, flat)
     elif device.type != "cpu":
         raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read GPU memory.")
 

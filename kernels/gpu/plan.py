@@ -11,8 +11,8 @@ import triton.language as tl
 
 from .flags import NO_FAULT, OUT_OF_RANGE, OVERFLOW, fault, flag
 from .launch import Variant, launcher, pointer
+from .rows import ABSENT
 from .sample import BLOCK, plan_level
-from .tiles import ABSENT
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The collate kernel's part for `Points`. Each item finds its sample, and draws for itself."""
+"""The collate kernel's part for `Points`. Each row draws for itself."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from ..hashes import ROUNDS
 from ..order import MIN_DOMAIN
 from .draws import below, key_of, passes, stream, uniform, word
 from .launch import pointer
-from .sample import holders_of, shuffle
-from .tiles import Batch, Member, divide, read, words_at
+from .rows import Rows
+from .sample import shuffle
+from .tiles import Batch, Member, Tile, starts_of
 
 _ROTATE = tl.constexpr(int(Op.ROTATE))
 _SCALE = tl.constexpr(int(Op.SCALE))
@@ -27,14 +28,13 @@ _MIN_DOMAIN = tl.constexpr(MIN_DOMAIN)
 _ROUNDS = tl.constexpr(ROUNDS)
 
 
-class _Rows(NamedTuple):
+class _Picked(NamedTuple):
     """Rows of the output."""
 
+    rows: Rows  # whose sources are the rows or the faces that were picked
     key: tl.tensor  # of each one's sample
     own: tl.tensor  # its number in that sample
     picked: tl.tensor  # the number of the sample's row or face that it comes from
-    source: tl.tensor  # the same in the table
-    live: tl.tensor  # whether it is no padding
 
 
 @triton.jit
@@ -63,28 +63,21 @@ def _face(faces_ptr: tl.tensor, share: tl.tensor, count: tl.tensor, live: tl.ten
 
 
 @triton.jit
-def _rows(
-    column: Member, batch: Batch, choices_ptr: tl.tensor, row: tl.tensor, G: tl.constexpr
-) -> _Rows:
+def pick_rows(
+    column: Member, batch: Batch, rows: Rows, choices_ptr: tl.tensor, G: tl.constexpr
+) -> _Picked:
     A: tl.constexpr = G.augment  # Triton 3.6 does not take it for a constant otherwise
-    line = batch.slots + 1
-    starts_ptr = batch.plan_ptr + (2 + 3 * column.level) * line
-    if G.stacked:
-        slot = tl.minimum(row // column.rows, batch.slots - 1)
-        row += tl.load(starts_ptr + slot) - slot * column.rows  # as if they were joined
-        live = row < tl.load(starts_ptr + slot + 1)
-    else:
-        live = row < tl.load(starts_ptr + batch.slots)
-        slot = holders_of(row, starts_ptr, batch.slots)
-    key = key_of(batch.draws, slot, live)
-    own = tl.where(live, row - tl.load(starts_ptr + slot), 0).to(tl.int32)
+    line, slot, live = batch.slots + 1, rows.slot, rows.live
+    key, first = key_of(batch.draws, slot, live), tl.load(column.starts_ptr + line + slot, live, 0)
+    own = tl.where(live, rows.source - first, 0).to(tl.int32)
     if A.pick is None:
-        first, picked = tl.load(starts_ptr + line + slot), own
+        source, picked = rows.source, own
     else:
-        level_ptr = batch.plan_ptr + (2 + 3 * A.source) * line + slot
-        first, picker = tl.load(level_ptr + line), stream(key, A.pick.word)
-        count = (tl.load(level_ptr + 1) - tl.load(level_ptr)).to(tl.int32)
-        count = tl.where(live, count, _MIN_DOMAIN)
+        level_ptr = starts_of(batch, A.source) + slot
+        first, picker = tl.load(level_ptr + line, live, 0), stream(key, A.pick.word)
+        count = (tl.load(level_ptr + 1, live, _MIN_DOMAIN) - tl.load(level_ptr, live, 0)).to(
+            tl.int32
+        )
         if A.pick.op == _CHOOSE:
             picked = below(picker, own, count)
         elif A.pick.op == _SHUFFLE:
@@ -92,7 +85,8 @@ def _rows(
         else:
             share = (word(picker, 3 * own) >> (32 - _AREA_BITS)).to(tl.int32)
             picked = _face(choices_ptr + first * 4, share, count, live)
-    return _Rows(key, own, picked, first + picked, live)
+        source = first + picked
+    return _Picked(Rows(source, live, slot, rows.filled), key, own, picked)
 
 
 @triton.jit
@@ -104,8 +98,10 @@ def _point(data_ptr: tl.tensor, row: tl.tensor, live: tl.tensor, DIMS: tl.conste
 
 
 @triton.jit
-def _on_face(data_ptr: tl.tensor, choices_ptr: tl.tensor, rows: _Rows, G: tl.constexpr) -> tl.tuple:
-    face_ptr, live = choices_ptr + rows.source * 4, rows.live
+def _on_face(
+    data_ptr: tl.tensor, choices_ptr: tl.tensor, rows: _Picked, G: tl.constexpr
+) -> tl.tuple:
+    face_ptr, live = choices_ptr + rows.rows.source * 4, rows.rows.live
     picker = stream(rows.key, G.augment.pick.word)
     a = _point(data_ptr, tl.load(face_ptr + 1, live, 0), live, G.augment.dims)
     b = _point(data_ptr, tl.load(face_ptr + 2, live, 0), live, G.augment.dims)
@@ -128,7 +124,7 @@ def _drawn(values_ptr: tl.tensor, key: tl.tensor, number: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _moved(
-    p: tl.tuple, rows: _Rows, values_ptr: tl.tensor, A: tl.constexpr, K: tl.constexpr
+    p: tl.tuple, rows: _Picked, values_ptr: tl.tensor, A: tl.constexpr, K: tl.constexpr
 ) -> tl.tuple:
     """The points after step number `K`."""
     S: tl.constexpr = A.steps[K]  # as an argument, Triton 3.6 would not take it for a constant
@@ -165,47 +161,25 @@ def _moved(
 
 
 @triton.jit
-def _move(
+def move_points(
     column: Member,
-    rows: _Rows,
-    values_ptr: tl.tensor,
-    choices_ptr: tl.tensor,
-    items: tl.tensor,
+    tile: Tile,
+    picked: _Picked,
+    values: tl.tensor,
+    choices: tl.tensor,
     G: tl.constexpr,
 ) -> None:
+    """Fill one tile of a column whose items are points."""
     A: tl.constexpr = G.augment
-    data_ptr, within = pointer(column.source, G.word), items < column.items
+    DIMS: tl.constexpr = A.dims
+    data_ptr, live, row = pointer(column.source, G.word), picked.rows.live, tl.arange(0, G.rows)
     if A.pick is not None and A.pick.op == _SURFACE:
-        p = _on_face(data_ptr, choices_ptr, rows, G)
+        p = _on_face(data_ptr, pointer(choices, tl.int32), picked, G)
     else:
-        p = _point(data_ptr, rows.source, rows.live, A.dims)
+        p = _point(data_ptr, picked.rows.source, live, DIMS)
     for k in tl.static_range(len(A.steps)):
-        p = _moved(p, rows, values_ptr, A, k)
-    dims: tl.constexpr = A.dims
-    for d in tl.static_range(dims):
-        at, padding = items * A.dims + d, 0
-        if G.filled:
-            padding = tl.load(pointer(column.extra, G.word) + at, within & ~rows.live)
-        tl.store(pointer(column.out, G.word) + at, tl.where(rows.live, p[d], padding), within)
-
-
-@triton.jit
-def gather_points(
-    column: Member,
-    batch: Batch,
-    values_ptr: tl.tensor,
-    choices_ptr: tl.tensor,
-    tile: tl.tensor,
-    G: tl.constexpr,
-) -> None:
-    """Make one tile of a column whose rows are picked, or whose points are moved, or both."""
-    place, items = divide(tile * G.tile, column.width, G), tile * G.tile + tl.arange(0, G.tile)
-    rows, within = _rows(column, batch, choices_ptr, place.row, G), items < column.items
-    if G.augment.dims > 0:
-        _move(column, rows, values_ptr, choices_ptr, items, G)
-    else:
-        values = read(column, rows.source * column.width + place.lane, place.lane, rows.live, G)
-        if G.filled:
-            padding = tl.load(words_at(column.extra, items, G.word, G), within[:, None])
-            values = tl.where(rows.live[:, None], values, padding)
-        tl.store(words_at(column.out, items, G.word, G), values, within[:, None])
+        p = _moved(p, picked, pointer(values, G.word), A, k)
+    at, within = (tile.row + row) * DIMS, row < tile.rows
+    for d in tl.static_range(DIMS):
+        padding = tl.load(pointer(column.extra, G.word) + at + d, within & ~live) if G.filled else 0
+        tl.store(pointer(column.out, G.word) + at + d, tl.where(live, p[d], padding), within)

@@ -64,10 +64,11 @@ def holders_of(values: tl.tensor, starts_ptr: tl.tensor, count: tl.tensor) -> tl
 @triton.jit
 def owner_bits(total: tl.tensor, count: tl.tensor) -> tl.tensor:
     """A plan of `count` samples and `total` rows names the owner of every `2**bits`-th row."""
-    bits = tl.cast(0, tl.int32)
-    while total >> bits >= count:
-        bits += 1
-    return bits
+    # Floats' bits are about their logarithms. The estimate is right, or 1 too low.
+    rows, samples = tl.maximum(total, 0).to(tl.float32), tl.maximum(count, 1).to(tl.float32)
+    ratio = rows.to(tl.int32, bitcast=True) - samples.to(tl.int32, bitcast=True)
+    bits = tl.maximum(ratio >> 23, 0)
+    return bits + (total >> bits >= count).to(tl.int32)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What the parts of the collate kernel share: its constants, its arguments, and reading a tile."""
+"""What the parts of the collate kernel share: its constants, its arguments, and a tile's place."""
 
 from __future__ import annotations
 
@@ -9,11 +9,6 @@ import triton
 import triton.language as tl
 
 from ..augment import Step
-from ..table import NO_SAMPLE
-from .flags import OUT_OF_RANGE, flag, report
-from .launch import pointer
-
-ABSENT = tl.constexpr(NO_SAMPLE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,8 @@ class Code:
     entries: int = 0  # of a channel's values
     lookups: int = 0
     channels_last: bool = False
+    matrix: tuple[int, ...] = ()  # an image as it is cut into tiles: planes, lines and their items
+    block: tuple[int, ...] = ()  # the same of one tile
     # Of points.
     pick: Step | None = None
     source: int = 0
@@ -45,14 +42,15 @@ class Group:
     word: tl.dtype
     out_word: tl.dtype  # another only if it is converted
     normalized: bool
-    one_hot: int  # the values in a row, if the data hold only the place of its 1
+    one_hot: bool  # whether the data hold only the place of each row's 1
     filled: bool  # whether its padding comes from a filler
     extra: int  # the place among the sources of its moments or its filler, or else 0
     words: int  # in an item
-    tile: int  # items for a program
+    single: bool  # whether a row is one item
+    parts: int  # outer parts that one program fills, since they share their rows
     lanes: int  # shifts in a column
     lanes_in_row: bool  # whether they differ within one outer part
-    huge: bool  # whether a row has too many items for 32-bit arithmetic
+    spread: bool  # whether its padding is spread over dummy rows
     # Of sequences that are padded: the bits of a word of padding, its side, and `Column.multiple`.
     pad: int
     pad_word: tl.dtype
@@ -60,13 +58,35 @@ class Group:
     multiple: int
     augment: Code | None = None
     checks: bool = False  # whether it flags indices that are out of range
-    # The rest has an entry for each column; `shifts` has `lanes` of them.
-    places: tuple[int, ...] = ()  # among the kernel's arguments
+    tile: int = 0  # the most items of a program
+    rows: int = 0  # the most rows that those touch
+    first: int = 0  # the place of its first column among the arguments; the others follow
+    # The rest has an entry for each column.
     levels: tuple[int, ...] = ()
     extents: tuple[int, ...] = ()  # among its totals: the rows, or if stacked those of a sample
-    outers: tuple[int, ...] = ()
+    outers: tuple[int, ...] = ()  # outer parts, over `parts`
     widths: tuple[int, ...] = ()  # items in a row
+    lengths: tuple[int, ...] = ()  # items in a tile
+    batches: tuple[int, ...] = ()  # the place of the `BATCH` column that it writes too, or -1
+    # These have `lanes` entries for each column. The last three are `Column.spread`.
     shifts: tuple[int, ...] = ()
+    skips: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.widths)
+
+    @property
+    def writes_batch(self) -> bool:
+        return max(self.batches) >= 0
+
+    @property
+    def overshoots(self) -> bool:
+        """Whether a tile's unused items may lie past its last row."""
+        each = zip(self.widths, self.lengths, strict=True)
+        return any(self.tile > (self.rows - (length % width > 0)) * width for width, length in each)
 
 
 class Batch(NamedTuple):
@@ -85,19 +105,60 @@ class Member(NamedTuple):
 
     source: tl.tensor
     stride: tl.tensor
-    rows: tl.tensor  # its extent: all rows, or if stacked the longest sample's, or its capacity
     out: tl.tensor
+    extent: tl.tensor  # all rows, or if stacked the longest sample's; or its capacity
+    rows: tl.tensor  # in one outer part of the output
     width: tl.tensor  # items in a row
+    length: tl.tensor  # items in a tile
     outer: tl.tensor
-    level: tl.tensor
-    items: tl.tensor  # in one outer part
+    starts_ptr: tl.tensor  # its level's lines of the plan
     member: tl.tensor  # its number in the group
     extra: tl.tensor  # the address of its moments or its filler
+    batch: tl.tensor  # the address of the `BATCH` column that it writes too, or 0
 
 
-class Place(NamedTuple):
-    row: tl.tensor
-    lane: tl.tensor  # the item within that row
+class Tile(NamedTuple):
+    """One program's items. All that is counted from their start takes only 32 bits."""
+
+    part: tl.tensor  # the first of its outer parts
+    first: tl.tensor  # item of that part
+    row: tl.tensor  # that holds this item
+    skipped: tl.tensor  # the items of that row before it
+    items: tl.tensor  # how many it has, as int32
+    rows: tl.tensor  # how many those touch, as int32
+
+
+@triton.jit
+def tile_of(column: Member, number: tl.tensor, G: tl.constexpr) -> Tile:
+    part, first = number % column.outer, (number // column.outer).to(tl.int64) * column.length
+    items = tl.minimum(column.rows * column.width - first, column.length).to(tl.int32)
+    row = (first.to(tl.uint64) // column.width.to(tl.uint64)).to(tl.int64)
+    skipped = first - row * column.width
+    rows = items if G.single else quotient(skipped, items - 1, column.width, G.tile) + 1
+    return Tile(part.to(tl.int64) * G.parts, first, row, skipped, items, rows)
+
+
+@triton.jit
+def quotient(
+    skipped: tl.tensor, offsets: tl.tensor, divisor: tl.tensor, BOUND: tl.constexpr
+) -> tl.tensor:
+    """`(skipped + offsets) // divisor` as int32, for `skipped < divisor` and `offsets < BOUND`.
+
+    It is one 32-bit multiplication for each offset. A division would cost more than a copy.
+    """
+    tl.static_assert(BOUND <= 2**15, "The product would be rounded.")
+    # Past BOUND, only how far the next multiple is matters.
+    small = tl.minimum(divisor, BOUND)
+    start = tl.maximum(skipped - (divisor - small), 0).to(tl.uint32)
+    inverse = tl.full([], 2**31 - 1, tl.uint32) // small.to(tl.uint32) + 1
+    doubled = 2 * start + 2 * offsets.to(tl.uint32)
+    return tl.umulhi(doubled, inverse).to(tl.int32)
+
+
+@triton.jit
+def starts_of(batch: Batch, level: tl.tensor) -> tl.tensor:
+    """The plan's starts of a level in the batch. Those in the table and the owners follow."""
+    return batch.plan_ptr + (2 + 3 * level) * (batch.slots + 1)
 
 
 @triton.jit
@@ -110,64 +171,35 @@ def words_at(
     if G.words > 1:
         size: tl.constexpr = G.words * WORD.primitive_bitwidth // 8
         base_ptr = tl.multiple_of(base_ptr, size if size < 16 else 16)  # 3.4's min is no constant
-    return base_ptr + (items[:, None] * G.words + tl.arange(0, G.words)[None, :])
+    return (base_ptr + items * G.words)[:, None] + tl.arange(0, G.words)[None, :]
 
 
 @triton.jit
-def read(
-    column: Member, items: tl.tensor, lane: tl.tensor, valid: tl.tensor, G: tl.constexpr
+def item_address(
+    address: tl.tensor, item: tl.tensor, WORD: tl.constexpr, G: tl.constexpr
 ) -> tl.tensor:
-    """Load items as the output's type, or zeros. `lane` mod the width is the place in a row."""
-    width, moments = column.width, column.extra
-    if G.dense and G.augment is not None:  # an image's width was rounded up to whole tiles
-        width = G.augment.shape[0] * G.augment.shape[1] * G.augment.shape[2]
-        lane = tl.minimum(lane, width - 1)
-    if G.one_hot > 0:  # `items` count as if the rows were stored whole
-        each: tl.constexpr = G.one_hot // G.words
-        rows = items.to(tl.uint64) // each
-        places = tl.load(pointer(column.source, G.word) + rows.to(tl.int64), valid, 0).to(tl.int32)
-        first = (items.to(tl.uint32) - rows.to(tl.uint32) * each).to(tl.int32) * G.words
-        ones = (places - first)[:, None] == tl.arange(0, G.words)[None, :]
-        values = (ones & valid[:, None]).to(tl.uint8)
-    else:
-        values = tl.load(words_at(column.source, items, G.word, G), valid[:, None], 0)
+    return address + item * (G.words * WORD.primitive_bitwidth // 8)
+
+
+@triton.jit
+def converted(
+    values: tl.tensor,
+    moments: tl.tensor,
+    lane: tl.tensor,
+    width: tl.tensor,
+    valid: tl.tensor,
+    G: tl.constexpr,
+) -> tl.tensor:
+    """Items `[tile, words]` as the output's type. `lane` is their place in a row of `width`."""
     if G.out_word != G.word or G.normalized:
         if G.out_word.is_floating():
             values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
         if G.normalized:
-            lane = lane if G.dense else lane.to(tl.int64) % width
-            mean = tl.load(words_at(moments, lane, values.dtype, G))
-            std = tl.load(words_at(moments, width + lane, values.dtype, G))
+            mean = tl.load(words_at(moments, lane, values.dtype, G), valid[:, None], 0)
+            std = tl.load(words_at(moments, width + lane, values.dtype, G), valid[:, None], 1)
             # Triton's own float32 division is approximate.
             values = (
                 (values - mean) / std if G.out_word == tl.float64 else tl.div_rn(values - mean, std)
             )
-            values = tl.where(valid[:, None], values, 0)
         values = values.to(G.out_word)
     return values
-
-
-@triton.jit
-def divide(first: tl.tensor, width: tl.tensor, G: tl.constexpr) -> Place:
-    """Return the row of each item of the tile that starts at `first`, and its place in that row."""
-    item, skipped, divisor = tl.arange(0, G.tile), first % width, width
-    if not G.huge:  # dividing each item in 64 bits would cost more than its copy
-        skipped, divisor = skipped.to(tl.uint32), width.to(tl.uint32)
-    return Place(first // width + (skipped + item) // divisor, (skipped + item) % divisor)
-
-
-@triton.jit
-def sample_at(batch: Batch, row: tl.tensor, first: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    """The table's sample for a row of the batch; or -1 for padding and an index out of range.
-
-    Those that are `first` in their row flag such an index: here, where it is read anyway.
-    """
-    size, given = batch.size, row < batch.given
-    index = tl.load(batch.samples_ptr + row, given, ABSENT)
-    sample = tl.where(index < 0, index + size, index)
-    valid = (sample >= 0) & (sample < size)
-    if G.checks:
-        flag(batch.flag_address, report(index, OUT_OF_RANGE), ~valid & given & first)
-    if batch.selection != 0:
-        sample = tl.load(pointer(batch.selection, tl.int64) + sample, valid, 0)
-    return tl.where(valid, sample, -1)

@@ -22,7 +22,9 @@ _SPECIAL = (
 )
 
 
-def direct_launch(kernel: CompiledKernel, index: int, arguments: int) -> tuple[object, ...] | None:
+def direct_launch(
+    kernel: CompiledKernel, index: int, types: list[object]
+) -> tuple[object, ...] | None:
     """What `Kernel` of kernels/cpu/bindings_launch.cpp needs, if this one is as it expects."""
     try:
         metadata, runtime = kernel.metadata, triton.knobs.runtime
@@ -35,8 +37,8 @@ def direct_launch(kernel: CompiledKernel, index: int, arguments: int) -> tuple[o
         return None
     parameters = re.findall(r"\.param \.(\w+)", entry)
     # Triton adds up to two pointers to scratch memory, which are null.
-    added = len(parameters) - arguments
-    if special or set(parameters) != {"u64"} or not 0 <= added <= 2:
+    added, ours = parameters[len(types) :], [{"i32": "u32"}.get(str(t), "u64") for t in types]
+    if special or parameters[: len(types)] != ours or added not in ([], ["u64"], ["u64"] * 2):
         return None
 
     def stream() -> int | None:

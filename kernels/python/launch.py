@@ -54,14 +54,14 @@ class Launch(NamedTuple):
     kept_words: int
     draws: bool
 
-    def programs(self, extents: Sequence[int]) -> int:
+    def bounds(self, extents: Sequence[int]) -> list[int]:
         slots = extents[-1]
-        total = -(-max(slots, self.kept_words) // self.check_tile) if self.check_tile else 0
+        bounds = [-(-max(slots, self.kept_words) // self.check_tile) if self.check_tile else 0]
         for extent, width, extra, multiple, tile, outer, square in self.tilings:
             rows = _round_up(extents[extent], multiple)
             items = rows ** (1 + square) * width * (slots if multiple else 1) + extra
-            total += -(-items // tile) * outer
-        return total
+            bounds.append(bounds[-1] + -(-items // tile) * outer)
+        return bounds
 
 
 class Launches(NamedTuple):
@@ -88,12 +88,13 @@ class Launches(NamedTuple):
         tensors = self.outputs.allocate(sizes) if out is None else out
         selection = 0 if self.selection is None else self.selection.data_ptr()
         for launch in self.launches:
-            if programs := launch.programs(sizes):
+            if (bounds := launch.bounds(sizes))[-1]:
                 kept = tensors[-1].data_ptr() if launch.kept_words else 0
                 arguments = [*map(Tensor.data_ptr, launch.sources), *launch.strides]
                 arguments += [tensors[place].data_ptr() for place in launch.places]
                 arguments += *sizes, indices, count, device_plan, kept, selection, self.size
-                launch.kernel(programs, [*arguments, self.flag, *(draws if launch.draws else ())])
+                arguments += self.flag, *(draws if launch.draws else ()), *bounds
+                launch.kernel(bounds[-1], arguments)
         return tensors
 
     def _extents(self, plan: Plan | None, count: int) -> list[int]:

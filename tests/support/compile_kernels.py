@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 import fastbatch
 from examples.data import random_graphs, random_meshes
-from fastbatch.kernels.gpu.groups import Extents, variant
+from fastbatch.kernels.gpu.groups import Extents, grouped
 from fastbatch.kernels.table import Column, Table
 from fastbatch.transforms.boxes import boxes
 from fastbatch.transforms.fused import Fused
@@ -45,6 +45,10 @@ def augmented():
     yield Table(tuple(columns), torch.empty(3, 0, dtype=torch.int64), data.device)
 
 
+def variant(table, kept=0):
+    return grouped(table.columns, Extents(table), table.planned, kept).variant
+
+
 def variants():
     for name in ("sample", "plan", "permute"):
         yield importlib.import_module(f"fastbatch.kernels.gpu.{name}").VARIANT
@@ -57,25 +61,22 @@ def variants():
     text = fastbatch.Ragged([[1]], pad_value=-100, padding_side="left", pad_to_multiple_of=8)
     sparse = scipy.sparse.csr_array([[1.0]])
     for data in (dense, random_graphs(2, features=37), [custom], (images, tokens), (text, sparse)):
-        store = fastbatch.pack(data)
-        yield variant(
-            store._engine.table.columns, Extents(store._engine.table), store._engine.table.planned
-        )
+        yield variant(fastbatch.pack(data)._engine.table)
     layouts = {"dense": LAYOUTS["dense"](), "csr": LAYOUTS["csr"]()}
     for graph in layouts["dense"]["dataset"]:
         graph.pos = graph.x[:, :3]
     dense = fastbatch.Loader(**layouts["dense"], transform=T.RandomRotate(9)).store
     table = fastbatch.pack((dense, layouts["csr"]["dataset"]))._engine.table
-    yield variant(table.columns, Extents(table), table.planned)
+    yield variant(table)
     halves = torch.randn(4, 8).half()
     narrow = torch.eye(4), torch.eye(4).long(), halves.float(), halves.bfloat16().double()
     table = fastbatch.pack((*narrow, [Data(x=torch.eye(7))] * 4), copy=True)._engine.table
-    yield variant(table.columns, Extents(table), table.planned)
+    yield variant(table)
     for table in augmented():
-        yield variant(table.columns, Extents(table), table.planned)
+        yield variant(table)
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
     table = loader.store._engine.padders.of(*loader._shapes).table
-    yield variant(table.columns, Extents(table), True, table.plan_shape[0])
+    yield variant(table, table.plan_shape[0])
 
 
 def spilled_bytes(kernel):

@@ -1,0 +1,79 @@
+"""The collate kernel's part for dense rows or squares, whose data are pairs: places and values."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .launch import pointer
+from .rows import count_of, search
+from .tiles import Batch, Member, starts_of
+
+
+@triton.jit
+def _zero(out: tl.tensor, items: tl.tensor, G: tl.constexpr) -> None:
+    # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
+    out_ptr = tl.multiple_of(out.to(tl.pointer_type(G.out_word)), 16)
+    if items == G.tile:  # with no mask, the stores are 16 bytes wide
+        tl.store(out_ptr + tl.arange(0, G.tile), tl.full([G.tile], 0, G.out_word))
+    else:
+        item = tl.arange(0, G.rows)
+        while items > 0:
+            tl.store(out_ptr + item, tl.full([G.rows], 0, G.out_word), item < items)
+            out_ptr, items = out_ptr + G.rows, items - G.rows
+
+
+@triton.jit
+def _position(column: Member, place: tl.tensor, side: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """From a place in a sample's own `[side, side, width]` to that in its padded square."""
+    position = place.to(tl.int64)
+    if G.side >= 0:
+        line = tl.maximum(side * column.width, 1).to(place.dtype)
+        position += (place // line) * ((column.extent - side) * column.width)
+    return position
+
+
+@triton.jit
+def _pairs(
+    column: Member, batch: Batch, slots: tl.tensor, positions: tl.tensor, G: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A range of the batch's pairs that holds all those between two `positions` in two `slots`.
+
+    Without this search, each tile of a large sample would read all of that sample's pairs.
+    """
+    starts_ptr = column.starts_ptr + slots
+    low, high = tl.load(starts_ptr), tl.load(starts_ptr + 1)
+    pairs_ptr = pointer(column.source, G.word) + 2 * (tl.load(starts_ptr + batch.slots + 1) - low)
+    side = count_of(starts_of(batch, G.side), slots, True) if G.side >= 0 else 1
+    while tl.max(high - low) > G.rows:
+        middle = (low + high) >> 1
+        place = tl.load(pairs_ptr + 2 * middle, high - low > 1, 0)
+        before = _position(column, place, side, G) < positions
+        low, high = tl.where(before, middle, low), tl.where(before | (high - low < 2), high, middle)
+    return tl.min(low), tl.max(high)
+
+
+@triton.jit
+def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) -> None:
+    """Fill one tile with zeros, and then write the values that fall into it."""
+    each = column.width * (column.extent * column.extent if G.side >= 0 else 1)
+    first = number.to(tl.int64) * G.tile
+    items = tl.minimum(each * batch.slots - first, G.tile).to(tl.int32)
+    out = column.out + first * (G.out_word.primitive_bitwidth // 8)
+    _zero(out, items, G)
+    low, high = first // each, (first + items - 1) // each
+    upper = tl.arange(0, 2)
+    slots = tl.where(upper == 0, low, high)
+    at, end = _pairs(column, batch, slots, first + upper * items - slots * each, G)
+    tl.debug_barrier()  # other threads have written the zeros
+    while at < end:
+        pair = tl.arange(0, G.rows)
+        live = pair < tl.minimum(end - at, G.rows).to(tl.int32)
+        found = search(batch, column.starts_ptr, at, low, high, G.rows)
+        pairs_ptr = pointer(column.source, G.word) + 2 * (at + found.move + pair)
+        place, values = tl.load(pairs_ptr, live, -1), tl.load(pairs_ptr + 1, live)
+        side = count_of(starts_of(batch, G.side), found.slot, live) if G.side >= 0 else 1
+        item = found.slot * each - first + _position(column, place, side, G)
+        inside = (place >= 0) & (place < side * side * column.width) & (item >= 0) & (item < items)
+        tl.store(pointer(out, G.out_word) + item, values.to(G.out_word), inside)
+        at += G.rows
