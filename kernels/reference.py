@@ -17,7 +17,7 @@ from .draws import Draws, draws_of
 from .hashes import permuted
 from .order import Order, Run
 from .python.plan import Plan, Planner
-from .table import DENSE, Column, Kind, Table, strides
+from .table import DENSE, SPREAD_BITS, SPREAD_ROWS, Column, Kind, Spread, Table, strides
 from .words import as_words, select, values_of
 
 
@@ -204,6 +204,12 @@ def _by_lane(column: Column, shifts: Tensor) -> Tensor:
     return shifts.view(1, -1, 1)
 
 
+def _spread(spread: Spread, total: int, count: int, device: torch.device) -> Tensor:
+    rows = range(total + spread.skip, spread.stop, spread.step)
+    ratio = (min(max(len(rows), 1), SPREAD_ROWS) << SPREAD_BITS) // count
+    return rows.start + rows.step * (torch.arange(count, device=device) * ratio >> SPREAD_BITS)
+
+
 def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
     out = _blank(column, real, table.fixed_shape(column))
     if column.filler is not None:
@@ -212,9 +218,11 @@ def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
         out.fill_(table.slots - 1)
     elif column.kind == Kind.PTR:
         out.fill_(plan.totals[column.level])
-    elif column.shifts and out.numel():
-        shifts = torch.tensor([plan.totals[level] for level in column.shifts], device=out.device)
-        out.view(column.outer, -1, column.width).copy_(_by_lane(column, shifts))
+    elif column.shifts and out.numel() > real.numel():
+        padding = out.view(column.outer, -1, column.width)[:, plan.totals[column.level] :]
+        pairs = zip(column.spread or itertools.repeat(Spread()), column.shifts, strict=False)
+        lanes = [_spread(s, plan.totals[at], padding.shape[1], out.device) for s, at in pairs]
+        padding.copy_(_by_lane(column, torch.stack(lanes)))
     as_words(out)[tuple(map(slice, real.shape))] = as_words(real)
     if column.kind == Kind.PTR and column.capacity is not None:
         out[-1] = column.capacity

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu import HOST
-from ..kernels.table import Column
+from ..kernels.table import Column, Spread
 from ..schema.graph_fields import POSITIONS
 
 _POSITION_WORDS = {*POSITIONS, "position", "coordinates", "xyz", "loc", "r"}
@@ -45,27 +45,33 @@ def _words(key: str) -> list[str]:
     return key.lower().split("_")
 
 
-def positions(column: Column, rows: int) -> Tensor:
-    """Points of a lattice. The last is the origin, and each one before it is a little further."""
+def positions(column: Column, rows: int, own: int, types: int) -> Tensor:
+    """Points of a lattice. The last is nearest the origin, and each one before it a little further.
+
+    Of several `types` of nodes, this one, number `own`, has planes of the lattice to itself.
+    """
     shape = column.shape[1:]
     out, axes = torch.zeros(rows, *shape, dtype=column.dtype, device=HOST), min(shape[-1], 3)
     line = torch.arange(math.ceil(rows ** (1 / axes)) + 1, device=HOST)
     points = torch.cartesian_prod(*[line] * axes).view(-1, axes)
+    points[:, 0] = points[:, 0] * types + own
     nearest = points.square().sum(1).argsort(stable=True)[:rows]
     out[..., :axes] = points[nearest.flip(0)].view(rows, *[1] * (len(shape) - 1), axes) * _SPACING
     return out
 
 
-def edges(column: Column, rows: int, sources: int, targets: int, end: int = 0) -> Tensor:
-    """From the last but one of `sources` nodes to the last of `targets`. A vector is one `end`."""
-    if max(sources, targets) - 1 > (most := torch.iinfo(column.dtype).max):
+def paired(column: Column, nodes: int, ends: tuple[int, ...]) -> Column:
+    """Let dummy edges join pairs of dummy nodes. `ends` has 0 for a source and 1 for a target.
+
+    No edge then follows another, so they add no triplets to a model such as DimeNet.
+    """
+    if nodes - 1 > (most := torch.iinfo(column.dtype).max):
         raise ValueError(
-            f"In a padded batch {column.name} points to node {max(sources, targets) - 1}, but "
-            f"{column.dtype} holds up to {most}. Store it as int64, or use a smaller budget."
+            f"In a padded batch {column.name} points to node {nodes - 1}, but {column.dtype} "
+            f"holds up to {most}. Store it as int64, or use a smaller budget."
         )
-    ends = torch.tensor([[sources - 2], [targets - 1]], dtype=column.dtype, device=HOST)
-    both = ends.repeat(1, rows)
-    return both[end] if column.data.dim() == 1 else both.movedim(1, column.dim).contiguous()
+    spread = tuple([Spread(end, nodes - 1 + end, 2) for end in ends])
+    return column._replace(shifts=column.shifts[:1] * len(ends), spread=spread)
 
 
 def ones(column: Column, rows: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base import memory
 from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Column, Kind, Padding, Table
+from ..kernels.table import DENSE, Column, Kind, Padding, Spread, Table
 from ..schema import overflow
 from ..schema.graph_fields import UNITS, graph_parts, guessed_unit, is_even, named_unit
 from ..schema.nodes import (
@@ -76,8 +76,10 @@ class Layout:
         self.masks: dict[tuple[int, Hashable], dict[str, int]] = {}
         self._ambiguous: dict[Axis, _Ambiguity] = {}
         self._units: dict[str, set[str]] = {}  # what each key may have a row for
-        # For a column: from its rows and all capacities to what its padding holds, if not zeros.
-        self._fillers: dict[int, Callable[[int, Mapping[Axis, int]], Tensor]] = {}
+        # For a column: from its rows to what its padding holds, if not zeros.
+        self._fillers: dict[int, Callable[[int], Tensor]] = {}
+        # For a column of edges that must be no loops: which end of an edge each of its values is.
+        self._loopless: dict[int, tuple[int, ...]] = {}
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
         # The slots that no sample may take.
@@ -172,8 +174,23 @@ class Layout:
         table = self._table._replace(columns=tuple(columns), slots=slots, most=fitting, guard=None)
         _require_allocatable(table, slots - self.dummy)
         for i, filler in self._fillers.items():
-            columns[i] = columns[i]._replace(filler=filler(columns[i].capacity or 0, capacities))
+            columns[i] = columns[i]._replace(filler=filler(columns[i].capacity or 0))
+        for i, column in enumerate(columns):
+            if column.shifts and column.capacity and not column.dtype.is_floating_point:
+                columns[i] = self._spread(i, column, capacities)
         return table._replace(columns=tuple(columns))
+
+    def _spread(self, i: int, column: Column, capacities: dict[Axis, int]) -> Column:
+        """Padding points to all dummy rows, or else a model's atomic adds would contend for one."""
+
+        def rows(level: int) -> int:
+            own = (n for a, n in capacities.items() if a.level == level and self._reserve(a))
+            return min(own, default=0)
+
+        if i in self._loopless:
+            return geometry.paired(column, rows(column.shifts[0]), self._loopless[i])
+        stop = torch.iinfo(column.dtype).max + 1
+        return column._replace(spread=tuple([Spread(0, min(rows(k), stop)) for k in column.shifts]))
 
     def _settled(
         self, found: dict[Axis, int], slots: int, told: Mapping[str, str]
@@ -272,16 +289,16 @@ class Layout:
         keys = part.edges if isinstance(part, GraphDictNode) else ()
         if measure is not None and measure.unit == "nodes":
             if geometry.are_positions(key, column):
-                self._fillers[i] = lambda rows, _: geometry.positions(column, rows)
+                each = (m for measures in self._measures.values() for m in measures)
+                types = [m for m in each if m.graph == field[0] and m.unit == "nodes"]
+                own = types.index(measure), len(types)
+                self._fillers[i] = lambda rows: geometry.positions(column, rows, *own)
         elif geometry.are_edges(column) or key in keys:
-            if list(column.shifts * 2)[:2] == levels:
-                (sources, targets), end = ends, int(key in keys[1:])
-                self._fillers[i] = lambda rows, sizes: geometry.edges(
-                    column, rows, sizes[sources], sizes[targets], end
-                )
+            if list(column.shifts * 2)[:2] == levels and ends[0] == ends[1]:
+                self._loopless[i] = (int(key in keys[1:]),) if column.data.dim() == 1 else (0, 1)
         elif measure is not None and column.dtype.is_floating_point and not column.shifts:
             lengths = ends or geometry.are_lengths(key)
-            self._fillers |= {i: lambda rows, _: geometry.ones(column, rows)} if lengths else {}
+            self._fillers |= {i: lambda rows: geometry.ones(column, rows)} if lengths else {}
 
     def _add_mask(self, name: str, axis: Axis | None) -> int:
         nothing = torch.empty(0, dtype=torch.bool, device=self._table.device)

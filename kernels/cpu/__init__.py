@@ -227,6 +227,7 @@ def _describe(column: Column) -> tuple[object, ...]:
         number,
         width,
         column.shifts,
+        column.spread,
         capacity,
         conversion,
         (0, 0) if column.filler is None else (column.filler.data_ptr(), column.filler.nbytes),

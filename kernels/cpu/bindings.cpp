@@ -26,9 +26,9 @@ using AugmentFields =
                std::array<i64, 3>, i64, i64, i64, i64, bool, std::vector<std::array<float, 4>>>;
 using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
-    std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, i64, ConversionFields,
-               std::pair<Address, i64>, std::optional<AugmentFields>, std::tuple<i64, bool, i64>,
-               i64, bool, bool>;
+    std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, std::vector<Spread>, i64,
+               ConversionFields, std::pair<Address, i64>, std::optional<AugmentFields>,
+               std::tuple<i64, bool, i64>, i64, bool, bool>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -120,7 +120,7 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
 }
 
 Column column_of(const ColumnFields& fields) {
-  const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, capacity,
+  const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, spread, capacity,
                conversion, filler, augment, padding, side, closed, one_hot] = fields;
   const auto [bits, left, multiple] = padding;
   const auto [to, moments, bytes] = conversion;
@@ -133,6 +133,7 @@ Column column_of(const ColumnFields& fields) {
                 Number(to < 0 ? number : to),
                 width,
                 shifts,
+                spread,
                 capacity,
                 nullptr,
                 std::vector<double>((bytes + 7) / 8),

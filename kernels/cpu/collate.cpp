@@ -180,13 +180,23 @@ inline T shift_of(const Plan& plan, i64 level, i64 i) {
   return T(starts[i]);
 }
 
+// See `_spread` in kernels/reference.py.
+template <class T>
+FASTBATCH_VECTORIZED void spread(Spread rows, i64 total, i64 count, i64 stride, T* out) {
+  constexpr i64 kBits = 32, kRows = i64(1) << 30;
+  const i64 start = total + rows[0], stop = rows[1], step = rows[2];
+  const i64 ratio = (std::clamp<i64>((stop - start + step - 1) / step, 1, kRows) << kBits) / count;
+  for (i64 k = 0; k < count; ++k) out[k * stride] = T(start + step * (k * ratio >> kBits));
+}
+
 // The same as `concatenate`, for the outer piece number `piece` of a column with shifts.
 template <class T>
 void concatenate_shifted(const Plan& plan, Part part, const Column& column, i64 piece,
                          const char* source, char* out) {
   const i64 width = column.width;
   const i64 lanes = column.shifts.size() == 1 ? 1 : width;  // with shifts of their own
-  const i64* levels = column.shifts.data() + (column.shifts.size() == 1 ? 0 : piece * width);
+  const i64 first = column.shifts.size() == 1 ? 0 : piece * width;
+  const i64* levels = column.shifts.data() + first;
   const auto move = [&](i64 i, const char* src, char* dst, i64 rows, Span later) {
     prefetch(later);
     const T* from = reinterpret_cast<const T*>(src);
@@ -204,11 +214,13 @@ void concatenate_shifted(const Plan& plan, Part part, const Column& column, i64 
   } else if constexpr (std::is_integral_v<T>) {
     join<T>(plan, part, column, plan.starts(*levels), source, out);
   }
-  // Padding is zeros, shifted as the last slot's: it points to the first row of the padding.
-  const i64 total = plan.total(column.level), rows = extent(plan, column);
-  for (i64 lane = 0; part.last && lane < width; ++lane) {
-    const T shift = T(plan.total(levels[lane % lanes]));
-    for (i64 row = total; row < rows; ++row) reinterpret_cast<T*>(out)[row * width + lane] = shift;
+  // Padding points to the padding of the level that shifts it: with no spread, to its first row.
+  const i64 total = plan.total(column.level), count = extent(plan, column) - total;
+  for (i64 lane = 0; part.last && count > 0 && lane < width; ++lane) {
+    const Spread rows =
+        column.spread.empty() ? Spread{0, 0, 1} : column.spread[first + lane % lanes];
+    spread(rows, plan.total(levels[lane % lanes]), count, width,
+           reinterpret_cast<T*>(out) + total * width + lane);
   }
 }
 

@@ -169,6 +169,9 @@ struct SequencePadding {
   i64 multiple;
 };
 
+// See Spread in kernels/table.py: `skip`, `stop` and `step`.
+using Spread = std::array<i64, 3>;
+
 constexpr i64 round_up(i64 size, i64 multiple) {
   return multiple > 1 ? (size + multiple - 1) / multiple * multiple : size;
 }
@@ -180,6 +183,7 @@ struct Column {
   Number number;
   i64 width;  // numbers in a row of the output
   std::vector<i64> shifts;
+  std::vector<Spread> spread;   // one for each shift, or none
   i64 capacity;                 // or -1
   Move convert;                 // or null
   std::vector<double> moments;  // the bytes of the means and then the deviations, or none

@@ -64,7 +64,7 @@ def test_padding_is_one_dummy_graph_in_the_last_slot(target):
         "x": [3, 3, 4, 4, 4, 0, 0],
         "x_batch": [0, 0, 1, 1, 1, 3, 3],
         "x_ptr": [0, 2, 5, 5, 7],
-        "edge_index": [0, 2, 5, 5, 1, 4, 5, 5],
+        "edge_index": [0, 2, 5, 6, 1, 4, 5, 6],
         "y": [2, 3, 0, 0],
         "name": ["2", "3", "", ""],
         "batch": [0, 0, 1, 1, 1, 3, 3],
@@ -77,8 +77,30 @@ def test_padding_is_one_dummy_graph_in_the_last_slot(target):
     assert [graph.edge_index.tolist() for graph in batch.to_data_list()][1:] == [
         [[0], [2]],
         [[], []],
-        [[0, 0], [0, 0]],
+        [[0, 1], [0, 1]],
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+@pytest.mark.parametrize(("nodes", "edges"), [(8, 3_000), (700, 3_000), (3_000, 700)])
+def test_dummy_edges_are_loops_spread_evenly_over_the_dummy_nodes(target, dtype, nodes, edges):
+    path = torch.stack([torch.arange(6), torch.arange(6) + 1]).to(dtype)
+    graphs = [
+        Data(x=torch.ones(7, 1), edge_index=path),
+        Data(x=torch.ones(2, 1), edge_index=path[:, :1]),
+    ]
+    batch = first(graphs, 1, max_nodes=nodes, max_edges=edges, **target)
+    sources, targets = batch.edge_index[:, ~batch.edge_mask].cpu()
+    degrees = targets.bincount(minlength=nodes)
+    assert torch.equal(sources, targets) and degrees[:7].sum() == 0 and len(degrees) == nodes
+    assert degrees[7:].max() - degrees[7:].min() <= 1
+    assert batch.edge_index.diff().min() >= 0  # sorted edges stay sorted
+
+
+def test_padding_points_to_no_node_that_a_narrow_index_cannot_name(target):
+    graph = Data(x=torch.ones(3, 1), edge_index=torch.tensor([[0], [2]], dtype=torch.int8))
+    batch = first([graph], 1, max_nodes=500, max_edges=251, **target)
+    assert batch.edge_index[0, 1:].unique().tolist() == list(range(3, 128))
 
 
 @pytest.mark.parametrize("nodes", [1, 3])

@@ -128,10 +128,19 @@ def test_coordinates_and_edges_go_by_other_keys_too(edges, key, shape, dtype):
         assert (start - end).norm(dim=-1).min() > 0
 
 
-def test_edges_between_two_types_have_a_length_too():
+@pytest.mark.parametrize("nodes", [11, 12, 30])
+def test_dummy_edges_join_all_pairs_of_dummy_nodes_and_make_no_triplets(target, nodes):
+    (batch,) = Loader(molecules()[3:4], 2, pad=True, max_nodes=nodes, max_edges=99, **target)
+    edges = batch.edge_index[:, ~batch.edge_mask].unique(dim=1)
+    assert edges.T.tolist() == [[node, node + 1] for node in range(9, nodes - 1, 2)]
+
+
+@pytest.mark.parametrize("nodes", [None, {"a": 20, "b": 20}, {"a": 20, "b": 21}], ids=str)
+def test_edges_between_two_types_have_a_length_too(target, nodes):
     graph = HeteroData(a={"pos": torch.randn(3, 3)}, b={"pos": torch.randn(4, 3)})
     graph["a", "b"].edge_index = graph["b", "b"].edge_index = ring(3)
-    (batch,) = Loader([graph], 2, pad=True, max_edges={("a", "to", "b"): 9, ("b", "to", "b"): 9})
+    most = {("a", "to", "b"): 99, ("b", "to", "b"): 99}
+    (batch,) = Loader([graph], 2, pad=True, max_nodes=nodes, max_edges=most, **target)
     for (start, _, end), edges in batch.edge_items():
         rows, columns = edges.edge_index
         assert (batch[start].pos[rows] - batch[end].pos[columns]).norm(dim=1).min() > 0
