@@ -6,6 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -203,10 +204,10 @@ class Store(BaseDataset):
         ]
         return "\n".join([f"Store({head})", *lines])
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self, sent: bool = False) -> dict[str, object]:
         """Plain containers and tensors: no address, and no class of ours that might move."""
         return {
-            **pickling.state_of(self._engine.readable()),
+            **pickling.state_of(self._engine.readable(), sent),
             "anchor": torch.empty(0, device=self.device),  # follows torch.load's map_location
             "device": str(self.device),
             "backend": self._engine.asked,
@@ -221,6 +222,8 @@ class Store(BaseDataset):
         """For the lower layers, where it is a column. So named, it is not public."""
         return self._engine.readable()
 
+
+ForkingPickler.register(Store, lambda s: (object.__new__, (Store,), s.__getstate__(sent=True)))
 
 # The inside of a store, for the other parts of fastbatch.
 engine_of: Callable[[Store], Engine] = operator.attrgetter("_engine")

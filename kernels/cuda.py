@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import functools
 import threading
 import weakref
@@ -18,10 +17,10 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from . import torch_internals
+from . import runtime, torch_internals
 
 T = TypeVar("T")
-Owners: TypeAlias = Sequence[torch.UntypedStorage]  # that hold some pinned memory
+Streams: TypeAlias = set[torch.cuda.Stream]
 IN_CAPTURE = (
     "A CUDA graph would replay this same batch for ever. Take batches outside the capture, or "
     "capture store.collate(indices, out=batch)."
@@ -29,8 +28,7 @@ IN_CAPTURE = (
 _NO_GUARD = contextlib.nullcontext()
 _FLAGS_A_PAGE = 512
 _SMALL_BYTES = 2**16  # an upload that is not worth an event
-_RELAXED = 2  # cudaStreamCaptureModeRelaxed
-_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister: for all GPUs, and for their kernels
+_captured: list[Tensor] = []
 _flag_lock = threading.Lock()
 _flag_pages: list[Tensor] = []
 _unused_flags: dict[bool, list[Tensor]] = {False: [], True: []}
@@ -96,40 +94,40 @@ def pin(tensor: Tensor) -> Tensor:
     return tensor.pin_memory()
 
 
-class Pinned:
-    """Host memory that GPUs may read for as long as this lives, or until its `undo` is called."""
+def waited_for(streams: Streams, device: torch.device) -> bool:
+    """Wait for these streams and the current ones, unless one of them is being captured.
 
-    def __init__(self, owners: Owners, start: int, end: int, registered: bool) -> None:
-        self.start, self.end, self.readers = start, end, set[torch.device]()
-        self._addresses = {storage: storage.data_ptr() for storage in owners}
-        self.undo = weakref.finalize(self, _unpin, owners, start * registered, self.readers)
-        self.undo.atexit = False
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether a storage has moved, so that these addresses may be another's by now."""
-        return any(storage.data_ptr() != then for storage, then in self._addresses.items())
-
-    @classmethod
-    def in_place(cls, owners: Owners, start: int, end: int) -> Pinned | None:
-        """Pin these bytes where they are, or return None if the driver refuses."""
-        if int(torch.cuda.cudart().cudaHostRegister(start, end - start, _PORTABLE_AND_MAPPED)):
-            if (clear := _runtime("GetLastError")) is not None:
-                clear()  # or torch would raise it after its next launch
-            return None
-        return cls(owners, start, end, registered=True)
-
-
-def _unpin(owners: Owners, address: int, readers: set[torch.device]) -> None:
-    for device in readers:  # whose kernels may still be reading
-        torch.cuda.synchronize(device)
-    if address:
-        torch.cuda.cudart().cudaHostUnregister(address)
+    A wait for a whole device would break the capture of any stream, even on another thread.
+    """
+    devices = {device, *(stream.device for stream in streams)}
+    every = streams | set(map(torch.cuda.current_stream, devices))
+    if any(map(_is_capturing, every)):
+        return False
+    for stream in every:
+        stream.synchronize()
+    return True
 
 
 def staging(count: int, device: torch.device) -> Tensor:
     """Return int64 `[count]` on the host, from which a copy to `device` does not wait."""
-    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    pins = device.type == "cuda"
+    if pins and not torch_internals.PINS_IN_CAPTURE:
+        with guard(device):
+            captured = torch_internals.is_capturing()
+        if captured:  # so every replay reads it, and it is never given back
+            with runtime.beside_captures():
+                staged = torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=True)
+            _captured.append(staged)
+            return staged
+    return torch.empty(count, dtype=torch.int64, device="cpu", pin_memory=pins)
+
+
+def refuse_set_up(device: torch.device) -> None:
+    if device.type == "cuda" and _is_capturing(torch.cuda.current_stream(device)):
+        raise RuntimeError(
+            "This call sets something up on the GPU, which a CUDA graph cannot capture. Make it "
+            "once before the capture, as a warm-up."
+        )
 
 
 def upload(out: Tensor, data: Tensor, piece_bytes: int = 2**25) -> None:
@@ -140,11 +138,7 @@ def upload(out: Tensor, data: Tensor, piece_bytes: int = 2**25) -> None:
     """
     if not data.numel():
         return
-    if out.is_cuda and _is_capturing(torch.cuda.current_stream(out.device)):
-        raise RuntimeError(
-            "This call sets something up on the GPU, which a CUDA graph cannot capture. Make it "
-            "once before the capture, as a warm-up."
-        )
+    refuse_set_up(out.device)
     if data.is_contiguous():
         out, data = out.view(-1), data.view(-1)
     rows = max(piece_bytes // data[:1].nbytes, 1)
@@ -181,8 +175,17 @@ def uploaded(data: Tensor, device: torch.device) -> Tensor:
     return out
 
 
+def address_on(device: torch.device, tensor: Tensor) -> int:
+    """Where the kernels on `device` find a tensor. If that is on the host, it must be pinned."""
+    address = tensor.data_ptr()
+    if device.type != "cuda" or not tensor.is_cpu:
+        return address
+    with guard(device):
+        return runtime.device_address(address) or address  # which is empty, or torch's own
+
+
 def new_flag(device: torch.device) -> Tensor:
-    """Return an int64 zero on the host that kernels on `device` can write, at the same address.
+    """Return an int64 zero on the host that kernels on `device` can write.
 
     Its 8 bytes are never reused, since a kernel may still write them after its store is gone.
     """
@@ -220,16 +223,25 @@ class Fence:
     """Lets any stream use tensors that the current one has been told to fill."""
 
     def __init__(
-        self, device: torch.device, own: Iterable[Tensor | None], shared: Sequence[Tensor] = ()
+        self,
+        device: torch.device,
+        own: Iterable[Tensor | None],
+        shared: Sequence[Tensor] = (),
+        readers: Sequence[Streams] = (),
     ) -> None:
-        """`own` were allocated on the current stream, and `shared` on any."""
+        """`own` were allocated on the current stream, and `shared` on any.
+
+        Each of `readers` is given every stream that joins.
+        """
         self._index = device.index if device.type == "cuda" else None
         if self._index is None:
             return
         stream, background = torch.cuda.current_stream(device), _thread.background
         self._tensors = [*shared, *(tensor for tensor in own if tensor is not None)]
         self._event = None if _is_capturing(stream) else stream.record_event()
-        self._joined = {stream.cuda_stream}
+        self._joined, self._readers = {stream.cuda_stream}, readers
+        for streams in readers:
+            streams.add(stream)
         for tensor in shared:
             keep_for_stream(tensor)
         self._kept = background is not None and background.adopts(self, stream)
@@ -244,6 +256,8 @@ class Fence:
         if index is None or torch_internals.current_raw_stream(index) in self._joined:
             return
         stream = torch.cuda.current_stream(index)
+        for streams in self._readers:
+            streams.add(stream)
         if _is_capturing(stream):
             return
         if self._event is not None:
@@ -277,9 +291,8 @@ class Background:
         if self._stream is None:
             return work(), Fence(torch.device("cpu"), ())
         torch.cuda.set_device(self._stream.device)  # not restored: that would start up GPU 0
-        _ignore_captures()
         _thread.background = self
-        with torch.cuda.stream(self._stream):
+        with runtime.beside_captures(), torch.cuda.stream(self._stream):
             return work(), Fence(self._stream.device, ())
 
     def adopts(self, fence: Fence, stream: torch.cuda.Stream) -> bool:
@@ -322,16 +335,3 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
     with guard(stream.device), torch.cuda.stream(stream):
         return torch.cuda.is_current_stream_capturing()
-
-
-def _ignore_captures() -> None:
-    """Keep this thread's allocations and waits from breaking a capture on another thread."""
-    if (exchange := _runtime("ThreadExchangeStreamCaptureMode")) is not None:
-        exchange(ctypes.byref(ctypes.c_int(_RELAXED)))
-
-
-def _runtime(name: str) -> Callable[..., int] | None:
-    """A function of CUDA's runtime that torch does not wrap."""
-    # On Linux, a library's handle also finds what its dependencies export.
-    library = ctypes.CDLL(torch_internals.LIBRARY)
-    return getattr(library, f"{'hip' if torch.version.hip else 'cuda'}{name}", None)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .augment import Augment, Batched, Images, Points
+from .pins import Pin
 
 T = TypeVar("T")
 
@@ -258,7 +259,7 @@ class Table(NamedTuple):
     # If a batch may be too large for the device: what then raises, before anything is allocated.
     guard: Callable[[Plan], None] | None = None
     on_host: bool = False  # whether the data stay there, for a GPU to read
-    pins: tuple[object, ...] = ()  # keep those pinned
+    pins: tuple[Pin, ...] = ()  # keep those pinned
 
     @property
     def data_device(self) -> torch.device:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate, fetch, pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -34,6 +34,10 @@ LIBRARY = torch._C.__file__  # which links to the GPU's runtime
 # An older compiler cannot take an operator that writes a list of tensors, and merges two calls that
 # differ only in an empty tensor.
 COMPILES_SIDE_EFFECTS = torch.__version__ >= "2.6"
+# An older allocator of pinned memory breaks a capture, or reuses what the graph will read.
+PINS_IN_CAPTURE = torch.__version__ >= "2.11"
+_swap: Any = getattr(UntypedStorage, "_swap_data_ptr_", None)  # from torch 2.12 on
+TAKES_MEMORY = _swap is not None
 _TAKES_LISTS = torch.__version__ >= "2.5"
 VERSION_ATTRIBUTE = "_version"  # for C++
 collate_rules = collate.default_collate_fn_map
@@ -75,14 +79,37 @@ def is_device_error(error: Exception) -> bool:
     return isinstance(error, kinds) or str(error).startswith(("CUDA error", "HIP error"))
 
 
-def address_of(item: Tensor | torch.UntypedStorage) -> int:
+def address_of(item: Tensor | UntypedStorage) -> int:
     """Of the C++ object behind it, and not of its data."""
     return item._cdata
 
 
-def holders_of(storage: torch.UntypedStorage) -> int:
+def holders_of(storage: UntypedStorage) -> int:
     """How many tensors lie in the storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # less its Python object
+
+
+def take_memory(storage: UntypedStorage) -> UntypedStorage:
+    """Return a new owner of a storage's memory, which then stays even if the storage moves.
+
+    The storage keeps its address, and cannot be resized until `return_memory`. One in shared memory
+    stays its own owner: torch would else take it for private, and it has no reason to move.
+    """
+    if not TAKES_MEMORY or storage.is_shared():
+        return storage
+    owner = storage[:]  # a slice has the same bytes, and keeps what it is cut from alive
+    spare = owner[:]
+    _swap(storage, spare)
+    _swap(owner, spare)
+    return owner
+
+
+def return_memory(storage: UntypedStorage, owner: UntypedStorage) -> None:
+    """Undo `take_memory`, unless the storage has moved."""
+    if owner is not storage and owner.data_ptr() == storage.data_ptr():
+        spare = UntypedStorage(0)
+        _swap(owner, spare)
+        _swap(storage, spare)
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:

@@ -4,8 +4,10 @@ A failure here means that the library has changed, and its name says which adapt
 """
 
 import importlib
+import weakref
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from oracle import assert_same
@@ -30,6 +32,25 @@ def test_torch_counts_versions_and_holders():
     assert torch_internals.version_of(tensor) == before + 1
     assert getattr(tensor, torch_internals.VERSION_ATTRIBUTE) == before + 1
     assert torch_internals.address_of(tensor) != torch_internals.address_of(view)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="an older torch cannot")
+@pytest.mark.parametrize("moves", [False, True])
+def test_torch_lets_a_storages_memory_change_hands(moves):
+    array = np.arange(5)
+    tensor, alive = torch.from_numpy(array), weakref.ref(array)
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    owner = torch_internals.take_memory(storage)
+    del array
+    assert torch_internals.TAKES_MEMORY and tensor.data_ptr() == address
+    if moves:
+        tensor.share_memory_()
+    assert alive() is not None
+    torch_internals.return_memory(storage, owner)
+    del owner
+    assert (alive() is None) == moves and tensor.tolist() == [0, 1, 2, 3, 4]
+    del tensor, storage
+    assert alive() is None
 
 
 def test_torch_still_has_its_quick_allocator():

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import fastbatch
+from fastbatch.kernels.torch_internals import TAKES_MEMORY
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "recipes.md").read_text()
@@ -102,7 +103,8 @@ def test_shards(run):
 @pytest.mark.device
 def test_data_on_the_host(run):
     scope = run("Data larger than the GPU")
-    assert scope["embeddings"].is_pinned() == scope["x"].is_cuda == torch.cuda.is_available()
+    assert scope["x"].is_cuda == torch.cuda.is_available()
+    assert scope["embeddings"].is_pinned() == (scope["x"].is_cuda and TAKES_MEMORY)
     served = torch.cat([x[:, 0] for x, _ in scope["loader"]]).cpu()
     assert torch.equal(served.sort().values, scope["embeddings"][:, 0].sort().values)
 

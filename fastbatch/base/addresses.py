@@ -33,14 +33,19 @@ def is_backed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() >= reach(tensor)
 
 
+def held_storages(tensors: Sequence[Tensor]) -> set[torch.UntypedStorage]:
+    """Those of their storages in which other tensors lie too."""
+    own = collections.Counter(t.untyped_storage() for t in {id(t): t for t in tensors}.values())
+    return {storage for storage, count in own.items() if holders_of(storage) > count}
+
+
 def held_elsewhere(tensors: Sequence[Tensor]) -> list[int]:
     """The places of those whose memory may also be reached by other ways than these tensors."""
-    own = collections.Counter(t.untyped_storage() for t in {id(t): t for t in tensors}.values())
+    held = held_storages(tensors)
     return [
         i
         for i, storage in enumerate(tensor.untyped_storage() for tensor in tensors)
-        if not storage.resizable()  # then the memory is NumPy's, or a file's
-        or holders_of(storage) > own[storage]
+        if not storage.resizable() or storage in held  # it may be NumPy's memory, or a file's
     ]
 
 

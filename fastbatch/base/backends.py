@@ -58,6 +58,13 @@ def start(backend: str | None, device: torch.device, make: Callable[[Backend], T
     return "torch", make(reference)
 
 
+def has_triton() -> bool:
+    try:
+        return bool(_triton_kernels())
+    except ImportError:
+        return False
+
+
 def host_collator(table: Table, parent: Collator | None = None) -> Collator:
     """Return the fastest for a table on the host."""
     return (reference if WHY_ABSENT else cpu).Collator(table, parent)

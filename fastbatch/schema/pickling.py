@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..base import memory
-from ..kernels import cpu
+from ..kernels import cpu, pins
 from ..kernels.table import Column, Table
 from ..kernels.words import as_words
 from . import columns as encoding
@@ -22,16 +22,18 @@ _PICKLABLE = {
 }
 
 
-def state_of(packed: Packed) -> dict[str, object]:
+def state_of(packed: Packed, sent: bool = False) -> dict[str, object]:
+    """If it is `sent` to another process, torch will move every storage into shared memory."""
     table, recipe = packed
+    columns = _sendable(table) if sent else _picklable(table)
     return {
         "format": 2 if packed.is_of_format_1 and not table.on_host else _FORMAT,
-        "columns": list(map(_column_state, _picklable(table))),
+        "columns": list(map(_column_state, columns)),
         "offsets": table.offsets,
         "selection": table.selection,
         "on_host": table.on_host,
         "recipe": recipe.state(),
-        "stores": list(map(state_of, recipe.stores)),
+        "stores": [state_of(store, sent) for store in recipe.stores],
     }
 
 
@@ -50,6 +52,11 @@ def from_state(state: dict[str, Any], device: torch.device) -> Packed:
         device,
         on_host=state.get("on_host", False),
     )
+
+
+def _sendable(table: Table) -> list[Column]:
+    """No copy will do: it would be freed before a process that is being spawned has opened it."""
+    return [column._replace(data=pins.sendable(column.data)) for column in table.columns]
 
 
 def _picklable(table: Table) -> list[Column]:

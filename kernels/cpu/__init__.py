@@ -130,7 +130,7 @@ def storages(table: Table) -> native.Storages:
     checks: list[tuple[Callable[[], int], int, str]] = [
         (s.nbytes, end, error.format(name)) for s, (end, name) in needs.items()
     ]
-    # A GPU would fault on memory that is not the pinned one.
+    # A GPU would go on reading the pinned memory, and so miss the owner's edits.
     moved = error.replace("freed or shrunk", "moved, as by share_memory_")
     for storage, (_, name) in needs.items() if table.pins else ():
         stays = functools.partial(_is_at, storage, storage.data_ptr())

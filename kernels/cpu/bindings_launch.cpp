@@ -57,7 +57,7 @@ struct Launch {
   using Tiling = std::tuple<i64, i64, i64, i64, i64, i64, bool>;
 
   Kernel kernel;
-  std::vector<nb::object> sources;
+  std::vector<nb::object> sources;  // tensors, or the device's addresses of pinned ones
   std::vector<i64> strides, places;
   std::vector<Tiling> tilings;
   i64 check_tile;  // indices for a program, or 0 if none are checked apart
@@ -113,7 +113,10 @@ struct Launches {
     arguments.reserve(64);
     for (const Launch& launch : launches) {
       arguments.clear();
-      for (const nb::object& source : launch.sources) arguments.push_back(address_of(source));
+      for (const nb::object& source : launch.sources) {
+        arguments.push_back(PyLong_Check(source.ptr()) ? nb::cast<i64>(source)
+                                                       : address_of(source));
+      }
       arguments.insert(arguments.end(), launch.strides.begin(), launch.strides.end());
       for (const i64 place : launch.places) arguments.push_back(address_of(tensors[place]));
       arguments.insert(arguments.end(), sizes.begin(), sizes.end());

@@ -52,6 +52,7 @@ class Collator(DeviceCollator):
         self._storages, self._augments = cpu.storages(table), table.augments
         self._flag: Tensor = cuda.new_flag(device) if flag is None else flag
         self._report = ctypes.c_int64.from_address(self._flag.data_ptr())
+        self._flag_address = cuda.address_on(device, self._flag)
         self.offsets: Tensor = (
             cuda.uploaded(table.offsets, device) if parent is None else parent.offsets
         )
@@ -63,7 +64,7 @@ class Collator(DeviceCollator):
         extras = [_sent(extra_of(column), device) for column in table.columns]
         tables = self.offsets, self.selection, self._most, *extras
         data = [tensor for column in table.columns for tensor in (column.data, *column.tables)]
-        self._fence = cuda.Fence(device, tables, data)
+        self._fence = cuda.Fence(device, tables, data, [pin.readers for pin in table.pins])
         self._launches = native.Launches(
             [_launch(table, places, extras, extents, planned) for places in _parts(table)],
             cpu.allocator(table),
@@ -73,7 +74,7 @@ class Collator(DeviceCollator):
             # A plan's samples are past the selection already.
             None if planned else self.selection,
             len(table.offsets) - 1 if planned else table.size,
-            self._flag.data_ptr(),
+            self._flag_address,
         )
         if self._keeps_plan:
             plan_launcher(device)  # compiles now, and not in the loop
@@ -130,7 +131,7 @@ class Collator(DeviceCollator):
         self.prepare()
         table, plan = self.table, out[-1].data_ptr()
         tables = _address(self.selection), self.offsets.data_ptr(), table.levels
-        room = _address(self._most), plan, table.slots, self._flag.data_ptr()
+        room = _address(self._most), plan, table.slots, self._flag_address
         plan_launcher(table.device)(1, address, count, table.size, *tables, *room)
         return self._run(None, out, plan, count, plan, draws, polls=False), None
 
@@ -234,9 +235,11 @@ def _launch(
     places = [given[i] for i in order]
     columns = [table.columns[i] for i in places]
     others = [t for i in given for t in (extras[i], *table.columns[i].tables) if t is not None]
+    # Pinned memory stays where it is, whatever becomes of its storage.
+    data = [cuda.address_on(table.device, c.data) if table.pins else c.data for c in columns]
     return native.Launch(
         load(variant, table.device),
-        [c.data for c in columns] + others,
+        [*data, *others],
         list(map(stride_of, columns)),
         places,
         tilings,

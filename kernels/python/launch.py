@@ -46,7 +46,7 @@ class Kernel:
 
 class Launch(NamedTuple):
     kernel: Kernel
-    sources: list[Tensor]
+    sources: list[Tensor | int]
     strides: list[int]
     places: list[int]
     tilings: list[tuple[int, int, int, int, int, int, bool]]
@@ -90,7 +90,8 @@ class Launches(NamedTuple):
         for launch in self.launches:
             if (bounds := launch.bounds(sizes))[-1]:
                 kept = tensors[-1].data_ptr() if launch.kept_words else 0
-                arguments = [*map(Tensor.data_ptr, launch.sources), *launch.strides]
+                arguments = [s if isinstance(s, int) else s.data_ptr() for s in launch.sources]
+                arguments += launch.strides
                 arguments += [tensors[place].data_ptr() for place in launch.places]
                 arguments += *sizes, indices, count, device_plan, kept, selection, self.size
                 arguments += self.flag, *(draws if launch.draws else ()), *bounds

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torch_geometric.transforms as T
+from gpus import takes_memory
 from layouts import LAYOUTS
 from oracle import assert_owned, assert_same, tensors_of
 
 import fastbatch
 from examples.data import random_clouds, random_graphs
-from fastbatch.kernels import cuda
+from fastbatch.kernels import runtime
 from fastbatch.store import engine_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Sparse")]
@@ -61,6 +62,7 @@ def test_batches_are_the_same_and_triton_waits_for_nothing(kind, backend):
     assert_same(list(map(plain, batches)), list(map(plain, loader(device="cpu"))))
 
 
+@takes_memory
 def test_a_tensor_is_pinned_in_place_for_as_long_as_any_store_needs_it():
     rows = torch.randn(300, 40)
     first, second = fastbatch.pack(rows, **HOST), fastbatch.pack(rows[100:], **HOST)
@@ -79,6 +81,7 @@ def test_a_tensor_is_pinned_in_place_for_as_long_as_any_store_needs_it():
     assert not rows.is_pinned()
 
 
+@takes_memory
 def test_memory_that_is_pinned_already_or_overlaps_a_pin_is_served():
     array, pinned = np.random.default_rng(0).random((90, 7)), torch.randn(9, 3).pin_memory()
     stores = [fastbatch.pack(data, **HOST) for data in (array[:60], array[31:], pinned)]
@@ -90,7 +93,7 @@ def test_memory_that_is_pinned_already_or_overlaps_a_pin_is_served():
 def test_what_cannot_be_pinned_is_copied_and_else_the_bytes_are_named(monkeypatch):
     tokens = torch.arange(999)
     windows = tokens[1:-1].unfold(0, 9, 1), tokens[2:].unfold(0, 9, 1)
-    monkeypatch.setattr(cuda.Pinned, "in_place", lambda *given: None)
+    monkeypatch.setattr(runtime, "register", lambda *given: None)
     assert_same(fastbatch.pack(windows, **HOST).collate([5, 0]), [w[[5, 0]] for w in windows])
     assert not tokens.is_pinned()
     empty = torch.empty
@@ -107,21 +110,8 @@ def test_what_cannot_be_pinned_is_copied_and_else_the_bytes_are_named(monkeypatc
 
 def test_a_refusal_of_the_driver_leaves_no_error_behind():
     pinned = torch.ones(99).pin_memory()
-    assert (
-        cuda.Pinned.in_place([pinned.untyped_storage()], pinned.data_ptr(), pinned.data_ptr() + 8)
-        is None
-    )
+    assert not runtime.register(pinned.data_ptr(), pinned.data_ptr() + 8)
     assert torch.ones(2, device="cuda").sum() == 2
-
-
-def test_a_storage_that_moves_is_noticed():
-    store = fastbatch.pack(rows := torch.randn(9, 3), **HOST)
-    rows.untyped_storage().resize_(10**6)
-    with pytest.raises(RuntimeError, match=r"was moved.*copy=True"):
-        store.collate([0])
-    (pin,) = engine_of(store).table.pins
-    fastbatch.pack(torch.randn(9, 3), **HOST)  # which may be given the old address
-    assert not pin.undo.alive
 
 
 def test_it_stays_on_the_host_until_it_is_told_otherwise(tmp_path):

@@ -8,8 +8,10 @@ from oracle import assert_same, pyg_batch, tensors_of
 
 import fastbatch
 from examples.data import random_graphs
+from fastbatch.kernels.torch_internals import TAKES_MEMORY
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+takes_memory = pytest.mark.skipif(not TAKES_MEMORY, reason="an older torch has tensors copied")
 LAST_GPU = f"cuda:{max(torch.cuda.device_count() - 1, 0)}"
 
 
