@@ -33,12 +33,11 @@ _SCATTER = tl.constexpr(int(Kind.SCATTER))
 
 
 class _Arguments(NamedTuple):
-    """Each has an entry for each column, except `totals`, which has one for each extent."""
+    """Each has an entry for each column."""
 
     sources: tl.tuple
     strides: tl.tuple
     outputs: tl.tuple
-    totals: tl.tuple
     bounds: tl.tuple
 
 
@@ -124,7 +123,7 @@ def _constant(
 @triton.jit
 def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> None:
     """Fill the launch's tile number `tile`, which is one of this group's."""
-    bounds, totals, outputs = arguments.bounds, arguments.totals, arguments.outputs
+    bounds, totals, outputs = arguments.bounds, batch.totals, arguments.outputs
     for m in tl.static_range(len(G.widths)):
         own = (
             bounds[G.first + m],
@@ -203,8 +202,8 @@ def collate_kernel(
     plan_ptr = pointer(plan, tl.int64)
     samples_ptr = plan_ptr + count + 1 if PLANNED else pointer(indices, tl.int64)
     given = tl.cast(given, tl.int64)
-    batch = Batch(plan_ptr, samples_ptr, selection, count, size, given, flag_address, draws)
-    tile, arguments = tl.program_id(0), _Arguments(sources, strides, outputs, totals, bounds)
+    batch = Batch(plan_ptr, samples_ptr, selection, count, size, given, flag_address, draws, totals)
+    tile, arguments = tl.program_id(0), _Arguments(sources, strides, outputs, bounds)
     if PLANNED or len(GROUPS) == 0:  # noqa: SIM102 (only this condition is a constant)
         if tile < bounds[0]:
             _check(indices, batch, tile.to(tl.int64), PLANNED)

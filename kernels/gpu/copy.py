@@ -29,6 +29,24 @@ def _of_lanes(VALUES: tl.constexpr, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _spread(
+    batch: Batch,
+    entry: tl.tensor,
+    total: tl.tensor,
+    count: tl.tensor,
+    number: tl.tensor,
+    G: tl.constexpr,
+) -> tl.tensor:
+    """What row `number` of `count` rows of padding points to, as in kernels/reference.py."""
+    start, step = total + _of_lanes(G.skips, entry), _of_lanes(G.steps, entry)
+    stop = tl.cast(batch.totals[G.stops[0]], tl.int64)
+    for k in tl.static_range(1, len(G.stops)):
+        stop = tl.where(entry == k, batch.totals[G.stops[k]], stop)
+    room = tl.minimum((tl.maximum(stop - start, 1) + step - 1) // step, _SPREAD_ROWS)
+    return start + step * (number * ((room << _SPREAD_BITS) // count) >> _SPREAD_BITS)
+
+
+@triton.jit
 def _shift(
     column: Member,
     batch: Batch,
@@ -46,12 +64,9 @@ def _shift(
     if G.padded:  # noqa: SIM102 (only this condition is a constant)
         if tile.row + tile.rows > rows.filled:
             padding = tl.load(starts_ptr + batch.slots)
-            if G.spread:  # as `_spread` in kernels/reference.py
-                start, step = padding + _of_lanes(G.skips, entry), _of_lanes(G.steps, entry)
-                room = tl.maximum(_of_lanes(G.stops, entry) - start, 1)
-                room = tl.minimum((room + step - 1) // step, _SPREAD_ROWS)
-                ratio = (room << _SPREAD_BITS) // (column.rows - rows.filled)
-                padding = start + step * ((tile.row - rows.filled + row) * ratio >> _SPREAD_BITS)
+            if G.spread:
+                count, number = column.rows - rows.filled, tile.row - rows.filled + row
+                padding = _spread(batch, entry, padding, count, number, G)
             shift = tl.where(valid, shift, padding)
     if G.out_word.is_floating():
         # PyG adds nothing where the last sample's shift is 0. Nor does -0.0, which keeps a -0.0.

@@ -28,14 +28,16 @@ _FLOATS = {torch.float32: tl.float32, torch.float64: tl.float64}
 class Extents:
     """A batch's sizes as the kernel gets them. The last is always its slots.
 
-    They are those of `Table.shape`, or in a padded table the capacities, which are `fixed`.
+    They are those of `Table.shape`. In a padded table they are `fixed`: the capacities, and the
+    rows at which spread padding stops.
     """
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self.stacks = any(column.stacked_level is not None for column in table.columns)
-        capacities = {column.capacity for column in table.columns if column.capacity is not None}
-        self.fixed = (*sorted(capacities), table.slots) if table.slots else ()
+        sizes = [column.capacity for column in table.columns if column.capacity is not None]
+        sizes += [spread.stop for column in table.columns for spread in column.spread]
+        self.fixed = (*dict.fromkeys(sizes), table.slots) if table.slots else ()
         self.count = len(self.fixed) or table.levels * (1 + self.stacks) + 1
 
     def place(self, column: Column) -> int:
@@ -110,7 +112,7 @@ def _with_columns(code: Group, columns: Sequence[Column], extents: Extents) -> G
         lengths=tuple(lengths),
         shifts=tuple([level for column in columns for level in column.shifts]),
         skips=tuple([spread.skip for column in columns for spread in column.spread]),
-        stops=tuple([spread.stop for column in columns for spread in column.spread]),
+        stops=tuple([extents.fixed.index(s.stop) for column in columns for s in column.spread]),
         steps=tuple([spread.step for column in columns for spread in column.spread]),
     )
 
@@ -202,8 +204,9 @@ def _items_in_row(column: Column) -> int:
 
 
 def stride_of(column: Column) -> int:
-    """`Column.stride` in items."""
-    return column.stride * (column.one_hot or 1) * column.data.element_size() // item_bytes(column)
+    """`Column.stride` in items, or for one-hot rows in their places."""
+    size = column.data.element_size()
+    return column.stride if column.one_hot else column.stride * size // item_bytes(column)
 
 
 def item_bytes(column: Column) -> int:

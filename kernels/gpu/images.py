@@ -128,7 +128,7 @@ def gather_image(
     sample = sample_at(batch, slot, slot < batch.given, G)
     key, valid = key_of(batch.draws, slot, slot < batch.given), within & (sample >= 0)
     data_ptr = pointer(column.source, G.word) + sample * column.stride
-    planes = ()
+    planes: tl.tuple = ()
     for p in tl.static_range(PLANES):
         pixels = _pixels(plane + p, line, item, A)
         for k in tl.static_range(len(A.steps) - 1, -1, -1):

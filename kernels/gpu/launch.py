@@ -46,6 +46,18 @@ class Variant(NamedTuple):
         options.update(num_warps=self.warps, enable_fp_fusion=False)
         return triton_internals.compile_kernel(self.kernel, self.types, wrapped, target, options)
 
+    def fitted(
+        self, resources: Callable[[CompiledKernel], tuple[int, int]], target: object = None
+    ) -> CompiledKernel:
+        """Compile it, and again if `resources` tells of too many registers, or of spills."""
+        registers, spills = resources(compiled := self.compile(target))
+        if spills:  # left to itself, ptxas may spill a few words to save a few registers
+            registers, _ = resources(compiled := self.compile(target, maxnreg=255))
+        if registers > MAX_REGISTERS and not torch.version.hip:
+            _, spills = resources(leaner := self.compile(target, maxnreg=MAX_REGISTERS))
+            return compiled if spills else leaner
+        return compiled
+
 
 def launcher(variant: Variant, device: torch.device) -> Callable[..., None]:
     """Return `launch(programs, *integers)`, which runs on `device`'s current stream."""
@@ -83,13 +95,7 @@ def _nested(types: tuple[object, ...], flat: Iterator[int]) -> tuple[object, ...
 @functools.cache
 def _load(variant: Variant, device_index: int) -> CompiledKernel:
     """Load it now, so that a failure shows now. It then belongs to the current device."""
-    registers, spills = triton_internals.load(compiled := variant.compile())
-    if spills:  # left to itself, ptxas may spill a few words to save a few registers
-        registers, _ = triton_internals.load(compiled := variant.compile(maxnreg=255))
-    if registers > MAX_REGISTERS and not torch.version.hip:
-        _, spills = triton_internals.load(leaner := variant.compile(maxnreg=MAX_REGISTERS))
-        return compiled if spills else leaner
-    return compiled
+    return variant.fitted(triton_internals.load)
 
 
 @triton.jit

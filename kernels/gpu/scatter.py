@@ -7,20 +7,21 @@ import triton.language as tl
 
 from .launch import pointer
 from .rows import count_of, search
-from .tiles import Batch, Member, starts_of
+from .tiles import Batch, Member, quotient, starts_of
 
 
 @triton.jit
 def _zero(out: tl.tensor, items: tl.tensor, G: tl.constexpr) -> None:
     # Not through pointer(): Triton 3.6 drops a hint on the result of a call.
     out_ptr = tl.multiple_of(out.to(tl.pointer_type(G.out_word)), 16)
-    if items == G.tile:  # with no mask, the stores are 16 bytes wide
-        tl.store(out_ptr + tl.arange(0, G.tile), tl.full([G.tile], 0, G.out_word))
-    else:
-        item = tl.arange(0, G.rows)
-        while items > 0:
-            tl.store(out_ptr + item, tl.full([G.rows], 0, G.out_word), item < items)
-            out_ptr, items = out_ptr + G.rows, items - G.rows
+    BLOCK: tl.constexpr = G.tile // 4  # all at once would be slow to compile
+    while items >= BLOCK:  # with no mask, the stores are 16 bytes wide
+        tl.store(out_ptr + tl.arange(0, BLOCK), tl.full([BLOCK], 0, G.out_word))
+        out_ptr, items = out_ptr + BLOCK, items - BLOCK
+    item = tl.arange(0, G.rows)
+    while items > 0:
+        tl.store(out_ptr + item, tl.full([G.rows], 0, G.out_word), item < items)
+        out_ptr, items = out_ptr + G.rows, items - G.rows
 
 
 @triton.jit
@@ -34,23 +35,22 @@ def _position(column: Member, place: tl.tensor, side: tl.tensor, G: tl.constexpr
 
 
 @triton.jit
-def _pairs(
-    column: Member, batch: Batch, slots: tl.tensor, positions: tl.tensor, G: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A range of the batch's pairs that holds all those between two `positions` in two `slots`.
+def _first_pair(
+    column: Member, batch: Batch, slot: tl.tensor, position: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    """Among the batch's pairs, one shortly before the first that is at `position` in `slot`.
 
-    Without this search, each tile of a large sample would read all of that sample's pairs.
+    Without it, each tile of a large sample would read all of that sample's pairs.
     """
-    starts_ptr = column.starts_ptr + slots
+    starts_ptr = column.starts_ptr + slot
     low, high = tl.load(starts_ptr), tl.load(starts_ptr + 1)
     pairs_ptr = pointer(column.source, G.word) + 2 * (tl.load(starts_ptr + batch.slots + 1) - low)
-    side = count_of(starts_of(batch, G.side), slots, True) if G.side >= 0 else 1
-    while tl.max(high - low) > G.rows:
+    side = count_of(starts_of(batch, G.side), slot, True) if G.side >= 0 else 1
+    while high - low > G.rows:
         middle = (low + high) >> 1
-        place = tl.load(pairs_ptr + 2 * middle, high - low > 1, 0)
-        before = _position(column, place, side, G) < positions
-        low, high = tl.where(before, middle, low), tl.where(before | (high - low < 2), high, middle)
-    return tl.min(low), tl.max(high)
+        before = _position(column, tl.load(pairs_ptr + 2 * middle), side, G) < position
+        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+    return low
 
 
 @triton.jit
@@ -61,10 +61,10 @@ def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) ->
     items = tl.minimum(each * batch.slots - first, G.tile).to(tl.int32)
     out = column.out + first * (G.out_word.primitive_bitwidth // 8)
     _zero(out, items, G)
-    low, high = first // each, (first + items - 1) // each
-    upper = tl.arange(0, 2)
-    slots = tl.where(upper == 0, low, high)
-    at, end = _pairs(column, batch, slots, first + upper * items - slots * each, G)
+    low = first // each
+    high = low + quotient(first - low * each, items - 1, each, G.tile)
+    at = _first_pair(column, batch, low, first - low * each, G)
+    end = tl.load(column.starts_ptr + high + 1)
     tl.debug_barrier()  # other threads have written the zeros
     while at < end:
         pair = tl.arange(0, G.rows)
@@ -74,6 +74,8 @@ def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) ->
         place, values = tl.load(pairs_ptr, live, -1), tl.load(pairs_ptr + 1, live)
         side = count_of(starts_of(batch, G.side), found.slot, live) if G.side >= 0 else 1
         item = found.slot * each - first + _position(column, place, side, G)
-        inside = (place >= 0) & (place < side * side * column.width) & (item >= 0) & (item < items)
+        valid = (place >= 0) & (place < side * side * column.width)
+        inside = valid & (item >= 0) & (item < items)
         tl.store(pointer(out, G.out_word) + item, values.to(G.out_word), inside)
-        at += G.rows
+        # A sample's places ascend, so the rest are past the tile if one is.
+        at = tl.where(tl.max((valid & (item >= items)).to(tl.int32)) > 0, end, at + G.rows)

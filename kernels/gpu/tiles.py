@@ -71,7 +71,7 @@ class Group:
     # These have `lanes` entries for each column. The last three are `Column.spread`.
     shifts: tuple[int, ...] = ()
     skips: tuple[int, ...] = ()
-    stops: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()  # among the totals
     steps: tuple[int, ...] = ()
 
     @property
@@ -98,6 +98,7 @@ class Batch(NamedTuple):
     given: tl.tensor  # how many indices there are
     flag_address: tl.tensor
     draws: tl.tuple  # `Draws.fields`, if a group augments
+    totals: tl.tuple  # see `Extents` in groups.py
 
 
 class Member(NamedTuple):
@@ -195,11 +196,11 @@ def converted(
         if G.out_word.is_floating():
             values = values.to(tl.float64 if G.out_word == tl.float64 else tl.float32)
         if G.normalized:
-            mean = tl.load(words_at(moments, lane, values.dtype, G), valid[:, None], 0)
-            std = tl.load(words_at(moments, width + lane, values.dtype, G), valid[:, None], 1)
+            lane = tl.where(valid, lane, 0)
+            values -= tl.load(words_at(moments, lane, values.dtype, G))
+            std = tl.load(words_at(moments, width + lane, values.dtype, G))
             # Triton's own float32 division is approximate.
-            values = (
-                (values - mean) / std if G.out_word == tl.float64 else tl.div_rn(values - mean, std)
-            )
+            values = values / std if G.out_word == tl.float64 else tl.div_rn(values, std)
+            values = tl.where(valid[:, None], values, 0)
         values = values.to(G.out_word)
     return values

@@ -37,14 +37,13 @@ def tiled(group: Group, widths: Sequence[int]) -> tuple[int, int, list[int]]:
     items, rows = TUNING.thread_bytes // (group.words * max(word, 4)), TUNING.thread_bytes // 16
     if group.kind == Kind.SCATTER:  # its rows are the pairs that are placed at a time
         return 2 * threads * items, 2 * threads, [2 * threads * items] * len(widths)
-    # A row or an item that needs more than an address needs more registers.
+    # A row or an item that needs more than an address needs more registers, and a mask is small.
+    small = group.kind in (Kind.PTR, Kind.COUNTS, Kind.MASK) or (group.stacked and word == 1)
     if group.augment is not None:
         rows = 1 if group.augment.pick is not None else rows // 2
-    elif group.dense or group.side >= 0 or group.kind in (Kind.PTR, Kind.COUNTS, Kind.MASK):
+    elif group.dense or group.side >= 0 or small:
         rows //= 2
-    items //= (
-        4 if group.lanes and not group.single else 2 if group.normalized or group.filled else 1
-    )
+    items //= 4 if group.lanes and not group.single else 1 + (group.normalized or group.filled)
     shapes = [
         (threads << i, threads << r)
         for i in range(max(items, 1).bit_length())
@@ -78,7 +77,7 @@ def tiled_images(images: Images, code: Code) -> Code:
     if items * size % 16:  # a line would end inside a store
         lines, items = 1, lines * items
     depth = max(count for count in (1, 2, 3, 4) if planes % count == 0)
-    each = TUNING.thread_bytes // (4 if images.lookups else 8) * 3 // 2 // depth
+    each = TUNING.thread_bytes // (4 if images.lookups else 8) // depth
     pixels = 32 * TUNING.warps << max(each.bit_length() - 1, 0)
     blocks = [
         (depth, min(pixels >> bits, _power_of_2(lines)), min(1 << bits, _power_of_2(items)))

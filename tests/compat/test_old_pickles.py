@@ -33,7 +33,12 @@ def test_a_loader_goes_on_where_it_was(name):
     loader = pickle.loads(pickled)
     assert loader.state_dict() == state
     loader.load_state_dict(state)
-    assert_same([list(loader), list(loader)], passes)
+    ours = [list(loader), list(loader)]
+    for batch in (b for each in ours for b in each if isinstance(b, Data) and "edge_mask" in b):
+        # That release led all dummy edges to the first dummy node.
+        assert not batch.node_mask[batch.edge_index[:, ~batch.edge_mask]].any()
+        batch.edge_index[:, ~batch.edge_mask] = batch.node_mask.sum()
+    assert_same(ours, passes)
 
 
 def test_a_datamodule_does_too():

@@ -8,6 +8,7 @@ import schemas
 import torch
 from layouts import LAYOUTS
 from oracle import assert_same, pyg_batch, torch_batch
+from torch_geometric.data import Data
 
 import fastbatch
 from benchmarks import simulated
@@ -48,6 +49,17 @@ def test_a_loader_compiles_nothing_and_samples_in_chunks(ptxsim, kind, batch_siz
         assert names.count("collate_kernel") == batches == len(loader)
         assert len(names) - batches == names.count("sample_kernel") <= 2
         assert not record.compilations
+
+
+@pytest.mark.parametrize("key", ["x", "pos"])
+def test_one_padded_kernel_serves_every_budget(ptxsim, key):
+    graphs = [Data(edge_index=g.edge_index, **{key: g.x}) for g in random_graphs(9, 4, 3)]
+    store = fastbatch.pack(graphs, backend="triton")
+    next(iter(fastbatch.Loader(store, 2, pad=True, max_nodes=20, max_edges=40)))
+    with ptxsim.record() as record:
+        for size, nodes, edges in (3, 21, 41), (9, 5_000, 30):
+            next(iter(fastbatch.Loader(store, size, pad=True, max_nodes=nodes, max_edges=edges)))
+    assert len(record.launches) == 2 and not record.compilations
 
 
 def test_heterogeneous_graphs_take_one_launch(ptxsim):

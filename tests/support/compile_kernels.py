@@ -79,19 +79,26 @@ def variants():
     yield variant(table, table.plan_shape[0])
 
 
-def spilled_bytes(kernel):
+def usage(kernel):
+    """Its registers, if there is a limit to those, and each count of spilled bytes."""
     if "amdgcn" in kernel.asm:
         fields = r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s*(\d+)"
-        return [int(size) for size in re.findall(fields, kernel.asm["amdgcn"])]
+        return 0, [int(size) for size in re.findall(fields, kernel.asm["amdgcn"])]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [int(size) for size in re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage)]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spills = [int(size) for size in re.findall(r"\b(?:STACK|LOCAL):(\d+)", text)]
+    return int(re.search(r"REG:(\d+)", text)[1]), spills
+
+
+def resources(kernel):
+    registers, spills = usage(kernel)
+    return registers, sum(spills)
 
 
 if __name__ == "__main__":
     arch = sys.argv[1]
     target = GPUTarget("hip", arch, 64) if "gfx" in arch else GPUTarget("cuda", int(arch[3:]), 32)
-    print(json.dumps([spilled_bytes(each.compile(target)) for each in variants()]))
+    print(json.dumps([usage(each.fitted(resources, target))[1] for each in variants()]))
