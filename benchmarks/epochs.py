@@ -19,6 +19,7 @@ from examples.data import InMemory, random_graphs
 from examples.models import GIN, mlp, train_steps
 
 EPOCH = "A shuffled epoch, in ms"
+PINNED = "Stock, with workers and pinned memory"
 
 
 def _moved(batch: Any, device: torch.device) -> Any:
@@ -54,22 +55,20 @@ def _molecules(count: int) -> Any:
     )
 
 
-def _best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Callable[[], None]]:
-    """The number of workers that is fastest, and an epoch with them."""
-
-    def epoch(loader: Iterable[Any]) -> None:
-        drain(loader if device.type == "cpu" else (_moved(batch, device) for batch in loader))
-
-    epochs = {
-        str(count): functools.partial(
-            epoch, peers.stock_loader(dataset, size, count, device.type == "cuda")
-        )
+def _best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Any]:
+    """The stock loader with the fastest number of workers, and for a GPU with pinned memory."""
+    loaders = {
+        count: peers.stock_loader(dataset, size, count, device.type == "cuda")
         for count in (0, 1, 2, 4, 8)
         if count <= (os.cpu_count() or 1)
     }
-    times = race(epochs, device, 3)
-    best = min(times, key=lambda count: times[count].median)
-    return int(best), epochs[best]
+    times = race({str(n): _epoch_of(each, device) for n, each in loaders.items()}, device, 3)
+    best = min(loaders, key=lambda count: times[str(count)].median)
+    return best, loaders[best]
+
+
+def _epoch_of(loader: Iterable[Any], device: torch.device) -> Callable[[], None]:
+    return lambda: drain(loader if device.type == "cpu" else (_moved(b, device) for b in loader))
 
 
 def _library(name: str, ours: fastbatch.Loader, by_hand: peers.ByHand) -> tuple[str, Any]:
@@ -97,7 +96,7 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[A
     _check(dataset, ours, by_hand)
     workers, stock = _best_stock(dataset, size, device)
     contenders = {
-        "stock": stock,
+        "stock": _epoch_of(stock, device),
         "ours": lambda: drain(ours),
         "hand": lambda: drain(by_hand.epoch(size)),
     }
@@ -159,7 +158,9 @@ def _training(
     size, optimizer = 256 if dense else 128, torch.optim.Adam(model.to(device).parameters())
     train = functools.partial(train_steps, model, optimizer)
     ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
-    stock, before = peers.stock_loader(dataset, size), list(ours)
+    # On the CPU, workers would take cores from the model.
+    on_cpu, before = device.type == "cpu", list(ours)
+    stock = peers.stock_loader(dataset, size) if on_cpu else _best_stock(dataset, size, device)[1]
     tensors = [batch if dense else list(batch.values()) for batch in before]
 
     def cloning() -> Iterator[Any]:
@@ -168,7 +169,7 @@ def _training(
             yield batch
 
     contenders = {
-        "stock": lambda: train(stock),
+        "stock": lambda: train(stock if on_cpu else (_moved(b, device) for b in stock)),
         "ours": lambda: train(ours),
         "before": lambda: train(before),
         "cloned": lambda: train(cloning()),
@@ -189,7 +190,7 @@ def _print_epochs(datasets: dict[str, Any], device: torch.device, rounds: int) -
     generated = {"molecules": _molecules(4_096)} if REPORT.wants("molecules") else {}
     rows = [_epoch(name, each, device, rounds) for name, each in (datasets | generated).items()]
     times, gains = (
-        ["Stock", "By hand", "fastbatch"],
+        ["Stock" if device.type == "cpu" else PINNED, "By hand", "fastbatch"],
         ["Gain on stock", "Gain on hand-written torch", "Gain on a library"],
     )
     print_table(EPOCH, ["Dataset", "Batch", "Workers", *times, *gains], rows)
@@ -224,7 +225,8 @@ def run(datasets: dict[str, Any], device: torch.device, rounds: int, quick: bool
         ["Dataset", "Batch", "MB", "fastbatch", "Cloning each", *ratios],
         (_cloning(*case, device, rounds) for case in cases),
     )
-    times = ["Stock, no workers", "fastbatch", "Collated beforehand"]
+    stock = "Stock, no workers" if device.type == "cpu" else PINNED
+    times = [stock, "fastbatch", "Collated beforehand"]
     print_table(
         "A training epoch, in ms",
         ["Model", *times, "Extra time of fastbatch", "Extra time of cloning them", "Waiting"],

@@ -18,6 +18,7 @@ from benchmarks import (
     layouts,
     micro,
     packing,
+    paths,
     pyg_cases,
     sampling,
     shards,
@@ -31,6 +32,7 @@ GROUPS = (
     *(
         "epochs",
         "micro",
+        "paths",
         "host",
         "pyg",
         "layouts",
@@ -51,7 +53,9 @@ def main() -> None:
     parser.add_argument(
         "--only", choices=GROUPS, nargs="+", default=GROUPS, help="groups of tables"
     )
-    parser.add_argument("--match", default="", help="a regex for the rows of epochs and micro")
+    parser.add_argument(
+        "--match", default="", help="a regex for the rows of epochs, micro and paths"
+    )
     parser.add_argument(
         "--json", type=Path, default=Path(os.environ.get("OUT") or "results", "bench.json")
     )
@@ -73,6 +77,7 @@ def main() -> None:
     groups = {
         "epochs": lambda: epochs.run(datasets, device, rounds, quick),
         "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
+        "paths": lambda: paths.run(device, rounds) if device.type == "cuda" else None,
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "layouts": lambda: layouts.run(datasets, device, rounds),

@@ -1,4 +1,4 @@
-"""Times the collate kernel at each tile size and number of warps, and writes down the best.
+"""Times the collate kernel with each size of program, and writes down the best.
 
 python -m benchmarks.sweep
 cp results/tuning.json kernels/gpu/tuning.json && make test-cuda
@@ -7,105 +7,53 @@ cp results/tuning.json kernels/gpu/tuning.json && make test-cuda
 from __future__ import annotations
 
 import argparse
-import functools
 import itertools
 import json
 import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-from torch import Tensor
 
-import fastbatch
-from benchmarks.measure import drain, machine, print_table, race
-from benchmarks.micro import repeated_graphs
-from fastbatch.kernels.gpu import groups
-from fastbatch.kernels.gpu.groups import Tuning
+from benchmarks import batches, paths
+from benchmarks.measure import machine, print_table, race
+from fastbatch.kernels.gpu import tiling
+from fastbatch.kernels.gpu.tiling import Tuning
 
-# A thread moves so many items of a dense column, and twice as many of a ragged one.
-CANDIDATES = [
-    Tuning(warps, 32 * warps * items, 64 * warps * items)
-    for warps, items in itertools.product((2, 4, 8), (2, 4, 8))
-]
+CANDIDATES = [Tuning(*each) for each in itertools.product((2, 4, 8), (32, 64, 128))]
+CASES = batches.rows(37), batches.rows(256), batches.graphs(37)
 
 
-class Case(NamedTuple):
-    name: str
-    tile: str  # the field of `Tuning` that it depends on
-    store: fastbatch.Store  # on the torch backend, whose batches are the right ones
-    size: int
-
-
-def _cases(device: torch.device, nbytes: int) -> list[Case]:
-    """A usual batch, which shows latency, and one of a sixteenth of the store, for bandwidth."""
-    pool = torch.arange(nbytes // 4, dtype=torch.int32, device=device)
-    kinds = [
-        ("64 B rows", "dense_tile", pool.view(-1, 16)),
-        ("4 KB rows", "dense_tile", pool.view(-1, 1_024)),
-        ("Graphs", "ragged_tile", repeated_graphs([20, 40], nbytes // 11_000, features=37)),
-    ]
-    cases = []
-    for name, tile, data in kinds:
-        store = fastbatch.pack(data, device=device, backend="torch")
-        cases += [Case(f"{name} x {n:,}", tile, store, n) for n in (128, len(store) // 16)]
-    return cases
-
-
-def _tuned(store: fastbatch.Store, tuning: Tuning) -> fastbatch.Store:
-    usual, groups.TUNING = groups.TUNING, tuning
-    try:
-        return fastbatch.pack(store, backend="triton")
-    finally:
-        groups.TUNING = usual
-
-
-def _times(case: Case, candidates: Sequence[Tuning], rounds: int) -> list[float]:
+def _times(
+    case: batches.Case, size: int, candidates: Sequence[Tuning], device: torch.device, rounds: int
+) -> list[float]:
     """Each candidate's seconds for a batch. One that gives a wrong batch is an error."""
-    contenders: dict[str, Any] = {}
+    store, epochs = paths.large_store(case, size, device), {}
     for tuning in candidates:
-        store = _tuned(case.store, tuning)
-        batches = list(itertools.islice(fastbatch.Sampler(store, case.size, True, seed=0), 8))
-        made = (_tensors(each.collate(batches[0])) for each in (store, case.store))
-        torch.testing.assert_close(*made, rtol=0, atol=0, msg=f"{tuning} is wrong on {case.name}.")
-        contenders[str(tuning)] = functools.partial(
-            lambda s, b: drain(map(s.collate, b)), store, batches
-        )
-    times = race(contenders, case.store.device, rounds, kernels=True)
-    return [timing.median / len(batches) for timing in times.values()]
+        with mock.patch.object(tiling, "TUNING", tuning):
+            epochs[str(tuning)] = paths.checked_epoch(case, store, size)
+    times = race({key: epoch.run for key, epoch in epochs.items()}, device, rounds, kernels=True)
+    return [times[key].median / epoch.batches for key, epoch in epochs.items()]
 
 
-def _tensors(batch: Any) -> Tensor | dict[str, Tensor]:
-    return batch if isinstance(batch, Tensor) else batch.to_dict()
-
-
-def best(candidates: Sequence[Tuning], times: dict[str, list[list[float]]]) -> Tuning:
-    """`times` has, for each tile, its cases' times. One kernel has both tiles, and one `warps`."""
-    means = {
-        tile: dict(
-            zip(candidates, map(statistics.geometric_mean, zip(*cases, strict=True)), strict=True)
-        )
-        for tile, cases in times.items()
-    }
-    pairs = [(a, b) for a in candidates for b in candidates if a.warps == b.warps]
-    dense, ragged = min(pairs, key=lambda p: means["dense_tile"][p[0]] * means["ragged_tile"][p[1]])
-    return dense._replace(ragged_tile=ragged.ragged_tile)
+def best(candidates: Sequence[Tuning], times: Sequence[Sequence[float]]) -> Tuning:
+    """`times` has a line for each case, with an entry for each candidate."""
+    means = [statistics.geometric_mean(own) for own in zip(*times, strict=True)]
+    return candidates[means.index(min(means))]
 
 
 def sweep(device: torch.device, candidates: Sequence[Tuning], nbytes: int, rounds: int) -> Tuning:
-    cases = _cases(device, nbytes)
-    times = [_times(case, candidates, rounds) for case in cases]
+    """A usual batch shows latency, and one of `nbytes` shows bandwidth."""
+    cases = [(case, size) for case in CASES for size in (case.size, case.size_for(nbytes))]
+    times = [_times(case, size, candidates, device, rounds) for case, size in cases]
     print_table(
         "The collate kernel, in us",
-        ["Warps", "Dense tile", "Ragged tile", *(case.name for case in cases)],
-        ([*each[:3], *(f"{t[i] * 1e6:.1f}" for t in times)] for i, each in enumerate(candidates)),
+        ["Warps", "Bytes a thread", *(f"{case.name} x {size:,}" for case, size in cases)],
+        ([*each[:2], *(f"{t[i] * 1e6:.1f}" for t in times)] for i, each in enumerate(candidates)),
     )
-    by_tile: dict[str, list[list[float]]] = {}
-    for case, each in zip(cases, times, strict=True):
-        by_tile.setdefault(case.tile, []).append(each)
-    return best(candidates, by_tile)._replace(measured_on=machine(device))
+    return best(candidates, times)._replace(measured_on=machine(device))
 
 
 def main() -> None:
@@ -114,11 +62,14 @@ def main() -> None:
     device = parser.parse_args().device
     if not torch.cuda.is_available() or "CUDASIM" in os.environ:
         parser.error("The sweep needs a real GPU.")
-    found, path = sweep(device, CANDIDATES, 2**30, 11), Path(os.environ.get("OUT") or "results")
+    found, path = (
+        sweep(device, CANDIDATES, paths.LARGE, 11),
+        Path(os.environ.get("OUT") or "results"),
+    )
     path.mkdir(parents=True, exist_ok=True)
     (path / "tuning.json").write_text(json.dumps(found._asdict(), indent=1) + "\n")
     print(
-        f"\nThe defaults are {groups.TUNING[:3]}. The best are {found[:3]}, in {path}/tuning.json"
+        f"\nThe defaults are {tiling.TUNING[:2]}. The best are {found[:2]}, in {path}/tuning.json"
     )
 
 

@@ -40,12 +40,12 @@ def test_the_time_limits_add_up_to_under_8_minutes():
 
 def test_the_main_job_and_the_benchmarks_come_first_and_steps_can_be_chosen():
     plan = steps("site", "cuda")
-    assert [step.name for step in plan[:3]] == ["build", "job", "bench"]
+    assert [step.name for step in plan[:4]] == ["build", "job", "paths", "bench"]
     some = chosen(plan, ["suite", "sweep", "job"], ["sweep"], 2)
     assert [(step.name, step.seconds) for step in some] == [
-        ("build", 100),
-        ("job", 60),
-        ("suite", 180),
+        ("build", 90),
+        ("job", 50),
+        ("suite", 120),
     ]
 
 

@@ -1,12 +1,16 @@
 """The parts of the benchmarks that only a GPU reaches. No test here looks at a time."""
 
+import itertools
+
 import pytest
 import torch
 from gpus import graphs
 from oracle import assert_same, pyg_batch
 
-from benchmarks import host, measure, micro, peers
+from benchmarks import batches, epochs, host, measure, micro, paths, peers
+from benchmarks.measure import Timing
 from examples.data import InMemory, random_rows
+from fastbatch.kernels import reference
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
@@ -39,19 +43,44 @@ def test_the_hosts_time_is_measured_for_every_loop(capsys):
     assert capsys.readouterr().out.count("x (") == 7
 
 
-def test_the_sweep_checks_and_times_its_extremes(capsys):
+@pytest.mark.parametrize("case", batches.CASES, ids=lambda case: case.name)
+def test_each_path_is_checked_and_timed_against_a_copy(monkeypatch, case):
+    if case.needs:
+        pytest.importorskip(case.needs)
+    times = itertools.cycle([4.0, 2.0, 2.0, 4.0])  # ours and the copy, and then in reverse
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: next(times))
+    name, samples, *_, share = paths._row(case, 2, GPU, 2)
+    assert (name, samples, share) == (case.name, "2", "50%")
+
+
+def test_a_wrong_batch_is_not_timed(monkeypatch):
+    case = batches.rows(3)
+    plain = paths.large_store(case, 2, GPU)
+    monkeypatch.setattr(reference, "_gathered", lambda column, rows: column.data[rows] + 1)
+    with pytest.raises(AssertionError, match="a batch of 2 is wrong"):
+        paths.checked_epoch(case, plain, 2)
+
+
+def test_the_stock_loader_has_workers_and_pinned_memory_if_those_are_faster(monkeypatch):
+    monkeypatch.setattr(
+        epochs, "race", lambda runs, *_: {n: Timing.of([n != "1"] * 2) for n in runs}
+    )
+    workers, loader = epochs._best_stock(random_rows(8), 4, GPU)
+    assert (workers, loader.num_workers, loader.pin_memory) == (1, 1, True)
+
+
+def test_the_sweep_checks_and_times_its_extremes(capsys, monkeypatch):
     from benchmarks import sweep
 
+    monkeypatch.setattr(sweep, "CASES", [batches.graphs(37)._replace(size=4)])
     candidates = sweep.CANDIDATES[0], sweep.CANDIDATES[-1]
-    found = sweep.sweep(GPU, candidates, 2**18, 2)
+    found = sweep.sweep(GPU, candidates, 2**17, 2)
     assert found._replace(measured_on=None) in candidates
     assert torch.cuda.get_device_name() in found.measured_on
-    assert "| 8 | 2048 | 4096 |" in capsys.readouterr().out
+    assert "| 8 | 128 |" in capsys.readouterr().out
 
 
-def test_the_sweep_picks_both_tiles_for_one_number_of_warps():
-    from benchmarks.sweep import Tuning, best
+def test_the_sweep_picks_the_least_geometric_mean():
+    from benchmarks.sweep import CANDIDATES, best
 
-    candidates = [Tuning(2, 1, 1), Tuning(4, 2, 2), Tuning(4, 3, 3)]
-    times = {"dense_tile": [[1, 2, 9], [1, 2, 9]], "ragged_tile": [[9, 9, 2]]}
-    assert best(candidates, times) == Tuning(4, 2, 3)
+    assert best(CANDIDATES[:3], [[1, 2, 9], [900, 400, 100]]) == CANDIDATES[1]
