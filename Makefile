@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
+EXTENSION := build/extension/.ready
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 # Python compiles the few modules that are used. Were it not to keep them, every process would.
 INSTALL := -m pip install --quiet --no-compile
@@ -53,14 +54,26 @@ gpu-check:
 
 venv: $(READY)
 
-$(READY): pyproject.toml constraints.txt $(NATIVE)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
+$(BIN)/python $(CUDA_BIN)/python:
+	$(PYTHON) -m venv $(dir $(@D))
+
+# The extension does not link to torch, so both environments get copies of one build.
+$(EXTENSION): pyproject.toml $(NATIVE) | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python $(INSTALL) --no-deps --target $(@D) .
 	touch $@
 
-$(CUDA_READY): pyproject.toml constraints-cuda.txt $(NATIVE)
-	test -x $(CUDA_BIN)/python || $(PYTHON) -m venv .venv-cuda
-	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt torchvision --editable ".[test]"
+.venv/.packages: pyproject.toml constraints.txt | $(BIN)/python
+	SKBUILD_WHEEL_CMAKE=false $(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-cuda/.packages: pyproject.toml constraints-cuda.txt | $(CUDA_BIN)/python
+	SKBUILD_WHEEL_CMAKE=false $(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt \
+	  torchvision --editable ".[test]"
+	touch $@
+
+$(READY) $(CUDA_READY): %/.ready: %/.packages $(EXTENSION)
+	find $(dir $(EXTENSION)) -name '_fastbatch_cpu*' -exec install {} $*/lib/python3*/site-packages ';'
 	touch $@
 
 clean:

@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import os
 import sys
+import zlib
 
 import pytest
 import torch
@@ -36,10 +37,17 @@ TARGETS = [
 
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
+    parser.addoption("--once", action="store_true", help="runs one case of each test function")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("once"):
+        cases = {}
+        for item in items:
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        # By the name, so that the backends take turns, and a new test changes no other's case.
+        items[:] = [own[zlib.crc32(name.encode()) % len(own)] for name, own in cases.items()]
     part, parts = map(int, config.getoption("part").split("/"))
     items[:] = items[part::parts]
 

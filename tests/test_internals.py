@@ -169,7 +169,7 @@ def test_tritons_compiled_kernel_is_laid_out_for_our_own_launcher(ptxsim):
     registers, spills = triton_internals.load(kernel := variant.compile())
     assert registers > 0 and spills == 0
     index = triton_internals.current_device_index()
-    assert triton_internals.direct_launch(kernel, index, len(variant.types)) is not None
+    assert triton_internals.direct_launch(kernel, index, variant.types) is not None
     assert "st.relaxed.sys" in kernel.asm["ptx"] or "st.global.relaxed.sys" in kernel.asm["ptx"]
 
 
