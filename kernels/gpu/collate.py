@@ -110,56 +110,41 @@ def _gather(
 
 
 @triton.jit
-def _constant(
-    VALUES: tl.constexpr, bounds: tl.tuple, tile: tl.tensor, G: tl.constexpr
-) -> tl.tensor:
-    """The value of the group's column that has this tile. One for all stays a constant."""
-    value = tl.cast(VALUES[0], tl.int64)
-    for m in tl.static_range(1, len(VALUES)):
-        value = tl.where(tile >= bounds[G.first + m], VALUES[m], value)
-    return value
-
-
-@triton.jit
 def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr) -> None:
     """Fill the launch's tile number `tile`, which is one of this group's."""
     bounds, totals, outputs = arguments.bounds, batch.totals, arguments.outputs
     for m in tl.static_range(len(G.widths)):
+        # A constant that is the same for all columns stays a constant.
         own = (
             bounds[G.first + m],
-            arguments.sources[G.first + m],
-            arguments.strides[G.first + m],
-            outputs[G.first + m],
-            totals[G.extents[m]],
-            outputs[G.batches[m]] if G.batches[m] >= 0 else 0,
-            m,
+            tl.cast(arguments.sources[G.first + m], tl.int64),
+            tl.cast(arguments.strides[G.first + m], tl.int64),
+            tl.cast(outputs[G.first + m], tl.int64),
+            tl.cast(totals[G.extents[m]], tl.int64),
+            tl.cast(outputs[G.batches[m]] if G.batches[m] >= 0 else 0, tl.int64),
+            tl.cast(G.widths[m], tl.int64),
+            tl.cast(G.lengths[m], tl.int64),
+            tl.cast(G.outers[m], tl.uint32),
+            tl.cast(G.levels[m], tl.int64),
+            tl.cast(m, tl.int32),
         )
         if m == 0:
-            begin, source, stride, out, extent, along, member = own
+            begin, source, stride, out, extent, along, width, length, outer, level, member = own
         else:
             later = tile >= own[0]
             begin, source = tl.where(later, own[0], begin), tl.where(later, own[1], source)
             stride, out = tl.where(later, own[2], stride), tl.where(later, own[3], out)
             extent, along = tl.where(later, own[4], extent), tl.where(later, own[5], along)
-            member = tl.where(later, m, member)
-    extent = tl.cast(extent, tl.int64)
+            width, length = tl.where(later, own[6], width), tl.where(later, own[7], length)
+            outer, level = tl.where(later, own[8], outer), tl.where(later, own[9], level)
+            member = tl.where(later, own[10], member)
     rows = extent + 1 if G.closed else extent
     if G.stacked:
         extent = (extent + G.multiple - 1) // G.multiple * G.multiple
         rows = extent * (extent if G.side >= 0 else 1) * batch.slots
+    starts_ptr, extra = starts_of(batch, level), tl.cast(arguments.sources[G.extra], tl.int64)
     column = Member(
-        tl.cast(source, tl.int64),
-        tl.cast(stride, tl.int64),
-        tl.cast(out, tl.int64),
-        extent,
-        rows,
-        _constant(G.widths, bounds, tile, G),
-        _constant(G.lengths, bounds, tile, G),
-        _constant(G.outers, bounds, tile, G).to(tl.uint32),
-        starts_of(batch, _constant(G.levels, bounds, tile, G)),
-        tl.cast(member, tl.int32),
-        tl.cast(arguments.sources[G.extra], tl.int64),
-        tl.cast(along, tl.int64),
+        source, stride, out, extent, rows, width, length, outer, starts_ptr, member, extra, along
     )
     number, sources = (tile - begin).to(tl.uint32), arguments.sources
     if G.dense and G.augment is not None:

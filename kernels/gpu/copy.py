@@ -21,14 +21,6 @@ def _of_items(table: tl.tensor, row: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _of_lanes(VALUES: tl.constexpr, entry: tl.tensor) -> tl.tensor:
-    value = tl.cast(VALUES[0], tl.int64)
-    for k in tl.static_range(1, len(VALUES)):
-        value = tl.where(entry == k, VALUES[k], value)
-    return value
-
-
-@triton.jit
 def _spread(
     batch: Batch,
     entry: tl.tensor,
@@ -38,12 +30,13 @@ def _spread(
     G: tl.constexpr,
 ) -> tl.tensor:
     """What row `number` of `count` rows of padding points to, as in kernels/reference.py."""
-    start, step = total + _of_lanes(G.skips, entry), _of_lanes(G.steps, entry)
+    skip, step = tl.cast(G.skips[0], tl.int64), tl.cast(G.steps[0], tl.int64)
     stop = tl.cast(batch.totals[G.stops[0]], tl.int64)
     for k in tl.static_range(1, len(G.stops)):
+        skip, step = tl.where(entry == k, G.skips[k], skip), tl.where(entry == k, G.steps[k], step)
         stop = tl.where(entry == k, batch.totals[G.stops[k]], stop)
-    room = tl.minimum((tl.maximum(stop - start, 1) + step - 1) // step, _SPREAD_ROWS)
-    return start + step * (number * ((room << _SPREAD_BITS) // count) >> _SPREAD_BITS)
+    room = tl.minimum((tl.maximum(stop - total - skip, 1) + step - 1) // step, _SPREAD_ROWS)
+    return total + skip + step * (number * ((room << _SPREAD_BITS) // count) >> _SPREAD_BITS)
 
 
 @triton.jit
@@ -58,8 +51,10 @@ def _shift(
     G: tl.constexpr,
 ) -> tl.tensor:
     """Each item's start on the level that its column names for its lane. Padding has the total."""
-    entry = column.member * G.lanes + lane
-    starts_ptr = starts_of(batch, _of_lanes(G.shifts, entry))
+    entry, level = column.member * G.lanes + lane, tl.cast(G.shifts[0], tl.int64)
+    for k in tl.static_range(1, len(G.shifts)):
+        level = tl.where(entry == k, G.shifts[k], level)
+    starts_ptr = starts_of(batch, level)
     shift = tl.load(starts_ptr + _of_items(rows.slot, row, G), valid, 0)
     if G.padded:  # noqa: SIM102 (only this condition is a constant)
         if tile.row + tile.rows > rows.filled:
@@ -93,7 +88,10 @@ def copy(column: Member, batch: Batch, tile: Tile, rows: Rows, G: tl.constexpr) 
         places = tl.load(pointer(column.source, G.word) + source, rows.live, 0)
         ones = tl.where(rows.live, (begins * G.words + places).to(tl.int32), -1)
         words = item[:, None] * G.words + tl.arange(0, G.words)[None, :]
-        parts: tl.tuple = ((_of_items(ones, row, G)[:, None] == words).to(G.out_word),)
+        values = _of_items(ones, row, G)[:, None] == words
+        if G.out_word.is_floating():  # the interpreter cannot make a bfloat16 of anything else
+            values = values.to(tl.float32)
+        parts: tl.tuple = (values.to(G.out_word),)
         valid = _of_items(rows.live.to(tl.int32), row, G) != 0
     else:
         # The address that the tile's first item would have, were it in that row.
