@@ -4,6 +4,7 @@ READY := .venv/.ready
 CUDA_BIN := .venv-cuda/bin
 CUDA_READY := .venv-cuda/.ready
 EXTENSION := build/extension/.ready
+NO_EXTENSION := SKBUILD_WHEEL_CMAKE=false SKBUILD_WHEEL_PY_API=py3
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
 # Python compiles the few modules that are used. Were it not to keep them, every process would.
 INSTALL := -m pip install --quiet --no-compile
@@ -64,11 +65,11 @@ $(EXTENSION): pyproject.toml $(NATIVE) | $(BIN)/python
 	touch $@
 
 .venv/.packages: pyproject.toml constraints.txt | $(BIN)/python
-	SKBUILD_WHEEL_CMAKE=false $(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	$(NO_EXTENSION) $(BIN)/python $(INSTALL) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 .venv-cuda/.packages: pyproject.toml constraints-cuda.txt | $(CUDA_BIN)/python
-	SKBUILD_WHEEL_CMAKE=false $(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt \
+	$(NO_EXTENSION) $(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt \
 	  torchvision --editable ".[test]"
 	touch $@
 
