@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ import torch
 import fastbatch
 from benchmarks.batches import CASES, Case, bytes_of
 from benchmarks.measure import REPORT, drain, print_table, race
+from fastbatch.engine import Engine
+from fastbatch.schema import cutting
+from fastbatch.store import engine_of
 
 BATCHES = 4  # in a store, so that a large batch has left the cache before it comes again
 LARGE = 2**27  # bytes of a batch that is bound by bandwidth, where a usual one is by latency
@@ -22,17 +26,23 @@ class Epoch(NamedTuple):
 
 
 def large_store(case: Case, size: int, device: torch.device) -> fastbatch.Store:
-    """No two of its samples share memory."""
-    return fastbatch.pack(case.store(BATCHES * size), device=device, backend="torch", copy=True)
+    """No two of its samples share memory, as those of a subset may."""
+    subset = case.store(BATCHES * size, device=device, backend="torch")
+    packed = cutting.copied(engine_of(subset).source, torch.arange(len(subset)))
+    return fastbatch.Store(Engine(packed, "torch"))
 
 
 def checked_epoch(case: Case, plain: fastbatch.Store, size: int) -> Epoch:
-    """The shuffle is left out. A padded epoch includes the one upload of its plans."""
+    """The shuffle and the plans are left out."""
     store = fastbatch.pack(plain, backend="triton")
-    nbytes = bytes_of(case.checked_batch(store, size))
+    case.checked_batch(store, size)
     if case.pad:
-        loader = case.loader(store, size)
-        return Epoch(lambda: drain(loader), len(loader), nbytes)
+        # A loader uploads the plans of many batches at once, so few runs have an upload.
+        loader = case.loader(store.subset(torch.arange(len(store)).repeat(16)), size)
+        endless = itertools.chain.from_iterable(itertools.repeat(loader))
+        return Epoch(
+            lambda: drain(itertools.islice(endless, BATCHES)), BATCHES, bytes_of(next(endless))
+        )
     chosen = list(fastbatch.Sampler(store, size, shuffle=True, seed=0))
     nbytes = sum(bytes_of(store.collate(indices)) for indices in chosen) // len(chosen)
     return Epoch(lambda: drain(map(store.collate, chosen)), len(chosen), nbytes)

@@ -53,6 +53,22 @@ def test_each_path_is_checked_and_timed_against_a_copy(monkeypatch, case):
     assert (name, samples, share) == (case.name, "2", "50%")
 
 
+@pytest.mark.parametrize("case", [batches.rows(3), batches.graphs(3)], ids=["rows", "graphs"])
+def test_the_store_grows_with_the_batch_so_that_no_cache_holds_it(case):
+    small, large = (paths.large_store(case, size, GPU) for size in (400, 4_000))
+    assert large.nbytes > 9 * small.nbytes and large._engine.table.selection is None
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_only_the_collate_kernel_is_timed(cudasim, pad):
+    case = batches.graphs(3)._replace(pad=pad)
+    epoch = paths.checked_epoch(case, paths.large_store(case, 4, GPU), 4)
+    with cudasim.record() as record:
+        epoch.run()
+    assert [launch.name for launch in record.launches] == ["collate_kernel"] * epoch.batches
+    assert (record.h2d_copies, record.syncs, record.operators) == (0, 0, [])
+
+
 def test_a_wrong_batch_is_not_timed(monkeypatch):
     case = batches.rows(3)
     plain = paths.large_store(case, 2, GPU)
