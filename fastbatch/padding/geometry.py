@@ -46,17 +46,21 @@ def _words(key: str) -> list[str]:
 
 
 def positions(column: Column, rows: int, own: int, types: int) -> Tensor:
-    """Points of a lattice. The last is nearest the origin, and each one before it a little further.
+    """A walk through a lattice that ends by the origin. Each point is a neighbour of the last.
 
-    Of several `types` of nodes, this one, number `own`, has planes of the lattice to itself.
+    Of several `types` of nodes, this one, number `own`, has planes of the lattice to itself. The
+    walk turns back before the dtype would round two points to one.
     """
-    shape = column.shape[1:]
-    out, axes = torch.zeros(rows, *shape, dtype=column.dtype, device=HOST), min(shape[-1], 3)
-    line = torch.arange(math.ceil(rows ** (1 / axes)) + 1, device=HOST)
-    points = torch.cartesian_prod(*[line] * axes).view(-1, axes)
-    points[:, 0] = points[:, 0] * types + own
-    nearest = points.square().sum(1).argsort(stable=True)[:rows]
-    out[..., :axes] = points[nearest.flip(0)].view(rows, *[1] * (len(shape) - 1), axes) * _SPACING
+    shape, dtype = column.shape[1:], column.dtype
+    out, axes = torch.zeros(rows, *shape, dtype=dtype, device=HOST), min(shape[-1], 3)
+    exact = int(1 / torch.finfo(dtype).eps / _SPACING) if dtype.is_floating_point else rows * types
+    side = max(min(math.ceil(rows ** (1 / axes)), exact // types), 2)
+    turn = side**axes - 1
+    steps = turn - (torch.arange(rows, device=HOST).flip(0) % (2 * turn) - turn).abs()
+    lines = steps[:, None] // side ** torch.arange(axes, device=HOST)
+    points = torch.where(lines // side % 2 == 0, lines % side, side - 1 - lines % side)
+    points[:, -1] = points[:, -1] * types + own
+    out[..., :axes] = points.view(rows, *[1] * (len(shape) - 1), axes).double() * _SPACING
     return out
 
 

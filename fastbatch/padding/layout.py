@@ -78,7 +78,9 @@ class Layout:
         self._units: dict[str, set[str]] = {}  # what each key may have a row for
         # For a column: from its rows to what its padding holds, if not zeros.
         self._fillers: dict[int, Callable[[int], Tensor]] = {}
-        # For a column of edges that must be no loops: which end of an edge each of its values is.
+        # For a column of edges: the nodes at its two ends.
+        self._edges: dict[int, list[Axis]] = {}
+        # For those that must be no loops: which end of an edge each of its values is.
         self._loopless: dict[int, tuple[int, ...]] = {}
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
@@ -183,14 +185,17 @@ class Layout:
     def _spread(self, i: int, column: Column, capacities: dict[Axis, int]) -> Column:
         """Padding points to all dummy rows, or else a model's atomic adds would contend for one."""
 
-        def rows(level: int) -> int:
-            own = (n for a, n in capacities.items() if a.level == level and self._reserve(a))
-            return min(own, default=0)
-
         if i in self._loopless:
-            return geometry.paired(column, rows(column.shifts[0]), self._loopless[i])
-        stop = torch.iinfo(column.dtype).max + 1
-        return column._replace(spread=tuple([Spread(0, min(rows(k), stop)) for k in column.shifts]))
+            return geometry.paired(column, capacities[self._edges[i][0]], self._loopless[i])
+        if i in self._edges and len(set(self._edges[i])) > 1:
+            column = column._replace(shifts=tuple([end.level for end in self._edges[i]]))
+        # If it is not known which of a level's axes is meant, the shortest is safe.
+        spread, most = [], torch.iinfo(column.dtype).max
+        for lane, level in enumerate(column.shifts):
+            axes = [self._edges[i][lane]] if i in self._edges else capacities
+            own = [capacities[axis] for axis in axes if axis.level == level and self._reserve(axis)]
+            spread.append(Spread(0, min(min(own, default=0), most + 1)))
+        return column._replace(spread=tuple(spread))
 
     def _settled(
         self, found: dict[Axis, int], slots: int, told: Mapping[str, str]
@@ -279,13 +284,12 @@ class Layout:
         self, i: int, field: tuple[int, Hashable, str], axis: Axis, part: AnyPart
     ) -> None:
         column, key, measure = self.columns[i], field[2], axis.measure
-        ends = [
-            Axis(m.level, m)
-            for kind in self._ends.get(field[:2], ())
-            for m in self._measures[field[0], kind]
-            if m.unit == "nodes"
-        ]
-        levels = [end.level for end in ends]
+        kinds = (field[1][0], field[1][-1]) if isinstance(field[1], tuple) else (field[1],) * 2
+        measures = (m for kind in kinds for m in self._measures.get((field[0], kind), ()))
+        ends, placed = (
+            [Axis(m.level, m) for m in measures if m.unit == "nodes"],
+            field[:2] in self._ends,
+        )
         keys = part.edges if isinstance(part, GraphDictNode) else ()
         if measure is not None and measure.unit == "nodes":
             if geometry.are_positions(key, column):
@@ -294,10 +298,13 @@ class Layout:
                 own = types.index(measure), len(types)
                 self._fillers[i] = lambda rows: geometry.positions(column, rows, *own)
         elif geometry.are_edges(column) or key in keys:
-            if list(column.shifts * 2)[:2] == levels and ends[0] == ends[1]:
-                self._loopless[i] = (int(key in keys[1:]),) if column.data.dim() == 1 else (0, 1)
+            if list(column.shifts * 2)[:2] == [end.level for end in ends]:
+                self._edges[i] = ends
+                if placed and ends[0] == ends[1]:
+                    vector = column.data.dim() == 1
+                    self._loopless[i] = (int(key in keys[1:]),) if vector else (0, 1)
         elif measure is not None and column.dtype.is_floating_point and not column.shifts:
-            lengths = ends or geometry.are_lengths(key)
+            lengths = placed or geometry.are_lengths(key)
             self._fillers |= {i: lambda rows: geometry.ones(column, rows)} if lengths else {}
 
     def _add_mask(self, name: str, axis: Axis | None) -> int:

@@ -7,7 +7,7 @@ import pytest
 import schemas
 import torch
 from oracle import assert_owned, assert_same, is_interpreted, pyg_batch, tensors_of, torch_batch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 import fastbatch
 from examples.data import random_graphs, random_hetero_graphs
@@ -95,6 +95,16 @@ def test_dummy_edges_are_loops_spread_evenly_over_the_dummy_nodes(target, dtype,
     assert torch.equal(sources, targets) and degrees[:7].sum() == 0 and len(degrees) == nodes
     assert degrees[7:].max() - degrees[7:].min() <= 1
     assert batch.edge_index.diff().min() >= 0  # sorted edges stay sorted
+
+
+def test_types_with_equal_counts_each_spread_over_their_own_dummy_nodes(target):
+    graph = HeteroData(a={"x": torch.ones(3, 1)}, b={"x": torch.ones(3, 1)})
+    graph["a", "a"].edge_index = graph["a", "b"].edge_index = torch.tensor([[0], [2]])
+    edges = dict.fromkeys(graph.edge_types, 99)
+    batch = first([graph], 2, max_nodes={"a": 50, "b": 5}, max_edges=edges, **target)
+    for (start, _, end), own in batch.edge_items():
+        for kind, nodes in zip((start, end), own.edge_index[:, 1:], strict=True):
+            assert nodes.unique().tolist() == list(range(3, batch[kind].num_nodes))
 
 
 def test_padding_points_to_no_node_that_a_narrow_index_cannot_name(target):

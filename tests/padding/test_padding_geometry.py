@@ -135,6 +135,16 @@ def test_dummy_edges_join_all_pairs_of_dummy_nodes_and_make_no_triplets(target, 
     assert edges.T.tolist() == [[node, node + 1] for node in range(9, nodes - 1, 2)]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half, torch.float, torch.int32], ids=str)
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("nodes", [512, 65_537])
+def test_dummy_edges_are_as_long_as_a_bond_in_any_dtype(dtype, axes, nodes):
+    graph = Data(pos=torch.arange(3 * axes).view(3, axes).to(dtype), edge_index=ring(3))
+    (batch,) = Loader([graph], 2, pad=True, max_nodes=nodes, max_edges=nodes)
+    start, end = batch.pos.double()[batch.edge_index[:, ~batch.edge_mask]]
+    assert set((start - end).norm(dim=1).tolist()) <= ({1.5} if dtype.is_floating_point else {1, 2})
+
+
 @pytest.mark.parametrize("nodes", [None, {"a": 20, "b": 20}, {"a": 20, "b": 21}], ids=str)
 def test_edges_between_two_types_have_a_length_too(target, nodes):
     graph = HeteroData(a={"pos": torch.randn(3, 3)}, b={"pos": torch.randn(4, 3)})
