@@ -7,6 +7,7 @@ then lets the memory go. So no registration outlives its memory, and no kernel i
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 import weakref
@@ -35,11 +36,14 @@ class _Region:
         self.start, self.end, self.device, self.registered = start, end, device, registered
         self.readers: cuda.Streams = set()
         self.owners: dict[UntypedStorage, UntypedStorage] = {}  # of each storage's memory
-        self.sent: dict[UntypedStorage, UntypedStorage] = {}  # in its place, to other processes
+        # By an address and a size: what goes to other processes in the place of that memory.
+        self.sent: dict[tuple[int, int], UntypedStorage] = {}
+        self.tensors: set[Tensor] = set()
         self.current: Callable[[], Pin | None] = lambda: None
 
-    def pin(self, storages: Sequence[UntypedStorage]) -> Pin:
-        for storage in storages:
+    def pin(self, tensors: Sequence[Tensor]) -> Pin:
+        self.tensors.update(tensors)
+        for storage in map(Tensor.untyped_storage, tensors):
             if storage not in self.owners:
                 self.owners[storage] = torch_internals.take_memory(storage)
         if (pin := self.current()) is None:
@@ -57,8 +61,11 @@ class _Region:
             if self.registered:
                 runtime.unregister(self.start)
         _regions.remove(self)
+        known = collections.Counter(map(Tensor.untyped_storage, self.tensors))
         while self.owners:
-            torch_internals.return_memory(*self.owners.popitem())
+            storage, owner = self.owners.popitem()
+            torch_internals.return_memory(storage, owner, known[storage])
+        self.tensors.clear()
         return True
 
 
@@ -85,7 +92,7 @@ def pin(
             if not (registered or by_torch or runtime.is_pinned(start, end)):
                 return None
             _regions.append(region := _Region(start, end, device, registered))
-        return region.pin(storages)
+        return region.pin(tensors)
 
 
 def sendable(tensor: Tensor) -> Tensor:
@@ -95,7 +102,7 @@ def sendable(tensor: Tensor) -> Tensor:
     if region is None or storage.is_shared():
         return tensor
     # It is kept, since a process that is being spawned has no hold on it yet.
-    sent = region.sent.setdefault(storage, storage[:])
+    sent = region.sent.setdefault((storage.data_ptr(), storage.nbytes()), storage[:])
     if sent.is_shared():  # by now, and so it has missed any later edits
         sent.copy_(storage)
     return tensor.new_empty(0).set_(sent, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -104,12 +105,15 @@ def take_memory(storage: UntypedStorage) -> UntypedStorage:
     return owner
 
 
-def return_memory(storage: UntypedStorage, owner: UntypedStorage) -> None:
-    """Undo `take_memory`, unless the storage has moved."""
+def return_memory(storage: UntypedStorage, owner: UntypedStorage, known: int) -> None:
+    """Undo `take_memory`, unless the storage has moved. `known` of its tensors are our own."""
     if owner is not storage and owner.data_ptr() == storage.data_ptr():
         spare = UntypedStorage(0)
         _swap(owner, spare)
         _swap(storage, spare)
+        # It is resizable again, which torch forbids if one of the views is a NumPy array.
+        if holders_of(storage) > known + 1 and "numpy" in sys.modules:
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:

@@ -46,7 +46,7 @@ def test_torch_lets_a_storages_memory_change_hands(moves):
     if moves:
         tensor.share_memory_()
     assert alive() is not None
-    torch_internals.return_memory(storage, owner)
+    torch_internals.return_memory(storage, owner, 0)
     del owner
     assert (alive() is None) == moves and tensor.tolist() == [0, 1, 2, 3, 4]
     del tensor, storage

@@ -316,3 +316,14 @@ def test_on_windows_the_libraries_are_found_by_their_own_names(version, hip, fil
         runtime.unregister(8)
         runtime.is_pinned(8, 16)
     assert asked[:2] == files
+
+
+def test_a_numpy_view_that_was_taken_meanwhile_keeps_its_memory():
+    rows = torch.ones(8, 4)
+    store = fastbatch.pack(rows, device="cuda", resident="host")
+    view = rows.numpy()
+    del store
+    gc.collect()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        rows.resize_(10**5, 4)
+    assert view.sum() == 32
