@@ -37,15 +37,18 @@ TARGETS = [
 
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
-    parser.addoption("--once", action="store_true", help="runs one case of each test function")
+    parser.addoption("--once", help="runs one case of each test that has this marker, or of all")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("once"):
+    if marker := config.getoption("once"):
         cases = {}
         for item in items:
-            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+            once = marker == "all" or item.get_closest_marker(marker)
+            cases.setdefault(item.nodeid.partition("[")[0] if once else item.nodeid, []).append(
+                item
+            )
         # By the name, so that the backends take turns, and a new test changes no other's case.
         items[:] = [own[zlib.crc32(name.encode()) % len(own)] for name, own in cases.items()]
     part, parts = map(int, config.getoption("part").split("/"))
