@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
+OTHERS = [pytest.param(a, marks=pytest.mark.slow) for a in ("sm_75", "sm_80", "sm_100", "gfx942")]
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("arch", ["sm_90", *OTHERS])
 def test_the_kernels_compile_with_no_spills(arch):
     paths = [str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(paths)}
