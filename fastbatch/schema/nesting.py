@@ -12,7 +12,7 @@ import torch
 
 from ..base import memory
 from ..kernels.cpu import HOST
-from ..kernels.table import Table
+from ..kernels.table import Column, Table
 from . import cutting, nodes
 from .nodes import Node, StoreNode
 from .numbering import renumbered
@@ -42,15 +42,18 @@ def placed(
         c if c.has_data else c._replace(data=c.data.to(device))
         for c in memory.place(columns, home, copied=copied)
     )
+    return _rebuilt(packed, moved, device, on_host)
 
-    def rebuilt(packed: Packed) -> Packed:
-        table, recipe = packed
-        table = table._replace(
-            columns=tuple([next(moved) for _ in table.columns]), device=device, on_host=on_host
-        )
-        return Packed(table, recipe._replace(stores=tuple([*map(rebuilt, recipe.stores)])))
 
-    return rebuilt(packed)
+def _rebuilt(
+    packed: Packed, moved: Iterator[Column], device: torch.device, on_host: bool
+) -> Packed:
+    # A closure that called itself would keep the data until the garbage collector ran.
+    table, recipe = packed
+    columns = tuple([next(moved) for _ in table.columns])
+    stores = tuple([_rebuilt(store, moved, device, on_host) for store in recipe.stores])
+    table = table._replace(columns=columns, device=device, on_host=on_host)
+    return Packed(table, recipe._replace(stores=stores))
 
 
 def renamed(packed: Packed, name: str) -> Packed:

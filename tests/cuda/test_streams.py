@@ -351,6 +351,8 @@ def test_shards_load_beside_the_callers_stream_and_on_its_gpu():
 
 def test_the_next_shard_takes_the_memory_of_the_last_but_one():
     shard = torch.zeros(3, 2**20)  # in a segment of its own
+    torch.cuda.init()
+    torch.cuda.empty_cache()  # or what earlier tests have left would serve
     before = torch.cuda.memory_stats()["segment.large_pool.allocated"]
     for _ in shard_loader(size=3, load=lambda key: (shard[:, None].expand(3, 1, -1), shard[:, 0])):
         delay()
