@@ -286,10 +286,8 @@ class Layout:
         column, key, measure = self.columns[i], field[2], axis.measure
         kinds = (field[1][0], field[1][-1]) if isinstance(field[1], tuple) else (field[1],) * 2
         measures = (m for kind in kinds for m in self._measures.get((field[0], kind), ()))
-        ends, placed = (
-            [Axis(m.level, m) for m in measures if m.unit == "nodes"],
-            field[:2] in self._ends,
-        )
+        ends = [Axis(m.level, m) for m in measures if m.unit == "nodes"]
+        placed = field[:2] in self._ends
         keys = part.edges if isinstance(part, GraphDictNode) else ()
         if measure is not None and measure.unit == "nodes":
             if geometry.are_positions(key, column):

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from triton import next_power_of_2
+
 from ..augment import Images
 from ..table import Kind
 from .tiles import Code, Group
@@ -80,7 +82,7 @@ def tiled_images(images: Images, code: Code) -> Code:
     each = TUNING.thread_bytes // (4 if images.lookups else 8) // depth
     pixels = 32 * TUNING.warps << max(each.bit_length() - 1, 0)
     blocks = [
-        (depth, min(pixels >> bits, _power_of_2(lines)), min(1 << bits, _power_of_2(items)))
+        (depth, min(pixels >> bits, next_power_of_2(lines)), min(1 << bits, next_power_of_2(items)))
         for bits in range(pixels.bit_length() - 1, -1, -1)
         if 1 << bits >= min(_LINE // size, items, pixels)
     ]
@@ -90,7 +92,3 @@ def tiled_images(images: Images, code: Code) -> Code:
 
 def image_tiles(code: Code) -> int:
     return math.prod(-(-size // part) for size, part in zip(code.matrix, code.block, strict=True))
-
-
-def _power_of_2(least: int) -> int:
-    return 1 << (least - 1).bit_length()
