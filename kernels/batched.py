@@ -110,8 +110,11 @@ class _Collator(DeviceCollator):
             else:
                 tensors[place] = out[place]
             made = tensors[place].view(shape)
-            made[count:].zero_()
-            if count:
-                with torch.autocast(device.type, enabled=False):
-                    made[:count] = batched.function(given[:count], draws or Draws())
+            if not count:
+                made.zero_()
+                continue
+            with torch.autocast(device.type, enabled=False):
+                made[:count] = batched.function(given[:count], draws or Draws())
+            if count < len(made):  # padding repeats the batch's rows
+                made[count:] = made[torch.arange(count, len(made), device=device) % count]
         return tensors
