@@ -1,4 +1,4 @@
-"""Warns when a transform that is written for one sample is given whole batches."""
+"""Refuses to give whole batches to a transform that is written for one sample."""
 
 from __future__ import annotations
 
@@ -10,53 +10,70 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..base.arguments import warn
 from ..kernels.torch_internals import is_compiled
 from ..packing.reachable import profiled, reachable
+from ..schema.forms import form_of
 from ..schema.graph_support import is_graph
 
 Transform = Callable[[Any], Any]
 
-# These give a batch what they would give each of its graphs.
-_BATCH_SAFE = {"ToDevice", "Constant", "OneHotDegree", "LinearTransformation", "Compose"}
+# These give a batch the graphs that they would make of each.
+_BATCH_SAFE = """
+    AddRandomWalkPE AddRemainingSelfLoops AddSelfLoops Compose Constant FaceToEdge GCNNorm
+    GenerateMeshNormals KNNGraph LinearTransformation LocalDegreeProfile OneHotDegree
+    PointPairFeatures RadiusGraph RandomJitter RemoveDuplicatedEdges RemoveSelfLoops SIGN ToDevice
+    ToSparseTensor ToUndirected TwoHop
+""".split()  # noqa: SIM905
+# So do these, unless they divide by the greatest value that they find.
+_NORMALIZING = "Cartesian", "Distance", "Polar", "Spherical", "TargetIndegree"
 # These draw once a call, as do all whose names begin with "Rand".
 _DRAWING = {"ColorJitter", "AutoAugment", "TrivialAugmentWide", "AugMix", "ElasticTransform"}
-_DRAWING |= {"GaussianBlur", "ScaleJitter", "JPEG"}
-_MIXING = {"MixUp", "CutMix"}  # these are meant for batches
+_DRAWING |= {"GaussianBlur", "JPEG", "_RandomApplyTransform"}
+# These are meant for batches: they mix its images, or draw the one size that all must have.
+_FOR_BATCHES = {"MixUp", "CutMix", "RandomResize", "RandomShortestSize", "ScaleJitter"}
+# These draw nothing but whether they apply.
+_GATED = """
+    RandomAdjustSharpness RandomApply RandomAutocontrast RandomEqualize RandomGrayscale
+    RandomHorizontalFlip RandomInvert RandomPosterize RandomSolarize RandomVerticalFlip
+""".split()  # noqa: SIM905
+_RANGES = {"GaussianBlur": "sigma", "JPEG": "quality", "RandomRotation": "degrees"}
+_WATCHED = 16  # batches, since a function may call such a transform for only some
 
 
 def check(transform: object) -> None:
-    """Warn if `transform` is one for single samples, or a sequence of transforms with one in it."""
+    """Raise if `transform` is one for single samples, or a sequence of transforms with one in it."""
     if transform is not None and not callable(transform):
         raise TypeError(f"batch_transform must be callable, not {transform!r}.")
     if (found := next(filter(_fault, _parts(transform)), None)) is not None:
-        _warn(found)
+        raise _refusal(found)
 
 
 class Watch:
-    """Looks at the first batch of a transform that only refers to one for single samples."""
+    """Looks at the first batches of a transform that only refers to one for single samples."""
 
     def __init__(self) -> None:
-        self._cleared: object = None
+        self._transform: object = None
+        self._left = 0  # batches to look at
 
     def __reduce__(self) -> Any:
         return Watch, ()
 
     def around(self, transform: Transform) -> Transform:
         """Return what to call in its place, for one pass."""
-        if transform is self._cleared:
+        if transform is self._transform and not self._left:
             return transform
 
         def call(batch: Any) -> Any:
-            if transform is self._cleared:
+            if transform is not self._transform:
+                compiled = is_compiled(transform) or is_dynamo_compiling()
+                suspect = not compiled and any(map(_is_suspect, reachable([transform], (object,))))
+                self._transform, self._left = transform, _WATCHED * suspect
+            if not self._left or is_dynamo_compiling():
                 return transform(batch)
-            self._cleared = transform
-            compiled = is_compiled(transform) or is_dynamo_compiling()
-            if compiled or any(map(_fault, _parts(transform))):  # `check` has spoken of those
-                return transform(batch)
-            suspect = any(map(_is_suspect, reachable([transform], (object,))))
-            with _noticing(batch) if suspect else contextlib.nullcontext():
-                return transform(batch)
+            with _noticing(batch):
+                result = transform(batch)
+            self._left -= 1
+            return result
 
         return call
 
@@ -76,7 +93,9 @@ def _noticing(batch: object) -> Iterator[None]:
         if is_graph(value):
             return hasattr(type(value), "from_data_list")
         return images is not None and any(
-            tensor.dim() >= max(images.dim(), 3) and len(tensor) == len(images) > 1
+            (tensor.dim() >= max(images.dim(), 4) or (tensor.dim(), images.dim()) == (3, 3))
+            and len(tensor) == len(images) > 1
+            and form_of(tensor) != "Video"  # whose frames are meant to share their draws
             for tensor in _tensors(value)
         )
 
@@ -89,7 +108,7 @@ def _noticing(batch: object) -> Iterator[None]:
     with profiled(notice):
         yield
     if found:
-        _warn(found[0])
+        raise _refusal(found[0])
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -116,19 +135,35 @@ def _names(transform: object, package: str) -> list[str]:
 
 def _fault(transform: Any) -> str:
     """What the transform does wrong to a batch, if anything."""
-    graphs, images = _names(transform, "torch_geometric."), _names(transform, "torchvision.")
-    if graphs and graphs[0] not in _BATCH_SAFE:
-        return "takes a batch for one graph"
-    if any(name.startswith("Rand") or name in _DRAWING for name in images):
-        parts = getattr(transform, "transforms", None) or [None]
-        fixed = "GaussianBlur" in images and len(set(transform.sigma)) == 1
-        if not fixed and not all(type(part).__name__ in _MIXING for part in parts):
-            return "draws once for a whole batch"
-    return ""
+    if graphs := _names(transform, "torch_geometric."):
+        local = graphs[0] in _NORMALIZING and (not transform.norm or transform.max is not None)
+        return "" if local or graphs[0] in _BATCH_SAFE else "takes a batch for one graph"
+    return "draws once for a whole batch" if _draws_once(transform) else ""
 
 
-def _warn(transform: object) -> None:
-    warn(
+def _draws_once(transform: Any) -> bool:
+    """Whether it is torchvision's, and gives a batch what it would not give each image."""
+    names = _names(transform, "torchvision.")
+    if not any(name.startswith("Rand") or name in _DRAWING for name in names):
+        return False
+    name, chance = names[0], getattr(transform, "p", None)
+    if name in _FOR_BATCHES or (name in _GATED and chance == 1) or chance == 0:
+        return False
+    if name in _RANGES:
+        return len(set(getattr(transform, _RANGES[name]))) > 1
+    inner = (_names(part, "torchvision.")[:1] for part in _parts(transform))
+    chosen = {each for own in inner for each in own}
+    others = chosen - _FOR_BATCHES - {"RandomApply", "RandomChoice", "Compose", "Identity"}
+    return bool(others) or chosen.isdisjoint(_FOR_BATCHES)
+
+
+def _refusal(transform: object) -> ValueError:
+    once = (
+        "If the batch is to be one graph, call it on a Data with the batch's fields."
+        if _names(transform, "torch_geometric.")
+        else "For one draw for all its images, call it on tv_tensors.Video(images)."
+    )
+    return ValueError(
         f"{type(transform).__name__} is written for one sample, and as batch_transform it "
-        f"{_fault(transform)}. To apply it to each sample, pass it as transform=."
+        f"{_fault(transform)}. To apply it to each sample, pass it as transform=. {once}"
     )

@@ -187,3 +187,7 @@ def leaves_of(sample: object, above: tuple[int, ...] = ()) -> Iterator[object]:
     ):
         for item in sample.values() if isinstance(sample, Mapping) else sample:
             yield from leaves_of(item, (*above, id(sample)))
+
+
+def is_frozen(store: Any, options: Options) -> bool:
+    return False

@@ -71,3 +71,7 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
                 )
             break
     return "tensor"
+
+
+def of_column(data: Any) -> Form:
+    return "array" if is_array(data) else "tensor"

@@ -143,7 +143,7 @@ class GivenOurDraws:
 def test_the_advice_against_batch_transform_trains_the_same_model():
     graphs = [graph.update({"pos": graph.x[:, :3]}) for graph in random_graphs(12, nodes=6)]
     transform = T.Compose([T.RandomRotate(90), T.RandomJitter(0.1)])
-    with pytest.warns(UserWarning, match="pass it as transform="):
+    with pytest.raises(ValueError, match="pass it as transform="):
         Loader(graphs, 4, batch_transform=transform)
 
     def trained(loader):

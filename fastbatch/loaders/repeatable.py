@@ -1,0 +1,31 @@
+"""Whether a resumed run would get the transforms' results of the run that was stopped."""
+
+from __future__ import annotations
+
+from ..kernels.draws import Draws
+from ..packing.fingerprint import fingerprint
+from ..store import Store, engine_of
+
+_TRIES = 4
+_SAMPLES = 5
+
+
+def require_repeatable(store: Store) -> None:
+    """Raise if steps in Python give other results for the same samples and the same draws."""
+    engine = engine_of(store)
+    if not engine.per_sample or not len(store):
+        return
+
+    def result() -> object:  # one sample at a time, since any few may not go into one batch
+        rows = range(min(len(store), _SAMPLES))
+        return [fingerprint(engine.collate([r], lambda t: t.cpu(), Draws(r))) for r in rows]
+
+    first = result()
+    if any(result() != first for _ in range(_TRIES)):
+        raise ValueError(
+            f"{engine.per_sample[0][0]}, or a transform after it, gives other results for the same "
+            "sample and the same seed. It has a state of its own, such as a count of its calls or "
+            "a generator that it makes anew, so the run cannot resume exactly. Have it draw from "
+            "Python's, NumPy's or torch's generator, or from one that it holds. To begin an epoch "
+            "afresh instead, call set_epoch and load no state."
+        )
