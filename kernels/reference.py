@@ -226,4 +226,7 @@ def _padded(table: Table, column: Column, real: Tensor, plan: Plan) -> Tensor:
     as_words(out)[tuple(map(slice, real.shape))] = as_words(real)
     if column.kind == Kind.PTR and column.capacity is not None:
         out[-1] = column.capacity
+    if column.repeats and (count := real.shape[column.dim]):
+        rows = torch.arange(out.shape[column.dim], device=out.device) % count
+        as_words(out).copy_(as_words(select(out, column.dim, rows)))
     return out

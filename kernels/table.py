@@ -139,6 +139,9 @@ class Column(NamedTuple):
     `COPY` those rows of `filler`, as they are; or for `STACK` its padding. `PTR` ends with its
     capacity, if it has one. `SCATTER` needs none, unless it is square.
 
+    If it `repeats`, that padding is the batch's own rows instead, over and over: whole samples if
+    it has an entry for each slot, and otherwise single rows. A batch with none is padded as above.
+
     With a `spread`, the values of those rows point all over the padding of the level that shifts
     them, and not to its first row alone.
 
@@ -167,6 +170,7 @@ class Column(NamedTuple):
     # integers, and one shift for each outer part.
     compact: Compact | None = None
     spread: tuple[Spread, ...] = ()  # only for padded integers; one for each shift
+    repeats: bool = False  # only in a padded table, and never with shifts or a filler
 
     @property
     def conversion(self) -> Conversion | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .. import backend, torch_internals
+from .. import backend, mapped, torch_internals
 from ..augment import Images, Points
 from ..backend import Outputs, permute_from_host
 from ..draws import Draws, draws_of
@@ -135,6 +135,7 @@ def storages(table: Table) -> native.Storages:
     for storage, (_, name) in needs.items() if table.pins else ():
         stays = functools.partial(_is_at, storage, storage.data_ptr())
         checks.append((stays, 1, moved.format(name)))
+    checks += [(check, 1, "") for check in mapped.checks_of(c.data for c in table.columns)]
     return native.Storages(checks)
 
 
@@ -163,6 +164,9 @@ class Collator(backend.Collator):
             fields, sources, self._storages, allocator(table), self._planner, torch.get_num_threads
         )
         self._run, self._collate_at = columns.collate, columns.collate_at
+        if checks := mapped.checks_of(sources):
+            self._run = mapped.then_checked(self._run, checks)
+            self._collate_at = mapped.then_checked(self._collate_at, checks)
 
     def prepare(self) -> None:
         self._storages.check()
@@ -236,6 +240,7 @@ def _describe(column: Column) -> tuple[object, ...]:
         -1 if column.side is None else column.side,
         column.closed,
         bool(column.one_hot),
+        column.repeats,
     )
 
 

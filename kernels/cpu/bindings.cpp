@@ -28,7 +28,7 @@ using DrawsFields = std::tuple<i64, i64, i64, Address, i64>;
 using ColumnFields =
     std::tuple<int, i64, i64, i64, i64, i64, int, i64, std::vector<i64>, std::vector<Spread>, i64,
                ConversionFields, std::pair<Address, i64>, std::optional<AugmentFields>,
-               std::tuple<i64, bool, i64>, i64, bool, bool>;
+               std::tuple<i64, bool, i64>, i64, bool, bool, bool>;
 
 // Taking the GIL back from a busy thread costs milliseconds, so short work keeps it.
 constexpr i64 kLongBytes = 1 << 20;
@@ -121,7 +121,7 @@ std::shared_ptr<const Augment> augment_of(const AugmentFields& fields) {
 
 Column column_of(const ColumnFields& fields) {
   const auto& [kind, level, outer, row, stride, out_row, number, width, shifts, spread, capacity,
-               conversion, filler, augment, padding, side, closed, one_hot] = fields;
+               conversion, filler, augment, padding, side, closed, one_hot, repeats] = fields;
   const auto [bits, left, multiple] = padding;
   const auto [to, moments, bytes] = conversion;
   Column column{Kind(kind),
@@ -142,6 +142,7 @@ Column column_of(const ColumnFields& fields) {
                 {bits, left, multiple},
                 side,
                 closed,
+                repeats,
                 nullptr};
   if (to >= 0) {
     column.convert = (one_hot ? one_hot_mover : converter)(Number(number), Number(to));
@@ -193,7 +194,12 @@ class Columns {
       prefer_huge_pages(Address(tasks[i].out), nb::cast<i64>(tensors[i].attr("nbytes")));
     }
     const i64 threads = bytes < kParallelBytes ? 1 : std::max<i64>(nb::cast<i64>(threads_()), 1);
-    run(bytes, [&] { collate_all(plan, tasks, bytes, threads); });
+    run(bytes, [&] {
+      collate_all(plan, tasks, bytes, threads);
+      for (const Task& task : tasks) {
+        if (task.column->repeats) repeat(plan, task);
+      }
+    });
     return tensors;
   }
 
@@ -257,6 +263,7 @@ NB_MODULE(_fastbatch_cpu, m) {
   });
 
   m.def("prefer_huge_pages", &prefer_huge_pages);
+  m.def("catch_bus_errors", &catch_bus_errors);
 
   nb::class_<Plan>(m, "Plan")
       .def_prop_ro("words", &Plan::words)

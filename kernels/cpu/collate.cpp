@@ -313,4 +313,19 @@ void collate(const Plan& plan, Part part, const Task& task) {
   }
 }
 
+void repeat(const Plan& plan, const Task& task) {
+  const Column& column = *task.column;
+  const bool joined = column.kind == Kind::kCopy && column.level >= 0;
+  const i64 length = column.length(plan);
+  const i64 each = column.out_row_bytes * length * (column.side < 0 ? 1 : length);
+  const i64 real = each * (joined ? plan.total(column.level) : plan.real());
+  const i64 all = each * (joined ? extent(plan, column) : plan.count());
+  for (i64 piece = 0; real && piece < column.outer; ++piece) {
+    char* const out = task.out + piece * all;
+    for (i64 done = real; done < all; done *= 2) {
+      std::memcpy(out + done, out, std::min(done, all - done));
+    }
+  }
+}
+
 }  // namespace fastbatch

@@ -191,7 +191,7 @@ struct Column {
   std::shared_ptr<const Augment> augment;  // or null
   SequencePadding padding;
   i64 side;  // or -1
-  bool closed;
+  bool closed, repeats;
   Widen widen;  // or null; it is faster than `convert`
 
   // What each sample is padded to, if the column is stacked or square; or else 1.
@@ -225,6 +225,9 @@ struct Task {
 
 void collate(const Plan& plan, Part part, const Task& task);
 
+// Overwrites the padding of a column that `repeats`, once all parts are done.
+void repeat(const Plan& plan, const Task& task);
+
 // The bytes that the first `samples` of the batch come to.
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);
 
@@ -233,6 +236,9 @@ constexpr i64 kParallelBytes = 1 << 18;
 
 // Does all tasks, which come to `bytes`, on up to `threads` threads, this one among them.
 void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads);
+
+// From now on, `collate_all` throws if it reads past the end of a mapped file.
+void catch_bus_errors();
 
 // Writes each sample's least and greatest value in the integers [outer, offsets[count], width].
 // A sample with no values gets the greatest and the least int64.

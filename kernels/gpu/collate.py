@@ -20,7 +20,7 @@ from .launch import pointer
 from .points import move_points, pick_rows
 from .rows import dense_rows, joined_rows, stacked_rows
 from .scatter import scatter
-from .tiles import Batch, Member, starts_of, tile_of
+from .tiles import Batch, Member, shown_in, starts_of, tile_of
 
 CHECK_TILE = tl.constexpr(256)
 _COPY = tl.constexpr(int(Kind.COPY))
@@ -63,16 +63,18 @@ def _keep(plan: tl.tensor, kept: tl.tensor, words: tl.tensor, tile: tl.tensor) -
 
 
 @triton.jit
-def _tabulate(column: Member, count: tl.tensor, number: tl.tensor, G: tl.constexpr) -> None:
+def _tabulate(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) -> None:
     """Fill one tile of a column that only restates the plan."""
+    count = batch.slots
     starts_ptr, items = column.starts_ptr, count + 1 if G.kind == _PTR else column.rows
     i = number.to(tl.int64) * G.tile + tl.arange(0, G.tile)
     if G.kind == _MASK:
         values = i < tl.load(starts_ptr + count)
     else:
-        values = tl.load(starts_ptr + i, i < items, 0)
+        start_ptr = starts_ptr + shown_in(batch, i, G)
+        values = tl.load(start_ptr, i < items, 0)
         if G.kind == _COUNTS:
-            values = tl.load(starts_ptr + i + 1, i < items, 0) - values
+            values = tl.load(start_ptr + 1, i < items, 0) - values
         elif G.padded:
             values = tl.where(i == count, column.extent, values)
     tl.store(pointer(column.out, G.word) + i, values.to(G.word), i < items)
@@ -153,7 +155,7 @@ def _group(arguments: _Arguments, batch: Batch, tile: tl.tensor, G: tl.constexpr
     elif G.kind == _SCATTER:
         scatter(column, batch, number, G)
     elif (G.kind == _PTR) | (G.kind == _COUNTS) | ((G.kind == _MASK) & (not G.dense)):
-        _tabulate(column, batch.slots, number, G)
+        _tabulate(column, batch, number, G)
     else:
         _gather(sources, column, batch, number, G)
 

@@ -156,6 +156,7 @@ def _code(column: Column, extra: int) -> Group:
         normalized=bool(extra) and column.filler is None,
         one_hot=bool(column.one_hot),
         filled=column.filler is not None,
+        repeats=column.repeats,
         extra=extra,
         words=words,
         single=single,

@@ -14,7 +14,7 @@ from ..augment import Op, Padding
 from .draws import below, key_of, passes, stream
 from .launch import pointer
 from .rows import sample_at
-from .tiles import Batch, Member, converted
+from .tiles import Batch, Member, converted, shown_in
 
 _FLIP = tl.constexpr(int(Op.FLIP))
 _ERASE = tl.constexpr(int(Op.ERASE))
@@ -110,7 +110,7 @@ def gather_image(
     number: tl.tensor,
     G: tl.constexpr,
 ) -> None:
-    """Make one tile of one image. Padding, and an image whose index is out of range, is zeros."""
+    """Make one tile of one image. One whose index is out of range is zeros."""
     A: tl.constexpr = G.augment
     PLANES: tl.constexpr = A.block[0]
     LINES: tl.constexpr = A.block[1]
@@ -125,8 +125,9 @@ def gather_image(
     item = (number % ACROSS * ITEMS + tl.arange(0, ITEMS))[None, :]
     within = (line < A.matrix[1]) & (item < A.matrix[2])
     place = (plane * A.matrix[1] + line) * A.matrix[2] + item
-    sample = sample_at(batch, slot, slot < batch.given, G)
-    key, valid = key_of(batch.draws, slot, slot < batch.given), within & (sample >= 0)
+    shown = shown_in(batch, slot, G)
+    sample = sample_at(batch, shown, shown < batch.given, G)
+    key, valid = key_of(batch.draws, shown, shown < batch.given), within & (sample >= 0)
     data_ptr = pointer(column.source, G.word) + sample * column.stride
     planes: tl.tuple = ()
     for p in tl.static_range(PLANES):

@@ -10,8 +10,8 @@ import triton.language as tl
 from ..table import NO_SAMPLE
 from .flags import OUT_OF_RANGE, flag, report
 from .launch import pointer
-from .sample import owner_bits
-from .tiles import Batch, Member, Tile, quotient, starts_of
+from .sample import holders_of, owner_bits
+from .tiles import Batch, Member, Tile, quotient, shown_in, starts_of
 
 ABSENT = tl.constexpr(NO_SAMPLE)
 _WINDOW = tl.constexpr(128)  # samples that are searched at a time
@@ -52,9 +52,13 @@ def sample_at(batch: Batch, slot: tl.tensor, wanted: tl.tensor, G: tl.constexpr)
 def dense_rows(batch: Batch, tile: Tile, G: tl.constexpr) -> Rows:
     """Each sample is one row."""
     row = tl.arange(0, G.rows)
-    given = tl.minimum(tl.maximum(batch.given - tile.row, 0), tile.rows).to(tl.int32)
-    sample = sample_at(batch, tile.row + row, row < given, G)
-    return Rows(sample, sample >= 0, tile.row + row, batch.slots)
+    if G.repeats:
+        given = tl.where(batch.given > 0, tile.rows, 0)
+    else:
+        given = tl.minimum(tl.maximum(batch.given - tile.row, 0), tile.rows).to(tl.int32)
+    slot = shown_in(batch, tile.row + row, G)
+    sample = sample_at(batch, slot, row < given, G)
+    return Rows(sample, sample >= 0, slot, batch.slots)
 
 
 @triton.jit
@@ -107,7 +111,14 @@ def joined_rows(column: Member, batch: Batch, tile: Tile, G: tl.constexpr) -> Ro
     high = tl.load(owners_ptr + ((tile.row + real - 1) >> bits) + 1, real > 0, -1)
     found = search(batch, starts_ptr, tile.row, low, high, G.rows)
     slot = tl.where(row < real, found.slot, count - 1) if G.padded else found.slot
-    return Rows(tile.row + found.move + row, row < real, slot, filled)
+    source, live = tile.row + found.move + row, row < real
+    if G.repeats:  # noqa: SIM102 (only this condition is a constant)
+        if (real < tile.rows) & (filled > 0):
+            shown = (tile.row + row) % filled
+            holder_ptr = starts_ptr + holders_of(shown, starts_ptr, count)
+            source = shown + tl.load(holder_ptr + count + 1) - tl.load(holder_ptr)
+            live = row < tile.rows
+    return Rows(source, live, slot, filled)
 
 
 @triton.jit
@@ -126,11 +137,11 @@ def stacked_rows(column: Member, batch: Batch, tile: Tile, G: tl.constexpr) -> R
     if G.side >= 0:
         first = line // length
         slots = quotient(line - first * length, lines, length, G.rows)
-        slot, i = first + slots, line - first * length + lines - slots * length
+        slot, i = shown_in(batch, first + slots, G), line - first * length + lines - slots * length
         count = count_of(starts_of(batch, G.side), slot, wanted)
         own, live = i * count + own, (i < count) & (own < count)
     else:
-        slot = line + lines
+        slot = shown_in(batch, line + lines, G)
         count = count_of(column.starts_ptr, slot, wanted)
         if G.left:
             own -= length - count

@@ -54,15 +54,18 @@ def _first_pair(
 
 
 @triton.jit
-def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) -> None:
-    """Fill one tile with zeros, and then write the values that fall into it."""
-    each = column.width * (column.extent * column.extent if G.side >= 0 else 1)
-    first = number.to(tl.int64) * G.tile
-    items = tl.minimum(each * batch.slots - first, G.tile).to(tl.int32)
-    out = column.out + first * (G.out_word.primitive_bitwidth // 8)
-    _zero(out, items, G)
-    low = first // each
-    high = low + quotient(first - low * each, items - 1, each, G.tile)
+def _write(
+    column: Member,
+    batch: Batch,
+    out: tl.tensor,
+    first: tl.tensor,
+    items: tl.tensor,
+    each: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    G: tl.constexpr,
+) -> None:
+    """Write those values of the slots `low` to `high` that are among the `items` from `first`."""
     at = _first_pair(column, batch, low, first - low * each, G)
     end = tl.load(column.starts_ptr + high + 1)
     tl.debug_barrier()  # other threads have written the zeros
@@ -79,3 +82,24 @@ def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) ->
         tl.store(pointer(out, G.out_word) + item, values.to(G.out_word), inside)
         # A sample's places ascend, so the rest are past the tile if one is.
         at = tl.where(tl.max((valid & (item >= items)).to(tl.int32)) > 0, end, at + G.rows)
+
+
+@triton.jit
+def scatter(column: Member, batch: Batch, number: tl.tensor, G: tl.constexpr) -> None:
+    """Fill one tile with zeros, and then write the values that fall into it."""
+    each = column.width * (column.extent * column.extent if G.side >= 0 else 1)
+    first = number.to(tl.int64) * G.tile
+    items = tl.minimum(each * batch.slots - first, G.tile).to(tl.int32)
+    out = column.out + first * (G.out_word.primitive_bitwidth // 8)
+    _zero(out, items, G)
+    low = first // each
+    high = low + quotient(first - low * each, items - 1, each, G.tile)
+    if G.repeats:
+        given = tl.maximum(batch.given, 1)
+        lap = low // given * given  # the first slot of one repetition of the batch
+        while lap <= high:
+            own = tl.maximum(low - lap, 0), tl.minimum(high - lap, given - 1)
+            _write(column, batch, out, first - lap * each, items, each, own[0], own[1], G)
+            lap += given
+    else:
+        _write(column, batch, out, first, items, each, low, high, G)

@@ -44,6 +44,7 @@ class Group:
     normalized: bool
     one_hot: bool  # whether the data hold only the place of each row's 1
     filled: bool  # whether its padding comes from a filler
+    repeats: bool  # whether it repeats the batch's rows
     extra: int  # the place among the sources of its moments or its filler, or else 0
     words: int  # in an item
     single: bool  # whether a row is one item
@@ -160,6 +161,15 @@ def quotient(
 def starts_of(batch: Batch, level: tl.tensor) -> tl.tensor:
     """The plan's starts of a level in the batch. Those in the table and the owners follow."""
     return batch.plan_ptr + (2 + 3 * level) * (batch.slots + 1)
+
+
+@triton.jit
+def shown_in(batch: Batch, slot: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """The slot whose sample a slot holds: itself, unless it is padding that repeats another."""
+    if G.repeats:
+        given = tl.maximum(batch.given, 1).to(tl.uint64)
+        slot = (slot.to(tl.uint64) % given).to(tl.int64)
+    return slot
 
 
 @triton.jit

@@ -5,7 +5,7 @@ since the torch backend does that job. cpu/bindings.cpp and cpu/kernels.h descri
 """
 
 from ..hashes import keys_of as keys
-from .columns import extremes, narrow, prefer_huge_pages, release
+from .columns import catch_bus_errors, extremes, narrow, prefer_huge_pages, release
 from .launch import Kernel, Launch, Launches, Outputs, Storages
 from .plan import Plan, Planner
 from .sample import fill, sample
@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Storages",
+    "catch_bus_errors",
     "contents",
     "digests",
     "extremes",

@@ -60,3 +60,7 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 
 release = prefer_huge_pages
+
+
+def catch_bus_errors() -> None:
+    """Only the C++ kernel can."""
