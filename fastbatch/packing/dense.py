@@ -6,20 +6,20 @@ up for each pair of nodes now, so that the kernels write each value once and nee
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import running_sum, warn
+from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, DenseRow, Kind
 from ..kernels.words import as_words, widened
 from ..schema import nodes
 from ..schema.builder import Options
 from ..schema.columns import pair_dtype
-from ..schema.graph_fields import UNITS, edge_keys, guessed_unit, is_even, named_unit
+from ..schema.graph_fields import UNITS, edge_keys, is_even, named_unit, unit_of_dense
 from ..schema.graph_support import is_graph
 from ..schema.nodes import ColumnNode, DenseNode, GraphDictNode, GraphNode, Node, Role
 from ..schema.numbering import pruned
@@ -43,6 +43,8 @@ def units_of(dense: object) -> tuple[tuple[str, str], ...]:
 def densified(packed: Packed, options: Options) -> Packed:
     """Return the same with all of its graphs dense. New columns are on the host."""
     keys: set[str] = set()
+    if both := sorted(options.pairwise & dict(options.units).keys()):
+        raise ValueError(f"Both dense and pairwise name {both[0]!r}. Name it in one of them.")
     with torch.inference_mode(False):
         packed = _densified(packed, options, keys)
     if not keys:
@@ -63,8 +65,14 @@ def _densified(packed: Packed, options: Options, keys: set[str]) -> Packed:
     def change(node: Node) -> Node:
         if isinstance(node, GraphNode | GraphDictNode):
             node = _Graph(draft, node, options).dense()
+            now = Packed(
+                packed.table._replace(columns=tuple(draft.columns)),
+                recipe._replace(objects=draft.objects),
+            )
+            _require_laid_out(units_in(now, node), draft.objects[node.values.keys], options)
         elif isinstance(node, DenseNode):
             _require_as_asked(units_in(packed, node), options)
+            _require_laid_out(units_in(packed, node), draft.objects[node.values.keys], options)
         if isinstance(node, DenseNode):
             keys.update(draft.objects[node.values.keys])
         return node
@@ -85,8 +93,7 @@ def units_in(packed: Packed, node: DenseNode) -> dict[str, str]:
     found = {}
     for key, item in node.values.children(packed.recipe.objects).items():
         for column in map(packed.table.columns.__getitem__, nodes.referred(item, Role.COLUMN)):
-            stacked = "nodes" if column.side is None else "pairs"
-            found[key] = {Kind.SCATTER: "edges", Kind.STACK: stacked}.get(column.kind, "graphs")
+            found[key] = unit_of_dense(column)
     return found
 
 
@@ -98,6 +105,14 @@ def _require_as_asked(units: dict[str, str], options: Options) -> None:
                 f"This store is dense already, and its {key} has rows for {unit}. To change or "
                 "exclude that, pack the graphs again."
             )
+
+
+def _require_laid_out(units: dict[str, str], keys: Sequence[str], options: Options) -> None:
+    """Python objects, `adj` and `mask` have one layout, whatever is asked."""
+    for key, unit in {**dict(options.units), **dict.fromkeys(options.pairwise, "pairs")}.items():
+        if key in keys and (own := units.get(key, "graphs")) != unit:
+            option = "pairwise" if unit == "pairs" else "dense"
+            raise ValueError(f"{key} can only have rows for {own}. Leave it out of {option}.")
 
 
 class _Entries(NamedTuple):
@@ -215,12 +230,10 @@ class _Graph:
             raise _unfit(column, rows, self._counts[unit], unit, way_out)
         if len(fits) == 1 or column.level == DENSE:
             return fits[-1]
-        guess = guess if (guess := guessed_unit(key, column)) in fits else fits[0]
-        warn(
-            f"By its counts, {column.name} may have rows for {' or '.join(fits)}, and is laid out "
-            f"as for {guess}. Say which by dense={{{key!r}: ...}}, with one of {fits}."
+        raise ValueError(
+            f"By its counts, {column.name} may have rows for {' or '.join(fits)}, which are laid "
+            f"out differently. Pass {' or '.join(f'dense={ {key: unit} }' for unit in fits)}."
         )
-        return guess
 
     def _entries_of(self) -> _Entries:
         found: list[Any] = [nodes.column_of(self._fields[key]) for key in self._edge_keys]

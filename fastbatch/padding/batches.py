@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,7 +22,7 @@ from .layout import Layout
 class Padded(NamedTuple):
     """A padded batch that is not itself a graph."""
 
-    data: Any  # the usual batch, with one row for each slot
+    data: Any  # the usual batch, with one row for each slot: unused ones repeat the samples
     mask: Tensor  # bool [slots]: which rows are samples
 
 
@@ -30,6 +32,7 @@ class Padding(NamedTuple):
     layout: Layout
     origin: Origin
     shapes: list[tuple[int, ...]]
+    objects: Callable[[nodes.ObjectsNode], Assemble]
 
     def assembler(self, tree: Node) -> Assemble:
         """Return the function from a padded table's outputs to its batch."""
@@ -45,7 +48,7 @@ class Padding(NamedTuple):
         ):  # its sizes and order would be the first batch's for ever
             return self.node(node.value)
         if isinstance(node, nodes.ObjectsNode):
-            return nodes.CallNode(padded_objects(node, self.origin.context))
+            return nodes.CallNode(self.objects(node))
         if isinstance(node, nodes.AnyGraph):
             return nodes.CallNode(self._graph(node))
         if isinstance(node, nodes.ListNode):
@@ -54,9 +57,8 @@ class Padding(NamedTuple):
             return dataclasses.replace(
                 node, items=tuple([*map(self.node, node.items)]), orders=None
             )
-        if isinstance(
-            node, nodes.ColumnNode | nodes.SequencesNode | nodes.CountsNode | nodes.NoneNode
-        ):
+        tensors = nodes.ColumnNode, nodes.SequencesNode, nodes.ChoicesNode
+        if isinstance(node, (*tensors, nodes.CountsNode, nodes.NoneNode)):
             return node
         raise nodes.unknown(node)
 
@@ -82,14 +84,29 @@ def _constant(value: int) -> Node:
     return nodes.CallNode(lambda outputs, plan: value)
 
 
-def padded_objects(node: nodes.ObjectsNode, context: Context) -> Assemble:
-    """Padding is an empty string among strings, and None among other objects."""
+class _Repeated(NamedTuple):
+    """As much of a `Plan` as picks objects."""
+
+    samples: list[int]
+    slots: int
+
+    def take(self, values: Sequence[object]) -> list[object]:
+        return [values[i] for i in itertools.islice(itertools.cycle(self.samples), self.slots)]
+
+
+def padded_objects(node: nodes.ObjectsNode, context: Context, first: int | None = None) -> Assemble:
+    """Padding repeats the batch's objects, or if it has none that of the sample `first`.
+
+    With no such sample, it is an empty string among strings, and None among other objects.
+    """
     real, values = compile_node(node, context), context.objects[node.values]
-    first = values[0] if len(values) else None
-    blank = first[:0] if isinstance(first, str | bytes) else None
+    like = values[0] if len(values) else None
+    blank = like[:0] if isinstance(like, str | bytes) else None
 
     def objects(outputs: list[Tensor], plan: Plan) -> object:
         items = real(outputs, plan)
+        if first is not None and len(items) < plan.slots:
+            return real(outputs, _Repeated(plan.samples() or [first], plan.slots))
         return items + type(items)([blank] * (plan.slots - len(items)))
 
     return objects

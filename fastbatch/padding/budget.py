@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..base.arguments import integer, warn
+from ..base.arguments import integer
 from ..kernels.order import MAX_SAMPLES
-from ..kernels.table import DENSE, Kind, Table
+from ..kernels.table import DENSE, Column, Kind, Table
 from ..schema.dense_size import DenseSize
 from ..schema.graph_fields import edge_keys, graph_parts
-from ..schema.nodes import DenseNode, GraphDictNode, Role, column_of, referred
+from ..schema.nodes import DenseNode, GraphDictNode, Node, Role, column_of, referred
 from ..schema.recipe import Packed
 from . import geometry
 
@@ -39,20 +39,22 @@ class Limit(NamedTuple):
     given: int
     most: int  # what is left for real samples
     name: str  # of the argument, as in "max_nodes['atom']"
-    rows: int  # of a padded batch: as given, as a rule
 
     @property
     def stacked(self) -> bool:
         return self.measures[0].stacked
 
 
+def columns_by_key(fields: dict[str, Node], columns: Sequence[Column]) -> dict[str, Column]:
+    return {k: columns[at] for k, node in fields.items() if (at := column_of(node)) is not None}
+
+
 def edge_ends(packed: Packed) -> dict[tuple[int, Hashable], tuple[Hashable, Hashable]]:
     """For each graph and type with edges between coordinates: the node types at their ends."""
     placed, edges, columns = set(), [], packed.table.columns
     for number, key, fields, part in graph_parts(packed):
-        own = {k: columns[at] for k, node in fields.items() if (at := column_of(node)) is not None}
-        level = own["ptr"].level if "ptr" in own else None
-        if any(c.level == level and geometry.are_positions(k, c) for k, c in own.items()):
+        own = columns_by_key(fields, columns)
+        if geometry.position_keys(own):
             placed.add((number, key))
         if (isinstance(part, GraphDictNode) and part.edges) or any(
             map(geometry.are_edges, own.values())
@@ -98,10 +100,10 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
             raise ValueError(f"{name} is for graphs, but this dataset has no {lacking}.")
         groups: list[tuple[list[Measure], int, str]] = []
         if isinstance(most, Mapping):
-            types = list(dict.fromkeys(m.type for m in own if m.type is not None))
+            types = dict.fromkeys(m.type for m in own if m.type is not None)
             if unknown := [key for key in most if key not in types]:
                 raise ValueError(
-                    f"{name} names the type {unknown[0]!r}, but the types are {types}."
+                    f"{name} names the type {unknown[0]!r}, but the types are {list(types)}."
                 )
             groups = [([m], most[m.type], f"{name}[{m.type!r}]") for m in own if m.type in most]
         elif most is not None:
@@ -110,7 +112,8 @@ def limits_of(packed: Packed, max_nodes: Most, max_edges: Most, pad: bool) -> li
         for group, value, label in groups:
             given = integer(label, value, 0, MAX_SAMPLES)
             left = given - pad * sum(m.reserve for m in group)
-            limits.append(_fitting(Limit(tuple(group), given, left, label, given), packed.table))
+            limits.append(Limit(tuple(group), given, left, label))
+            _require_fit(limits[-1], packed.table)
     return limits
 
 
@@ -124,20 +127,14 @@ def cost_of(table: Table, measures: tuple[Measure, ...]) -> Tensor:
     return torch.stack([counts_of(table, m.level) for m in measures]).sum(0)
 
 
-def _fitting(limit: Limit, table: Table) -> Limit:
-    """Raise unless each sample fits. If only a second dummy node does not, make room for it."""
+def _require_fit(limit: Limit, table: Table) -> None:
     cost, reserve = cost_of(table, limit.measures), limit.given - limit.most
-    if not len(cost) or (lacking := (largest := int(cost.max())) - limit.most) <= 0:
-        return limit
-    padding = f", and padding takes {reserve}" if reserve else ""
-    fault = (
-        f"Graph {int(cost.argmax())} has {largest} {limit.measures[0].unit}{padding}, but "
-        f"{limit.name}={limit.given}. Raise it to {largest + reserve} or more."
-    )
-    if not reserve or lacking > sum(m.reserve > 1 for m in limit.measures):
-        raise ValueError(fault)
-    warn(f"{fault} Until then, batches are padded to that many.")
-    return limit._replace(most=largest, rows=largest + reserve)
+    if len(cost) and (largest := int(cost.max())) > limit.most:
+        padding = f", and padding takes {reserve}" if reserve else ""
+        raise ValueError(
+            f"Graph {int(cost.argmax())} has {largest} {limit.measures[0].unit}{padding}, but "
+            f"{limit.name}={limit.given}. Raise it to {largest + reserve} or more."
+        )
 
 
 def require_room(size: object, batch_size: int, limits: Sequence[Limit]) -> None:

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..base import memory
-from ..base.arguments import warn
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.table import DENSE, Column, Kind, Padding, Spread, Table
 from ..schema import overflow
-from ..schema.graph_fields import UNITS, graph_parts, guessed_unit, is_even, named_unit
+from ..schema.graph_fields import UNITS, graph_parts, is_even, named_unit, unit_of_dense
 from ..schema.nodes import (
     AnyGraph,
     AnyPart,
@@ -31,7 +30,7 @@ from ..schema.nodes import (
 )
 from ..schema.recipe import Packed
 from . import geometry
-from .budget import Limit, Measure, cost_of, counts_of, edge_ends, measures_of
+from .budget import Limit, Measure, columns_by_key, cost_of, counts_of, edge_ends, measures_of
 
 Pad: TypeAlias = "bool | Mapping[str, str]"
 MASKS = ("node_mask", "edge_mask", "graph_mask")  # in the order in which a part has them
@@ -50,11 +49,12 @@ class Axis(NamedTuple):
 
 
 class _Ambiguity(NamedTuple):
-    """What a field may have a row for: the axes, or None for "graphs". The first is the guess."""
+    """What a field may have a row for: the axes, or None for "graphs"."""
 
     name: str
     key: str
     axes: dict[str, Axis | None]
+    default: str | None  # by PyG's conventions, as that a node type's field is for its nodes
 
 
 class Layout:
@@ -69,6 +69,12 @@ class Layout:
         self._measures: dict[tuple[int, Hashable], list[Measure]] = {}
         for measure in measures_of(packed):
             self._measures.setdefault((measure.graph, measure.type), []).append(measure)
+        # For each graph: its node types, numbered.
+        self._types: dict[int, dict[Hashable, int]] = {}
+        for (number, key), measures in self._measures.items():
+            if measures[0].unit == "nodes":
+                types = self._types.setdefault(number, {})
+                types[key] = len(types)
         self._shifting = {level for column in table.columns for level in column.shifts}
         self.columns = list(table.columns)
         self.axes: list[Axis | None] = [self._own_axis(column) for column in table.columns]
@@ -82,6 +88,9 @@ class Layout:
         self._edges: dict[int, list[Axis]] = {}
         # For those that must be no loops: which end of an edge each of its values is.
         self._loopless: dict[int, tuple[int, ...]] = {}
+        # The columns whose padding is zeros or a filler. That of the others is real rows.
+        self._blank: set[int] = set()
+        self._kinds: dict[Axis, set[Hashable]] = {}  # the types whose budgets may bound an axis
         for number, key, fields, part in graph_parts(packed):
             self._add_part(number, key, fields, part)
         # The slots that no sample may take.
@@ -103,6 +112,8 @@ class Layout:
         self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad
     ) -> tuple[int, dict[Axis, int]]:
         """Return the slots and the capacities of all batches. Dense ones get the slots that fit."""
+        if not isinstance(pad, Mapping) and pad not in (True, False):
+            raise ValueError(f"pad is True, False or a dict from keys to {UNITS}, not {pad!r}.")
         for limit in limits:
             if limit.stacked:
                 longest = int(cost_of(self._table, limit.measures).max())
@@ -113,8 +124,11 @@ class Layout:
         self, batch_size: int, limits: Sequence[Limit], repeats: bool, pad: Pad = True
     ) -> dict[Axis, int]:
         """Return axes that hold any batch within the limits. `repeats`: even of one sample."""
-        given = {limit.measures[0]: limit.rows for limit in limits if len(limit.measures) == 1}
-        costs = [(cost_of(self._table, limit.measures), limit.most) for limit in limits]
+        given = {limit.measures[0]: limit.given for limit in limits if len(limit.measures) == 1}
+        costs: dict[Hashable, list[tuple[Tensor, int]]] = {}  # by type; None has the totals
+        for limit in limits:
+            kind = limit.measures[0].type if len(limit.measures) == 1 else None
+            costs.setdefault(kind, []).append((cost_of(self._table, limit.measures), limit.most))
         found, slots = {}, batch_size + self.dummy
         for axis in dict.fromkeys(axis for axis in self.axes if axis and not axis.field):
             counts = counts_of(self._table, axis.level)
@@ -126,7 +140,9 @@ class Layout:
             elif largest >= max(reserve, 1) and is_even(counts) and not (axis.measure and limits):
                 found[axis] = largest * slots  # so that it views as [slots, -1]
             else:
-                bounds = [(torch.ones_like(counts), batch_size), *costs]
+                bounds = [(torch.ones_like(counts), batch_size)]
+                for kind in {None, *self._kinds.get(axis, ())}:
+                    bounds += costs.get(kind, ())
                 found[axis] = reserve + min(_most(counts, *each, repeats) for each in bounds)
         return found | self._settled(found, slots, pad if isinstance(pad, Mapping) else {})
 
@@ -135,9 +151,13 @@ class Layout:
         axes = dict.fromkeys(axis for axis in self.axes if axis is not None)
         if axes.keys() == capacities.keys():
             return capacities
-        old = {(r.level, r.measure and r.measure[:3], r.stacked): r for r in capacities}
+        old = {
+            (r.level, r.measure and r.measure[:3], r.stacked): r for r in capacities if not r.field
+        }
 
         def capacity(axis: Axis) -> int:
+            if axis in capacities:
+                return capacities[axis]
             if axis.field:  # it went with the nodes, or else with the edges
                 choices = self._ambiguous[axis].axes
                 return capacity(choices.get("nodes") or choices["edges"] or axis)
@@ -161,8 +181,9 @@ class Layout:
     def table(self, slots: int, capacities: dict[Axis, int]) -> Table:
         most = [MAX_SAMPLES] * self._table.levels
         for axis, capacity in capacities.items():
-            counts = counts_of(self._table, axis.level)
-            least = int(counts.max()) if axis.stacked and len(counts) else self._reserve(axis)
+            least = self._reserve(axis)
+            if axis.stacked and self._table.size:
+                least = int(counts_of(self._table, axis.level).max())
             if capacity < least:
                 name = self.columns[self.axes.index(axis)].name
                 raise ValueError(f"{name} is padded to {capacity} rows, but needs {least} or more.")
@@ -177,14 +198,20 @@ class Layout:
         _require_allocatable(table, slots - self.dummy)
         for i, filler in self._fillers.items():
             columns[i] = columns[i]._replace(filler=filler(columns[i].capacity or 0))
+        shortest: dict[int, int] = {}  # of the axes of each level that have dummy rows
+        for axis in filter(self._reserve, capacities):
+            shortest[axis.level] = min(capacities[axis], shortest.get(axis.level, MAX_SAMPLES))
         for i, column in enumerate(columns):
             if column.shifts and column.capacity and not column.dtype.is_floating_point:
-                columns[i] = self._spread(i, column, capacities)
+                columns[i] = self._spread(i, column, capacities, shortest)
+            elif (column.has_data or column.kind == Kind.COUNTS) and not column.shifts:
+                columns[i] = column._replace(repeats=i not in self._blank)
         return table._replace(columns=tuple(columns))
 
-    def _spread(self, i: int, column: Column, capacities: dict[Axis, int]) -> Column:
+    def _spread(
+        self, i: int, column: Column, capacities: dict[Axis, int], shortest: dict[int, int]
+    ) -> Column:
         """Padding points to all dummy rows, or else a model's atomic adds would contend for one."""
-
         if i in self._loopless:
             return geometry.paired(column, capacities[self._edges[i][0]], self._loopless[i])
         if i in self._edges and len(set(self._edges[i])) > 1:
@@ -192,31 +219,32 @@ class Layout:
         # If it is not known which of a level's axes is meant, the shortest is safe.
         spread, most = [], torch.iinfo(column.dtype).max
         for lane, level in enumerate(column.shifts):
-            axes = [self._edges[i][lane]] if i in self._edges else capacities
-            own = [capacities[axis] for axis in axes if axis.level == level and self._reserve(axis)]
-            spread.append(Spread(0, min(min(own, default=0), most + 1)))
+            rows = capacities[self._edges[i][lane]] if i in self._edges else shortest.get(level, 0)
+            spread.append(Spread(0, min(rows, most + 1)))
         return column._replace(spread=tuple(spread))
 
     def _settled(
         self, found: dict[Axis, int], slots: int, told: Mapping[str, str]
     ) -> dict[Axis, int]:
-        """The capacities of the fields in doubt: as `told`, or else guessed, with a warning."""
+        """The capacities of the fields in doubt. Where the choice matters, it must be `told`."""
         for key, unit in told.items():
-            if unit not in self._units.get(key, ()):
+            if unit not in list(self._units.get(key, ())):
                 units = " or ".join(map(repr, sorted(self._units.get(key, ()))))
-                fact = f"its counts fit only {units}" if units else "no field has that key"
+                fact = f"its counts fit only {units or 'rows of its own'}"
+                fact = fact if key in self._units else "no field has that key and holds a tensor"
                 raise ValueError(f"pad says that {key!r} has rows for {unit!r}, but {fact}.")
         settled = {}
-        for axis, (name, field, axes) in self._ambiguous.items():
+        for axis, (name, key, axes, default) in self._ambiguous.items():
             each = int(self._table.offsets[1, axis.level])
             sizes = {unit: each * slots if r is None else found[r] for unit, r in axes.items()}
-            guess = next(iter(sizes))
-            settled[axis] = sizes.get(told.get(field, guess), sizes[guess])
-            if field not in told and len(set(sizes.values())) > 1:
-                warn(
-                    f"By its counts, {name} may have rows for {' or '.join(sizes)}, and is padded "
-                    f"as for {guess}. Say which by pad={{{field!r}: {guess!r}}}."
+            chosen = [sizes[unit] for unit in (told.get(key), default) if unit in sizes]
+            if each and not chosen and len(set(sizes.values())) > 1:
+                ways = " or ".join(f"pad={ {**told, key: unit} }" for unit in sizes)
+                raise ValueError(
+                    f"By its counts, {name} may have rows for {' or '.join(sizes)}, which are "
+                    f"padded to different lengths. Pass {ways}."
                 )
+            settled[axis] = (chosen or list(sizes.values()))[0]
         return settled
 
     def _own_axis(self, column: Column) -> Axis | None:
@@ -238,8 +266,11 @@ class Layout:
             for i in referred(part, Role.COLUMN):
                 if not (column := self.columns[i]).has_data:  # of `follow_batch`
                     self.axes[i] = Axis(column.level)
-            self._units |= {name: set(UNITS) for name in fields}  # `dense` has settled those
+            for name, column in columns_by_key(fields, self.columns).items():
+                self._units.setdefault(name, set()).add(unit_of_dense(column))  # as `dense` said
             own, fields = {}, {}
+        kinds = {key, key[0], key[-1]} if isinstance(key, tuple) else {key}
+        placing = geometry.position_keys(columns_by_key(fields, self.columns))
         for name, node in fields.items():
             for i in referred(node, Role.COLUMN):
                 column = self.columns[i]
@@ -247,7 +278,12 @@ class Layout:
                 field = number, key, name.rpartition("_")[0] if follows else name
                 if (axis := self._axis(column, field, own, named_unit(part, field[2]))) is not None:
                     self.columns[i], self.axes[i] = column._replace(level=axis.level), axis
-                    self._add_filler(i, field, axis, part)
+                    self._kinds.setdefault(axis, set()).update(kinds)
+                    self._add_filler(i, field, axis, part, name in placing)
+                # An integer may count a graph's rows, and an empty graph has none.
+                of_nodes = axis is not None and axis == own.get("nodes")
+                if of_nodes or i in self._fillers or not column.dtype.is_floating_point:
+                    self._blank.add(i)
         axes: dict[str, Axis | None] = {f"{unit[:-1]}_mask": axis for unit, axis in own.items()}
         axes |= {"graph_mask": None} if key is None else {}
         self.masks[number, key] = {name: self._add_mask(name, axis) for name, axis in axes.items()}
@@ -261,7 +297,9 @@ class Layout:
     ) -> Axis | None:
         """What a column has a row for. Where the counts fit several things, its key tells."""
         key, offsets, units = field[2], self._table.offsets, self._units.setdefault(field[2], set())
+        typed = None if field[1] is None else next(iter(own), None)
         if column.level == DENSE:
+            named = named or typed
             fits = named in own and bool((offsets[:, own[named].level].diff() == 1).all())
             units.add(named if named and fits else "graphs")
             return own[named] if named and fits else None
@@ -275,13 +313,14 @@ class Layout:
             return next(iter(axes.values()), None) or Axis(column.level)
         axis = Axis(column.level, field=field)
         if column.has_data or axis not in self._ambiguous:  # `follow_batch` goes with its field
-            guess = guessed_unit(key, column)
-            ordered = sorted(axes.items(), key=lambda item: item[0] != guess)
-            self._ambiguous[axis] = _Ambiguity(column.name, key, dict(ordered))
+            # Indices such as `face` are padded with dummy rows, so more of them do no harm.
+            indices = (column.shifts or column.dim) and len(axes.keys() - {"graphs"}) == 1
+            default = next(iter(axes)) if indices else typed
+            self._ambiguous[axis] = _Ambiguity(column.name, key, axes, default)
         return axis
 
     def _add_filler(
-        self, i: int, field: tuple[int, Hashable, str], axis: Axis, part: AnyPart
+        self, i: int, field: tuple[int, Hashable, str], axis: Axis, part: AnyPart, placing: bool
     ) -> None:
         column, key, measure = self.columns[i], field[2], axis.measure
         kinds = (field[1][0], field[1][-1]) if isinstance(field[1], tuple) else (field[1],) * 2
@@ -290,10 +329,8 @@ class Layout:
         placed = field[:2] in self._ends
         keys = part.edges if isinstance(part, GraphDictNode) else ()
         if measure is not None and measure.unit == "nodes":
-            if geometry.are_positions(key, column):
-                each = (m for measures in self._measures.values() for m in measures)
-                types = [m for m in each if m.graph == field[0] and m.unit == "nodes"]
-                own = types.index(measure), len(types)
+            if placing or geometry.are_positions(key, column):
+                own = self._types[field[0]][field[1]], len(self._types[field[0]])
                 self._fillers[i] = lambda rows: geometry.positions(column, rows, *own)
         elif geometry.are_edges(column) or key in keys:
             if list(column.shifts * 2)[:2] == [end.level for end in ends]:

@@ -10,14 +10,18 @@ import torch
 from torch import Tensor
 
 from ..base.arguments import Indices, as_indices, lie_on_device
+from ..kernels import cuda
 from ..kernels.backend import Collator, Outputs
 from ..kernels.draws import Draws
 from ..kernels.order import Run
 from ..kernels.table import Plan
 from ..kernels.torch_internals import increment_versions
+from ..kernels.words import as_words
+from ..schema import nodes
 from ..schema.origin import Origin
 from ..schema.recipe import Packed
 from . import batches, refill
+from .budget import counts_of
 from .layout import Axis, Layout
 
 
@@ -31,7 +35,7 @@ class Padder:
         self._has_objects = bool(recipe.object_names)
         self.outputs = [(c.name, c.dtype, table.fixed_shape(c)) for c in table.columns]
         shapes = [shape for _, _, shape in self.outputs]
-        padding = batches.Padding(layout, owner.origin, shapes)
+        padding = batches.Padding(layout, owner.origin, shapes, owner.objects)
         self._assemble = padding.assembler(recipe.tree)
         self.plan = "The plan", torch.int64, table.plan_shape
 
@@ -57,8 +61,31 @@ class Padder:
     ) -> Outputs:
         self._require_slots(indices.shape)
         if on_device and not self._has_objects:
-            return self._collator.gather(indices.to(self.table.device), out, draws)
-        return self._collator.collate(indices.cpu(), out, draws)
+            if self.table.keeps_plan and cuda.is_capturing():
+                self._require_room_for_any(len(indices))
+            make, indices = self._collator.gather, indices.to(self.table.device)
+        else:
+            make, indices = self._collator.collate, indices.cpu()
+        outputs, plan = make(indices, out, draws)
+        if not indices.numel() and self.table.size:  # the store's first sample stands in
+            like = list(map(torch.empty_like, outputs))
+            make(indices.new_zeros(1), like, None)
+            for column, output, rows in zip(self.table.columns, outputs, like, strict=False):
+                if column.repeats:
+                    as_words(output).copy_(as_words(rows))
+        return outputs, plan
+
+    def _require_room_for_any(self, count: int) -> None:
+        """A replay cannot raise, and would go on with a batch that is all padding."""
+        table = self.table
+        for level, most in enumerate(table.most[:-1]):
+            if (rows := int(counts_of(table, level).topk(min(count, table.size))[0].sum())) > most:
+                name = next(column.name for column in table.columns if column.level == level)
+                raise ValueError(
+                    f"{count} samples may have {rows:,} rows of {name}, but out has room for "
+                    f"{most:,}, and a CUDA graph could not raise when they do not fit. Take out "
+                    f"from Loader(store, {count}, pad=True), with no max_nodes or max_edges."
+                )
 
     def _require_slots(self, shape: Sequence[int]) -> None:
         if len(shape) != 1 or shape[0] > self.batch_size:
@@ -106,8 +133,20 @@ class Padders:
         key = slots, frozenset(capacities.items())
         if key not in self._known:
             with torch.inference_mode(False):
-                self._known[key] = Padder(self, slots, capacities)
+                self._known[key] = Padder(self, slots, self.layout.adopted(capacities))
         return self._known[key]
+
+    def objects(self, node: nodes.ObjectsNode) -> nodes.Assemble:
+        """Return what makes a padded batch's list of these Python objects."""
+        table, first = self.packed.table, None
+        if table.size and node not in self._of_dummy_graphs:
+            first = 0 if table.selection is None else int(table.selection[0])
+        return batches.padded_objects(node, self.origin.context, first)
+
+    @functools.cached_property
+    def _of_dummy_graphs(self) -> set[nodes.ObjectsNode]:
+        graphs = (graph for graph in self.origin.graphs if not isinstance(graph, nodes.DenseNode))
+        return {n for g in graphs for n in nodes.walk(g) if isinstance(n, nodes.ObjectsNode)}
 
     def fill(self, indices: Indices, tensors: list[Tensor], draws: Draws | None) -> Plan | None:
         """Collate into the tensors of `Contents`, or raise and write none of them."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..base import addresses
 from ..kernels.table import Table
 from ..schema import nodes
-from ..schema.containers import is_record, items_of
+from ..schema.containers import is_record, is_sequence, items_of
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Node, Objects
 from ..schema.origin import Origin
@@ -62,7 +62,7 @@ class Contents:
                 raise TypeError(f"{name} holds Python objects, but cannot be changed in place.")
             self.lists.append((node, parent, key))
         elif isinstance(node, nodes.ListNode | nodes.SequencesNode):
-            if not isinstance(value, list | tuple) or len(value) != len(node.items):
+            if not is_sequence(value) or len(value) != len(node.items):
                 raise _unlike(name, f"a sequence of {len(node.items)}")
             for i, item in enumerate(node.items):
                 self._find(item, value, i, f"{name}[{i}]")
@@ -75,6 +75,11 @@ class Contents:
                 self._find(item, value, each, f"{name}[{each!r}]")
         elif isinstance(node, (nodes.GraphNode, nodes.GraphDictNode, nodes.DenseNode)):
             self._graph(node, value, name)
+        elif isinstance(node, nodes.ChoicesNode):
+            raise TypeError(
+                f"{name} holds multiple-choice tokens, which out= cannot refill. Flatten the "
+                "choices into samples."
+            )
         elif not isinstance(
             node, nodes.CountsNode | nodes.NoneNode | nodes.SparseNode | nodes.BlockDiagonalNode
         ):  # padding refuses the last two

@@ -27,7 +27,7 @@ def unpad(batch: Any) -> Any:
 
     >>> batch = next(iter(fastbatch.Loader(torch.tensor([5, 6]), 3, pad=True)))
     >>> batch
-    Padded(data=tensor([5, 6, 0]), mask=tensor([ True,  True, False]))
+    Padded(data=tensor([5, 6, 5]), mask=tensor([ True,  True, False]))
     >>> fastbatch.unpad(batch)
     tensor([5, 6])
     """
@@ -55,7 +55,7 @@ def _cut(value: Any, count: int) -> Any:
     if is_graph(value) or dicts.padded(value) is not None:
         return unpad(value)
     if isinstance(value, Sequences):
-        longest = int(value.lengths.max())
+        longest = max(value.lengths[:count].tolist(), default=0)
         first = value.padded.shape[1] - longest if isinstance(value, LeftSequences) else 0
         rows = reference.first_rows(value.padded[:count, first:], 1, longest)
         return type(value)(rows, _cut(value.lengths, count))
@@ -70,7 +70,7 @@ def _cut(value: Any, count: int) -> Any:
     if value and isinstance(value[0], str | bytes):
         return value[:count]
     parts = [_cut(item, count) for item in value]
-    if isinstance(value, list):
+    if not isinstance(value, tuple):
         return list_like(value, parts)
     return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator
 
 from torch import Tensor
 
-from ..kernels.table import Column
+from ..kernels.table import Column, Kind
 from .nodes import AnyPart, GraphDictNode, Node, graphs_in
 from .recipe import Packed
 
 UNITS = "nodes", "edges", "graphs"
 POSITIONS = ("pos", "positions", "coords", "coord")  # the keys of coordinates of any width
-# A key says what its field has a row for, if it is one of these or has one of the parts.
+# A key says what its field has a row for, if it is one of these, or has one of the parts or words.
 _NODE_KEYS = {"x", "feat", "batch", "ptr", "n_id", "z", "norm", "normal", *POSITIONS}
-_KEY_PARTS = {"edge": "edges", "bond": "edges", "node": "nodes", "atom": "nodes", "force": "nodes"}
+_KEY_PARTS = {
+    "edges": re.compile("edge|(?<![a-z])bonds?(?![a-z])"),
+    "nodes": re.compile("node|(?<![a-z])(atoms?|atomic|forces?)(?![a-z])"),
+}
 
 
 def graph_parts(packed: Packed) -> Iterator[tuple[int, Hashable, dict[str, Node], AnyPart]]:
@@ -36,14 +40,14 @@ def named_unit(part: AnyPart, key: str) -> str | None:
         return "edges"
     if isinstance(part, GraphDictNode) and key == part.nodes:
         return "nodes"
-    named = next((unit for word, unit in _KEY_PARTS.items() if word in key), None)
+    named = next((unit for unit, parts in _KEY_PARTS.items() if parts.search(key)), None)
     return named or ("nodes" if key in _NODE_KEYS else None)
 
 
-def guessed_unit(key: str, column: Column) -> str:
-    """For a field whose key does not tell, and whose counts fit several things."""
-    targets = key == "y" and len(column.shape) == 1 and column.dtype.is_floating_point
-    return "graphs" if targets else "edges" if "weight" in key else "nodes"
+def unit_of_dense(column: Column) -> str:
+    """What a column of dense graphs has a row for, or "pairs"."""
+    stacked = "nodes" if column.side is None else "pairs"
+    return {Kind.SCATTER: "edges", Kind.STACK: stacked}.get(column.kind, "graphs")
 
 
 def is_even(counts: Tensor) -> bool:

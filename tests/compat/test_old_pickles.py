@@ -38,6 +38,9 @@ def test_a_loader_goes_on_where_it_was(name):
         # That release led all dummy edges to the first dummy node.
         assert not batch.node_mask[batch.edge_index[:, ~batch.edge_mask]].any()
         batch.edge_index[:, ~batch.edge_mask] = batch.node_mask.sum()
+    if name == "padded rows":  # and it padded these with zeros
+        for rows, mask in (batch for each in ours for batch in each):
+            rows[~mask] = 0
     assert_same(ours, passes)
 
 

@@ -31,6 +31,17 @@ def test_a_replay_collates_whatever_the_indices_have_become():
     assert_same(fastbatch.unpad(batch), pyg_batch(graphs(), range(8, 16)))
 
 
+def test_a_batch_that_a_replay_could_overflow_is_refused_at_the_capture():
+    store, indices = fastbatch.pack(graphs(), device="cuda"), torch.arange(8, device="cuda")
+    most = sum(sorted(graph.num_nodes for graph in graphs())[-8:])  # no room for the dummy node
+    tight = next(iter(fastbatch.Loader(store, 8, pad=True, max_nodes=most)))
+    with (
+        pytest.raises(ValueError, match=r"Loader\(store, 8, pad=True\)"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        store.collate(indices, out=tight)
+
+
 @pytest.mark.parametrize("options", [{}, {"max_nodes": 1_000}])
 def test_a_whole_pass_can_be_captured(options):
     loader = fastbatch.Loader(graphs(), 8, device="cuda", **options)

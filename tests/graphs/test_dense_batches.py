@@ -91,7 +91,8 @@ def test_padded_batches_have_one_shape_and_unpad_and_refill(target, seed):
         assert batch.adj.shape == (5, longest, longest)
         assert batch.graph_mask.tolist() == [i < len(indices) for i in range(5)]
         wanted = dense_batch(graphs, indices, **layout)
-        assert (batch.mask.sum(), batch.adj.sum()) == (wanted["mask"].sum(), wanted["adj"].sum())
+        shown = dense_batch(graphs, indices.repeat(5)[:5], **layout)
+        assert (batch.mask.sum(), batch.adj.sum()) == (shown["mask"].sum(), shown["adj"].sum())
         assert_same(fastbatch.unpad(batch.clone()).to_dict(), wanted)
     loader.store.collate(torch.tensor([10, 11], device=loader.store.device), out=batches[0])
     assert_same(batches[0].to_dict(), batches[2].to_dict())
@@ -135,7 +136,9 @@ def test_points_are_moved_as_in_a_sparse_batch(target, pad):
     dense = fastbatch.Loader(clouds, dense=True, pad=pad, **options, **target)
     for ours, sparse in zip(dense, fastbatch.Loader(clouds, **options), strict=True):
         assert not ours.pos[~ours.mask].any()
-        assert_same(ours.pos[ours.mask], sparse.pos)
+        count = sparse.num_graphs
+        assert_same(ours.pos[:count][ours.mask[:count]], sparse.pos)
+        assert_same(ours.pos[count:], ours.pos[: len(ours.pos) - count])
 
 
 def test_other_transforms_are_refused_with_advice_that_works():
@@ -157,16 +160,29 @@ def test_other_transforms_are_refused_with_advice_that_works():
 def test_a_field_that_fits_several_layouts_goes_by_its_key_or_by_what_is_said():
     ring = torch.tensor([[0, 1, 2], [1, 2, 0]])
     graph = Data(x=torch.ones(3, 1), edge_index=ring, edge_attr=torch.ones(3), score=torch.ones(3))
-    with pytest.warns(
-        UserWarning,
-        match=re.escape("dense={'score': ...}, with one of ['nodes', 'edges', 'graphs']"),
-    ):
-        batch = fastbatch.pack([graph] * 2, dense=True).collate([0, 1])
-    assert [t.shape for t in (batch.x, batch.edge_attr)] == [(2, 3, 1), (2, 3, 3)]
+    with pytest.raises(ValueError, match="score may have rows for") as error:
+        fastbatch.pack([graph] * 2, dense=True)
     for unit, shape in {"nodes": (2, 3), "edges": (2, 3, 3), "graphs": (6,)}.items():
-        assert (
-            fastbatch.pack([graph] * 2, dense={"score": unit}).collate([0, 1]).score.shape == shape
-        )
+        assert f"dense={ {'score': unit} }" in str(error.value)
+        batch = fastbatch.pack([graph] * 2, dense={"score": unit}).collate([0, 1])
+        shapes = [t.shape for t in (batch.x, batch.edge_attr, batch.score)]
+        assert shapes == [(2, 3, 1), (2, 3, 3), shape]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dense": {"name": "nodes"}}, "name can only have rows for graphs"),
+        ({"dense": {"mask": "graphs"}}, "mask can only have rows for nodes"),
+        ({"dense": True, "pairwise": ["adj"]}, "adj can only have rows for edges"),
+        ({"dense": {"x": "nodes"}, "pairwise": ["x"]}, "Both dense and pairwise name 'x'"),
+        ({"dense": True, "pad": {"x": "edges"}}, "fit only 'nodes'"),
+    ],
+)
+def test_a_layout_that_cannot_be_given_is_refused(options, message):
+    graphs = [Data(x=torch.ones(2, 2), edge_index=torch.tensor([[0], [1]]), name="a")] * 2
+    with pytest.raises(ValueError, match=message):
+        fastbatch.Loader(graphs, 2, **options)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +248,7 @@ def test_a_batch_that_cannot_fit_names_its_largest_graph_and_a_budget_that_works
         fastbatch.Loader(graphs, 64, shuffle=True, dense=True, pad=pad)
     most = int(re.search(r"max_nodes=(\d+)", str(error.value))[1])
     loader = fastbatch.Loader(graphs, 64, shuffle=True, dense=True, pad=pad, max_nodes=most)
-    assert sum(int(batch.mask.any(1).sum()) for batch in loader) == 200
+    assert sum(len(fastbatch.unpad(batch).mask if pad else batch.mask) for batch in loader) == 200
 
 
 def test_a_huge_graph_is_packed_and_refused_only_in_a_batch(pack):

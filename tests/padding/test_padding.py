@@ -160,7 +160,7 @@ def test_several_graphs_and_columns_share_their_slots(target):
     assert (left.num_graphs, right["k"].tolist(), names, mask.tolist()) == (
         3,
         [0, 1, 0],
-        ("0", "1", ""),
+        ("0", "1", "0"),
         [True, True, False],
     )
     batch = copy.deepcopy(batch)

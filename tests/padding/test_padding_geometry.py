@@ -110,6 +110,7 @@ def test_no_padded_edge_has_length_zero_and_no_dummy_nodes_coincide(target):
     ("key", "shape", "dtype"),
     [
         *((key, [3], torch.float32) for key in ("xyz", "R", "cart_coords", "pos_relaxed", "loc")),
+        ("sites", [3], torch.float32),
         ("pos", [4, 3], torch.float64),
         ("position", [2], torch.int64),
     ],
@@ -140,7 +141,15 @@ def test_dummy_edges_join_all_pairs_of_dummy_nodes_and_make_no_triplets(target, 
 @pytest.mark.parametrize("nodes", [512, 65_537])
 def test_dummy_edges_are_as_long_as_a_bond_in_any_dtype(dtype, axes, nodes):
     graph = Data(pos=torch.arange(3 * axes).view(3, axes).to(dtype), edge_index=ring(3))
+    most = {torch.bfloat16: 170, torch.half: 1_364}.get(dtype, nodes) ** axes
+    if nodes > most:
+        with pytest.raises(ValueError, match=f"keeps only {most:,} of them apart"):
+            Loader([graph], 2, pad=True, max_nodes=nodes)
+        nodes = most
     (batch,) = Loader([graph], 2, pad=True, max_nodes=nodes, max_edges=nodes)
+    dummies = batch.pos[~batch.node_mask].double()
+    numbers = (dummies * 2) @ (2.0 ** (20 * torch.arange(axes))).double()  # one for each point
+    assert len(numbers.unique()) == nodes - 3
     start, end = batch.pos.double()[batch.edge_index[:, ~batch.edge_mask]]
     assert set((start - end).norm(dim=1).tolist()) <= ({1.5} if dtype.is_floating_point else {1, 2})
 
@@ -161,21 +170,23 @@ def _rings(**fields):
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "guess"),
+    ("key", "value"),
     [
-        ("y", torch.arange(4.0), "graphs"),
-        ("y", torch.arange(4), "nodes"),
-        ("weight", torch.ones(4), "edges"),
-        ("other", torch.ones(4, 2), "nodes"),
+        ("y", torch.arange(4.0)),
+        ("y", torch.arange(4)),
+        ("weight", torch.ones(4)),
+        ("atomization", torch.ones(4, 5)),
     ],
 )
-def test_a_field_that_fits_several_levels_goes_by_a_rule_or_as_told(key, value, guess):
+def test_a_field_that_fits_several_levels_is_refused_until_told(key, value):
     graphs, rows = _rings(**{key: value}), {"graphs": 12, "nodes": 15, "edges": 20}
     budget = {"max_nodes": 15, "max_edges": 20}
-    with pytest.warns(UserWarning, match=f"pad={{'{key}': '{guess}'}}"):
-        (batch,) = Loader(graphs, 2, pad=True, **budget)
-    assert len(batch[key]) == rows[guess]
+    with pytest.raises(ValueError, match=f"{key} may have rows for") as error:
+        Loader(graphs, 2, pad=True, **budget)
+    (batch,) = Loader(graphs, 2, pad=True)  # with no budget, all three have one length
+    assert len(batch[key]) == 12
     for unit, count in rows.items():
+        assert f"pad={ {key: unit} }" in str(error.value)
         (batch,) = Loader(graphs, 2, pad={key: unit}, **budget)
         assert len(batch[key]) == count
         assert_same(unpad(batch), pyg_batch(graphs, [0, 1]))
@@ -193,3 +204,27 @@ def test_a_level_that_does_not_fit_is_refused():
         Loader(_rings(y=torch.ones(1)), 2, pad={"y": "nodes"})
     with pytest.raises(ValueError, match="no field has that key"):
         Loader(_rings(), 2, pad={"y": "nodes"})
+    with pytest.raises(ValueError, match="pad is True, False or a dict"):
+        Loader(_rings(), 2, pad=["y"])
+
+
+def test_a_types_field_has_rows_for_that_type_unless_told():
+    graph = HeteroData(a={"x": torch.ones(3, 1), "y": torch.ones(3)}, b={"num_nodes": 1})
+    graph["b"].h = torch.ones(1, 4)
+    (batch,) = Loader([graph] * 2, 2, pad=True, max_nodes={"a": 20, "b": 7})
+    assert (len(batch["a"].y), len(batch["b"].h)) == (20, 7)
+    (batch,) = Loader([graph] * 2, 2, pad={"y": "graphs"}, max_nodes={"a": 20, "b": 7})
+    assert len(batch["a"].y) == 9
+
+
+def test_x_beside_atomic_numbers_is_coordinates():
+    graphs = [Data(z=g.z, x=g.pos, edge_index=g.edge_index) for g in molecules()]
+    for batch in Loader(graphs, 2, pad=True):
+        start, end = batch.x[batch.edge_index]
+        assert (start - end).norm(dim=1).min() > 0
+
+
+def test_a_budget_with_room_for_one_dummy_node_is_refused_with_one_that_works():
+    with pytest.raises(ValueError, match=r"padding takes 2, but max_nodes=10\. Raise it to 11"):
+        Loader(molecules(), 2, pad=True, max_nodes=10)
+    assert {len(batch.pos) for batch in Loader(molecules(), 2, pad=True, max_nodes=11)} == {11}
