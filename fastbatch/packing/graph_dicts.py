@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import numbers
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import BaseDataset, is_array, warn
+from ..base.arguments import BaseDataset, is_array
 from ..base.libraries import is_frame
 from ..kernels import cpu
 from ..kernels.table import Column, Kind
@@ -25,6 +26,12 @@ from .reading import is_map_style
 from .shifts import shifted_by
 
 _ADDED = "batch", "ptr"
+# The keys that indices go by, and those that they go by if they are pairs.
+_INDICES = re.compile(
+    "index|indices|(?<![a-z])(idx|senders|receivers|src|dst|triplets|triples)(?![a-z])"
+    "|^(faces?|i|j)$"
+)
+_PAIRS = re.compile("edge_index|(edges|bonds|pairs)$")
 
 
 class Graphs(BaseDataset):
@@ -39,6 +46,7 @@ class Graphs(BaseDataset):
         shift: The keys that hold node indices. Or a dict from each key that holds indices to the
             key whose rows they count, as `{"i": "z", "j": "z", "triplets": "i"}`. Each is joined
             along the dimension in which its samples differ, so `[2, edges]` and `[edges, 2]` do.
+            A key that looks like one of indices must be here; map it to None if it is none.
         cat_dim: The dimension to join some keys along, where the samples do not show it.
 
     >>> water = {"z": [8, 1, 1], "i": [0, 0], "j": [1, 2], "energy": -76.4}
@@ -52,7 +60,7 @@ class Graphs(BaseDataset):
         self,
         samples: Any,
         nodes: str,
-        shift: Sequence[str] | Mapping[str, str] = (),
+        shift: Sequence[str] | Mapping[str, str | None] = (),
         *,
         cat_dim: Mapping[str, int] | None = None,
     ) -> None:
@@ -63,8 +71,9 @@ class Graphs(BaseDataset):
         if isinstance(shift, set | frozenset):
             raise TypeError("shift must be a list: its order says which end of an edge is which.")
         self.samples, self.nodes, self.cat_dim = samples, nodes, dict(cat_dim or {})
+        self.shift: dict[str, Any]
         self.shift = dict(shift) if isinstance(shift, Mapping) else dict.fromkeys(shift, nodes)
-        for key in (nodes, *self.shift, *self.shift.values()):
+        for key in (nodes, *self.shift, *(key for key in self.shift.values() if key is not None)):
             if not isinstance(key, str):
                 raise TypeError(f"nodes and shift name keys, which are strings, not {key!r}.")
 
@@ -99,7 +108,8 @@ def add_graph_dicts(builder: Builder, name: str, graphs: Sequence[GraphDict]) ->
 class _Fields:
     def __init__(self, builder: Builder, name: str, graphs: Sequence[GraphDict]) -> None:
         self._builder, self._name, self._graphs = builder, name, graphs
-        self._nodes, self._shift = graphs[0].nodes, graphs[0].shift
+        self._nodes, self._declared = graphs[0].nodes, graphs[0].shift
+        self._shift = {key: to for key, to in self._declared.items() if to is not None}
         self._joined: dict[str, tuple[Column, Tensor]] = {}
 
     def add(self) -> Node:
@@ -110,16 +120,17 @@ class _Fields:
         fields: dict[str, Node] = {}
         for key in keys:
             fields[key] = self._field(key)
-            if key in options.follow_batch and key in self._joined:
-                fields |= self._vectors(key, f"{key}_")
-        shift = {key: target for key, target in self._shift.items() if key in fields}
-        values = builder.mapping(fields | self._vectors(self._nodes, ""))
+            if key in options.follow_batch and fields[key] != NoneNode():
+                level = self._level(key) if key in self._joined else builder.level(builder.one_each)
+                fields |= self._vectors(level, f"{key}_")
+        shift = {key: target for key, target in self._declared.items() if key in fields}
+        values = builder.mapping(fields | self._vectors(self._level(self._nodes), ""))
         edges = self._edges([key for key, target in shift.items() if target == self._nodes])
         return GraphDictNode(values, self._nodes, edges, tuple(shift), tuple(shift.values()))
 
     def _check(self, keys: list[str]) -> None:
         first = self._graphs[0]
-        for key in (self._nodes, *self._shift, *self._shift.values(), *first.cat_dim):
+        for key in (self._nodes, *self._declared, *self._shift.values(), *first.cat_dim):
             if key not in first:
                 raise ValueError(f"Graphs names the key {key!r}, but sample 0 has {list(first)}.")
         for key in keys:
@@ -130,14 +141,38 @@ class _Fields:
                     f"A batch of Graphs adds {key!r}, which the samples have. Rename theirs, or "
                     f"pass exclude_keys=[{key!r}]."
                 )
-        if "edge_index" in keys and "edge_index" not in self._shift:
-            raise ValueError(
-                "edge_index would not be shifted, so all edges would point into a batch's first "
-                'graph. Pass shift=["edge_index"].'
-            )
+        settled = {self._nodes, *self._declared, *self._builder.options.pairwise}
+        for key in keys:
+            if key not in settled and (key == "edge_index" or self._may_be_indices(key)):
+                raise ValueError(
+                    f"{key} would not be shifted, so it would point into a batch's first graph. "
+                    f"Pass shift={ {**self._declared, key: self._nodes} } if it holds nodes, or "
+                    f"shift={ {**self._declared, key: None} } to leave it as it is."
+                )
 
-    def _vectors(self, key: str, prefix: str) -> dict[str, Node]:
-        level, kinds = self._level(key), (Kind.BATCH, Kind.PTR)
+    def _may_be_indices(self, key: str) -> bool:
+        """Whether its key is one for indices, and all its values could point into their graphs."""
+        named, found = bool(_INDICES.search(key)), False
+        if not named and not _PAIRS.search(key):
+            return False
+        for graph in self._graphs:
+            if _kind(graph[key]) != "numbers" or _is_list_of_objects(graph[key]):
+                return False
+            value = _as_tensors(self._name_of(key), [graph[key]])[0]
+            if not value.numel():
+                continue
+            numbering = key.strip("_") in ("idx", "index") and value.numel() == 1  # of the samples
+            integers = value.dtype in cpu.NUMBERS and not value.is_floating_point()
+            if numbering or not integers or not (named or (value.dim() == 2 and 2 in value.shape)):
+                return False
+            others = (graph[other] for other in (self._nodes, *self._shift, *self._shift.values()))
+            if int(value.min()) < -1 or int(value.max()) >= max(map(_longest_side, others)):
+                return False
+            found = True
+        return found
+
+    def _vectors(self, level: int, prefix: str) -> dict[str, Node]:
+        kinds = Kind.BATCH, Kind.PTR
         return {prefix + k.name.lower(): self._builder.generated(k, level) for k in kinds}
 
     def _level(self, key: str) -> int:
@@ -147,10 +182,9 @@ class _Fields:
         builder, name, values = self._builder, self._name_of(key), self._values(key)
         if key not in self._shift and key not in builder.options.pairwise:
             tensors.require_same(name, values, _kind)
-            if _kind(values[0]) == "None":
-                return NoneNode()
-            if _kind(values[0]) == "an object" or any(map(_is_list_of_objects, values)):
-                return builder.objects(name, values)
+            if _kind(values[0]) != "numbers" or any(map(_is_list_of_objects, values)):
+                self._refuse_cat_dim(key, "holds no numbers")
+                return NoneNode() if values[0] is None else builder.objects(name, values)
         column, offsets = self._join(key)
         if key.strip("_") in POSITIONS and key not in builder.options.pairwise:
             self._require_rows(key, self._nodes)
@@ -176,18 +210,30 @@ class _Fields:
         if isinstance(values, Tensor) or not any(value.dim() for value in values):
             if key == self._nodes or key in self._shift.values():
                 raise ValueError(f"{name} is a number. Name a key that has a row for each of them.")
+            self._refuse_cat_dim(key, "is a number")
             data = values if isinstance(values, Tensor) else tensors.stack(builder, name, values)
             return Column(name, data.cpu()), builder.one_each
         if key in builder.options.pairwise:
+            self._refuse_cat_dim(key, "is pairwise")
             nodes = builder.counts(self._level(self._nodes))
             data, offsets = tensors.concatenate_pairs(builder, name, values, nodes)
             return Column(name, data), offsets
         tensors.require_same(name, values, lambda value: "rows" if value.dim() else "a number")
-        dim = self._graphs[0].cat_dim.get(key)
-        if dim is None:
+        dims = {graph.cat_dim[key] for graph in self._graphs if key in graph.cat_dim}
+        rank = max(value.dim() for value in values) if dims else 0
+        if any(dim not in range(-rank, rank) for dim in dims) or len({d % rank for d in dims}) > 1:
+            raise ValueError(
+                f"cat_dim says {' and '.join(map(repr, dims))} for {name}, which must be joined "
+                f"along one of its {rank} dimensions."
+            )
+        if (dim := next(iter(dims), None)) is None:
             dim = _cat_dim(name, key, values) if key in self._shift else 0
         data, dim, offsets = tensors.concatenate(builder, name, values, dim)
         return Column(name, data, dim=dim), offsets
+
+    def _refuse_cat_dim(self, key: str, fact: str) -> None:
+        if self._graphs[0].cat_dim.get(key):  # 0 is what a sample of a store says of any tensor
+            raise ValueError(f"cat_dim names {key!r}, which {fact}. Leave it out.")
 
     def _edges(self, keys: list[str]) -> tuple[str, ...]:
         """Of these keys of node indices: the first with pairs, or two in a row of one length."""
@@ -226,6 +272,12 @@ def _kind(value: object) -> str:
         return "None"
     numeric = isinstance(value, Tensor | list | tuple) or is_array(value) or _is_number(value)
     return "numbers" if numeric else "an object"
+
+
+def _longest_side(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return max([len(value), *map(_longest_side, value[:1])])
+    return max(getattr(value, "shape", ()), default=0)
 
 
 def _is_number(value: Any) -> bool:
@@ -278,15 +330,16 @@ def _cat_dim(name: str, key: str, values: list[Tensor]) -> int:
     if len(differing := [d for d in range(rank) if len({s[d] for s in shapes}) > 1]) == 1:
         return differing[0]
     shape = values[next(i for i, value in enumerate(values) if value.dim() == rank)].shape
-    if (shape[0] == 2) != (shape[-1] == 2):
-        return -1 if shape[0] == 2 else 0
-    guess = -1 if "index" in key or key == "face" else 0
-    if rank > 1 and key not in ("edge_index", "face"):
-        warn(
-            f"{name} is {list(shape)} in every sample, and is joined along dimension {guess}. Say "
-            f"which by Graphs(..., cat_dim={{{key!r}: 0}}), or -1 for the last."
-        )
-    return guess
+    if rank == 1 or (shape[-1] == 2 and shape[0] != 2):
+        return 0
+    if key == "face" or "edge_index" in key:
+        return -1
+    if shape[0] == 2 != shape[-1] and ("index" in key or _PAIRS.search(key)):
+        return -1
+    raise ValueError(
+        f"{name} is {list(shape)} in every sample, which does not show the dimension to join it "
+        f"along. Pass Graphs(..., cat_dim={{{key!r}: 0}}), or -1 for the last."
+    )
 
 
 def _as_indices(column: Column) -> Column:

@@ -68,11 +68,52 @@ def test_pairs_are_joined_along_their_edges(key, dim, counts):
 def test_a_dimension_that_the_samples_do_not_show_is_asked_for(dim):
     angles = torch.randint(3, (3, 5))
     samples = [{"z": [1, 1, 1], "angles": angles}] * 2
-    with pytest.warns(UserWarning, match=r"cat_dim=\{'angles': 0\}\), or -1"):
+    with pytest.raises(ValueError, match=r"cat_dim=\{'angles': 0\}\), or -1"):
         fastbatch.pack(Graphs(samples, "z", ["angles"]))
     store = fastbatch.pack(Graphs(samples, "z", ["angles"], cat_dim={"angles": dim}))
     for each in (store, fastbatch.pack([store[0], store[1]])):
         assert_same(each.collate([0, 1])["angles"], torch.cat([angles, angles + 3], dim))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("long_edge_index", [[0, 1, 2], [1, 2, 0]]),
+        ("_idx_j", [2, 0]),
+        ("bonds", [[0, 1]]),
+        ("root_index", 2),
+    ],
+)
+def test_a_key_of_indices_is_shifted_or_declared_to_be_none(key, value):
+    samples, value = [{"z": [1, 1, 1], key: value}] * 2, torch.atleast_1d(torch.tensor(value))
+    with pytest.raises(ValueError, match=f"{key} would not be shifted") as error:
+        fastbatch.pack(Graphs(samples, "z"))
+    for target, step in ("z", 3), (None, 0):
+        assert f"shift={ {key: target} }" in str(error.value)
+        store = fastbatch.pack(Graphs(samples, "z", {key: target}))
+        dim = -1 if target and "edge_index" in key else 0
+        for each in store, fastbatch.pack([store[0], store[1]]):
+            assert_same(each.collate([0, 1])[key], torch.cat([value, value + step], dim))
+
+
+def test_numbers_that_are_no_indices_need_no_declaration():
+    sample = {"z": [1, 1], "_idx": [0], "class_index": 7, "bonds": [1], "refractive_index": 1.0}
+    batch = fastbatch.pack(Graphs([sample] * 2, "z")).collate([0, 1])
+    assert [batch[key].tolist() for key in list(sample)[1:]] == [[0, 0], [7, 7], [1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("name", "holds no numbers"), ("e", "is a number"), ("z", "one of its 1")]
+)
+def test_a_cat_dim_that_cannot_act_is_refused(key, message):
+    with pytest.raises(ValueError, match=message):
+        fastbatch.pack(Graphs([{"z": [1], "e": 1.0, "name": "a"}], "z", cat_dim={key: 1}))
+
+
+def test_follow_batch_takes_a_key_of_objects_as_pyg_does():
+    graphs = Graphs([{"z": [1, 1], "name": "a"}] * 2, "z")
+    batch = fastbatch.pack(graphs, follow_batch=["name"]).collate([0, 1])
+    assert (batch["name_batch"].tolist(), batch["name_ptr"].tolist()) == ([0, 1], [0, 1, 2])
 
 
 def test_it_is_a_dataset_like_any_other():
@@ -229,7 +270,8 @@ def test_bad_arguments_are_refused():
         ),
         (([good], "atoms"), {}, "names the key 'atoms', but sample 0 has"),
         (([good], "n", ["edge_index"]), {}, "n is a number"),
-        (([good], "z"), {}, r'Pass shift=\["edge_index"\]'),
+        (([good], "z"), {}, "Pass shift={'edge_index': 'z'}"),
+        (([{"z": [1, 1], "i": [0]}], "z", {"j": None}), {}, "names the key 'j'"),
         (([good], "z", ["edge_index", "i"]), {}, "i is in shift, but it is torch.float32"),
         (([{"z": [1], "batch": [0]}], "z"), {}, r"exclude_keys=\['batch'\]"),
         (([(1, 2)], "z"), {}, "sample 0 is a tuple"),
