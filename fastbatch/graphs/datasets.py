@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.data.separate import separate
 
 from ..base import backends, memory
@@ -56,11 +56,15 @@ def _require_whole(name: str, slices: object) -> set[int]:
     every = set().union(*counts.values())
     if len(every) > 1:
         key = next(key for key, own in counts.items() if min(every) in own)
-        raise ValueError(
-            f"{name} has {key!r} for only {min(every) - 1} of its {max(every) - 1} graphs, and "
-            "does not record which. Pack the list of graphs instead, or give each graph that type."
-        )
+        raise _partial(name, key, min(every) - 1, max(every) - 1)
     return every
+
+
+def _partial(name: str, key: object, some: int, every: int) -> ValueError:
+    return ValueError(
+        f"{name} has {key!r} for only {some} of its {every} graphs, and does not record which. "
+        "Pack the list of graphs instead, or give each graph that type."
+    )
 
 
 def detached(name: str, dataset: InMemoryDataset) -> InMemoryDataset:
@@ -68,6 +72,13 @@ def detached(name: str, dataset: InMemoryDataset) -> InMemoryDataset:
     _require_whole(name, dataset.slices)
     clone = copy.copy(dataset)
     set_cache(clone, copy.copy(cache.graphs_of(dataset)))
+    if isinstance(data := flat_data(dataset), HeteroData) and dataset.slices is not None:
+        # PyG keeps no slices for a type that holds at most `num_nodes`, and then cannot read it.
+        clone.slices = dict(dataset.slices)
+        for key, store in (*data.node_items(), *data.edge_items()):
+            clone.slices.setdefault(key, {})
+            if (counts := node_counts(store)) is not None and len(counts) != dataset.len():
+                raise _partial(name, key, len(counts), dataset.len())
     return clone
 
 

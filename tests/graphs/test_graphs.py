@@ -8,7 +8,7 @@ import pytest
 import torch
 from oracle import assert_same, pyg_batch
 from torch.utils.data import Subset
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
 
 import fastbatch
@@ -311,3 +311,15 @@ def test_packing_leaves_the_datasets_cache_alone():
         dataset = InMemory(graphs)
         fastbatch.pack(dataset)
         assert dataset._data_list is None
+
+
+def test_an_in_memory_type_may_hold_only_a_count_or_nothing():
+    graphs = [HeteroData(a={"x": torch.ones(n, 1)}, b={"num_nodes": n + 1}) for n in (2, 3, 4)]
+    for graph in graphs:
+        graph["a", "b"].edge_index = torch.tensor([[0], [2]])
+        assert not graph["b", "b"]  # which adds that type
+    assert_same(fastbatch.pack(InMemory(graphs)[1:]).collate([1, 0]), pyg_batch(graphs, [2, 1]))
+    graphs[0]["c"].num_nodes = 1
+    with pytest.raises(ValueError, match="has 'c' for only 1 of its 3 graphs"):
+        fastbatch.pack(InMemory(graphs))
+    assert fastbatch.pack(graphs).collate([1, 0])["c"].ptr.tolist() == [0, 0, 1]
