@@ -13,13 +13,14 @@ from .base.arguments import Device, Indices, as_device
 from .building import build, one_of_each_shape, warn_of_python
 from .engine import Engine
 from .files import reading
-from .files.header import Path
+from .files.contents import SMALL, Contents
+from .files.header import Path, naming
 from .kernels import cpu
 from .kernels.draws import Draws
 from .packing.dense import units_of
 from .packing.sequences import paddings_of
 from .schema.builder import Options
-from .store import Store, engine_of
+from .store import Store, engine_of, read_on_demand
 from .transforms.attaching import Transform
 
 Resident: TypeAlias = Literal["host", "device"] | None
@@ -56,7 +57,9 @@ def pack(
         device: `None` is where the data are; "auto" is the current GPU, or else the CPU.
         backend: "triton", "cpu" or "torch"; `None` picks by device.
         copy: Snapshot dense tensors and stores that are on the device already, not share them.
-        follow_batch, exclude_keys: As for PyG's `DataLoader`.
+            Of a subset, only its own samples are copied.
+        follow_batch: As for PyG's `DataLoader`.
+        exclude_keys: Keys to leave out of graphs, dicts, dataclasses and tables.
         freeze: Keep one result of the dataset's own transform, or one draw of a random dataset,
             for all epochs. Without it that transform is applied as `transform` is, and before it.
         transform: torchvision's, PyG's or any other, for each sample of each batch, with new draws.
@@ -142,22 +145,31 @@ def load(
 ) -> Store:
     """Open a file that `Store.save` wrote. It holds no pickle, and nothing in it is run.
 
-    On the CPU, which is the default, the file is mapped: only the offsets are read now. Do not
-    edit it in place while the store lives. You may replace or delete it, except on Windows.
-
-    The header and the offsets are always checked. `verify` reads all the data to check them too.
-    A damaged file raises a `ValueError` that names it. `resident` is as for `pack`.
+    On the CPU, which is the default, only the header and the offsets are read now. The data are
+    read and compared with their checksums when the store is first used, or now with `verify`. A
+    damaged file raises a `ValueError` that names it, as does one that changes under the store
+    before it has its own copy. `resident` is as for `pack`.
 
     >>> fastbatch.pack({"x": torch.arange(3), "name": ["a", "b", "c"]}).save(path)
     >>> fastbatch.load(path, verify=True).collate([2, 0])
     {'x': tensor([2, 0]), 'name': ['c', 'a']}
     """
     target = cpu.HOST if device is None else as_device(device)
-    with reading.packed_in(path, bool(verify)) as packed:
+    file, on_host = Contents(path), _on_host(resident)
+    packed = reading.packed_in(file)
+    with naming(file.path), cpu.HOST:
         engine = Engine(packed, None)
-        if packed.table.size:  # shows at once whether the recipe's parts fit together
-            engine.collate([0])
-    return Store(engine.moved(target, backend, on_host=_on_host(resident)))
+
+    def read() -> None:
+        file.read()
+        with naming(file.path), torch.inference_mode(False), cpu.HOST:
+            if packed.table.size and reading.first_batch_bytes(packed.table) <= SMALL:
+                engine.collate([0])  # shows whether the recipe's parts fit together
+
+    if target == cpu.HOST and backend is None and not verify and file.nbytes > SMALL:
+        return read_on_demand(engine, read)
+    read()
+    return Store(engine.moved(target, backend, on_host=on_host))
 
 
 @overload

@@ -20,7 +20,6 @@ from .kernels.batched import collator_of
 from .kernels.draws import Draws, draws_of
 from .kernels.order import Run
 from .kernels.table import DENSE, Plan, Table, strides
-from .padding.batches import padded_objects
 from .padding.padder import Padders
 from .padding.refill import Contents
 from .schema import cutting, nesting, nodes, overflow
@@ -28,6 +27,7 @@ from .schema.dense_size import DenseSize
 from .schema.nodes import Assemble
 from .schema.origin import Origin
 from .schema.recipe import Packed, Recipe, assembler
+from .schema.trimming import trimmed
 from .transforms.applying import Applied, applied
 from .transforms.per_sample import Request
 
@@ -157,7 +157,7 @@ class Engine:
         )
         contents.belong_to(self.origin)
         for node, parent, key in contents.lists:
-            items = padded_objects(node, self.origin.context)([], plan)
+            items = self.padders.objects(node)([], plan)
             if isinstance(parent[key], list):
                 parent[key][:] = items
             else:
@@ -190,7 +190,7 @@ class Engine:
             return self
         source = Packed(self.readable().table, recipe or self.source.recipe)
         source = nesting.placed(
-            nesting.flattened(source) if copy else source, device, copy, on_host
+            nesting.flattened(trimmed(source)) if copy else source, device, copy, on_host
         )
         return Engine(source, backend or backends.carried(self.asked, self.device, device))
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,19 @@ from .transforms.saving import without_transforms
 NO_TRACING = "torch.jit.trace cannot record collate. Trace the model alone."
 
 
+class _OnDemand:
+    """The engine of a store whose file is yet to be read. Any other has it as an attribute."""
+
+    def __get__(self, store: Store | None, owner: type) -> Any:
+        if store is None:
+            return self
+        state = vars(store)
+        if (read := state.get("_read")) is not None:  # or another thread has just finished
+            read()
+            state["_engine"], state["_read"] = state["_schema"], None
+        return state["_schema"]
+
+
 class Store(BaseDataset):
     """A dataset packed into a few flat tensors on one device. `pack` and `use` make one.
 
@@ -43,29 +56,32 @@ class Store(BaseDataset):
     (tensor([30, 10]), 3, 'cpu')
     """
 
+    _engine = cast(Engine, _OnDemand())
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._name = engine, ops.register(engine)
+        self._schema = engine  # for what needs no data
 
     @property
     def device(self) -> torch.device:
         """Where batches are made. The data are there too, unless they are resident on the host."""
-        return self._engine.device
+        return self._schema.device
 
     @property
     def backend(self) -> str:
         """The kernels in use: "triton", "cpu" or "torch"."""
-        return self._engine.backend
+        return self._schema.backend
 
     @property
     def nbytes(self) -> int:
         """The bytes of the packed tensors, shared ones once. A subset has all of its parent's."""
-        tables = list(nesting.tables_of(self._engine.source))
+        tables = list(nesting.tables_of(self._schema.source))
         rows = [t.selection for t in tables[1:] if t.selection is not None]
         data = [column.data for table in tables for column in table.columns]
         return addresses.nbytes([*data, *rows, *(table.offsets for table in tables)])
 
     def __len__(self) -> int:
-        return self._engine.table.size
+        return self._schema.table.size
 
     def __getitem__(self, index: Any) -> Any:
         """Return one sample, in new tensors on the device. A slice or indices give a `subset`.
@@ -183,26 +199,29 @@ class Store(BaseDataset):
         self._engine.collator.check()
 
     def __repr__(self) -> str:
-        tables = nesting.tables_of(self._engine.source)
+        tables = nesting.tables_of(self._schema.source)
         saved = {addresses.view_of(c.data): _saved(c) for table in tables for c in table.columns}
         sizes = _sizes(self.nbytes, sum(saved.values()))
         head = f"{len(self):,} samples, {sizes}, {self.device}, {self.backend!r}"
-        head += ", resident on the host" * self._engine.table.on_host
+        head += ", resident on the host" * self._schema.table.on_host
         lines = [
             f"  {c.name}: {_stored_as(c, table)}, {_sizes(addresses.nbytes([c.data]), _saved(c))}"
-            for table in nesting.tables_of(self._engine.source)
+            for table in nesting.tables_of(self._schema.source)
             for c in table.columns
             if c.has_data
         ]
         lines += [
-            f"  {name}: Python objects, on the host" for name in self._engine.recipe.object_names
+            f"  {name}: Python objects, on the host" for name in self._schema.recipe.object_names
         ]
         lines += [
             f"  {n.name}: transformed by {n.summary}"
-            for n in transforms_in(self._engine.source.recipe.tree)
+            for n in transforms_in(self._schema.source.recipe.tree)
             if n.summary
         ]
         return "\n".join([f"Store({head})", *lines])
+
+    def __copy__(self) -> Store:
+        return Store(self._engine)
 
     def __getstate__(self, sent: bool = False) -> dict[str, object]:
         """Plain containers and tensors: no address, and no class of ours that might move."""
@@ -227,6 +246,19 @@ ForkingPickler.register(Store, lambda s: (object.__new__, (Store,), s.__getstate
 
 # The inside of a store, for the other parts of fastbatch.
 engine_of: Callable[[Store], Engine] = operator.attrgetter("_engine")
+
+
+def read_on_demand(engine: Engine, read: Callable[[], None]) -> Store:
+    """Return a store that calls `read` before anything can reach its data."""
+    state = vars(store := Store(engine))
+    del state["_engine"]
+    state["_read"] = read
+    return store
+
+
+def unread(store: Any) -> Store:
+    """The same store, for its schema and its offsets alone. Its data may be anything."""
+    return Store(vars(store)["_schema"])
 
 
 def repacked(

@@ -103,22 +103,36 @@ def place(
     with room(device, needed):
         copies = {key: copy_to(data, kept, device) for key, (data, kept) in sources.items()}
         for shared in spans:
-            copies |= {(view, None): copy for view, copy in _copy_span(shared, device).items()}
+            views = views_over(flat_copy(shared, device), shared)
+            copies |= {(view, None): copy for view, copy in views.items()}
     return tuple(
         [c._replace(data=copies[keys[i]]) if i in keys else c for i, c in enumerate(columns)]
     )
 
 
-def _copy_span(shared: Span, device: torch.device) -> dict[View, Tensor]:
-    """Copy the memory once, and lay the same views over it. They may be of several storages."""
+def flat_of(shared: Span) -> Tensor:
+    """Return all of its memory as a vector: a view, or a copy if it lies in several storages."""
+    first, size = shared.tensors[0], shared.nbytes // shared.tensors[0].element_size()
+    start = int(first.storage_offset()) * first.element_size()
+    if start + shared.nbytes <= first.untyped_storage().nbytes():
+        return first.as_strided((size,), (1,))
+    return flat_copy(shared, first.device)
+
+
+def flat_copy(shared: Span, device: torch.device) -> Tensor:
     first, done = shared.tensors[0], 0
     out = _empty((shared.nbytes // first.element_size(),), first.dtype, device)
     for tensor in shared.tensors:
         new = _flat(tensor)[done - shared.offset(tensor) :]
         _fill(out[done : done + len(new)], new)
         done += len(new)
+    return out
+
+
+def views_over(flat: Tensor, shared: Span) -> dict[View, Tensor]:
+    """Lay a span's views over a copy of its memory."""
     return {
-        view_of(t): out.as_strided(t.shape, t.stride(), shared.offset(t)) for t in shared.tensors
+        view_of(t): flat.as_strided(t.shape, t.stride(), shared.offset(t)) for t in shared.tensors
     }
 
 

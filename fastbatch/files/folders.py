@@ -12,19 +12,16 @@ import contextlib
 import ctypes
 import os
 import re
-import shutil
-import signal
 import tempfile
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..base.arguments import warn
+from .staging import PARTIAL, inherit
 
 _NAME = re.compile(r"shard-(\d+)-of-(\d+)(\.pending)?\.safetensors")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-PARTIAL = ".partial", ".fastbatch-"  # the suffix and the prefix of a folder that a kill may leave
 
 
 class Shard(NamedTuple):
@@ -71,26 +68,57 @@ def checked(keys: list[object], partial: bool, local: bool) -> list[object]:
     for folder, given in folders.items():
         present = shards_in(resolved(folder))
         if any(shard.pending for shard in present) and (whole := set(whole_set(present))):
-            warn(
-                f"A save_shards in {folder} was cut short. The {len(whole)} shards of the set that "
-                "is whole are used. Save the shards again to remove the others."
-            )
+            if len(whole) < len(present):
+                warn(
+                    f"A save_shards in {folder} was cut short, and has left "
+                    f"{len(present) - len(whole)} files that only take up space. Save the shards "
+                    "again to remove them."
+                )
             left_over |= {path for shard, path in given.items() if shard not in whole}
             given = {shard: path for shard, path in given.items() if shard in whole}
+            if not given:
+                raise ValueError(
+                    f"A save_shards in {folder} was cut short, and none of these shards is of the "
+                    'set that is whole. Pass sorted(Path(folder).glob("*.safetensors")).'
+                )
         for total in () if partial else {shard.total for shard in given}:
             count, there = (
                 len({s.number for s in c if s.total == total}) for c in (given, present)
             )
             if count < total:
-                message = (
+                raise ValueError(
                     f"Expected {total} shards in {folder}, but got {count}"
                     f"{f', and only {there} are there' if local and there < total else ''}. If you "
                     "mean to use a part of the set, pass partial=True."
                 )
-                if local and there < total:
-                    raise ValueError(message)
-                warn(message)
     return [k for k in keys if not isinstance(k, str | os.PathLike) or Path(k) not in left_over]
+
+
+def unchanged(keys: Sequence[object]) -> Callable[[int, Callable[[], Any]], Any]:
+    """Return what does some work on one of these shards, and raises if it is no longer today's.
+
+    A set that is saved anew in the middle of a pass may have its samples in other shards.
+    """
+    stamps = list(map(_stamp, keys))
+
+    def guarded(shard: int, work: Callable[[], Any]) -> Any:
+        result = work()
+        if stamps[shard] is not None and _stamp(keys[shard]) not in (None, stamps[shard]):
+            raise RuntimeError(
+                f"The shard {keys[shard]} has changed since this epoch began, which would so mix "
+                "old and new samples. Begin the epoch again, or save new shards in another folder."
+            )
+        return result
+
+    return guarded
+
+
+def _stamp(key: object) -> object:
+    with contextlib.suppress(OSError):
+        if isinstance(key, str | os.PathLike) and Shard.of(Path(key).name):
+            status = resolved(key).stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def resolved(path: str | os.PathLike[str]) -> Path:
@@ -111,11 +139,11 @@ def sync(folder: str | os.PathLike[str]) -> None:
 
 
 def replace_set(home: Path, drafts: Sequence[Path]) -> list[Path]:
-    """Make the drafts, which lie in a folder inside `home`, its only shards."""
+    """Make the drafts, which are `staged` inside `home`, its only shards."""
     new = [Shard(i, len(drafts)) for i in range(len(drafts))]
     real = Path(os.path.realpath(home))
     drafts = [draft.relative_to(home) for draft in drafts]
-    with _uninterrupted(), _stood_in_for(real, dict(zip(new, drafts, strict=True))) as folder:
+    with _stood_in_for(real, dict(zip(new, drafts, strict=True))) as folder:
         _settle(folder, whole_set(shards_in(folder)))  # what an earlier kill has left
         pending = [shard._replace(pending=True) for shard in new]
         for shard, draft in zip(pending, drafts, strict=True):
@@ -151,7 +179,7 @@ def _stood_in_for(home: Path, drafts: dict[Shard, Path]) -> Iterator[Path]:
             for name, source in sources.items():
                 os.link(home / source, other / name, follow_symlinks=False)
                 links[name] = (other / name).lstat().st_ino
-            shutil.copystat(home, other)
+            inherit([other], [home])
             sync(other)
             _swap(home, other)
         except (OSError, AttributeError, TypeError):  # not on this system, or not for this folder
@@ -183,19 +211,3 @@ def _swap(first: Path, second: Path) -> None:
     if rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(first))
     sync(first.parent)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block has ended."""
-    usual, caught = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-        if caught:
-            usual(*caught[0])

@@ -1,4 +1,4 @@
-"""The JSON header of a saved store: its format number, its checksum, and its errors."""
+"""The JSON header of a saved store: its format number, its checksum, its limits and its errors."""
 
 from __future__ import annotations
 
@@ -7,30 +7,16 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
 
-from .folders import resolved
-
 FORMAT = 2  # a store that format 1 can hold is still saved in that
-_TORCH_SAVE = b"PK\x03\x04"
 KEY = "fastbatch"  # in safetensors' metadata
+# Parsing takes about 100 bytes for each item, so these bound the memory that a header can cost.
+MAX_BYTES, MAX_ITEMS = 2**26, 2**22
 Path: TypeAlias = "str | os.PathLike[str]"
 Header: TypeAlias = dict[str, Any]
-
-
-def safetensors() -> ModuleType:
-    try:
-        import safetensors  # noqa: PLC0415
-    except ImportError as error:
-        raise ImportError(
-            'Saved stores need safetensors: pip install "safetensors>=0.8".'
-        ) from error
-    if not hasattr(safetensors, "TensorSpec"):
-        raise ImportError(f"Saved stores need safetensors 0.8, not {safetensors.__version__}.")
-    return safetensors
 
 
 def signed(header: Header) -> str:
@@ -46,29 +32,37 @@ def _checksum(header: Header) -> int:
     return zlib.crc32(_text({k: v for k, v in header.items() if k != "crc32"}).encode())
 
 
+def require_limits(nbytes: int, text: str = "") -> None:
+    """Raise if a header of this size and text is too large. That needs no parsing."""
+    items = sum(map(text.count, ",:[{"))
+    for count, most, unit in (nbytes, MAX_BYTES, "bytes"), (items, MAX_ITEMS, "items"):
+        if count > most:
+            raise ValueError(f"its header has {count:,} {unit}, and the limit is {most:,}")
+
+
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, Header]]:
-    """Yield the open file and its header. Whatever is wrong with them becomes a `ValueError`."""
-    library, name = safetensors(), os.fspath(resolved(path))
-    if os.path.isdir(name):
-        raise IsADirectoryError(f"{name} is a folder, not a saved store.")
-    with open(name, "rb") as raw:  # also for Python's own errors, which name the file
-        start = raw.read(len(_TORCH_SAVE))
+def naming(path: Path) -> Iterator[None]:
+    """Turn whatever goes wrong in the block into a `ValueError` that names the file."""
     try:
-        with library.safe_open(name, "pt") as file:
-            yield file, _parsed(file.metadata() or {})
+        yield
     except (ImportError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # a damaged header can make any step fail, in any way
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        if start == _TORCH_SAVE:
-            cause = "it is a zip archive, as torch.save writes. Open that with torch.load"
-        raise ValueError(f"Cannot load {name}: {cause.rstrip('.')}.") from error
+        raise ValueError(f"Cannot load {os.fspath(path)}: {cause.rstrip('.')}.") from error
 
 
-def _parsed(metadata: dict[str, str]) -> Header:
+def parsed(text: str) -> tuple[Header, Header]:
+    """Return our header, and safetensors' entries for the tensors."""
+    require_limits(0, text)
+    try:
+        entries = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"its header is corrupt: {error}") from None
+    metadata = entries.pop("__metadata__", {})
     if KEY not in metadata:
         raise ValueError("it is a safetensors file, but not a saved store")
+    require_limits(0, metadata[KEY])  # whose punctuation may have been escaped
     header = json.loads(metadata[KEY])
     if header["format"] > FORMAT:
         raise ValueError(
@@ -77,4 +71,4 @@ def _parsed(metadata: dict[str, str]) -> Header:
         )
     if header["crc32"] != _checksum(header):
         raise ValueError("its header is corrupt: the checksum differs")
-    return header
+    return header, entries

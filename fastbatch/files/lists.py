@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 def encode(items: Sequence[Any], name: str) -> tuple[str, Tensor, Tensor]:
     """Return the encoding's name, the bytes, and their offsets `[len(items) + 1]`."""
     if isinstance(items, Encoded):
+        if items.check is not None:
+            items.check()
         return items.encoding, items.data, items.offsets
     encoding = "utf-8" if set(map(type, items)) <= {str} else "json"
     parts = []
@@ -40,7 +42,16 @@ def encode(items: Sequence[Any], name: str) -> tuple[str, Tensor, Tensor]:
 class Encoded(Sequence[Any]):
     """The list again. Its offsets have been checked. It pickles as a plain list."""
 
-    def __init__(self, encoding: str, data: Tensor, offsets: Tensor, path: str) -> None:
+    def __init__(
+        self,
+        encoding: str,
+        data: Tensor,
+        offsets: Tensor,
+        path: str,
+        check: Callable[[], object] | None = None,
+    ) -> None:
+        """`check` raises if the data lie in a mapped file that has changed."""
+        self.check = check
         self.encoding, self.data, self.offsets, self._path = encoding, data, offsets, path
         self._bytes = values.raw(data.data_ptr(), data.nbytes)
         self._ends = values.raw(offsets.data_ptr(), offsets.nbytes).cast("q")
@@ -50,6 +61,10 @@ class Encoded(Sequence[Any]):
 
     def __getitem__(self, i: int) -> object:  # type: ignore[override]
         data = self._bytes[self._ends[i] : self._ends[i + 1]]
+        if self.check is not None:
+            self.check()
+            data = memoryview(bytes(data))
+            self.check()
         try:
             text = str(data, "utf-8", "surrogatepass")
             return text if self.encoding == "utf-8" else values.decode(json.loads(text))

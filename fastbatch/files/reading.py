@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,31 +18,46 @@ from ..schema.nodes import Node, Objects, Role, referred, walk
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
 from . import lists, values
-from .header import Header, Path, opened
+from .contents import Contents
+from .header import Header, Path, naming
 
 # Where no bytes bound a sample's rows, this does, so that no batch's total can wrap round.
 _MAX_ROWS = 2**31
+_MAX_LANES = 2**20  # of one shift, which no bytes bound either
 _KINDS = {kind.name.lower(): kind for kind in Kind if kind != Kind.MASK}
 _SHIFTED = ("uint8", "int8", "int16", "int32", "int64")
 
 
-@contextlib.contextmanager
-def packed_in(path: Path, verify: bool) -> Iterator[Packed]:
-    """Yield a file's contents, on the host. An error in the block counts as damage to the file."""
-    with opened(path) as (file, header), torch.inference_mode(False), cpu.HOST:
-        yield _Reader(file, header, os.fspath(path), verify).packed()
+def packed_in(file: Contents) -> Packed:
+    """Return what a file holds, on the host. Its data are there once `file.read` has returned."""
+    file.map_if_large()
+    with naming(file.path), torch.inference_mode(False), cpu.HOST:
+        return _Reader(file).packed()
 
 
 def length_of(path: Path) -> int:
     """The number of samples in a file, by its header alone."""
-    with opened(path) as (_, header):
-        return _count("the length", header["length"], 0, MAX_SAMPLES)
+    file = Contents(path)
+    with naming(file.path):
+        return _count("the length", file.header["length"], 0, MAX_SAMPLES)
+
+
+def first_batch_bytes(table: Table) -> int:
+    """Of a batch of sample 0 alone. Padding and zeros can make it far larger than the file."""
+    row = 0 if table.selection is None else int(table.selection[0])
+    counts = (table.offsets[row + 1] - table.offsets[row]).tolist()
+    extents = [*counts, *counts, 0, 1]  # the last two are those of `FIXED` and `DENSE`
+    return sum(
+        math.prod(size + extents[extent] for size, extent in table.shape(column))
+        * (column.multiple * column.dtype.itemsize)
+        for column in table.columns
+    )
 
 
 class _Reader:
-    def __init__(self, file: Any, header: Header, path: str, verify: bool) -> None:
-        self._file, self._header, self._path, self._verify = file, header, path, verify
-        self._tensors: dict[str, Tensor] = {}
+    def __init__(self, file: Contents) -> None:
+        self._file, self._header = file, (header := file.header)
+        self._buffers: dict[str, Tensor] = {}
         self._offsets = self._integers(header["offsets"], None)
         _require(self._offsets.dim() == 2 and len(self._offsets) > 0, "the offsets' shape is wrong")
         self._size, self._levels = self._offsets.shape[0] - 1, self._offsets.shape[1]
@@ -64,23 +75,11 @@ class _Reader:
         _require(table.size == header["length"], "the offsets are not of the stated length")
         return Packed(table, self._recipe(table))
 
-    def _tensor(self, name: str, checked: bool) -> Tensor:
-        """Map a tensor of the file. Compare its checksum if it is `checked`, or all are."""
-        if name not in self._tensors:
-            self._tensors[name] = tensor = self._file.get_tensor(name)
-            if checked or self._verify:
-                checksum = zlib.crc32(values.raw(tensor.data_ptr(), tensor.nbytes))
-                _require(
-                    checksum == self._header["checksums"][name], f"the checksum of {name} differs"
-                )
-        return self._tensors[name]
-
     def _integers(self, name: str, shape: tuple[int, ...] | None) -> Tensor:
-        """A copy, which stays as it was checked whatever happens to the file."""
-        tensor = self._tensor(name, checked=True)
+        tensor = self._file.checked(name)
         fits = tensor.dtype == torch.int64 and shape in (None, tensor.shape)
         _require(fits, f"{name} has the wrong dtype or shape")
-        return cpu.prefer_huge_pages(torch.empty_like(tensor)).copy_(tensor)
+        return tensor
 
     def _level(self, level: object, lowest: int = 0) -> int:
         return _count("a level", level, lowest, self._levels - 1)
@@ -117,6 +116,7 @@ class _Reader:
             check_padding(column := column._replace(padding=padding))
         if kind == Kind.SCATTER:
             dtype, *shape = entry["row"]
+            _count("a row's dimensions", len(shape), 0, 64)
             row = DenseRow(values.DTYPES[dtype], tuple([_count("a size", size) for size in shape]))
             _count("a width", math.prod(max(size, 1) for size in shape), 0, 2**31 - 1)
             words = pair_dtype(row.dtype), torch.int64
@@ -161,7 +161,7 @@ class _Reader:
         check_conversion(column.name, column.data.dtype, dtype)
         _require(not column.shifts and not column.dim, f"{column.name} cannot be converted")
         if entry["moments"] is not None:
-            moments = self._tensor(entry["moments"], checked=True).clone()
+            moments = self._file.checked(entry["moments"])
             wanted = torch.promote_types(dtype, torch.float32), (2, column.width)
             fits = dtype.is_floating_point and (moments.dtype, moments.shape) == wanted
             _require(fits, f"the moments of {column.name} do not fit it")
@@ -170,16 +170,18 @@ class _Reader:
     def _data(self, entry: Header, stride: int | None) -> Tensor:
         """A view of a buffer. Its rows are contiguous, and by default follow one another."""
         dtype, offset = values.DTYPES[entry["dtype"]], _count("an offset", entry["offset"])
+        _count("a tensor's dimensions", len(entry["shape"]), 1, 64)
         rows, *row = shape = [_count("a size", size) for size in entry["shape"]]
         _count("a tensor's size", math.prod(max(size, 1) for size in shape[stride is not None :]))
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
-        width, buffer = math.prod(row), self._tensor(entry["buffer"], checked=False).view(-1)
+        if (name := entry["buffer"]) not in self._buffers:  # safetensors aligns to 8 bytes at most
+            self._buffers[name] = self._file.unread(name, dtype.itemsize).view(-1)
+        width, buffer = math.prod(row), self._buffers[name]
         stride = width if stride is None else stride
         end = (offset + (rows - 1) * stride + width) * dtype.itemsize
         _require(end <= buffer.nbytes, f"{entry['name']} points outside its data")
-        if buffer.data_ptr() % dtype.itemsize:  # safetensors aligns to 8 bytes at most
-            buffer = self._tensors[entry["buffer"]] = buffer.clone()
+        _require(not buffer.data_ptr() % dtype.itemsize, f"{name} has two dtypes")
         flat = buffer.view(torch.uint8).view(dtype)[offset:]
         return flat.as_strided((rows, width), (stride if rows > 1 else width, 1)).view(shape)
 
@@ -192,7 +194,7 @@ class _Reader:
         ]
         widest = max([1, *(column.outer * column.width for column in table.columns)])
         for node in walk(tree):
-            self._check(node, table, objects, widest)
+            self._check(node, table, objects, min(widest, _MAX_LANES))
         limits = list(map(self._limit, header["limits"]))
         per_sample = bool(each or nodes.graphs_in(tree))
         return Recipe(
@@ -212,20 +214,27 @@ class _Reader:
                     self._level(DENSE if level is None else level, DENSE)
             elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and value is not None:
                 _count("an object", value, 0, len(objects) - 1)
+        _require(type(getattr(node, "form", "")) is str, "a form is no text")
+        if isinstance(node, nodes.ColumnNode) and (labels := getattr(node, "labels", ())):
+            fit = table.columns[node.column].shape[1:] == (len(labels),)
+            _require(fit and set(map(type, labels)) == {str}, "a column's labels do not fit it")
         if isinstance(node, nodes.DictNode):
+            _require(type(objects[node.keys]) is list, "a dict's keys are no list")
             _require(len(objects[node.keys]) == len(node.items), "a dict lacks keys")
         if isinstance(node, nodes.ShiftsNode):
+            _count("a shift's dimensions", len(node.shape), 0, 64)
             lanes = math.prod(_count("a size", size) for size in node.shape)
             _require(len(node.levels) in (0, lanes) and lanes <= widest, "a shift's shape is wrong")
             _require(node.dtype in values.DTYPES, "a shift's dtype is unknown")
 
     def _list(self, entry: Header, checked: bool) -> lists.Encoded:
-        data = self._tensor(entry["data"], checked)
+        data = (self._file.checked if checked else self._file.unread)(entry["data"])
         offsets = self._integers(entry["offsets"], (self._size + 1,))
         inside = _total(offsets, entry["data"]) == data.nbytes
         _require(inside, f"the offsets of {entry['data']} point outside its data")
         _require(entry["encoding"] in ("utf-8", "json"), "an encoding is unknown")
-        return lists.Encoded(entry["encoding"], data, offsets, self._path)
+        check = self._file.check if self._file.is_mapped and not checked else None
+        return lists.Encoded(entry["encoding"], data, offsets, self._file.path, check)
 
     def _limit(self, entry: Header) -> Limit:
         _require(entry["dtype"] in _SHIFTED, "a limit's dtype is wrong")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from ..base import addresses
 from ..kernels.table import DENSE, Table
 from ..schema.cutting import smallest
 from ..schema.recipe import Packed
-from . import folders, header
+from . import folders, header, staging
 from .writing import Layout
 
 
@@ -26,11 +25,14 @@ def save_shards(packed: Packed, folder: header.Path, max_bytes: int, overwrite: 
             f"{home} has shards already, such as {min(old).name}. Choose another folder, or pass "
             "overwrite=True to replace them all."
         )
-    with tempfile.TemporaryDirectory(*folders.PARTIAL, home) as stage:
+    with staging.staged(home) as (stage, interrupt):
         drafts: list[Path] = []
         for layout in _layouts(packed, max_bytes):
-            drafts.append(home / Path(stage).name / f"shard-{len(drafts)}")
+            drafts.append(stage / f"shard-{len(drafts)}")
             layout.write(drafts[-1])
+            interrupt()
+        if files := [path for path in folders.shards_in(home).values() if path.is_file()]:
+            staging.inherit(drafts, files)  # a sample may now be in any shard
         return folders.replace_set(home, drafts)
 
 

@@ -63,6 +63,8 @@ def encode(value: Any) -> Any:
         return {"complex": encode([value.real, value.imag])}
     if kind is range:
         return {"range": [value.start, value.stop, value.step]}
+    if kind is collections.deque and not value:
+        return {"deque": value.maxlen}
     if kind is Tensor:
         return _tensor(value)
     if kind is TensorDictPattern and value.cls is None:
@@ -88,7 +90,14 @@ def decode(value: object) -> Any:
     if type(value) is not dict:
         return value
     ((tag, payload),) = value.items()
-    return _COLLECTIONS[tag](decode(payload)) if tag in _COLLECTIONS else _DECODERS[tag](payload)
+    return _COLLECTIONS[tag](_items(payload)) if tag in _COLLECTIONS else _DECODERS[tag](payload)
+
+
+def _items(payload: object) -> list[Any]:
+    """Only a list is iterated over: a range or an empty tensor may be of any length."""
+    if type(payload) is not list:
+        raise ValueError("a value is corrupt: its items are no list")
+    return list(map(decode, payload))
 
 
 def _pairs(mapping: Any) -> list[object]:
@@ -128,7 +137,11 @@ def _mapping(mapping: MutableMapping[object, object]) -> dict[str, object]:
 
 def _as_tensor(dtype: str, shape: list[int], text: str) -> Tensor:
     data, kind = base64.b64decode(text), DTYPES[dtype]
-    if math.prod(shape) * kind.itemsize != len(data):
+    if (
+        len(shape) > 64
+        or set(map(type, shape)) - {int}
+        or math.prod(shape) * kind.itemsize != len(data)
+    ):
         raise ValueError(f"{len(data)} bytes are no {dtype}{shape}")
     tensor = torch.empty(shape, dtype=kind, device=HOST)
     ctypes.memmove(tensor.data_ptr(), data, len(data))
@@ -142,37 +155,46 @@ def _as_array(dtype: str, shape: list[int], text: str) -> Any:
     return numpy.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
 
 
+def _require_parts(*parts: object) -> None:
+    """Of a sparse tensor, the shape last. torch would make a tensor of any range."""
+    if [*map(type, parts)] != [*[Tensor] * (len(parts) - 1), list]:
+        raise ValueError("a sparse tensor is corrupt: its parts are no tensors")
+
+
 def _as_coo(indices: Tensor, values: Tensor, shape: list[int], coalesced: bool) -> Tensor:
+    _require_parts(indices, values, shape)
     options = {"is_coalesced": coalesced, "check_invariants": True}
     return torch.sparse_coo_tensor(indices, values, shape, device=HOST, **options)  # type: ignore[arg-type]
 
 
 def _as_compressed(layout: str, *parts: Any) -> Tensor:
+    _require_parts(*parts)
     return torch.sparse_compressed_tensor(
         *parts, layout=_LAYOUTS[layout], device=HOST, check_invariants=True
     )
 
 
 def _filled(mapping: Any, pairs: list[Any]) -> object:
-    mapping.update(dict(decode(pairs)))
+    mapping.update(dict(map(_items, pairs)))
     return mapping
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
-    "complex": lambda p: complex(*decode(p)),
+    "complex": lambda p: complex(*_items(p)),
     "range": lambda p: range(*p),
+    "deque": lambda p: collections.deque(maxlen=p),
     "bytes": base64.b64decode,
     "bytearray": lambda p: bytearray(base64.b64decode(p)),
     "dict": lambda p: _filled({}, p),
     "defaultdict": lambda p: _filled(collections.defaultdict(p[0] and _FACTORIES[p[0]]), p[1]),
     "mapping": lambda p: _filled(classes.find("mapping", *p[0][1:])(), p[1]),
-    "namedtuple": lambda p: classes.find("namedtuple", *p[0][1:])(*decode(p[1])),
+    "namedtuple": lambda p: classes.find("namedtuple", *p[0][1:])(*_items(p[1])),
     "class": lambda p: classes.find(*p),
     "TensorDict": lambda p: TensorDictPattern(tuple(map(int, p[0])), bool(p[1])),
     "tensor": lambda p: _as_tensor(*p),
-    "coo": lambda p: _as_coo(*decode(p)),
-    "compressed": lambda p: _as_compressed(*decode(p)),
+    "coo": lambda p: _as_coo(*_items(p)),
+    "compressed": lambda p: _as_compressed(*_items(p)),
     "array": lambda p: _as_array(*p),
     "scalar": lambda p: _as_array(*p)[()],
 }

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
+import pathlib
 import zlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..base import addresses, memory
+from ..base.gaps import without_gaps
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Kind, Padding, dtype_name
 from ..kernels.words import WORDS
@@ -21,15 +22,21 @@ from ..schema.columns import encode
 from ..schema.nodes import Role, referred, to_json
 from ..schema.overflow import Limit
 from ..schema.recipe import Packed, Recipe
-from . import folders, lists, values
-from .header import FORMAT, KEY, Header, Path, safetensors, signed
+from . import folders, lists, staging, values
+from .contents import DTYPES
+from .header import FORMAT, KEY, Header, Path, require_limits, signed
 
-# Other dtypes are saved as integers: safetensors lacks them, or not all its versions read them.
-_NATIVE = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.uint16, torch.uint32, torch.uint64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
+
+def safetensors() -> ModuleType:
+    try:
+        import safetensors  # noqa: PLC0415
+    except ImportError as error:
+        raise ImportError(
+            'Saved stores need safetensors: pip install "safetensors>=0.8".'
+        ) from error
+    if not hasattr(safetensors, "TensorSpec"):
+        raise ImportError(f"Saved stores need safetensors 0.8, not {safetensors.__version__}.")
+    return safetensors
 
 
 class _Buffer(NamedTuple):
@@ -53,7 +60,7 @@ class Layout:
             "selection": None
             if table.selection is None
             else self._add("selection", table.selection),
-            "columns": self._columns(memory.place(table.columns, HOST)),
+            "columns": self._columns(without_gaps(table, HOST)),
             "tree": to_json(recipe.tree),
             "objects": self._objects(recipe),
             "object_names": recipe.object_names,
@@ -64,18 +71,29 @@ class Layout:
     def nbytes(self) -> int:
         """The file's size, or a few bytes a tensor more."""
         data = sum(buffer.nbytes for buffer in self._buffers.values())
+        return 8 + len(self._text()) + 16 + data  # its length; padding, and the checksum's digits
+
+    def _text(self) -> str:
+        """The whole header, with each number as long as it may be."""
+        data = sum(buffer.nbytes for buffer in self._buffers.values())
         entries = {
             name: {"dtype": "BF16", "shape": buffer.shape, "data_offsets": [data, data]}
             for name, buffer in self._buffers.items()
         }
         text = signed({**self._header, "checksums": dict.fromkeys(entries, 2**32)})
-        header = json.dumps({"__metadata__": {KEY: text}, **entries}, separators=(",", ":"))
-        return 8 + len(header) + 16 + data  # its length; padding, and the checksum's digits
+        return json.dumps({"__metadata__": {KEY: text}, **entries}, separators=(",", ":"))
 
     def write(self, path: Path) -> None:
         """Replace `path` in one step, once the new file is whole and on the disk."""
-        library, target = safetensors(), os.path.realpath(folders.resolved(path))
-        if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
+        library, target = safetensors(), pathlib.Path(os.path.realpath(folders.resolved(path)))
+        try:
+            require_limits(len(text := self._text()) + 16, text)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot save {os.fspath(path)}: {error}. Join columns into wider tensors, or save "
+                "some of them in another file."
+            ) from None
+        if target.exists() and not (target.is_file() or target.is_dir()):
             raise FileExistsError(
                 f"{os.fspath(path)} is not a regular file, so save will not replace it. Choose "
                 "another path."
@@ -94,15 +112,17 @@ class Layout:
         }
         metadata = {KEY: signed({**self._header, "checksums": checksums})}
         try:
-            with tempfile.TemporaryDirectory(*folders.PARTIAL, os.path.dirname(target)) as stage:
-                draft, model = os.path.join(stage, "draft"), os.path.join(stage, "model")
+            with staging.staged(target.parent) as (stage, interrupt):
+                draft, model = stage / "draft", stage / "model"
                 library.serialize_file(specs, draft, metadata)
-                open(model, "x").close()  # has a new file's usual permissions, unlike the draft
-                with open(draft, "r+b") as file:
+                model.touch()  # has a new file's usual permissions, unlike the draft
+                interrupt()
+                with draft.open("r+b") as file:
                     os.fsync(file.fileno())
-                shutil.copymode(target if os.path.isfile(target) else model, draft)
+                staging.inherit([draft], [target if target.is_file() else model])
+                interrupt()
                 os.replace(draft, target)
-                folders.sync(os.path.dirname(target))
+                folders.sync(target.parent)
         except library.SafetensorError as error:
             raise OSError(f"Cannot save {os.fspath(path)}: {error}") from error
         except OSError as error:
@@ -115,7 +135,8 @@ class Layout:
     def _add_bytes(
         self, name: str, address: int, nbytes: int, like: Tensor, shape: Sequence[int] | None
     ) -> str:
-        dtype = like.dtype if like.dtype in _NATIVE else WORDS[min(like.element_size(), 8)]
+        native = like.dtype in DTYPES.values()
+        dtype = like.dtype if native else WORDS[min(like.element_size(), 8)]
         if shape is None or dtype != like.dtype:
             shape = [nbytes // dtype.itemsize]
         self._buffers[name] = _Buffer(address, nbytes, dtype, list(shape), like)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from ..base import memory
 from ..base.arguments import running_sum
+from ..kernels import mapped
 from ..kernels.cpu import HOST, prefer_huge_pages
 from ..schema.builder import Builder
 
@@ -51,6 +54,16 @@ def from_array(name: str, array: Any) -> Tensor:
     odd_strides = any(step < 0 or step % max(array.itemsize, 1) for step in array.strides)
     if odd_strides or not array.dtype.isnative or not array.flags.aligned:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    tensor = _from_numpy(name, array)
+    if sys.platform != "linux":  # which tells of every mapping
+        while hasattr(array, "base"):
+            array = array.base
+        if isinstance(array, mmap.mmap):
+            mapped.set_buffer(tensor, array)
+    return tensor
+
+
+def _from_numpy(name: str, array: Any) -> Tensor:
     try:
         if array.flags.writeable:
             return torch.from_numpy(array)

@@ -13,6 +13,7 @@ from ..kernels.backend import Collator
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
 from .nodes import Role, referred
+from .overflow import Limit
 from .recipe import Packed, Recipe
 
 
@@ -126,9 +127,12 @@ def _recipe(recipe: Recipe, samples: Tensor) -> Recipe:
     chosen: Sequence[int] = samples.tolist() if positions else ()
     for position in positions:
         objects[position] = list(map(objects[position].__getitem__, chosen))
-    limits = [
+    stores = tuple([selected(store, samples) for store in recipe.stores])
+    return recipe._replace(objects=objects, limits=limits_of(recipe, samples), stores=stores)
+
+
+def limits_of(recipe: Recipe, samples: Tensor) -> list[Limit]:
+    return [
         limit._replace(lows=limit.lows.cpu()[samples], highs=limit.highs.cpu()[samples])
         for limit in recipe.limits
     ]
-    stores = tuple([selected(store, samples) for store in recipe.stores])
-    return recipe._replace(objects=objects, limits=limits, stores=stores)

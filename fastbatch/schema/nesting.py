@@ -17,6 +17,7 @@ from . import cutting, nodes
 from .nodes import Node, StoreNode
 from .numbering import renumbered
 from .recipe import Packed
+from .trimming import trimmed
 
 
 def tables_of(packed: Packed) -> Iterator[Table]:
@@ -77,7 +78,7 @@ def with_stores(packed: Packed, stores: Sequence[Packed], copy: bool) -> Packed:
     """Give a new dataset the stores of its `StoreNode`s. With `copy`, they share nothing."""
     table, recipe = packed
     if isinstance(recipe.tree, StoreNode):
-        return placed(stores[0], table.device, copy)
+        return placed(trimmed(stores[0]) if copy else stores[0], table.device, copy)
     if copy:
         stores = [cutting.copied(each, _all(each)) for each in map(flattened, stores)]
     whole = placed(Packed(table, recipe._replace(stores=tuple(stores))), table.device)

@@ -1,6 +1,7 @@
 // A large batch on several threads: torch's own where that is safe, and else new ones.
 #include <algorithm>
 #include <atomic>
+#include <stdexcept>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -10,6 +11,8 @@
 #if defined(__linux__)
 #include <dlfcn.h>
 #include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
 
 #include <cstdio>
 #include <cstring>
@@ -65,8 +68,37 @@ Pool torchs_pool() {
   used_pool = pool != nullptr;
   return pool;
 }
+
+// Where a thread goes on if it reads a mapped file past its end.
+thread_local sigjmp_buf* volatile escape = nullptr;
+std::atomic<bool> catches{false};
+struct sigaction usual_action;
+
+void on_bus_error(int number, siginfo_t* info, void*) {
+  const bool is_fault = info->si_code > 0;
+  if (is_fault && escape) siglongjmp(*escape, 1);
+  sigaction(number, &usual_action, nullptr);  // which gets it when the instruction is tried again
+  if (!is_fault) raise(number);
+}
+
+template <class Work>
+bool completes(Work work) {
+  if (!catches) return work(), true;
+  struct Reset {
+    ~Reset() { escape = nullptr; }
+  } reset;
+  sigjmp_buf here;
+  if (sigsetjmp(here, 0)) return false;
+  escape = &here;
+  return work(), true;
+}
 #else
 Pool torchs_pool() { return nullptr; }
+
+template <class Work>
+bool completes(Work work) {
+  return work(), true;
+}
 #endif
 
 // A batch in parts of equal bytes, each of which goes to the next thread that is free.
@@ -75,6 +107,7 @@ struct Job {
   const std::vector<Task>& tasks;
   i64 bytes, parts;
   std::atomic<i64> taken{0};
+  std::atomic<bool> failed{false};
 
   // The first sample of part `k`.
   i64 bound(i64 k) const {
@@ -89,12 +122,31 @@ struct Job {
   void work() {
     for (i64 k; (k = taken++) < parts;) {
       const Part part{bound(k), bound(k + 1), k + 1 == parts};
-      for (const Task& task : tasks) collate(plan, part, task);
+      const auto all = [&] {
+        for (const Task& task : tasks) collate(plan, part, task);
+      };
+      if (!completes(all)) failed = true;
     }
+  }
+
+  void check() const {
+    if (!failed) return;
+    throw std::runtime_error(
+        "A mapped file was cut short, or failed, while a batch was read from it. Open it again.");
   }
 };
 
 }  // namespace
+
+void catch_bus_errors() {
+#if defined(__linux__)
+  if (catches.exchange(true)) return;
+  struct sigaction action = {};
+  action.sa_sigaction = on_bus_error;
+  action.sa_flags = SA_SIGINFO | SA_NODEFER;  // so that a jump leaves the signal unblocked
+  sigaction(SIGBUS, &action, &usual_action);
+#endif
+}
 
 i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) {
   i64 bytes = 0;
@@ -116,7 +168,8 @@ void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i6
   Job job{plan, tasks, bytes, parts};
   if (parts > 1 && pool) {
     // All of them, as torch does: asked for fewer, the runtime would end the others.
-    return pool([](void* job) { static_cast<Job*>(job)->work(); }, &job, unsigned(threads), 0);
+    pool([](void* job) { static_cast<Job*>(job)->work(); }, &job, unsigned(threads), 0);
+    return job.check();
   }
   std::vector<std::thread> helpers;
   helpers.reserve(parts - 1);
@@ -127,6 +180,7 @@ void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i6
   }
   job.work();
   for (std::thread& helper : helpers) helper.join();
+  job.check();
 }
 
 }  // namespace fastbatch
