@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ..base.reachable import profiled, reachable
 from ..kernels import cuda
 from ..transforms.known import describe, is_marked
-from .reachable import profiled, reachable
 
 _FAR = 2**48  # an offset of a GPU's generator that no seeding leaves it at
 
