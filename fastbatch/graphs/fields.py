@@ -10,6 +10,7 @@ from torch_geometric.data.data import BaseData
 
 from ..kernels.table import DENSE, Column, Kind
 from ..schema.builder import Builder
+from ..schema.forms import with_form
 from ..schema.nodes import DictNode, GraphNode, Node, NoneNode, PartNode, StartsNode
 from . import batch
 from .shifts import NO_SHIFTS, shifted
@@ -28,16 +29,20 @@ class Field(NamedTuple):
 
 
 def tensor_field(
-    builder: Builder, key: str, column: Column, offsets: Tensor, increments: Tensor | None
+    builder: Builder,
+    key: str,
+    column: Column,
+    offsets: Tensor,
+    increments: Tensor | None,
+    form: str = "",
 ) -> Field:
     """Add a joined tensor. `increments` is `__inc__` of every graph, or None for all 0."""
     shifts = NO_SHIFTS
     if increments is not None:
         column, shifts = shifted(builder, key, column, offsets, increments)
     column = builder.rows(column, offsets)
-    return Field(
-        builder.column(column), StartsNode(column.level), shifts, _follower(builder, offsets)
-    )
+    value = with_form(builder.column(column), form)
+    return Field(value, StartsNode(column.level), shifts, _follower(builder, offsets))
 
 
 def object_field(builder: Builder, name: str, values: Sequence[object]) -> Field:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
@@ -143,7 +144,8 @@ class _Stores:
                 builder.found_on(name, HOST)
             column = Column(name, tensors.from_numbers(name, values))
             increments = self._increments(name, key, values)
-            return fields.tensor_field(builder, key, column, builder.one_each, increments)
+            form = "number" if type(values[0]) in (bool, int, float) else "scalar"
+            return fields.tensor_field(builder, key, column, builder.one_each, increments, form)
         if kind == "an object":
             return fields.object_field(builder, name, values)
         if kind == "a mapping":
@@ -170,7 +172,10 @@ class _Stores:
             self._field(f"{name}[{i}]", key, [value[i] for value in values], depth)
             for i in range(len(values[0]))
         ]
-        return fields.nested_field(inner, self._builder.sequence)
+        field = fields.nested_field(inner, self._builder.sequence)
+        if isinstance(values[0], tuple):
+            return field._replace(value=dataclasses.replace(field.value, form="tuple"))  # type: ignore[call-arg]
+        return field
 
     def _cat_dim(self, name: str, key: str, values: Values) -> Any:
         dims = self._ask(name, "__cat_dim__", key, values)
@@ -192,7 +197,8 @@ class _Stores:
             data, dim, offsets = tensors.concatenate(self._builder, name, bare, dim)
             increments = self._increments(name, key, values)
         column = Column(name, data, dim=dim)
-        return fields.tensor_field(self._builder, key, column, offsets, increments)
+        form = "" if values[0].dim() else "0-dim"
+        return fields.tensor_field(self._builder, key, column, offsets, increments, form)
 
     def _increments(
         self, name: str, key: str, values: Values, stacked: bool = False

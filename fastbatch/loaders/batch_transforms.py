@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..base.reachable import profiled, reachable
 from ..kernels.torch_internals import is_compiled
-from ..packing.reachable import profiled, reachable
 from ..schema.forms import form_of
 from ..schema.graph_support import is_graph
 
@@ -41,7 +41,7 @@ _WATCHED = 16  # batches, since a function may call such a transform for only so
 
 
 def check(transform: object) -> None:
-    """Raise if `transform` is one for single samples, or a sequence of transforms with one in it."""
+    """Raise if `transform` is one for single samples, or a sequence with one in it."""
     if transform is not None and not callable(transform):
         raise TypeError(f"batch_transform must be callable, not {transform!r}.")
     if (found := next(filter(_fault, _parts(transform)), None)) is not None:

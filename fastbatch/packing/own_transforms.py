@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from ..schema.builder import Options
+from ..schema.containers import is_sequence
 from ..schema.objects import MAX_DEPTH
 from ..transforms import known
-from ..transforms.per_sample import generators_kept
+from ..transforms.applying import steps_in as steps_of_store
+from ..transforms.generators import generators_kept
 from .pending import Deferred, Pending
 
 _ATTRIBUTES = "transform", "target_transform", "transforms"
@@ -77,7 +79,31 @@ def advice(options: Options) -> str:
     )
 
 
+def _random_step(store: Any) -> object | None:
+    """The first that each of its batches may draw for, if it is a store."""
+    if not hasattr(type(store), "__packed__"):
+        return None
+    return next(filter(known.is_random, steps_of_store(store.__packed__().recipe)), None)
+
+
+def is_frozen(store: Any, options: Options) -> bool:
+    """Whether the user has asked for one result of its random transforms."""
+    asked = options.freeze and options.augment == "none" and not options.freezes_all
+    return asked and _random_step(store) is not None
+
+
+def require_no_random_store(name: str, sources: Iterable[object], way_out: str) -> None:
+    for step in map(_random_step, sources):
+        if step is not None:
+            raise ValueError(
+                f"{name} reads samples from a store that applies {known.describe(step)}, and "
+                f"packing would run that only once. {way_out}"
+            )
+
+
 def require_deterministic(name: str, dataset: object, options: Options) -> None:
+    held = getattr(dataset, "__dict__", {}).values()
+    require_no_random_store(name, [dataset, *held], advice(options))
     if (odd := unknown_of(dataset)) is not None:
         raise ValueError(
             f"{name} has the transform {known.describe(odd)}, which may give another result each "
@@ -181,13 +207,9 @@ def leaves_of(sample: object, above: tuple[int, ...] = ()) -> Iterator[object]:
     """Yield it and all that it holds. A container that holds itself is not opened again."""
     yield sample
     if (
-        isinstance(sample, Mapping | list | tuple)
+        (isinstance(sample, Mapping) or is_sequence(sample))
         and id(sample) not in above
         and len(above) < MAX_DEPTH
     ):
         for item in sample.values() if isinstance(sample, Mapping) else sample:
             yield from leaves_of(item, (*above, id(sample)))
-
-
-def is_frozen(store: Any, options: Options) -> bool:
-    return False

@@ -74,13 +74,14 @@ def common(forms: Sequence[str]) -> str:
 
 
 def with_form(node: Node, form: str) -> Node:
-    plain = form in ("", "tensor", "object") or not isinstance(node, ColumnNode)
-    return node if plain else dataclasses.replace(node, form=form)  # type: ignore[call-arg]
+    if not isinstance(node, ColumnNode):
+        return node
+    return dataclasses.replace(node, form="" if form in ("tensor", "object") else form)
 
 
 def noted(node: Node, values: Sequence[object]) -> Node:
     """Return the node of these values, with their form."""
-    if isinstance(node, ListNode) and isinstance(values[0], list):
+    if isinstance(node, ListNode) and not isinstance(values[0], tuple):
         return dataclasses.replace(node, form="list")
     if not isinstance(node, ColumnNode):
         return node

@@ -1,8 +1,9 @@
-"""The way back from a batch of one sample to that sample."""
+"""The way back from a batch to its samples."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,13 +13,81 @@ from ..kernels.table import Kind
 from . import nodes
 from .batches import GraphDict
 from .containers import items_of, list_like, with_items
+from .forms import is_tv_form, restored
 from .graph_support import graph_support, is_graph
-from .nodes import Node
+from .nodes import Node, Objects
 from .recipe import Packed
 
+Restore = Callable[[Tensor, str], Any]
 
-def first_sample(packed: Packed, index: int, batch: Any) -> Any:
-    """`batch` is that of `[index]`, and `packed` has its transforms still to be applied."""
+
+def samples_in(node: Node, batch: Any, objects: Objects) -> list[Any]:
+    """As they were packed, on the host. The node holds nothing that is padded."""
+
+    def split(node: Node, value: Any) -> Iterable[Any]:
+        match node:
+            case nodes.ColumnNode():
+                return [restored(row, node.form) for row in value.cpu()]
+            case nodes.GraphNode():
+                return _as_packed(node, _on_host(value).to_data_list(), objects, restored)
+            case nodes.ListNode(items) if items:
+                rows = zip(*map(split, items, value), strict=False)
+                return [_like(value, list(row), node.form) for row in rows]
+            case nodes.DictNode() if node.items:
+                children, items = node.children(objects), items_of(value)
+                rows = zip(*(split(children[k], v) for k, v in items.items()), strict=False)
+                return [with_items(value, dict(zip(items, row, strict=True))) for row in rows]
+            case nodes.ObjectsNode():
+                return value
+            case nodes.CallNode():  # the results of an earlier transform
+                return value.cpu()
+        return itertools.repeat(value)
+
+    return list(split(node, batch))
+
+
+def _on_host(value: Any) -> Any:
+    """A new batch, edited in place. PyG's own `cpu` would make a list of every tuple."""
+    if is_graph(value):
+        for fields in graph_support().fields_by_type(value).values():
+            _on_host(fields)
+    elif type(value) in (list, dict):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _on_host(value[key])
+    elif hasattr(type(value), "cpu"):
+        return value.cpu()
+    return value
+
+
+def _as_packed(
+    node: nodes.GraphNode, graphs: list[Any], objects: Objects, restore: Restore
+) -> list[Any]:
+    """Undo what PyG's `get_example` leaves changed: it gives a number as a tensor `[1]`."""
+
+    def field(item: Node, value: Any) -> Any:
+        if isinstance(item, nodes.ColumnNode) and item.form:
+            return restore(value.reshape(()), item.form)
+        if isinstance(item, nodes.ListNode):
+            return (tuple if item.form == "tuple" else list)(map(field, item.items, value))
+        if isinstance(item, nodes.DictNode):
+            children = item.children(objects)
+            return {key: field(children[key], each) for key, each in value.items()}
+        return value
+
+    for part_key, part in node.parts_by_key(objects).items():
+        for key, item in part.values.children(objects).items():
+            for graph in graphs if any(getattr(n, "form", "") for n in nodes.walk(item)) else ():
+                fields = graph_support().fields_by_type(graph)[part_key]
+                fields[key] = field(item, fields[key])
+    return graphs
+
+
+def _as_tensor(row: Tensor, form: str) -> Any:
+    return restored(row, form) if is_tv_form(form) else row
+
+
+def first_sample(packed: Packed, index: int, batch: Any, restore: Restore = _as_tensor) -> Any:
+    """`batch` is that of `[index]`. `restore` makes a value of a row and its form."""
     table, recipe = packed
     row = index if table.selection is None else int(table.selection[index])
 
@@ -27,7 +96,7 @@ def first_sample(packed: Packed, index: int, batch: Any) -> Any:
             case nodes.TransformNode(nodes.DenseNode() as inner):
                 return sample(inner, value)
             case nodes.StoreNode(number):
-                return first_sample(recipe.stores[number], row, value)
+                return first_sample(recipe.stores[number], row, value, restore)
             case nodes.SequencesNode((values, _), flat):
                 return value[0] if flat else sample(values, value[0])
             case nodes.GraphDictNode(values, counted, _, shifted, targets):
@@ -47,8 +116,12 @@ def first_sample(packed: Packed, index: int, batch: Any) -> Any:
                 column = table.columns[at]
                 length = int(table.offsets[row : row + 2, column.level].diff())
                 return value[0].narrow(0, (value.shape[1] - length) * column.padding.left, length)
+            case nodes.ColumnNode():
+                return restore(value[0], node.form)
+            case nodes.GraphNode():
+                return _as_packed(node, [value.get_example(0)], recipe.objects, restore)[0]
             case nodes.ListNode(items):
-                return _like(value, list(map(sample, items, value)))
+                return _like(value, list(map(sample, items, value)), node.form)
             case nodes.DictNode() if not is_tensordict(value):
                 children = node.children(recipe.objects)
                 return with_items(
@@ -89,7 +162,7 @@ def _first(value: Any) -> Any:
     return _like(value, list(map(_first, value)))
 
 
-def _like(batch: Any, items: list[object]) -> object:
+def _like(batch: Any, items: list[object], form: str = "") -> object:
     if hasattr(batch, "_fields"):
         return type(batch)(*items)
-    return tuple(items) if type(batch) is list else list_like(batch, items)
+    return tuple(items) if type(batch) is list and form != "list" else list_like(batch, items)

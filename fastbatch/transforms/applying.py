@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE
 from ..kernels.words import widened
 from ..schema import nodes
+from ..schema.forms import with_form
 from ..schema.nodes import ColumnNode, DenseNode, GraphNode, Node, Role, TransformNode
 from ..schema.recipe import Context, Packed, Recipe, compile_node
 from . import images, points
-from .forms import Form
+from .forms import WHOLE
+from .generators import Generators
 from .graph import Draft, Graph
 from .known import Words, describe, is_for_graphs, is_known, is_random
 from .per_sample import PerSample
+from .samples import OwnTransforms, opened
 
 
 class Applied(NamedTuple):
@@ -31,7 +34,7 @@ def transforms_in(tree: Node) -> list[TransformNode]:
 
 
 def steps_in(recipe: Recipe) -> list[Any]:
-    own = [step for node in transforms_in(recipe.tree) for step in recipe.objects[node.steps]]
+    own = opened([s for node in transforms_in(recipe.tree) for s in recipe.objects[node.steps]])
     return [*own, *(step for store in recipe.stores for step in steps_in(store.recipe))]
 
 
@@ -45,7 +48,8 @@ def applied(source: Packed) -> Applied:
     draft, used = work.draft, sorted(set(nodes.referred(tree, Role.COLUMN)))
     places = {column: place for place, column in enumerate(used)}
     tree = nodes.mapped(
-        tree, lambda n: ColumnNode(places[n.column]) if isinstance(n, ColumnNode) else n
+        tree,
+        lambda n: dataclasses.replace(n, column=places[n.column]) if type(n) is ColumnNode else n,
     )
     tree = nodes.mapped(tree, work.compile)
     table = source.table._replace(
@@ -73,7 +77,7 @@ class _Work:
         """Return a `TransformNode` only with the steps that are left to Python."""
         if not isinstance(node, TransformNode):
             return node
-        draft, value, form = self.draft, node.value, cast(Form, node.form)
+        draft, value, form = self.draft, node.value, node.form
         rest: list[Any] = draft.objects[node.steps]
         culprit, reason = next((s for s in rest if not is_known(s)), rest[0] if rest else None), ""
         if isinstance(value, ColumnNode) and draft.columns[value.column].level == DENSE:
@@ -81,6 +85,8 @@ class _Work:
             draft.columns[value.column], form, rest, reason = images.transformed(
                 *given, node.channels_last
             )
+            if node.summary:  # or else it only has a memory format
+                value = with_form(value, form)
             culprit = next(
                 (s for s in rest if reason or not is_known(s)), rest[0] if rest else None
             )
@@ -97,9 +103,10 @@ class _Work:
             return value
         if isinstance(value, DenseNode):
             raise not_dense(describe(culprit), reason if is_known(culprit) else "")
-        self.per_sample.append((describe(culprit), reason if is_known(culprit) else ""))
+        has_reason = is_known(culprit) or isinstance(culprit, OwnTransforms)
+        self.per_sample.append((describe(culprit), reason if has_reason else ""))
         draft.objects.append((rest, self._words.take()))
-        return dataclasses.replace(node, form=form, steps=len(draft.objects) - 1)
+        return dataclasses.replace(node, value=value, form=form, steps=len(draft.objects) - 1)
 
     def compile(self, node: Node) -> Node:
         if not isinstance(node, TransformNode):
@@ -107,21 +114,25 @@ class _Work:
         value = compile_node(node.value, Context(self.draft.objects, self._device))
         follow = Graph(self.draft, node.value).followed if isinstance(node.value, GraphNode) else []
         keys = [*dict.fromkeys([*follow, *node.follow_batch])], list(node.exclude_keys)
-        steps, word = self.draft.objects[node.steps]
-        form = cast(Form, node.form)
+        objects = self.draft.objects
+        (steps, word), notes = objects[node.steps], node.notes
+        samples = value, node.value, objects, node.form, None if notes is None else objects[notes]
+        drawn = steps, Generators(), word
         return nodes.CallNode(
-            PerSample(
-                node.name, value, form, steps, word, self._device, node.channels_last, *keys
-            ).assemble
+            PerSample(node.name, *samples, *drawn, self._device, node.channels_last, *keys).assemble
         )
 
 
 def _why_objects(node: TransformNode, step: object) -> str:
     """Why samples with only known steps were not packed."""
+    if isinstance(step, OwnTransforms):
+        return f"the samples of {node.name} differ in their transforms, or have several"
+    if node.form == WHOLE:
+        return f"the samples of {node.name} have masks, boxes or keypoints that move with the image"
     if node.form != "object":
         return (
             f"the samples of {node.name} differ in shape. Start with Resize((h, w)) or CenterCrop"
         )
     if is_for_graphs(step):
         return "follow_batch or exclude_keys names a field that it may use"
-    return f"the samples of {node.name} are no images"
+    return f"the samples of {node.name} are not all plain tensors, or L, LA, RGB or RGBA images"

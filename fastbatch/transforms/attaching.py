@@ -11,9 +11,11 @@ import torch
 from ..kernels.table import DENSE
 from ..kernels.words import values_of
 from ..schema import nodes
+from ..schema.forms import LOST, is_tv_form, restored
 from ..schema.nodes import ColumnNode, DictNode, ListNode, Node, TransformNode
 from ..schema.recipe import Packed
-from . import forms, known
+from . import forms, geometry, known
+from .samples import Pending, pending
 
 Transform: TypeAlias = "Callable[[Any], Any] | Mapping[Any, Transform | None]"
 
@@ -22,6 +24,7 @@ def check(transform: object, name: str = "transform") -> None:
     if isinstance(transform, Mapping):
         for key, each in transform.items():
             check(each, f"{name}[{key!r}]")
+        geometry.require_one_draw(transform)
     elif isinstance(transform, type):
         raise TypeError(
             f"{name} is the class {transform.__name__}. Pass {transform.__name__}(...)."
@@ -57,6 +60,71 @@ def node_of(
     return TransformNode(value, keep(known.snapshot(steps)), name, form, known.summary(steps))
 
 
+def forms_below(node: Node, packed: Packed) -> list[str]:
+    """Of all values that a node holds."""
+    found = []
+    for each in nodes.walk(node):
+        if isinstance(each, nodes.StoreNode):
+            store = packed.recipe.stores[each.store]
+            found += forms_below(store.recipe.tree, store)
+        elif isinstance(each, ColumnNode | TransformNode):
+            found.append("Mask" if each.form == forms.WHOLE else each.form)
+        if isinstance(each, TransformNode) and (sample := _first_of(each, packed)) is not None:
+            found += geometry.forms_in(sample)
+    return found
+
+
+def _first_of(node: TransformNode, packed: Packed) -> Pending | None:
+    """Its first sample, if only the steps' result can show whether that is a mask."""
+    value, objects = node.value, packed.recipe.objects
+    if not packed.table.size or not geometry.may_make_targets(steps := objects[node.steps]):
+        return None
+    if isinstance(value, ColumnNode):
+        column = packed.table.columns[value.column]
+        row = values_of(column, column.data[:1])[0].cpu()
+        return pending(restored(row, node.form), node.form, steps)
+    if isinstance(value, nodes.ObjectsNode):
+        return Pending(objects[value.values][0], node.form, steps)
+    return None
+
+
+def _takes_whole(name: str, node: Node, transform: Transform, packed: Packed) -> bool:
+    """Whether the transform gets the whole of a list or a dict, as it would without a store."""
+    if not isinstance(node, ListNode | DictNode) or not node.items:
+        return False
+    inside = [forms_below(item, packed) for item in node.items]
+    if isinstance(node, DictNode):
+        keys = packed.recipe.objects[node.keys]
+        geometry.require_targets_moved(name, transform, dict(zip(keys, inside, strict=True)))
+    if not geometry.takes_whole(transform, inside, isinstance(node, DictNode)):
+        return False
+    if any(LOST in each for each in inside):
+        raise forms.lost(name)
+    plain = ListNode, DictNode, nodes.ObjectsNode, nodes.NoneNode
+    for each in nodes.walk(node):
+        if isinstance(each, TransformNode):
+            fits = not each.summary or not geometry.has_targets(forms_below(each, packed))
+        elif isinstance(each, ColumnNode):
+            fits = packed.table.columns[each.column].level == DENSE
+        else:
+            fits = isinstance(each, plain)
+        if not fits:
+            raise TypeError(
+                f"transform must get each image of {name} together with its mask, boxes or "
+                "keypoints, but this store has parts that are padded, transformed or subsets of "
+                "others. Pass transform= with the samples, and not with their store."
+            )
+    return True
+
+
+def _is_list_of_atoms(node: Node) -> bool:
+    """Such as token ids, which are one value to a transform."""
+    if not isinstance(node, ListNode) or node.form != "list" or not node.items:
+        return False
+    first = node.items[0]
+    return isinstance(first, nodes.ObjectsNode) or getattr(first, "form", "") == "number"
+
+
 def attached(packed: Packed, transform: Transform | None, name: str = "data") -> Packed:
     """Return the same with `transform`, after any that it has."""
     objects, stores = list(packed.recipe.objects), list(packed.recipe.stores)
@@ -71,6 +139,10 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
         if isinstance(node, nodes.StoreNode):
             stores[node.store] = attached(stores[node.store], transform, name)
             return node
+        if (whole := _takes_whole(name, node, transform, packed)) or _is_list_of_atoms(node):
+            by_key(name, transform, None)
+            steps, form = known.steps_of(transform), forms.WHOLE if whole else "object"
+            return node_of(name, node, steps, form, keep) if steps else node
         if isinstance(node, ListNode) and node.items:
             first = attach(node.items[0], transform, f"{name}[0]")
             return dataclasses.replace(node, items=(first, *node.items[1:]))
@@ -81,6 +153,10 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
             return dataclasses.replace(node, items=tuple(items))
         by_key(name, transform, None)
         steps, form = known.steps_of(transform), "object"
+        if isinstance(node, TransformNode) and not node.summary:  # it only has a memory format
+            inner = attach(node.value, transform, name)
+            last = node.channels_last
+            return dataclasses.replace(inner, channels_last=last) if steps else node  # type: ignore[call-arg]
         if isinstance(node, TransformNode):
             steps = [*objects[node.steps], *known.snapshot(steps)]
             return dataclasses.replace(node, steps=keep(steps), summary=known.summary(steps))
@@ -90,11 +166,9 @@ def attached(packed: Packed, transform: Transform | None, name: str = "data") ->
                 raise TypeError(
                     f"{name} is padded or sparse, and takes no transform. Use batch_transform=."
                 )
-            form = (
-                "tensor"
-                if column.convert
-                else forms.expected(name, values_of(column, column.data[:1]), steps)
-            )
+            form = "tensor"
+            if not column.convert or is_tv_form(node.form):
+                form = forms.of_store(name, node.form, values_of(column, column.data[:1]), steps)
         elif not isinstance(node, nodes.GraphNode | nodes.DenseNode | nodes.ObjectsNode):
             kind = "Ragged" if isinstance(node, nodes.SequencesNode) else "Graphs"
             raise TypeError(f"{name} is {kind}, which takes no transform. Use batch_transform=.")
@@ -125,11 +199,16 @@ def in_format(packed: Packed, memory_format: torch.memory_format | None) -> Pack
             column = packed.table.columns[node.column]
             if column.level == DENSE and column.data.dim() == 4:
                 node = TransformNode(node, len(objects) - 1, column.name, "tensor", "")
-        return (
-            dataclasses.replace(node, channels_last=last)
-            if isinstance(node, TransformNode)
-            else node
-        )
+        if isinstance(node, TransformNode):
+            return dataclasses.replace(node, channels_last=last)
+        for at in nodes.referred(node, nodes.Role.COLUMN) if last else ():
+            column = packed.table.columns[at]
+            if isinstance(node, nodes.GraphNode | nodes.GraphDictNode) and len(column.shape) == 4:
+                raise ValueError(
+                    f"memory_format cannot lay out {column.name}, which is a field of graphs. "
+                    "Leave it out, and convert that field in batch_transform=."
+                )
+        return node
 
     stores = tuple([in_format(store, memory_format) for store in packed.recipe.stores])
     return packed._replace(

@@ -1,50 +1,50 @@
-"""What a sample is when a transform gets it, though it is stored as a row of a tensor."""
+"""The form in which a transform gets the rows of a column. See schema/forms.py."""
 
 from __future__ import annotations
 
-import importlib
-import sys
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ..base.arguments import is_array
+from ..schema.forms import LOST, form_of, is_tv_tensor, restored
 from .known import is_v2, name_of
 
-# An "array" is NumPy's, and is stored as it is. "PIL" is stored as uint8 [C, H, W]. "Image" is
-# torchvision's subclass of Tensor. An "object" is anything else, and is kept in a list.
-Form: TypeAlias = Literal["tensor", "array", "PIL", "Image", "object"]
-_MODES = ("L", "LA", "RGB", "RGBA")  # those that a number of channels tells apart
+__all__ = ["WHOLE", "Form", "expected", "of_column", "of_store", "restored"]
+
+Form: TypeAlias = str
+WHOLE = "whole"  # a container whose values a transform gets together, as an image and its mask
+_TAKE_TENSORS = "ToPILImage", "Normalize", "ToDtype", "ConvertImageDtype"
 
 
-def form_of(value: Any) -> Form:
-    pillow, vision = sys.modules.get("PIL.Image"), sys.modules.get("torchvision.tv_tensors")
-    if type(value) is Tensor:
-        return "tensor"
-    if is_array(value) and value.dtype.kind in "biuf":
-        return "array"
-    if pillow and isinstance(value, pillow.Image) and value.mode in _MODES:
-        return "PIL"
-    return "Image" if vision and type(value) is vision.Image else "object"
+def of_column(data: Any) -> Form:
+    """Of the rows of a tensor or an array."""
+    if is_tv_tensor(data):
+        form = form_of(data)
+        return form if data.dim() >= {"Image": 4, "Video": 5}.get(form, 0) else "tensor"
+    return "array" if is_array(data) else "tensor"
 
 
-def stored(value: Any, form: Form) -> Any:
-    """Return a sample as something that can be collated."""
-    if form == "PIL":
-        pixels = torch.frombuffer(bytearray(value.tobytes()), dtype=torch.uint8)
-        return pixels.view(value.height, value.width, -1).permute(2, 0, 1)
-    return value.as_subclass(Tensor) if form == "Image" else value
+def of_store(name: str, form: Form, data: Tensor, steps: list[Any]) -> Form:
+    """The form in which `steps` take a column that was packed with this one."""
+    if form == LOST:
+        raise lost(name)
+    if form == "PIL":  # its batches are tensors, so the steps may be written for those
+        names = [name_of(step) for step in steps]
+        end = next((i for i, n in enumerate(names) if n in ("ToTensor", "PILToTensor")), len(names))
+        before = names[: names.index("ToImage") if "ToImage" in names[:end] else end]
+        if not any(each in (*_TAKE_TENSORS, "RandomErasing") for each in before):
+            return form
+    return expected(name, data, steps) if form in ("", "tensor", "PIL") else form
 
 
-def restored(row: Tensor, form: Form) -> Any:
-    """The reverse of `stored`, for a row on the host."""
-    if form == "PIL":
-        pixels = row.view(-1, *row.shape[-2:]).permute(1, 2, 0).squeeze(2)
-        return importlib.import_module("PIL.Image").fromarray(pixels.numpy())
-    if form == "Image":
-        return importlib.import_module("torchvision.tv_tensors").Image(row)
-    return row.numpy() if form == "array" else row
+def lost(name: str) -> TypeError:
+    return TypeError(
+        f"The samples of {name} were tv_tensors that a store cannot make again: of a class of your "
+        "own, or with different formats or canvas sizes. Pass transform= with the dataset, and not "
+        "with its store."
+    )
 
 
 def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
@@ -55,7 +55,7 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
     """
     names = [name_of(step) for step in steps]
     for step, kind in zip(steps, names, strict=True):
-        if kind in ("ToPILImage", "ToImage", "Normalize", "ToDtype", "ConvertImageDtype"):
+        if kind in (*_TAKE_TENSORS, "ToImage"):
             break
         if kind == "ToTensor" or (kind == "PILToTensor" and not is_v2(step)):
             if data.dtype == torch.uint8 and (
@@ -71,7 +71,3 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
                 )
             break
     return "tensor"
-
-
-def of_column(data: Any) -> Form:
-    return "array" if is_array(data) else "tensor"

@@ -21,6 +21,7 @@ from ..kernels.cpu import HOST
 from ..kernels.draws import gate
 from ..kernels.table import Column, Conversion
 from ..kernels.words import converted
+from ..schema.forms import PICTURES, is_tv_form
 from . import color, resampling
 from .boxes import boxes
 from .chain import Chain, Gated, Pass, Stage
@@ -40,6 +41,7 @@ from .known import (
 _GEOMETRY = "CenterCrop", "Pad", "RandomCrop", "RandomErasing"
 _FLIPS = "RandomVerticalFlip", "RandomHorizontalFlip"  # by axis
 _FROM_ARRAYS = "ToTensor", "ToImage", "ToPILImage"
+_CHANGING_FORM = *_FROM_ARRAYS, "PILToTensor", "ToPureTensor"
 _MOST = 2**15  # pixels of a side
 
 
@@ -74,6 +76,8 @@ def transformed(
     fits = len(shape) >= 2 and 0 < shape.numel() < 2**30 and max(shape[-2:]) < _MOST
     if not fits or column.dtype.is_complex or (form == "array" and len(shape) > 3):
         return Result(column, form, steps, f"a sample of {column.name} is no image")
+    if is_tv_form(form) and form not in (*PICTURES, "Mask"):
+        return Result(column, form, steps, f"a sample of {column.name} is no image")
     if steps and not is_known(steps[0]):
         return Result(column, form, steps)
     images, rest, reason = _Images.of(column, form, words, device), list(steps), ""
@@ -98,10 +102,11 @@ class _Images:
     def __init__(self, fused: Fused, form: Form, words: Words, device: torch.device) -> None:
         self.fused, self.form, self._words, self._device = fused, form, words, device
         self._done: list[Fused | Stage | None] = []  # None is the column as it was
+        self._pixels: Tensor | None = None  # of PIL images, while each has the alpha that it had
 
     def __copy__(self) -> _Images:
         other = _Images(copy.copy(self.fused), self.form, self._words, self._device)
-        other._done = list(self._done)
+        other._done, other._pixels = list(self._done), self._pixels
         return other
 
     @classmethod
@@ -112,6 +117,7 @@ class _Images:
         images = cls(Fused(shape, column.data.dtype, strides), form, words, device)
         if form in ("array", "PIL"):
             images.fused.add_channel()
+        images._pixels = column.data if form == "PIL" else None
         if column.convert is not None and not images._converts(column.convert):
             images._done, images.fused = [None], Fused(shape, column.dtype, strides)
         return images
@@ -133,6 +139,11 @@ class _Images:
         name = name_of(step)
         if not is_known(step) or is_for_graphs(step):
             raise UnsupportedError
+        if self.form in ("Mask", "Video"):
+            by_class = any(isinstance(getattr(step, k, None), Mapping) for k in ("fill", "dtype"))
+            moves = _is_geometry(step) and name != "RandomErasing"
+            if by_class or name in _CHANGING_FORM or (self.form == "Mask" and not moves):
+                raise UnsupportedError(f"it is given a {self.form}")
         if name in _FLIPS:
             self.fused.flip(
                 _FLIPS.index(name), gates + gate(self._words.take() + Words.GATE, step.p)
@@ -149,7 +160,7 @@ class _Images:
             self._apply(step, gates)
         elif name in ("Normalize", "ToDtype", "ConvertImageDtype"):
             self._map(step)
-        elif name in (*_FROM_ARRAYS, "PILToTensor", "ToPureTensor"):
+        elif name in _CHANGING_FORM:
             self._change_form(step, name)
         else:
             self._operate(step, str(name))
@@ -194,11 +205,13 @@ class _Images:
         inner = self
         if not _is_geometry(step):
             inner = _Images(Fused(*before[:2]), self.form, self._words, self._device)
+            inner._pixels = self._pixels if self.fused.does_nothing and not self._done else None
         for each in steps_of(*step.transforms):
             inner.add(each, gates if inner is self else ())
         if (inner.fused.shape, inner.fused.dtype, inner.form) != before:
             raise UnsupportedError("it changes the size or the type of only some images")
         if inner is not self:
+            self._pixels = None
             self._then(Gated(inner._chain(inner._stages()), gates), *before[:2])
 
     def _map(self, step: Any) -> None:
@@ -265,9 +278,12 @@ class _Images:
         word = 0 if name in ("Resize", "Grayscale") else self._words.take()
         if name in ("Resize", "RandomResizedCrop"):
             resize = resampling.Resize(step, shape, self.form == "PIL", word, self._device)
+            self._require_opaque(resize.mode)
             return self._then(resize, (shape[0], *resize.size), dtype)
         if name in ("RandomRotation", "RandomAffine"):
             affine = resampling.Affine(step, shape, self._fill(step), word, self._device)
+            self._require_opaque(affine.mode)
+            self._pixels = None  # it fills the corners
             return self._then(affine, shape, dtype)
         if shape[0] not in (1, 3):
             raise UnsupportedError("an image has neither 1 nor 3 channels")
@@ -281,8 +297,16 @@ class _Images:
             gray = Gated(Chain([gray]), gate(word + Words.GATE, step.p))
         return self._then(gray, (channels, *shape[1:]), dtype)
 
+    def _require_opaque(self, mode: str) -> None:
+        """Pillow weights the colours by their alpha when it blends pixels, and rounds twice."""
+        if self.form != "PIL" or self.fused.shape[0] not in (2, 4) or mode.startswith("nearest"):
+            return
+        filled = any(s.fills for f in self._stages() if isinstance(f, Fused) for s in f.steps)
+        if self._pixels is None or filled or not bool((self._pixels[:, -1] == 255).all()):
+            raise UnsupportedError("Pillow weights the colours of these images by their alpha")
+
     def _require_tensor(self) -> None:
-        if self.form not in ("tensor", "Image"):
+        if self.form not in ("tensor", "Image", "Video"):
             raise UnsupportedError("it is given an image that is no tensor yet")
 
     def _fill(self, step: Any) -> list[float] | None:

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import random
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +14,14 @@ from ..kernels.draws import Draws, stream
 from ..kernels.table import Plan
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.misplaced import refuse_datasets
-from ..schema.nodes import Assemble
-from . import forms
-from .forms import Form
+from ..schema.nodes import Assemble, Node, Objects, ObjectsNode
+from ..schema.samples import samples_in
+from .forms import WHOLE, Form
+from .generators import Generators, generators_kept, seed
 from .known import describe
+from .samples import collatable, copied, original, steps_for, transformed
 
-_GENERATORS = threading.RLock()
+__all__ = ["PerSample", "Request", "generators_kept", "seed"]
 
 
 class Request(NamedTuple):
@@ -36,8 +34,12 @@ class Request(NamedTuple):
 class PerSample(NamedTuple):
     name: str
     value: Assemble  # of the batch before the steps
+    node: Node  # that `value` is made from
+    objects: Objects
     form: Form
+    metadata: list[Any] | None  # of each PIL image of the table
     steps: list[Any]
+    generators: Generators
     word: int
     device: torch.device
     channels_last: bool
@@ -46,14 +48,15 @@ class PerSample(NamedTuple):
 
     def assemble(self, outputs: list[Any], plan: Plan | None) -> object:
         draws, each = outputs[-1]
-        samples = self._samples(self.value(outputs, plan))
+        samples = self._samples(self.value(outputs, plan), plan)
         if not samples:
             raise ValueError(
                 f"An empty batch has no shape after {describe(self.steps[0])}. Pass an index."
             )
         seeds = stream(draws.keys(len(samples), HOST), self.word).tolist()
-        with generators_kept(), HOST:
-            batch = self._collated(list(map(self._transformed, samples, seeds)))
+        own = [self.generators.of(steps_for(sample, self.steps)) for sample in samples]
+        with generators_kept({id(g): g for each in own for g in each}.values()), HOST:
+            batch = self._collated(list(map(self._transformed, samples, seeds, own)))
 
         def placed(tensor: Tensor) -> Tensor:
             last = self.channels_last and tensor.dim() == 4
@@ -64,26 +67,21 @@ class PerSample(NamedTuple):
 
         return _mapped(placed, batch)
 
-    def _samples(self, batch: Any) -> list[Any]:
-        if isinstance(batch, Tensor):
-            return [forms.restored(row, self.form) for row in batch.cpu()]
-        if is_graph(batch):
-            return batch.cpu().to_data_list()
-        if self.form in ("PIL", "Image"):
-            return [forms.restored(each, self.form) for each in batch]
-        return [each.clone() if is_graph(each) else each for each in batch]
+    def _samples(self, batch: Any, plan: Plan | None) -> list[Any]:
+        if isinstance(self.node, ObjectsNode):
+            rows = map(copied, batch) if self.form in ("object", WHOLE) else batch
+        elif self.form in ("PIL", "Image"):
+            rows = batch.cpu()
+        else:
+            return samples_in(self.node, batch, self.objects)
+        if plan is None or self.metadata is None:
+            return [original(row, self.form, None) for row in rows]
+        each = zip(rows, plan.take(self.metadata), strict=True)
+        return [original(row, self.form, metadata) for row, metadata in each]
 
-    def _transformed(self, sample: Any, key: int) -> Any:
-        seed(key)
-        for step in self.steps:
-            try:
-                sample = step(sample)
-            except Exception as error:
-                raise ValueError(
-                    f"{describe(step)} fails on a sample of {self.name}, which it is given as "
-                    f"{_outline(sample)}: {type(error).__name__}: {error}"
-                ) from error
-        return forms.stored(sample, "PIL") if forms.form_of(sample) == "PIL" else sample
+    def _transformed(self, sample: Any, key: int, generators: list[Any]) -> Any:
+        seed(key, generators)
+        return collatable(transformed(self.name, sample, self.steps, self.form == WHOLE))
 
     def _collated(self, samples: list[Any]) -> Any:
         first = samples[0]
@@ -94,6 +92,9 @@ class PerSample(NamedTuple):
         try:
             if any(map(is_graph, parts)):
                 return graph_support().stock_collate(samples, self.follow_batch, self.exclude_keys)
+            if self.exclude_keys and isinstance(samples[0], Mapping):
+                left_out = set(self.exclude_keys)
+                samples = [{k: v for k, v in s.items() if k not in left_out} for s in samples]
             return default_collate(samples)
         except (TypeError, RuntimeError) as error:
             raise ValueError(
@@ -106,40 +107,11 @@ def _mapped(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     if isinstance(batch, Tensor):
         return function(batch)
     if is_graph(batch):
-        return batch.apply(lambda value: function(value) if isinstance(value, Tensor) else value)
-    if isinstance(batch, MutableMapping | list):
+        for fields in graph_support().fields_by_type(batch).values():
+            _mapped(function, fields)
+    elif isinstance(batch, MutableMapping | list):
         for key in list(batch) if isinstance(batch, Mapping) else range(len(batch)):
             batch[key] = _mapped(function, batch[key])
     elif hasattr(batch, "_fields"):
         return type(batch)(*(_mapped(function, item) for item in batch))
     return batch
-
-
-def seed(key: int) -> None:
-    """Seed the global generators of Python, NumPy and torch's CPU, each in its own way."""
-    low, high = key & 2**32 - 1, key >> 32 & 2**32 - 1
-    random.seed(key % 2**64)
-    torch.default_generator.manual_seed(low)  # it uses 32 bits
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(high)
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    """Put back what `seed` changes, so that the training loop's own draws go on as they would."""
-    with _GENERATORS:
-        numpy = sys.modules.get("numpy")
-        states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            torch.set_rng_state(states[1])
-            if numpy:
-                numpy.random.set_state(states[2])
-
-
-def _outline(sample: Any) -> str:
-    if isinstance(sample, Tensor):
-        return f"a tensor of {sample.dtype}{list(sample.shape)}"
-    return repr(sample) if is_graph(sample) else f"an object of the class {type(sample).__name__}"

@@ -43,7 +43,7 @@ class Resize:
     ) -> None:
         (_, height, width), self._word = shape, first
         mode = _mode(step, "nearest", "nearest-exact", "bilinear", "bicubic")
-        self._mode = "nearest-exact" if pillow and mode == "nearest" else mode
+        self.mode = "nearest-exact" if pillow and mode == "nearest" else mode
         self._antialias, self._given = pillow or bool(step.antialias), (height, width)
         sizes, found, last = torch.empty(0, 2, dtype=torch.int64, device=HOST), 0.0, [height, width]
         if name_of(step) == "Resize":
@@ -89,7 +89,7 @@ class Resize:
 
     def _taps(self, axis: int, size: Tensor) -> tuple[Tensor, Tensor]:
         """The lines of its box that each line of the result is made of, and their weights."""
-        wanted, mode = self.size[axis], self._mode
+        wanted, mode = self.size[axis], self.mode
         scale = size / wanted
         at = torch.arange(wanted, dtype=size.dtype, device=size.device)[:, None]
         centers = scale * (at if mode == "nearest" else at + 0.5)
@@ -138,7 +138,7 @@ class Affine:
             raise ValueError(
                 f"it fills with {len(fill)} values, but an image has {channels} channels"
             )
-        self._mode, self._size = _mode(step, "nearest", "bilinear"), (width, height)
+        self.mode, self._size = _mode(step, "nearest", "bilinear"), (width, height)
         shifts = getattr(step, "translate", None) or (0, 0)
         shear = [*(getattr(step, "shear", None) or ()), 0, 0, 0, 0]
         self._bounds = [
@@ -154,7 +154,7 @@ class Affine:
         center = (width / 2, height / 2) if step.center is None else step.center
         self._center = [float(at - size / 2) for at, size in zip(center, self._size, strict=True)]
         self._fill = None
-        if fill is not None and (any(fill) or self._mode != "nearest"):
+        if fill is not None and (any(fill) or self.mode != "nearest"):
             self._fill = cuda.uploaded(
                 torch.tensor(fill, dtype=torch.float32, device=HOST).view(-1, 1, 1), device
             )
@@ -169,7 +169,7 @@ class Affine:
         grid = self._grid(self.draw(keys.view(-1, 1, 1))).to(images.dtype)
 
         def sampled(values: Tensor) -> Tensor:
-            return functional.grid_sample(values, grid, self._mode, align_corners=False)
+            return functional.grid_sample(values, grid, self.mode, align_corners=False)
 
         moved = sampled(images)
         if self._fill is not None:

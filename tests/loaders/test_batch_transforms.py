@@ -60,7 +60,7 @@ def test_so_is_one_that_the_function_makes_for_each_batch():
 def test_a_random_transform_for_one_image_is_named(v2):
     crop = v2.RandomCrop(8, padding=2)
     for transform in crop, v2.Compose([v2.Resize(8), crop]), nn.Sequential(crop):
-        with pytest.raises(ValueError, match="RandomCrop.*draws once"):
+        with pytest.raises(ValueError, match=r"RandomCrop.*draws once"):
             Loader(IMAGES, 4, batch_transform=transform)
     with pytest.raises(ValueError, match="RandomCrop"):
         list(Loader((IMAGES, IMAGES[:, 0, 0, 0]), 4, batch_transform=lambda b: (crop(b[0]), b[1])))

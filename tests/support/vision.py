@@ -36,3 +36,14 @@ def cifar_transform(T=v1):
     to_tensor = [v1.ToTensor()] if T is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, True)]
     steps = T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), *to_tensor
     return T.Compose([*steps, T.Normalize(MEAN, STD)])
+
+
+class Transformed(torch.utils.data.Dataset):
+    def __init__(self, items, transform):
+        self.items, self.transform = items, transform
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.transform(self.items[index]) if self.transform else self.items[index]

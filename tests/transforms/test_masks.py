@@ -1,0 +1,163 @@
+"""Masks, boxes and keypoints move with their image, however they come."""
+
+import collections
+import pickle
+
+import pytest
+import torch
+from oracle import assert_same, torch_batch
+from torch.utils.data import StackDataset, Subset, TensorDataset
+from vision import Transformed, pixels, torchvision, v1, v2
+
+import fastbatch
+from fastbatch import Loader, ShardLoader
+
+pytestmark = [pytest.mark.torchvision, pytest.mark.filterwarnings("ignore:.*in Python")]
+tv = torchvision.tv_tensors
+Pair = collections.namedtuple("Pair", "image mask")
+IMAGES, MASKS = pixels(4, 3, 6, 8), pixels(4, 6, 8) % 3 * 100
+PAIRS = [(tv.Image(image), tv.Mask(mask)) for image, mask in zip(IMAGES, MASKS, strict=True)]
+FLIP = v2.RandomHorizontalFlip(1)
+PREPARE = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
+
+
+def boxes(i, canvas=(6, 8)):
+    return tv.BoundingBoxes([[i, 1, 2, 3]], format="XYWH", canvas_size=canvas)
+
+
+SAMPLES = {
+    "tuple": PAIRS,
+    "mask first": [pair[::-1] for pair in PAIRS],
+    "namedtuple": [Pair(*pair) for pair in PAIRS],
+    "dict": [{"name": "a", "image": image, "mask": mask} for image, mask in PAIRS],
+    "target": [(x, {"boxes": boxes(i), "n": i, "masks": m}) for i, (x, m) in enumerate(PAIRS)],
+    "video": [(tv.Video(IMAGES[:2]), mask, 1) for _, mask in PAIRS],
+    "mask alone": [mask for _, mask in PAIRS],
+    "boxes alone": list(map(boxes, range(4))),
+}
+if hasattr(tv, "KeyPoints"):
+    SAMPLES["points"] = [(x, tv.KeyPoints([[1, 2]], canvas_size=(6, 8))) for x, _ in PAIRS]
+
+
+def whole(data, transform):
+    (batch,) = Loader(data, 4, transform=transform)
+    return batch
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("steps", [[FLIP], [FLIP, v2.Resize((5, 5))], [v2.Resize((5, 5))]])
+def test_a_sample_is_transformed_as_by_torchvision(kind, steps):
+    samples = SAMPLES[kind]
+    transform = v2.Compose(steps + PREPARE * ("alone" not in kind))
+    expected = torch_batch(list(map(transform, samples)), range(4))
+    for data in samples, fastbatch.pack(samples):
+        assert_same(whole(data, transform), expected)
+
+
+def test_so_it_is_from_files_shards_subsets_and_pickles(tmp_path):
+    pytest.importorskip("safetensors")
+    samples, store = SAMPLES["target"], fastbatch.pack(SAMPLES["target"])
+    expected = torch_batch(list(map(FLIP, samples)), range(4))
+    paths = tmp_path / "a", tmp_path / "b", tmp_path / "all"
+    for part, path in zip((store[:1], store[1:], store), paths, strict=True):
+        part.save(path)
+    for data in fastbatch.load(paths[2]), store[:], pickle.loads(pickle.dumps(store)):
+        assert_same(whole(data, FLIP), expected)
+    assert_same(list(ShardLoader(paths[:2], 4, transform=FLIP)), [expected])
+    parts = ShardLoader([samples[:1], samples[1:]], 4, load=list, transform=FLIP)
+    assert_same(list(parts), [expected])
+    assert_same(FLIP(store[1])[1]["boxes"].tolist(), FLIP(samples[1])[1]["boxes"].tolist())
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        (IMAGES, tv.Mask(MASKS)),
+        Subset(TensorDataset(tv.Image(IMAGES), tv.Mask(MASKS)), range(4)),
+        (list(IMAGES), SAMPLES["mask alone"]),
+        fastbatch.pack((IMAGES, tv.Mask(MASKS))),
+        (fastbatch.pack(IMAGES), fastbatch.pack(tv.Mask(MASKS))),
+        fastbatch.pack(PAIRS, memory_format=torch.channels_last),
+        fastbatch.pack(PAIRS, transform=v2.Pad(0)),
+        fastbatch.pack(PAIRS, transform=v2.RandomErasing(0)),
+        [(v1.ToPILImage()(image), mask) for image, mask in PAIRS],
+    ],
+    ids=range(9),
+)
+def test_a_mask_is_flipped_with_its_image(columns):
+    assert_same(whole(columns, FLIP), [IMAGES.flip(-1), MASKS.flip(-1)])
+
+
+def test_a_converted_mask_is_a_mask():
+    columns = IMAGES, fastbatch.Convert(tv.Mask(MASKS), torch.int64)
+    assert_same(whole(columns, FLIP), [IMAGES.flip(-1), MASKS.flip(-1).long()])
+
+
+def test_so_is_one_that_the_datasets_own_transform_makes():
+    class Own(Transformed):
+        def __getitem__(self, index):
+            return IMAGES[index], self.transform(self.items[index])
+
+    data = Own(MASKS, lambda mask: tv.Mask(mask))
+    assert_same(whole(data, FLIP), [IMAGES.flip(-1), MASKS.flip(-1)])
+    with pytest.raises(TypeError, match="Pass transform= with the samples, and not with their"):
+        whole(fastbatch.pack(data), FLIP)
+
+
+def test_the_advice_for_columns_that_are_datasets():
+    columns = IMAGES, Transformed(SAMPLES["mask alone"], None)
+    with pytest.raises(TypeError, match=r"join datasets by torch.utils.data.StackDataset"):
+        whole(columns, FLIP)
+    assert_same(whole(StackDataset(*columns), FLIP), [IMAGES.flip(-1), MASKS.flip(-1)])
+
+
+def test_it_comes_after_the_own_transform_of_the_image():
+    data = StackDataset(list(IMAGES), SAMPLES["mask alone"])
+
+    class Own(Transformed):
+        def __getitem__(self, index):
+            image, mask = self.items[index]
+            return self.transform(image), mask
+
+    batch = whole(Own(data, v2.RandomInvert(1)), FLIP)
+    assert_same(batch, [255 - IMAGES.flip(-1), MASKS.flip(-1)])
+
+
+def test_steps_that_move_nothing_stay_fused_and_leave_the_mask():
+    transform = v2.Compose(PREPARE)
+    (batch,) = Loader(PAIRS, 4, transform=transform, pad=True)
+    assert_same(batch.data, torch_batch(list(map(transform, PAIRS)), range(4)))
+
+
+def test_the_advice_for_a_transform_of_the_image_alone():
+    for transform in torch.neg, v1.RandomHorizontalFlip():
+        with pytest.raises(ValueError, match=r"2 arguments, since its masks.*v2.Lambda\(f, type"):
+            whole(PAIRS, transform)
+    assert_same(whole(PAIRS, v2.Lambda(torch.neg, tv.Image)), [-IMAGES, MASKS])
+    assert_same(whole(PAIRS, lambda image, mask: (-image, mask + 1)), [-IMAGES, MASKS + 1])
+
+
+def test_the_advice_for_random_crops_under_two_keys():
+    crop, plain = v2.RandomCrop(3), {"image": MASKS[:, None], "mask": MASKS[:, None]}
+    with pytest.raises(ValueError, match=r"Wrap each mask in tv_tensors.Mask.*with that store"):
+        whole(plain, {"image": crop, "mask": v2.RandomCrop(3)})
+    together = whole({**plain, "mask": tv.Mask(plain["mask"])}, crop)
+    assert_same(together["image"], together["mask"])
+    apart = whole(fastbatch.pack(plain, transform={"image": crop}), {"mask": crop})
+    assert apart["image"].shape == apart["mask"].shape and not torch.equal(*apart.values())
+
+
+def test_transforms_by_key_may_not_leave_a_mask_behind():
+    samples = SAMPLES["dict"]
+    for data in samples, fastbatch.pack(samples), {"image": IMAGES, "mask": tv.Mask(MASKS)}:
+        with pytest.raises(ValueError, match=r"would not move data\['mask'\] as it moves"):
+            whole(data, {"image": FLIP})
+        batch = whole(data, {"image": FLIP, "mask": v2.Compose([FLIP, v2.Resize(3)])})
+        assert_same(batch["mask"], v2.Resize(3)(tv.Mask(MASKS.flip(-1))).as_subclass(torch.Tensor))
+
+
+def test_the_advice_for_boxes_that_a_store_cannot_make_again():
+    samples = [boxes(1, (6, 8 + i)) for i in range(4)]
+    with pytest.raises(TypeError, match=r"canvas sizes. Pass transform= with the dataset"):
+        whole(fastbatch.pack(samples), FLIP)
+    assert_same(whole(samples, FLIP), torch_batch(list(map(FLIP, samples)), range(4)))
