@@ -203,7 +203,7 @@ def _generators() -> object:
     return random.getstate(), torch.get_rng_state().tolist(), bytes(state[1]), state[2]
 
 
-def leaves_of(sample: object, above: tuple[int, ...] = ()) -> Iterator[object]:
+def leaves_of(sample: Any, above: tuple[int, ...] = ()) -> Iterator[object]:
     """Yield it and all that it holds. A container that holds itself is not opened again."""
     yield sample
     if (

@@ -34,9 +34,9 @@ def samples_in(node: Node, batch: Any, objects: Objects) -> list[Any]:
                 rows = zip(*map(split, items, value), strict=False)
                 return [_like(value, list(row), node.form) for row in rows]
             case nodes.DictNode() if node.items:
-                children, items = node.children(objects), items_of(value)
-                rows = zip(*(split(children[k], v) for k, v in items.items()), strict=False)
-                return [with_items(value, dict(zip(items, row, strict=True))) for row in rows]
+                children, own = node.children(objects), items_of(value)
+                rows = zip(*(split(children[k], v) for k, v in own.items()), strict=False)
+                return [with_items(value, dict(zip(own, row, strict=True))) for row in rows]
             case nodes.ObjectsNode():
                 return value
             case nodes.CallNode():  # the results of an earlier transform

@@ -128,7 +128,7 @@ def test_the_advice_for_saving_a_store_with_a_random_transform(tmp_path):
 
 def test_the_advice_for_a_data_module():
     train, val, plain = dataset("CIFAR10", 4), dataset("CIFAR10", 3), dataset("CIFAR10", 3)
-    with pytest.raises(ValueError, match="do not get its Normalize. Pass eval_transform="):
+    with pytest.raises(ValueError, match=r"do not get its Normalize. Pass eval_transform="):
         DataModule(train, val, batch_size=4, transform=cifar_transform()).val_dataloader()
     plain.transform = v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])
     transforms = {"transform": cifar_transform(), "eval_transform": plain.transform}
