@@ -44,7 +44,7 @@ def build(
     transform: Transform | None = None,
     memory_format: torch.memory_format | None = None,
 ) -> Store:
-    """`pack`, once its arguments are checked. It runs no transform that is left to Python."""
+    """`pack`, once its arguments are checked. It leaves trying the transforms to its caller."""
     attaching.check(transform)
     if together.are_tensors_for(transform, data):
         data, copy = build(data, options, device, backend, copy=copy), False
@@ -92,7 +92,7 @@ def build(
                     engine.moved(device, backend, copy=copy, recipe=recipe, on_host=options.on_host)
                 ),
                 memory_format,
-                options.compact,
+                options,
             )
         # Its first steps run once, so the graphs are packed anew.
         options = options._replace(
@@ -118,14 +118,16 @@ def build(
         and not isinstance(data, tuple | Mapping)
     ):
         stock.compare_rows(data, len(store), store.collate)
-    return _run_once(store, memory_format, options.compact)
+    return _run_once(store, memory_format, options)
 
 
-def _run_once(store: Store, memory_format: torch.memory_format | None, compact: bool) -> Store:
+def _run_once(store: Store, memory_format: torch.memory_format | None, options: Options) -> Store:
     """Keep the results of deterministic transforms that would run in Python for each batch."""
     engine = engine_of(store)
     if len(store) and not engine.per_sample:
         require_images(engine.packed, memory_format)
+    elif len(store) and memory_format == torch.channels_last and options.augment != "known":
+        _require_images_from_python(engine)  # but not for a shard, which is read beside training
     steps = steps_in(engine.source.recipe)
     known = all(is_known(step) and is_deterministic(step) for step in steps)
     if (
@@ -139,7 +141,7 @@ def _run_once(store: Store, memory_format: torch.memory_format | None, compact: 
         with contextlib.suppress(ValueError):  # they differ in shape, or a step fails on them
             return build(
                 _samples_of(store),
-                Options(compact=compact, on_host=engine.table.on_host),
+                Options(compact=options.compact, on_host=engine.table.on_host),
                 store.device,
                 engine.asked,
                 memory_format=memory_format,
@@ -147,11 +149,26 @@ def _run_once(store: Store, memory_format: torch.memory_format | None, compact: 
     return store
 
 
+def _require_images_from_python(engine: Engine) -> None:
+    dims = set[int]()
+
+    def note(tensor: Tensor) -> Tensor:
+        dims.add(tensor.dim())
+        return tensor
+
+    engine.collate([0], note, Draws())
+    if 4 not in dims:
+        raise ValueError(
+            "memory_format=torch.channels_last is for images [B, C, H, W], and the transforms give "
+            "none. Leave it out, or give each image a dimension for its channels."
+        )
+
+
 def _is_packed_anew(engine: Engine, transform: Transform | None) -> bool:
     """Whether the first steps for a store run once, since the kernels cannot do them."""
-    steps, forms = all_steps(transform), attaching.forms_below(engine.source[1].tree, engine.source)
-    if engine.random or not steps or not engine.table.size:
+    if engine.random or not (steps := all_steps(transform)) or not engine.table.size:
         return False
+    forms = attaching.forms_below(engine.source.recipe.tree, engine.source)
     if any(map(_is_typed, forms)) and all(map(is_deterministic, steps)) and not engine.table.levels:
         attaching.attached(engine.source, transform)  # which raises if a form is lost
         if not geometry.is_in_place(transform):

@@ -78,7 +78,9 @@ def deferring(name: str, like: Any, transform: Transform | None) -> Callable[[An
     """Return what gives `transform` to a sample of the structure of `like`."""
     if transform is None:
         return lambda sample: sample
-    if isinstance(like, Mapping) or (is_record(like) and isinstance(transform, Mapping)):
+    if isinstance(like, Mapping) or (
+        is_record(like) and (isinstance(transform, Mapping) or _has_targets(like))
+    ):
         if is_tensordict(like):
             raise TypeError(f"The samples of {name} take no transform. Pass torch.stack(samples).")
         items = items_of(like)
@@ -104,6 +106,10 @@ def deferring(name: str, like: Any, transform: Transform | None) -> Callable[[An
         return lambda sample: samples.sequence_like(sample, [first(sample[0]), *list(sample)[1:]])
     by_key(name, transform, None)
     return Deferred(transform)
+
+
+def _has_targets(record: Any) -> bool:
+    return not isinstance(record, Pending) and geometry.has_targets(geometry.forms_in(record))
 
 
 def add_pending(

@@ -87,6 +87,10 @@ class _Work:
             )
             if node.summary:  # or else it only has a memory format
                 value = with_form(value, form)
+            elif node.channels_last and reason:
+                raise ValueError(
+                    f"memory_format cannot lay out {node.name}: {reason}. Leave it out."
+                )
             culprit = next(
                 (s for s in rest if reason or not is_known(s)), rest[0] if rest else None
             )

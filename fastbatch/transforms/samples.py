@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +10,17 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from ..base.arguments import is_array
 from ..base.libraries import is_tensordict
 from ..schema.containers import is_record, is_sequence, items_of, list_like, with_items
-from ..schema.forms import form_of, is_pillow, pixels_of, restored
+from ..schema.forms import PICTURES, form_of, is_pillow, is_tv_tensor, pixels_of, restored
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.objects import ATOMS, MAX_DEPTH, deeper, snapshot
 from .forms import WHOLE, Form
-from .known import describe
+from .known import describe, is_v2, name_of
+
+# The containers that torchvision's v2 looks into, as it does into a namedtuple.
+_OPENED = tuple, list, dict, collections.OrderedDict, collections.defaultdict, collections.deque
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -96,6 +101,8 @@ def transformed(name: str, sample: Any, steps: list[Any], whole: bool) -> Any:
         if isinstance(step, OwnTransforms):
             sample = mapped(finished, sample)
             continue
+        if whole and is_v2(step) and name_of(step) not in ("ToImage", "ToTensor", "Lambda"):
+            _require_seen(step, sample)
         spread = whole and is_sequence(sample)
         try:
             result = step(*sample) if spread else step(sample)
@@ -107,6 +114,29 @@ def transformed(name: str, sample: Any, steps: list[Any], whole: bool) -> Any:
         is_alike = spread and type(result) is tuple and len(result) == len(sample)
         sample = sequence_like(sample, list(result)) if is_alike else result
     return sample
+
+
+def _require_seen(step: Any, sample: Any) -> None:
+    """v2 passes over what it does not know, and else takes the first plain tensor for the image."""
+    found, left = [], [sample]
+    while left:
+        if (items := _items(value := left.pop())) is None:
+            found.append(value)
+        elif type(value) in _OPENED or hasattr(value, "_fields"):
+            left += reversed(list(items.values()))
+        elif any(map(is_tv_tensor, leaves(value))):
+            raise TypeError(
+                f"{describe(step)} does not look into a {type(value).__name__}, and would pass "
+                "over the image or the mask in it. Put those in a dict or a tuple."
+            )
+    if not any(is_pillow(value) or form_of(value) in PICTURES for value in found):
+        first = next((value for value in found if type(value) is Tensor), None)
+        arrays = any(is_array(value) and value.ndim > 1 for value in found)
+        if arrays if first is None else first.dim() < 2:
+            raise TypeError(
+                f"{describe(step)} would move the masks or boxes of a sample, but does not find "
+                "its image. Wrap that in tv_tensors.Image, or put v2.ToImage() first for an array."
+            )
 
 
 def _outline(sample: Any, whole: bool) -> str:
@@ -134,8 +164,7 @@ def copied(sample: Any) -> Any:
             for fields in graph_support().fields_by_type(value).values():
                 fields.update({key: copied(item) for key, item in fields.items()})
             return value
-        has_clone = hasattr(type(value), "clone") and not isinstance(value, Tensor)
-        return value.clone() if has_clone else snapshot(value)
+        return value.clone() if hasattr(type(value), "clone") else snapshot(value)
 
     return mapped(leaf, sample)
 

@@ -161,3 +161,14 @@ def test_the_advice_for_boxes_that_a_store_cannot_make_again():
     with pytest.raises(TypeError, match=r"canvas sizes. Pass transform= with the dataset"):
         whole(fastbatch.pack(samples), FLIP)
     assert_same(whole(samples, FLIP), torch_batch(list(map(FLIP, samples)), range(4)))
+
+
+def test_the_advice_for_an_image_that_v2_would_pass_over():
+    arrays = [(image.permute(1, 2, 0).numpy(), mask) for image, mask in PAIRS]
+    label_first = [(torch.arange(3), IMAGES[0], mask) for _, mask in PAIRS]
+    for samples in arrays, label_first:
+        with pytest.raises(TypeError, match=r"does not find its image.*v2.ToImage\(\) first"):
+            whole(samples, FLIP)
+    assert_same(whole(arrays, v2.Compose([v2.ToImage(), FLIP])), [IMAGES.flip(-1), MASKS.flip(-1)])
+    with pytest.raises(TypeError, match="does not look into a UserDict"):
+        whole(list(map(collections.UserDict, SAMPLES["dict"])), FLIP)

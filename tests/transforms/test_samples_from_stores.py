@@ -10,6 +10,7 @@ import torch
 import torch_geometric.transforms as T
 from oracle import assert_same, pyg_batch, torch_batch
 from torch.utils.data import ConcatDataset
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
 import fastbatch
@@ -34,6 +35,7 @@ def hetero(n):
 SAMPLES = {
     "graphs": [graph(n) for n in (1, 3, 2)],
     "hetero": [hetero(n) for n in (1, 3, 2)],
+    "EdgeIndex": [Data(edge_index=EdgeIndex([[0], [1]], sparse_size=(2, 2)), num_nodes=2)] * 3,
     "numbers": [1, 2, 3],
     "NumPy's numbers": list(np.arange(3, dtype="float32")),
     "arrays": list(ROWS[:3].numpy()),
@@ -110,9 +112,10 @@ def test_freeze_keeps_one_result_of_a_stores_transform():
 
 
 def test_a_memory_format_that_cannot_be_given_is_refused():
-    for data in ROWS, [Data(x=torch.ones(2, 3, 4, 4))]:
+    graphs, odd = [Data(x=torch.ones(2, 3, 4, 4))], torch.ones(1, 2, 2, 2).cfloat()
+    for data, transform in (ROWS, None), (ROWS, torch.neg), (graphs, None), (odd, None):
         with pytest.raises(ValueError, match=r"memory_format.*Leave it out"):
-            fastbatch.pack(data, memory_format=torch.channels_last)
+            fastbatch.pack(data, transform=transform, memory_format=torch.channels_last)
 
 
 class Noise:
