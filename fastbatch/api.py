@@ -159,16 +159,12 @@ def load(
     packed = reading.packed_in(file)
     with naming(file.path), cpu.HOST:
         engine = Engine(packed, None)
-
-    def read() -> None:
-        file.read()
-        with naming(file.path), torch.inference_mode(False), cpu.HOST:
-            if packed.table.size and reading.first_batch_bytes(packed.table) <= SMALL:
-                engine.collate([0])  # shows whether the recipe's parts fit together
-
     if target == cpu.HOST and backend is None and not verify and file.nbytes > SMALL:
-        return read_on_demand(engine, read)
-    read()
+        return read_on_demand(engine, file.read)
+    file.read()
+    with naming(file.path), torch.inference_mode(False), cpu.HOST:
+        if packed.table.size and reading.first_batch_bytes(packed.table) <= SMALL:
+            engine.collate([0])  # shows at once whether the recipe's parts fit together
     return Store(engine.moved(target, backend, on_host=on_host))
 
 

@@ -43,6 +43,8 @@ class Engine:
     `random`, only the methods make a batch, since it needs draws.
     """
 
+    unread: Callable[[], None] | None = None  # reads the data, if they are still in a file
+
     def __init__(self, source: Packed, backend: str | None, parent: Engine | None = None) -> None:
         """`backend` is what the user has asked for. A subset has its `parent`'s data."""
         with torch.inference_mode(False):
@@ -164,8 +166,15 @@ class Engine:
                 parent[key] = items
         return out
 
+    def read(self) -> None:
+        """`Store` calls it before it hands out an engine, and so must compiled code."""
+        if (read := self.unread) is not None:
+            read()
+            self.unread = None
+
     def readable(self) -> Packed:
         """The contents, for code that reads the data on the current stream."""
+        self.read()
         self.collator.prepare()
         for store in self.stores:
             store.readable()
@@ -192,6 +201,7 @@ class Engine:
         source = nesting.placed(
             nesting.flattened(trimmed(source)) if copy else source, device, copy, on_host
         )
+        self.readable()  # raises if a mapped file has changed meanwhile
         return Engine(source, backend or backends.carried(self.asked, self.device, device))
 
     def unshared(self) -> Engine:

@@ -40,10 +40,8 @@ class _OnDemand:
         if store is None:
             return self
         state = vars(store)
-        if (read := state.get("_read")) is not None:  # or another thread has just finished
-            read()
-            state["_engine"], state["_read"] = state["_schema"], None
-        return state["_schema"]
+        state["_schema"].read()
+        return state.setdefault("_engine", state["_schema"])
 
 
 class Store(BaseDataset):
@@ -112,11 +110,11 @@ class Store(BaseDataset):
         `Loader` with `pad=True`, which takes up to its `batch_size`. Nothing is allocated, and only
         strings wait for the GPU. Device indices for graphs or sequences cost one more launch.
         """
-        engine = self._engine
         if is_dynamo_compiling():
-            if ops.can_trace(engine, indices, out):
-                return ops.collate(engine, self._name, indices, out)
+            if ops.can_trace(self._schema, indices, out):
+                return ops.collate(self._schema, self._name, indices, out)
             return torch.compiler.disable(self.collate)(indices, out=out)
+        engine = self._engine
         if is_tracing():
             raise RuntimeError(NO_TRACING)
         if out is not None:
@@ -250,9 +248,8 @@ engine_of: Callable[[Store], Engine] = operator.attrgetter("_engine")
 
 def read_on_demand(engine: Engine, read: Callable[[], None]) -> Store:
     """Return a store that calls `read` before anything can reach its data."""
-    state = vars(store := Store(engine))
-    del state["_engine"]
-    state["_read"] = read
+    engine.unread, store = read, Store(engine)
+    del vars(store)["_engine"]
     return store
 
 

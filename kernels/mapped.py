@@ -33,7 +33,7 @@ def set_check(tensor: Tensor, check: Check) -> None:
 
 
 def set_buffer(tensor: Tensor, buffer: mmap.mmap) -> None:
-    """Say whose memory it is, for a system that does not list a process's mappings."""
+    """Say whose memory it is. Only Linux can tell without that, and at a higher cost."""
     _buffers[tensor.untyped_storage()] = buffer
 
 
@@ -100,9 +100,9 @@ def _region_at(address: int, regions: list[bytes]) -> _Region | None:
 
 
 def _check_of(storage: UntypedStorage, regions: list[bytes]) -> Check | None:
-    if not regions and (buffer := _buffers.get(storage)) is not None:
-        return lambda: not buffer.closed or _refuse("A memory map", "closed")
     region = _region_at(storage.data_ptr(), regions)
+    if (buffer := _buffers.get(storage)) is not None:
+        return _Buffer(buffer, storage, region).check
     if region is None or region.path.startswith((b"/dev/shm/torch_", b"/dev/nvidia")):
         return None
     return _Mapping(storage, region).check
@@ -112,13 +112,35 @@ def _refuse(subject: str, fate: str) -> bool:
     raise RuntimeError(f"{subject} was {fate}, but the store shares its memory. {_WAY_OUT}")
 
 
+class _Buffer:
+    """The user's `mmap` under one storage. It takes no hold that would hinder a `close`."""
+
+    def __init__(self, buffer: mmap.mmap, storage: UntypedStorage, region: _Region | None) -> None:
+        self._buffer, self._length = buffer, 0 if buffer.closed else len(buffer)
+        self._name = "A file" if region is None else os.fsdecode(region.path)
+        end = storage.data_ptr() + storage.nbytes()
+        self._needed = self._length if region is None else end - region.origin
+        try:
+            buffer.size()
+        except (OSError, ValueError):  # it has no file, or is closed
+            self._needed = 0
+
+    def check(self) -> bool:
+        buffer = self._buffer
+        if buffer.closed or len(buffer) != self._length:
+            _refuse(self._name, "closed or mapped anew")
+        whole = not self._needed or buffer.size() >= self._needed
+        return whole or _refuse(self._name, "cut short")
+
+
 class _Mapping:
-    """The user's mapping under one storage. It keeps neither open, and so hinders no `close`."""
+    """The same for any other mapping, which is known only by its address."""
 
     def __init__(self, storage: UntypedStorage, region: _Region) -> None:
         self._storage, self._address = weakref.ref(storage), storage.data_ptr()
         self._needed = self._address + storage.nbytes() - region.origin  # the file's least size
         self._take(region)
+        self._is_listed = _target(self._link) is not None  # some sandboxes have no such links
 
     def _take(self, region: _Region) -> None:
         self._region, self._link = region, b"/proc/self/map_files/%x-%x" % region[:2]
@@ -126,10 +148,11 @@ class _Mapping:
     def check(self) -> bool:
         if (storage := self._storage()) is None or storage.data_ptr() != self._address:
             return True  # it has moved out, as by `share_memory_`
-        if _target(self._link) != (old := self._region).path:  # closed; or just split or renamed
+        old = self._region
+        if self._is_listed and _target(self._link) != old.path:  # or it was just split or renamed
             new = _region_at(self._address, _regions())
             if new is None or (new.origin, new.inode) != (old.origin, old.inode):
-                _refuse(f"The mapping of {os.fsdecode(old.path)}", "closed")
+                _refuse(os.fsdecode(old.path), "closed")
             self._take(new or old)
         try:
             status = os.stat(self._region.path)

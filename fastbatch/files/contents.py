@@ -36,7 +36,7 @@ SMALL = 2**22  # bytes; a file that has no more is read at once, and so is not h
 _SHARE, _USUALLY_FREE = 0.1, 2**34
 _CHUNK = 2**20  # is still in the cache for its checksum
 _TORCH_SAVE = b"PK\x03\x04"
-_copies: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_copies: dict[object, int] = {}  # the bytes of each, by a weak reference to it
 
 
 class _Entry(NamedTuple):
@@ -86,7 +86,7 @@ class Contents:
     def map_if_large(self) -> None:
         if self.nbytes > SMALL:
             room = _SHARE * (memory.free_bytes(cpu.HOST) or _USUALLY_FREE)
-            if self.nbytes + sum(_copies.copy().values()) > room:
+            if self.nbytes + sum(list(_copies.values())) > room:
                 self._map = mmap.mmap(self._file.fileno(), self.nbytes, access=mmap.ACCESS_READ)
 
     @property
@@ -104,8 +104,8 @@ class Contents:
         dtype, shape, start, end = self._entries[name]
         if self._map is None or start == end or start % max(alignment, dtype.itemsize):
             tensor = self._empty(name)
-            self._unread[name] = weakref.ref(storage := tensor.untyped_storage())
-            _copies[storage] = tensor.nbytes
+            self._unread[name] = reference = weakref.ref(tensor.untyped_storage(), _copies.pop)
+            _copies[reference] = tensor.nbytes
             return tensor
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")

@@ -215,9 +215,7 @@ class _Reader:
             elif role in (Role.CONSTANT, Role.VALUES, Role.NOTES) and value is not None:
                 _count("an object", value, 0, len(objects) - 1)
         _require(type(getattr(node, "form", "")) is str, "a form is no text")
-        if isinstance(node, nodes.ColumnNode) and (labels := getattr(node, "labels", ())):
-            fit = table.columns[node.column].shape[1:] == (len(labels),)
-            _require(fit and set(map(type, labels)) == {str}, "a column's labels do not fit it")
+        _require(set(map(type, getattr(node, "labels", ()))) <= {str}, "a label is no text")
         if isinstance(node, nodes.DictNode):
             _require(type(objects[node.keys]) is list, "a dict's keys are no list")
             _require(len(objects[node.keys]) == len(node.items), "a dict lacks keys")

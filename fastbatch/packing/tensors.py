@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -55,11 +54,10 @@ def from_array(name: str, array: Any) -> Tensor:
     if odd_strides or not array.dtype.isnative or not array.flags.aligned:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     tensor = _from_numpy(name, array)
-    if sys.platform != "linux":  # which tells of every mapping
-        while hasattr(array, "base"):
-            array = array.base
-        if isinstance(array, mmap.mmap):
-            mapped.set_buffer(tensor, array)
+    while hasattr(array, "base"):
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        mapped.set_buffer(tensor, array)
     return tensor
 
 

@@ -37,11 +37,10 @@ def test_a_store_that_was_pickled_in_format_2_loads():
     assert [tensor.tolist() for tensor in store.collate([1, 0])] == [[[1, 2], [0, 0]], [2, 1]]
 
 
-@pytest.mark.filterwarnings("ignore:abs is no transform")
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fastbatch.schema.pickling._FORMAT", 99)
-        pickled = pickle.dumps(fastbatch.pack(torch.ones(1), transform=abs))
+        pickled = pickle.dumps(fastbatch.pack(torch.ones(9).unfold(0, 4, 1)))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         pickle.loads(pickled)
 
@@ -88,10 +87,8 @@ def test_a_file_of_each_kind_opens_and_is_still_written_byte_for_byte(kind, tmp_
     old, new, store = tmp_path / "old", tmp_path / "new", packed_anew(kind, compact=False)
     old.write_bytes(OLD["stores"][kind][1])
     assert_same(fastbatch.load(old, verify=True).collate([2, 0, 1]), store.collate([2, 0, 1]))
-    # These two are packed in a faster way now, which takes format 2.
-    for each in [fastbatch.load(old), *[store] * (kind not in ("EdgeIndex", "sparse"))]:
-        each.save(new)
-        assert new.read_bytes() == old.read_bytes()
+    fastbatch.load(old).save(new)  # a store that is packed anew also notes what its samples were
+    assert new.read_bytes() == old.read_bytes()
 
 
 def test_old_and_new_shards_of_each_kind_go_together(kind, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 import zlib
 
 import pytest
@@ -102,15 +103,64 @@ def test_damage_is_named(path, damage, message):
         fastbatch.load(path)
 
 
-def test_only_verify_reads_the_data(path):
+def test_damaged_data_are_refused(path):
     whole = bytearray(path.read_bytes())
     whole[-1] ^= 1
     path.write_bytes(whole)
-    assert len(fastbatch.load(path)) == 3
     with pytest.raises(ValueError, match=r"damaged\.safetensors.*checksum of column"):
-        fastbatch.load(path, verify=True)
+        fastbatch.load(path)
     with pytest.raises(ValueError, match=r"Shard .*damaged\.safetensors.*checksum"):
-        list(fastbatch.ShardLoader([path], 2, verify=True))
+        list(fastbatch.ShardLoader([path], 2))
+
+
+LONG, WIDE = {"range": [0, 10**6, 1]}, {"tensor": ["uint8", [10**6, 0], ""]}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *({tag: LONG} for tag in ("tuple", "set", "Size", "complex", "coo", "compressed")),
+        {"tuple": WIDE},
+        {"dict": [LONG]},
+        {"coo": [[LONG], LONG, [1], True]},
+        {"tensor": ["uint8", [10**8, [0]], ""]},
+    ],
+)
+def test_a_few_bytes_of_a_header_take_little_memory(path, value):
+    path.write_bytes(
+        edited(lambda f: f.header["objects"].append({"value": value}))(path.read_bytes())
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"damaged\.safetensors"):
+            fastbatch.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_load_makes_no_batch_that_is_far_larger_than_the_file(path):
+    fastbatch.pack(scipy.sparse.csr_array((2, 2**26), dtype="float32")).save(path)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert len(fastbatch.load(path)) == 2
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**20
+
+
+def test_a_header_past_the_limits_is_neither_read_nor_written(path, monkeypatch):
+    with path.open("wb") as file:
+        file.write((2**26 + 1).to_bytes(8, "little"))
+        file.truncate(2**27)
+    with pytest.raises(ValueError, match="67,108,865 bytes, and the limit is 67,108,864"):
+        fastbatch.load(path)
+    path.write_bytes((2**22 + 1).to_bytes(8, "little") + b"[" * (2**22 + 1))
+    with pytest.raises(ValueError, match="4,194,305 items, and the limit is 4,194,304"):
+        fastbatch.load(path)
+    monkeypatch.setattr(header, "MAX_ITEMS", 500)
+    columns = torch.rand(50, 3)
+    with pytest.raises(ValueError, match=r"Cannot save.*limit is 500\. Join columns"):
+        fastbatch.pack(tuple(columns)).save(path)
+    fastbatch.pack(columns.T).save(path)
+    assert_same(fastbatch.load(path).collate(range(3)), columns.T.contiguous())
 
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):
@@ -186,7 +236,7 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
     right = fastbatch.load(path).collate(everything)
     for _ in range(500):
         damaged, disguised = mutated(whole, rng)
-        path.unlink()  # an earlier store may still map it
+        path.unlink()  # which is quicker than to cut it
         path.write_bytes(damaged)
         try:
             loaded = fastbatch.load(path)
@@ -200,9 +250,5 @@ def test_500_mutations_crash_nothing(tmp_path, seed):
         stores = loaded, fastbatch.pack(loaded, backend="torch")
         assert_same(*(each._engine.collator.collate(indices)[0] for each in stores))
         if not disguised:
-            try:
-                fastbatch.load(path, verify=True)
-            except ValueError:
-                continue
             assert_same(batch, right)
     assert 100 < refused < 500

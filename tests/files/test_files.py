@@ -148,11 +148,9 @@ def test_a_narrow_index_still_cannot_wrap(path):
         again(fastbatch.pack(graphs), path).collate([0, 1])
 
 
-def test_a_loaded_store_is_mapped_and_outlives_its_file(path):
+def test_a_loaded_store_outlives_its_file(path):
     columns = {"x": torch.arange(3), "name": list("abc")}
     loaded = again(fastbatch.pack(columns), path)
-    if Path("/proc/self/maps").exists():
-        assert str(path) in Path("/proc/self/maps").read_text()
     assert safetensors.load_file(path)["column.0"].tolist() == [0, 1, 2]
     loaded.subset([1]).save(path)
     assert len(fastbatch.load(path)) == 1

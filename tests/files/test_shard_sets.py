@@ -119,7 +119,7 @@ def test_the_folder_stays_the_same_folder_with_nothing_beside_it(tmp_path, monke
 def test_a_part_of_a_set_is_used_only_on_purpose(tmp_path):
     *paths, last = fastbatch.pack(OLD).save_shards(tmp_path, MAX_BYTES)
     expected = f"Expected {len(paths) + 1} shards .* but got {len(paths)}"
-    with pytest.warns(UserWarning, match=f"{expected}.*partial=True"):
+    with pytest.raises(ValueError, match=f"{expected}.*partial=True"):
         fastbatch.ShardLoader(paths, 1)
     last.unlink()
     with pytest.raises(ValueError, match=f"{expected}, and only {len(paths)} are there"):
