@@ -62,6 +62,7 @@ def _find(name: str) -> Engine:
 
 def _collate(indices: Tensor, store: str, call: Tensor | None = None) -> list[Tensor]:
     engine = _find(store)
+    engine.read()
     return engine.outputs(indices, engine.draws_for(indices))[0]
 
 
@@ -78,6 +79,7 @@ def _collate_fake(indices: Tensor, store: str, call: Tensor | None = None) -> li
 
 def _collate_into(indices: Tensor, store: str, out: list[Tensor]) -> None:
     engine = _find(store)
+    engine.read()
     engine.padders.fill(indices, out, engine.draws_for(indices))
 
 

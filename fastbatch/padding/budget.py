@@ -18,7 +18,6 @@ from ..schema.recipe import Packed
 from . import geometry
 
 Most: TypeAlias = "int | Mapping[Any, int] | None"
-ONE_AT_MOST = "batch_size, the most {} in a batch, is 1. Raise it to fill the budget."
 
 
 class Measure(NamedTuple):
