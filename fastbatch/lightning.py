@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .base.arguments import Device, as_device, integer, warn
+from .base.arguments import Device, as_device, integer
 from .kernels.order import MAX_SAMPLES
-from .loaders import lightning_internals
+from .loaders import lightning_internals, lightning_resume
 from .loaders.batch_transforms import Transform
 from .loaders.changes import Changes
+from .loaders.evaluation import require_prepared
 from .loaders.like_dataloader import check_options
 from .loaders.loader import Loader, managed, pack_split
 from .loaders.shards import ShardLoader, learn_lengths
@@ -22,17 +22,17 @@ from .padding.budget import Most
 from .padding.layout import Pad
 from .sampling.epochs import SavedState, State
 from .sampling.permutation import MAX_SEED, draw_seed
-from .sampling.ranks import agree
+from .sampling.ranks import Ranks, agree
 from .sampling.sampler import continue_from
 from .sampling.slices import Uneven, as_uneven
 from .sampling.weights import Weights
-from .store import Store, engine_of
-from .transforms import attaching, known
-from .transforms.applying import steps_in
+from .store import Store
+from .transforms import attaching
 
 __all__ = ["DataModule"]
 
 _RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
+_PLACING = "device", "backend", "copy", "compact", "resident", "freeze"
 _SPLITS = {
     "fit": ("train", "val"),
     "validate": ("val",),
@@ -81,6 +81,9 @@ class DataModule(_Base):
             reloads it. A `ShardLoader` is used as it
             is, with its own batch size, order, ranks and device.
         batch_size: Of one rank. `eval_batch_size` is for the other splits, and by default the same.
+            Under a budget both may be left out.
+        eval_uneven: `uneven` for the other splits. By default each sample comes once, and where the
+            ranks would then take unequal numbers of steps, that raises.
         shuffle, seed, drop_last, uneven, weights, num_samples: As for `Sampler`, for `train`, which
             is shuffled unless `shuffle=False`.
         max_nodes, max_edges, max_tokens, pad: As for `Loader`, for every split.
@@ -97,6 +100,7 @@ class DataModule(_Base):
     """
 
     _transforms: tuple[attaching.Transform | None, ...] = None, None  # a pickle may lack them
+    _eval_uneven: Uneven | None = None
 
     def __init__(
         self,
@@ -111,6 +115,7 @@ class DataModule(_Base):
         seed: int | None = None,
         drop_last: bool = False,
         uneven: Uneven = "pad",
+        eval_uneven: Uneven | None = None,
         weights: Weights | None = None,
         num_samples: int | None = None,
         max_nodes: Most = None,
@@ -131,6 +136,7 @@ class DataModule(_Base):
         attaching.check(transform)
         attaching.check(eval_transform, "eval_transform")
         self._transforms = transform, eval_transform
+        self._eval_uneven = None if eval_uneven is None else as_uneven(eval_uneven)
         self.batch_size: Any = _size("batch_size", batch_size)  # the Tuner sets it
         self.eval_batch_size = _size("eval_batch_size", eval_batch_size)
         self._asked_seed = None if seed is None else integer("seed", seed, 0, MAX_SEED)
@@ -191,10 +197,10 @@ class DataModule(_Base):
         """The training loader's state, less any batch that was fetched but not trained on."""
         if self._loader is None:
             return {}
-        cut_short = self.trainer is not None and lightning_internals.holds_a_batch_back(
-            self.trainer
-        )
-        return {**self._loader.sampler.__schedule__().state(int(cut_short)), "cut_short": cut_short}
+        schedule = self._loader.sampler.__schedule__()
+        if self.trainer is None:
+            return {**schedule.state(), "cut_short": False}
+        return lightning_resume.state_for(self.trainer, schedule)
 
     def load_state_dict(self, state_dict: SavedState) -> None:
         """Go on from `state_dict`, and correct the loop counters that Lightning will load next."""
@@ -202,17 +208,12 @@ class DataModule(_Base):
         if not state_dict or (trainer is not None and trainer.state.fn not in (None, "fit")):
             return
         loader = self._train_loader()
-        schedule, cut_short = loader.sampler.__schedule__(), state_dict.get("cut_short", False)
         loader.load_state_dict(state_dict)
         self._seed = loader.sampler.seed
         if trainer is None or (loop := lightning_internals.loaded_fit_loop(trainer)) is None:
             return
-        steps, limit = len(loader), trainer.limit_train_batches
-        last = min(steps, limit) if isinstance(limit, int) else int(steps * limit)
-        done = max(min(steps - schedule.steps_left(state_dict), last - 1), 0)
-        where = lightning_internals.align(loop, state_dict["epoch"], done, cut_short)
-        if where != "middle":
-            loader.load_state_dict(schedule.boundary(state_dict, end=where == "end"))
+        schedule = loader.sampler.__schedule__()
+        lightning_resume.align(loader, schedule, state_dict, loop, trainer.limit_train_batches)
 
     def _place(self) -> dict[str, Any]:
         """The ranks that share the data. Under model parallelism they are not all ranks."""
@@ -237,12 +238,12 @@ class DataModule(_Base):
             raise ValueError(f"This DataModule has no {split} data. Pass {split}= to make one.")
         if isinstance(data, ShardLoader):
             self._check_shards(split, data)
-        elif self.batch_size is None and (split == "train" or self.eval_batch_size is None):
+        elif self._batch_size(split) is None and not self._budgeted:
             raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
         else:
             given, data = data, pack_split(data, device=device, **options)
-            if fresh and split != "train":
-                self._check_evaluation(split, data)
+            if fresh and split != "train" and self._transforms[1] is None:
+                require_prepared(split, data, self._transforms[0])
             if fresh and given is self._data[split]:  # what a function has made is not kept
                 changes = Changes(given, data, bool(options.get("freeze") or options.get("copy")))
         if fresh:
@@ -254,24 +255,12 @@ class DataModule(_Base):
     def _transform(self, split: str) -> attaching.Transform | None:
         return self._transforms[split != "train"]
 
-    def _check_evaluation(self, split: str, store: Store) -> None:
-        """Warn if its samples are augmented, or are not prepared as the training samples are."""
-        own, (training, given) = steps_in(engine_of(store).source.recipe), self._transforms
-        if given is not None:
-            return
-        if random := [step for step in own if known.is_random(step) and known.is_known(step)]:
-            warn(
-                f"The {split} dataset has the random transform {known.describe(random[0])} of its "
-                "own, so it is augmented too. Make the datasets without it, and pass the "
-                "DataModule transform= for training and eval_transform= for the rest."
-            )
-        steps = known.steps_of(*training.values() if isinstance(training, Mapping) else [training])
-        if not own and (lacking := [step for step in steps if not known.is_random(step)]):
-            warn(
-                f"transform= is for training only, so the {split} data do not get its "
-                f"{known.describe(lacking[-1])}. Pass eval_transform= with the steps that they "
-                "need, or an empty Compose if they need none."
-            )
+    def _batch_size(self, split: str) -> int | None:
+        return self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
+
+    @property
+    def _budgeted(self) -> bool:
+        return any(self._every.get(f"max_{of}") is not None for of in ("nodes", "edges", "tokens"))
 
     @functools.cached_property
     def _records(self) -> dict[str, _Record]:
@@ -305,7 +294,20 @@ class DataModule(_Base):
         asked = {**(self._training if split == "train" else self._every), "batch_size": size}
         asked["transform"] = self._transform(split)
         asked |= {"seed": self._asked_seed, "shuffle": self._shuffle} if split == "train" else {}
+        asked |= {} if split == "train" else {"uneven": self._eval_uneven}
+        its_own = vars(vars(shards)["_reader"])["_pack_options"]
+        others = [self._data[name] for name in self._data if name != split]
+        packs = any(not isinstance(each, ShardLoader | None) for each in others)
+        # Where the data lie is for the splits that are packed here, if there may be any.
+        placing = {**self._pack_options, "device": self._device}
+        asked |= {k: v for k, v in placing.items() if v and not (packs and k in _PLACING)}
+        if split != "train" and self._transforms[1] is None and "transform" not in its_own:
+            require_prepared(split, None, self._transforms[0])
         its = {
+            **{name: value for name, value in its_own.items() if name != "transform"},
+            "device": vars(shards)["_device"],
+            "backend": vars(vars(shards)["_reader"])["_backend"],
+            "uneven": shards.sampler.__schedule__().uneven,
             "batch_size": shards.batch_size,
             "shuffle": shards.sampler.shuffle,
             "seed": shards.sampler.seed,
@@ -329,7 +331,8 @@ class DataModule(_Base):
             return made
         if (
             isinstance(old, Loader)
-            and (old.batch_size, old.store) == (self.batch_size, made)
+            and old.store is made
+            and self.batch_size in (None, old.batch_size)
             and not anew
         ):
             return old
@@ -347,20 +350,30 @@ class DataModule(_Base):
         made, place = self._split(split), self._place()
         if isinstance(made, ShardLoader):
             return made
-        size, ranks = self.eval_batch_size or self.batch_size, place.get("world_size", 1)
-        uneven: Uneven = "keep"
-        # Prediction has no collectives in its steps, and a repeated sample there is a wrong result.
-        if 0 < len(made) < ranks or (size == 1 and len(made) % ranks and split != "predict"):
-            uneven = "pad"
-            warn(
-                f"{ranks} ranks cannot take equal numbers of steps over the {len(made)} samples of "
-                f"{split} at batch size {size}, so some are repeated. To count each once, evaluate "
-                "with a batch size of 2 or more, on no more ranks than samples."
-            )
+        size, ranks = self._batch_size(split), place.get("world_size", 1)
+        uneven = self._eval_uneven or "keep"
         # With a seed, so that the run's random numbers do not depend on when this is called.
         options = {"seed": 0, "uneven": uneven, **self._every, **place}
         options |= {"group_by_length": False} if split == "predict" else {}
-        return self._watching(split, Loader(made, size, **options))
+        loader = Loader(made, size, **options)
+        if self._eval_uneven is None and ranks > 1:
+            first, last = (_steps(loader, rank, ranks) for rank in (0, ranks - 1))
+            # Prediction has no collectives in its steps, so there a rank may end early.
+            if first != last and not (split == "predict" and last):
+                raise ValueError(
+                    f"{ranks} ranks cannot take equal numbers of steps over the {len(made)} "
+                    f"samples of {split} in these batches, unless some count twice. Evaluate with "
+                    "larger batches (eval_batch_size=2 will do), on no more ranks than samples. Or "
+                    'pass eval_uneven="pad" to repeat some, or "keep" if no step has a collective.'
+                )
+        return self._watching(split, loader)
+
+
+def _steps(loader: Loader, rank: int, ranks: int) -> int:
+    """The batches that another rank gets."""
+    schedule = loader.sampler.__schedule__()
+    schedule.ranks = Ranks(None, rank, ranks)
+    return len(schedule)
 
 
 def _size(name: str, size: int | None) -> int | None:

@@ -159,11 +159,28 @@ def test_a_plain_loader_resumes_from_any_step(tmp_path, limit):
     assert_resumes(make, tmp_path, ["on_train_batch_end"], **limit)
 
 
-def test_a_plain_loader_with_a_seed_resumes_between_epochs(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{"max_epochs": 2}, {"max_steps": 5, "one_cycle": True}], ids=str
+)
+@pytest.mark.parametrize("kind", ["shuffled", "sampler", "shards"])
+def test_a_plain_loader_resumes_between_epochs_and_inside_a_step(tmp_path, kind, options):
     def make():
-        return fastbatch.Loader(ROWS, 3, shuffle=True, seed=1)
+        if kind == "shards":  # of no length, so that Lightning fetches ahead
+            return fastbatch.ShardLoader(range(2), 4, True, load=ROWS.split(6).__getitem__)
+        if kind == "shuffled":
+            return fastbatch.Loader(ROWS, 4, shuffle=True)
+        sampler = torch.utils.data.RandomSampler(ROWS, generator=torch.Generator())
+        return fastbatch.Loader(ROWS, 4, sampler=sampler)
 
-    assert_resumes(make, tmp_path, ["on_train_epoch_end"], max_epochs=3)
+    hooks = ["on_train_epoch_end", *["on_train_batch_start"] * (kind == "shuffled")]
+    assert_resumes(make, tmp_path, hooks, **options)
+
+
+def test_a_plain_loader_finishes_the_epoch_that_max_steps_ended_at_another_batch_size(tmp_path):
+    callback = saver(L, tmp_path, ["on_train_end"])
+    first = fit(fastbatch.Loader(ROWS, 2, True), max_steps=3, callbacks=[callback])
+    second = fit(fastbatch.Loader(ROWS, 4, True), callback.saved[0][0], max_epochs=1)
+    assert sorted(i for _, batch in first.seen + second.seen for i in batch) == ROWS.tolist()
 
 
 def shards(**options):
@@ -211,6 +228,10 @@ def test_the_datamodule_refuses_what_it_cannot_do_for_shards():
         with pytest.raises(ValueError, match=f"its own {name}"):
             DataModule(shards(lengths=[4, 1, 6]), **{name: value}).setup("fit")
     DataModule(shards(lengths=[4, 1, 6]), shuffle=True, batch_size=3).setup("fit")
+    for name, value in {"exclude_keys": ["y"], "device": "cpu"}.items():
+        with pytest.raises(ValueError, match=f"its own {name}"):
+            DataModule(shards(lengths=[4, 1, 6]), **{name: value}).setup("fit")
+    DataModule(shards(lengths=[4, 1, 6], device="cpu"), device="cpu").setup("fit")
     with pytest.raises(TypeError, match="needs batch_size= for its val"):
         DataModule(shards(lengths=[4, 1, 6]), VAL).setup("fit")
 
@@ -224,6 +245,37 @@ def test_padded_batches_under_a_budget_resume(tmp_path):
 
     whole = assert_resumes(make, tmp_path, HOOKS[2:], max_epochs=3)
     assert sorted(i for epoch, batch in whole.seen if epoch == 1 for i in batch) == list(range(11))
+
+
+def test_a_budget_needs_no_batch_size():
+    data = DataModule(*[[Data(num_nodes=3)] * 8] * 2, max_nodes=12)
+    for loader in data.train_dataloader(), data.val_dataloader():
+        assert [batch.num_graphs for batch in loader] == [4, 4]
+    assert data.train_dataloader() is data.train_dataloader()
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x * 2, lambda x: x.float() + torch.rand(())])
+def test_a_transform_that_prepares_the_training_set_alone_is_refused(prepare):
+    def val(**options):
+        return torch.cat(list(DataModule(ROWS, VAL, batch_size=2, **options).val_dataloader()))
+
+    with pytest.raises(ValueError, match=r"Pass eval_transform=.*torch.nn.Sequential\(\)"):
+        val(transform=prepare)
+    assert val(transform=prepare, eval_transform=torch.neg).equal(-VAL)
+    assert val(transform=prepare, eval_transform=torch.nn.Sequential()).equal(VAL)
+    assert val(transform=lambda x: x + torch.randint(9, ())).equal(VAL)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"eval_batch_size": 2}, 2), ({"eval_uneven": "pad"}, 3), ({"eval_uneven": "keep"}, 2)],
+)
+def test_evaluation_repeats_no_sample_unless_it_is_told_to(monkeypatch, options, steps):
+    monkeypatch.setattr(DataModule, "_place", lambda self: {"rank": 1, "world_size": 2})
+    with pytest.raises(ValueError, match=r"eval_batch_size=2.*eval_uneven"):
+        DataModule(ROWS, VAL, batch_size=1).val_dataloader()
+    assert len(DataModule(ROWS, VAL, batch_size=1, **options).val_dataloader()) == steps
+    assert len(DataModule(ROWS, predict=VAL, batch_size=1).predict_dataloader()) == 2
 
 
 def test_it_serves_pytorch_lightning_too(tmp_path):

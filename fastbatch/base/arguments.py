@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import dis
 import inspect
 import operator
 import os
@@ -29,7 +28,6 @@ Indices: TypeAlias = "Tensor | Sequence[int] | Sequence[Sequence[int]] | Array"
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _UNSIGNED = (torch.uint64, torch.uint32, torch.uint16, torch.uint8)
-_FRAMEWORKS = ("fastbatch", "torch", "torchdata", "lightning", "pytorch_lightning", "tqdm")
 _LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 
 
@@ -39,27 +37,6 @@ def warn(message: str) -> None:
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
-
-
-def warn_of_len() -> None:
-    """Call this in `__len__` of a loader's sampler. It warns only a caller who wrote `len`."""
-    frame = inspect.currentframe()
-    for _ in range(2):
-        frame = frame and frame.f_back
-    if frame is None:
-        return
-    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-    if "len" not in code.co_names or module.partition(".")[0] in _FRAMEWORKS:
-        return
-    line, lines = None, dict(dis.findlinestarts(code))
-    for each in dis.get_instructions(code):
-        line = lines.get(each.offset, line)
-        if line == frame.f_lineno and each.argval == "len":
-            return warn(
-                "len(loader.sampler) counts batches here, where torch's counts samples. For "
-                "samples use len(loader.dataset), or num_samples if you passed that. For batches "
-                "use len(loader)."
-            )
 
 
 class BaseDataset:

@@ -6,6 +6,7 @@ This file does not import Lightning.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -30,7 +31,7 @@ def reads_ahead() -> bool:
 
 
 def is_lightning() -> bool:
-    """Call this in `__iter__`. Whether one of Lightning's loops is starting the pass."""
+    """Call this in `__iter__` or `state_dict`. Whether one of Lightning's loops has called it."""
     return sys._getframe(2).f_globals.get("__name__") in _ITERATING
 
 
@@ -98,14 +99,81 @@ def _callers() -> list[tuple[str, str]]:
     return [*found, ("", "")]
 
 
-def holds_a_batch_back(trainer: Any) -> bool:
-    """Whether a training batch has been fetched, but not trained on."""
+def calling_trainer() -> Any:
+    """The trainer whose fit loop is saving or setting up its loaders, if one is."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if module.endswith(".loops.fit_loop") and name in ("setup_data", "on_save_checkpoint"):
+            return frame.f_locals["self"].trainer
+        frame = frame.f_back
+    return None
+
+
+def would_shard() -> bool:
+    """Whether one of Lightning's loops is reading, and gives a `DataLoader` a sampler for ranks."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if "lightning" in (module := str(frame.f_globals.get("__name__"))) and ".loops." in module:
+            trainer = getattr(frame.f_locals.get("self"), "trainer", None)
+            if trainer is not None:
+                return bool(trainer._accelerator_connector.use_distributed_sampler)
+        frame = frame.f_back
+    return False
+
+
+def is_sole_loader(trainer: Any, loader: object) -> bool:
+    loaders = trainer.fit_loop._combined_loader.flattened
+    return len(loaders) == 1 and loaders[0] is loader
+
+
+@contextlib.contextmanager
+def resumed_loop(trainer: Any, loader: object, loaded: Any) -> Iterator[tuple[Json | None, Any]]:
+    """While the fit loop sets up its loaders: the counters to edit, and this loader's saved state.
+
+    The counters are None for one of several loaders, and the state is None unless the run resumes.
+    `loaded` is the state that the loader has been given already, if any.
+    """
+    fit, loop = trainer.fit_loop, loaded_fit_loop(trainer)
+    states = fit._combined_loader_states_to_load
+    if loop is not None:  # `estimated_stepping_batches` sets them up before it is loaded
+        states = loop["state_dict"].get("combined_loader", [])
+    elif not states and fit.restarting and loaded and is_sole_loader(trainer, loader):
+        states = [loaded]
+    stateful = [each for each in fit._combined_loader.flattened if hasattr(each, "state_dict")]
+    found = [state for each, state in zip(stateful, states, strict=False) if each is loader]
+    if len(states) != len(stateful) or not found:
+        yield None, None
+    elif not is_sole_loader(trainer, loader):
+        first = loop is not None or getattr(fit, "is_resuming", fit.restarting)
+        yield None, found[0] if first else None
+    elif loop is not None:
+        yield loop, found[0]
+    else:
+        yield (loop := fit.state_dict()), found[0]
+        loop["state_dict"].pop("combined_loader", None)
+        fit.load_state_dict(loop)
+
+
+def next_epoch(loop: Json) -> int:
+    return loop["epoch_progress"]["current"]["processed"]
+
+
+def latest_epoch(loop: Json) -> int:
+    return max(loop["epoch_progress"]["current"]["started"] - 1, 0)
+
+
+def holds_a_batch_back(trainer: Any, sized: bool = True) -> bool:
+    """Whether a training batch has been fetched, but not trained on.
+
+    That does not count the one that it fetches ahead, of a loader that is not `sized`.
+    """
     loop = trainer.fit_loop
     current, fetched = (
         loop.epoch_loop.batch_progress.current,
         getattr(loop._data_fetcher, "fetched", 0),
     )
-    return max(fetched, current.ready) > current.processed
+    return max(fetched * sized, current.ready) > current.processed
 
 
 def loaded_fit_loop(trainer: Any) -> Json | None:
@@ -115,11 +183,12 @@ def loaded_fit_loop(trainer: Any) -> Json | None:
 
 
 def align(
-    loop: Json, epoch: int, batches_done: int, cut_short: bool
+    loop: Json, epoch: int, batches_done: int | None, cut_short: bool
 ) -> Literal["start", "middle", "end"]:
     """Edit the checkpoint's `fit_loop`, and return where in `epoch` the loader must go on.
 
-    `batches_done` is the batches of a whole epoch in this run, less those that are left.
+    `batches_done` is the batches of a whole epoch in this run, less those that are left, if
+    the loader has a length.
     `cut_short` says that a batch had been fetched but not trained on, and will come again.
 
     Lightning ends an epoch by its own count of batches, and picks the next epoch by its own count
@@ -139,7 +208,7 @@ def align(
     if not batches["is_last_batch"]:
         # Also where max_steps or a timer stopped the run, which Lightning counts as a whole epoch.
         _set(epochs, epoch + 1, epoch + 1, epoch, epoch)
-        shift = batches_done - current["processed"]
+        shift = 0 if batches_done is None else batches_done - current["processed"]
         current.update({stage: current[stage] + shift for stage in _STAGES})
         return "middle"
     # After its last batch, an epoch may still have its validation or its end hooks to run.

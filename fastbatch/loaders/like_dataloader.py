@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from operator import contains, delitem, getitem, setitem
 from typing import Any, ClassVar, TypeAlias
 
@@ -18,17 +18,24 @@ from ..base.libraries import is_sparse_matrix, is_tensordict
 from ..kernels import cpu
 from ..kernels.draws import Draws
 from ..kernels.torch_internals import hidden_from_compiler
-from ..packing.reading import is_map_style, is_store
+from ..packing.reading import is_columns, is_map_style, is_store
 from ..sampling.epochs import SavedState, State
 from ..sampling.sampler import Sampler, one_pass
 from ..schema.containers import is_record
-from . import batch_transforms
+from . import batch_transforms, lightning_internals, lightning_resume
 
 Collate: TypeAlias = Callable[..., object]  # of indices, and perhaps their draws
 NO_COLLATE_FN = (
     "{} does not take collate_fn=. Batches are those of the stock collation: pass batch_transform= "
     "to change them."
 )
+
+
+class _Default(int):
+    """`DataLoader`'s batch size of 1, where nobody has asked for it."""
+
+
+DEFAULT_SIZE = _Default(1)
 
 
 class BaseLoader:
@@ -42,7 +49,9 @@ class BaseLoader:
 
     def state_dict(self) -> State:
         """Return how far the latest pass has come. See `Sampler.state_dict`."""
-        return self._order.state_dict()
+        saving = lightning_internals.is_lightning()
+        own = saving and lightning_resume.checkpointed(self, self._order.__schedule__())
+        return own or self._order.state_dict()
 
     def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
@@ -145,7 +154,7 @@ class _ColumnTuple(Columns, tuple[Any, ...]):
 def as_dataset(data: Any, length: int) -> Any:
     """`data`, unless it is columns."""
     unsized = is_sparse_matrix(data) or (is_record(data) and not is_tensordict(data))
-    if unsized or (isinstance(data, tuple | Mapping) and len(data) != length):
+    if unsized or (is_columns(data) and len(data) != length):
         return (_ColumnTuple if isinstance(data, tuple) else Columns)(data, length)
     return data
 
@@ -170,8 +179,31 @@ class Batches:
     def __len__(self) -> int:
         return len(self.sampler.__schedule__())
 
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
     def __iter__(self) -> Iterator[list[int]]:
         return one_pass(self.sampler, lambda _, run: map(Tensor.tolist, cpu.batches_of(run)))
+
+
+class Deferred:
+    """A loader's own pass as a batch sampler. Each item is a function that makes the batch.
+
+    So a `DataLoader` that is built on it has the loader's draws, epochs and state, and pays nothing
+    for the batches that it skips.
+    """
+
+    def __init__(self, loader: Any, batches: Callable[[], Iterator[object]]) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[object]:
+        return self._batches()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
 
 
 class CollateFn:
@@ -190,7 +222,7 @@ class CollateFn:
 def guarded(collate: Collate, data: object, n: int) -> Collate:
     """Return `collate`, refusing what the stock loader would not take for positions."""
     # A dataset may take a tuple for a key. A list in the place of an index means more rows.
-    keyed = is_map_style(data) and not isinstance(data, tuple | Mapping) and not is_store(data)
+    keyed = is_map_style(data) and not is_columns(data) and not is_store(data)
     nests = not keyed or isinstance(data, Tensor | TensorDataset) or is_array(data)
 
     def checked(indices: Indices, *draws: Draws) -> object:
@@ -200,6 +232,8 @@ def guarded(collate: Collate, data: object, n: int) -> Collate:
             if (rows and not nests) or (isinstance(first, tuple) and keyed):
                 raise TypeError(f"It gave {first!r}.")
             return collate(indices, *draws)
+        except StopIteration as error:  # which would pass for the end of the epoch
+            raise RuntimeError("A transform raised StopIteration.") from error
         except (IndexError, TypeError) as error:
             if "earlier" in str(error):  # a kernel's flag
                 raise

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,40 +12,45 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..api import options_of, pack
-from ..base.arguments import Indices, Requested, warn
-from ..base.host_indices import draws_of
+from ..base.arguments import Indices, Requested, integer, warn
 from ..kernels import cuda
 from ..kernels.draws import Draws
+from ..kernels.order import MAX_SAMPLES
 from ..kernels.torch_internals import is_tracing
 from ..packing.datasets import is_empty
-from ..padding.budget import ONE_AT_MOST, Limit, Most, limits_of, require_room
+from ..padding.budget import Limit, Most, limits_of, require_room
 from ..padding.layout import Axis, Pad
 from ..padding.padder import Padder
 from ..sampling.budgets import Budget, BudgetSampler
+from ..sampling.epochs import SavedState
 from ..sampling.lengths import GroupedSampler, Lengths, lengths_of
 from ..sampling.sampler import Sampler, adopted, is_adopted
 from ..sampling.slices import Uneven
-from ..sampling.user import UserSchedule
+from ..sampling.user import Beside, UserSchedule
 from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
 from ..transforms import attaching
-from . import accelerate_internals, lightning_internals
+from . import accelerate_internals, lightning_internals, lightning_resume
 from .batch_transforms import Transform
 from .changes import Changes
 from .like_dataloader import (
+    DEFAULT_SIZE,
     BaseLoader,
     Batches,
     Collate,
     CollateFn,
+    Deferred,
     SizedIterator,
     as_dataset,
     check_options,
     guarded,
     unwrapped,
 )
+from .repeatable import require_repeatable
 
 _CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
 _REFRESH = "Call loader.refresh() after each change, to pack it again."
+_PROGRESS = "epoch", "position", "batches", "samples"  # in a state, all are 0 at the very start
 
 
 class _InOrder(Sampler, SequentialSampler):  # type: ignore[misc]
@@ -83,16 +89,16 @@ class Loader(BaseLoader):
         distributed, rank, world_size, uneven, weights, num_samples: As for `Sampler` too.
         sampler, batch_sampler: Any of torch's, or your own, in place of that `Sampler`. They cost
             Python for each index.
-        max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs. For
-            `HeteroData`, an integer is the total, and a dict has a budget for each type. With
+        max_nodes, max_edges: Fill each batch up to these, with at most `batch_size` graphs if you
+            pass that. For `HeteroData`, an integer is the total, and a dict is by type. With
             `dense`, `max_nodes` bounds a batch's graphs times its longest.
         max_tokens: For sequences: the most that a batch's samples times their padded length may
             come to, with at most `batch_size` samples. Flat sequences count by their sum.
         group_by_length: Put sequences of similar lengths in a batch, and shuffle the batches.
         pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
             `node_mask`, `edge_mask` and `graph_mask`; dense ones get only `graph_mask`. Any other
-            batch comes as `(data, mask)`. A dict also says whether a field has rows for "nodes",
-            "edges" or "graphs".
+            batch comes as `(data, mask)`, and repeats its samples to fill up. A dict also says
+            whether a field has rows for "nodes", "edges" or "graphs", where its counts fit several.
         pin_memory: Pin the batches of a store on the CPU, where there is CUDA.
         transform: For each sample, as for `pack`. Its draws depend only on the seed, the epoch and
             the sample's position in the epoch.
@@ -118,12 +124,13 @@ class Loader(BaseLoader):
     _changes: Changes | None = None
     _remedy: str | None = None  # what to do after a change, if not `refresh`
     _warned = False
+    _fitting: int | None = None  # the batch size that a budget alone has given
     _recorder: Any = None  # of the indices, for Lightning's prediction
 
     def __init__(
         self,
         data_or_store: object = None,
-        batch_size: int = 1,
+        batch_size: int | None = DEFAULT_SIZE,
         shuffle: bool | None = False,
         *,
         seed: int | None = None,
@@ -161,7 +168,9 @@ class Loader(BaseLoader):
             "weights": weights,
             "num_samples": num_samples,
         }
-        custom = None
+        custom, pad = None, pad == {} or pad
+        if batch_size is DEFAULT_SIZE:
+            batch_size = 1 if (max_nodes, max_edges, max_tokens) == (None,) * 3 else None
         if sampler is not None or batch_sampler is not None:
             ordering.update(shuffle=shuffle or None, uneven=None if uneven == "pad" else uneven)
             others = {name: value for name, value in ordering.items() if name != "seed"}
@@ -189,7 +198,29 @@ class Loader(BaseLoader):
         vars(self)["dataset"] = data
 
     @property
+    def generator(self) -> torch.Generator | None:
+        # Each pass of a DataLoader draws from its generator, or from the training's. Ours do not.
+        skips = accelerate_internals.skips_batches()
+        return torch.Generator() if skips else vars(self)["generator"]
+
+    @generator.setter
+    def generator(self, generator: torch.Generator | None) -> None:
+        vars(self)["generator"] = generator
+
+    @property
+    def pin_memory(self) -> bool:
+        """For a DataLoader that Accelerate builds, the batches are pinned already."""
+        asked = vars(self)["pin_memory"]
+        return asked and (is_dynamo_compiling() or not accelerate_internals.skips_batches())
+
+    @pin_memory.setter
+    def pin_memory(self, pin_memory: bool) -> None:
+        vars(self)["pin_memory"] = pin_memory
+
+    @property
     def batch_sampler(self) -> Any:
+        if accelerate_internals.skips_batches():
+            return Deferred(self, functools.partial(self._pass, None, deferred=True))
         if self._recorder is not None:
             return self._recorder
         return Batches(self.sampler) if self._custom is None else self._custom.batches
@@ -226,10 +257,19 @@ class Loader(BaseLoader):
         if self._custom is None and is_adopted(self.sampler):
             own = ("seed", "batch_size", "shuffle", "drop_last")
             ordering |= {name: getattr(self.sampler, name) for name in own}
+            ordering["generator"] = None
+            if options.ordering["batch_size"] is None and self.batch_size == self._fitting:
+                ordering["batch_size"] = None
             ordering |= {} if weights is None else {"weights": weights}
         else:
             _refuse_beside_a_sampler(weights=weights)
         self._pack(options._replace(packing=packing, ordering=ordering))
+
+    def load_state_dict(self, state: SavedState) -> None:
+        """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
+        if isinstance(state, Mapping) and any(map(state.get, _PROGRESS)):
+            require_repeatable(self.store)
+        super().load_state_dict(state)
 
     def __len__(self) -> int:
         return len(self._order.__schedule__())
@@ -238,7 +278,8 @@ class Loader(BaseLoader):
         transform, recorder = self.batch_transform, None
         if is_dynamo_compiling():
             return self._pass(transform, traced=True)
-        if lightning_internals.is_lightning():
+        if lightning := lightning_internals.is_lightning():
+            lightning_resume.resume(self, self._order.__schedule__())
             recorder = lightning_internals.index_recorder()
             if self._custom is None and lightning_internals.cycles():
                 self._order.__schedule__().repeat()
@@ -246,7 +287,7 @@ class Loader(BaseLoader):
             self._recorder = recorder and recorder(self._batcher)
         if transform is not None:
             transform = self._watch.around(transform)
-        batches = cuda.unbroken(self._pass(transform), self.store.device)
+        batches = cuda.unbroken(self._pass(transform, lightning=lightning), self.store.device)
         return SizedIterator.of(batches, self.__len__)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -254,6 +295,7 @@ class Loader(BaseLoader):
             name == "sampler" and isinstance(value, Sampler) and vars(self).get("_custom") is None
         )
         if ours:
+            vars(value)["_in_loader"] = True
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
@@ -272,14 +314,17 @@ class Loader(BaseLoader):
         store = pack_split(data, **options.packing)
         if custom is not None and not engine_of(store).random and len(store):
             _refuse_beside_a_sampler(seed=ordering["seed"])
-        pad, budget = options.pad and len(store) > 0, (options.max_nodes, options.max_edges)
-        budgeted = budget != (None, None) and len(store) > 0
+        pad, most = len(store) > 0 and options.pad, (options.max_nodes, options.max_edges)
+        asks = most != (None, None)
+        budgeted = asks and len(store) > 0
         if budgeted:
             engine_of(store).padders.require_shapes()
-        limits = limits_of(engine_of(store).packed, *budget, bool(pad)) if budgeted else []
+        limits = limits_of(engine_of(store).packed, *most, bool(pad)) if budgeted else []
         lengths = _lengths(store, options)
-        if (limits or options.max_tokens is not None) and ordering["batch_size"] == 1:
-            warn(ONE_AT_MOST.format("graphs" if limits else "samples"))
+        budget, fitting = _budget(store, limits, lengths, options), None
+        if ordering["batch_size"] is None and (asks or options.max_tokens is not None):
+            fitting = 1 if budget is None else budget.fitting(_draws(ordering, len(store)))
+            ordering = {**ordering, "batch_size": fitting}
         # Only Triton reads indices on the device, and only where the host does not plan ahead.
         on_device, shapes = (
             engine_of(store).reads_device_indices and not (pad or limits or lengths),
@@ -288,19 +333,20 @@ class Loader(BaseLoader):
         weighted, old = ordering["weights"] is not None, vars(self).get("sampler")
         if custom is None:
             random = ordering["shuffle"] or weighted
-            make = _sampler_maker(store, random, limits, lengths, options)
+            make = _sampler_maker(random, budget, lengths if options.group_by_length else None)
             sampler = make(store, device=None if on_device else "cpu", **ordering)
         size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
         if size is not None and lengths is None:
-            most = size if pad or weighted else min(size, len(store))
-            require_room(engine_of(store).table.guard, most, limits)
+            largest = size if pad or weighted else min(size, len(store))
+            require_room(engine_of(store).table.guard, largest, limits)
         if pad:
             shapes = _shapes(store, size, limits, weighted or custom is not None, options.pad)
         if custom is not None:
             if engine_of(store).random:
                 custom.augment(ordering["seed"], ordering["generator"])
             custom.resize(len(store))
-            vars(self).setdefault("sampler", custom.source)
+            alone = custom.source is custom.batches
+            vars(self).setdefault("sampler", Beside(custom) if alone else custom.source)
         elif old is None or is_adopted(old):
             vars(self)["sampler"] = adopted(sampler, old)
         elif (n := old.__schedule__().n) != len(store):
@@ -309,6 +355,7 @@ class Loader(BaseLoader):
                 f"for {n}. Set one for {len(store)} first."
             )
         self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
+        self._fitting = fitting
         self._warned, self._changes = False, None
         self._look_for_changes()
 
@@ -321,11 +368,23 @@ class Loader(BaseLoader):
             self._warned = True
             warn(f"{_CHANGED} {self._remedy or _REFRESH}")
 
-    def _pass(self, transform: Transform | None, traced: bool = False) -> Iterator[object]:
+    def _pass(
+        self,
+        transform: Transform | None,
+        traced: bool = False,
+        deferred: bool = False,
+        lightning: bool = False,
+    ) -> Iterator[object]:
         if not (traced and is_dynamo_compiling()):
             self._look_for_changes()
         schedule = (self.sampler if self._custom is None else self._custom).__schedule__()
-        batches_of, (progress, runs) = self._batches_of(schedule, traced), schedule.begin()
+        schedule.undo_peek()
+        batches_of = self._batches_of(schedule, traced, deferred)
+        progress, runs = schedule.begin()
+        if lightning:  # which never peeks, and may stop after one batch
+            schedule.finish()
+            if self._custom is not None:
+                progress.read_ahead = lightning_internals.reads_ahead()
         for run in runs:
             for batch in batches_of(run):
                 if is_tracing():
@@ -334,12 +393,16 @@ class Loader(BaseLoader):
                     batch = transform(batch)
                 progress.done += 1  # only now that it exists, so one that raises is not lost
                 yield batch
+        schedule.finish()
 
-    def _batches_of(self, schedule: Any, traced: bool) -> Callable[[Any], Iterable[object]]:
+    def _batches_of(
+        self, schedule: Any, traced: bool, deferred: bool
+    ) -> Callable[[Any], Iterable[object]]:
         """Return the function from one of the schedule's runs to its batches."""
         store, recorder = self.store, self._recorder
         own = self._custom is None and schedule.store is store
-        needs_indices = traced or (self.pin_memory and self._pins) or recorder is not None
+        pins = vars(self)["pin_memory"] and self._pins
+        needs_indices = traced or deferred or pins or recorder is not None
         in_place = own and (not self._on_device or schedule.device == store.device)
         if in_place and not needs_indices:
             # The kernels read each batch's indices where they were made: they need no tensor.
@@ -347,18 +410,20 @@ class Loader(BaseLoader):
         collate = self._collater()
         if recorder is not None:
             collate = lightning_internals.recording(collate, recorder)
+        if self._custom is not None:
+            collate = guarded(collate, vars(self)["dataset"], schedule.n)
+        if deferred:
+            collate = functools.partial(functools.partial, collate)
         if self._custom is None:
             return lambda run: (collate(indices) for indices in schedule.indices_of(run))
-        collate = guarded(collate, vars(self)["dataset"], schedule.n)
-        if self._custom.draws is None:
-            return lambda run: (collate(indices) for indices in run)
-        return lambda run: (collate(indices, draws_of(indices) or own) for indices, own in run)
+        return functools.partial(map if self._custom.draws is None else itertools.starmap, collate)
 
     def _collate_samples(self, samples: Any) -> object:
         """See `CollateFn`."""
         own = self.store, vars(self)["dataset"]
         if isinstance(samples, Requested) and any(samples.data is each for each in own):
-            batch = self._collater()(samples.indices)
+            asked: Any = samples.indices
+            batch = asked() if callable(asked) else self._collater()(asked)  # see `Deferred`
         elif self._shapes is not None:
             raise TypeError("A padded Loader cannot collate samples that were read one by one.")
         else:
@@ -378,10 +443,7 @@ class Loader(BaseLoader):
     @property
     def _padder(self) -> Padder:
         assert self._shapes is not None
-        (slots, capacities), padders = self._shapes, engine_of(self.store).padders
-        return padders.of(
-            slots, capacities if self._options else padders.layout.adopted(capacities)
-        )
+        return engine_of(self.store).padders.of(*self._shapes)
 
     @property
     def _pins(self) -> bool:
@@ -417,9 +479,12 @@ def pack_split(data: object, **options: Any) -> Store:
         return pack(data, **options)
     attaching.check(options.pop("transform", None))
     options_of(**options)
-    return pack(
-        [0], **{k: v for k, v in options.items() if not k.startswith(("pad", "dense", "pairwise"))}
-    ).subset([])
+    placing = options.keys() & {
+        "device",
+        "backend",
+        "resident",
+    }  # the others have nothing to act on
+    return pack([0], **{key: options[key] for key in placing}).subset([])
 
 
 def _shapes(
@@ -447,16 +512,28 @@ def _lengths(store: Store, options: _Options) -> Lengths | None:
     return lengths_of(store, options.max_tokens)
 
 
-def _sampler_maker(
-    store: Store, random: bool, limits: Sequence[Limit], lengths: Lengths | None, options: _Options
-) -> Callable[..., Sampler]:
-    if lengths is not None and options.group_by_length:
-        return functools.partial(GroupedSampler if random else _InOrderByLength, lengths=lengths)
+def _budget(
+    store: Store, limits: Sequence[Limit], lengths: Lengths | None, options: _Options
+) -> Budget | None:
     if lengths is not None:
-        budget = Budget(lengths.each[:, None], [lengths.max_tokens], padded=lengths.padded)
-    elif limits:
-        budget = Budget.of(engine_of(store).table, limits, bool(options.pad))
-    else:
+        return Budget(lengths.each[:, None], [lengths.max_tokens], padded=lengths.padded)
+    return Budget.of(engine_of(store).table, limits, bool(options.pad)) if limits else None
+
+
+def _draws(ordering: dict[str, Any], n: int) -> int | None:
+    """How many samples an epoch draws with replacement, if it does."""
+    if ordering["weights"] is None:
+        return None
+    count = ordering["num_samples"]
+    return n if count is None else integer("num_samples", count, 1, MAX_SAMPLES)
+
+
+def _sampler_maker(
+    random: bool, budget: Budget | None, grouped: Lengths | None
+) -> Callable[..., Sampler]:
+    if grouped is not None:
+        return functools.partial(GroupedSampler if random else _InOrderByLength, lengths=grouped)
+    if budget is None:
         return Sampler if random else _InOrder
     return functools.partial(BudgetSampler if random else _InOrderUnderBudget, budget=budget)
 

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from ..base.arguments import warn
 from ..sampling.ranks import group_size
+from . import lightning_internals
 
 T = TypeVar("T")
 _UNSHARDED = (RandomSampler, SequentialSampler)
@@ -68,10 +68,11 @@ class Profile(Generic[T]):
             and isinstance(loader, DataLoader)
             and type(loader.sampler) in _UNSHARDED
             and type(loader.batch_sampler) is BatchSampler
+            and lightning_internals.would_shard()
         ):
-            warn(
-                f"Each of {ranks} ranks gets all of this DataLoader. Lightning cannot shard it "
-                "inside profile(), so give it a DistributedSampler, or profile on one rank."
+            raise RuntimeError(
+                f"Each of {ranks} ranks would get all of this DataLoader. Lightning cannot shard "
+                "it inside profile(), so give it a DistributedSampler, or profile on one rank."
             )
 
     def __bool__(self) -> bool:

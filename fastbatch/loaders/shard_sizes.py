@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base.arguments import warn
 from ..engine import Engine
-from ..padding.budget import ONE_AT_MOST, Most, limits_of, require_room
+from ..padding.budget import Most, limits_of, require_room
 from ..padding.layout import Layout, Pad
 from ..padding.padder import Padder
 from ..sampling.budgets import Budget
@@ -25,7 +24,7 @@ from ..schema.recipe import Packed
 class Asked(NamedTuple):
     """The loader's arguments."""
 
-    batch_size: int
+    batch_size: int | None  # None under a budget: as many as fit
     max_nodes: Most
     max_edges: Most
     pad: Pad
@@ -63,14 +62,14 @@ class ShardSizes:
         )
         self._whole = whole = Packed(whole.table, whole.recipe._replace(tree=tree))
         limits = limits_of(whole, asked.max_nodes, asked.max_edges, bool(asked.pad))
-        if limits and asked.batch_size == 1:
-            warn(ONE_AT_MOST.format("graphs"))
-        most = asked.batch_size if asked.pad else min(asked.batch_size, whole.table.size)
-        require_room(DenseSize.of(whole), most, limits)
         self.budget = Budget.of(whole.table, limits, bool(asked.pad)) if limits else None
-        self._shapes = None
+        size = asked.batch_size or (self.budget.fitting() if self.budget else 1)
+        require_room(
+            DenseSize.of(whole), size if asked.pad else min(size, whole.table.size), limits
+        )
+        self.batch_size, self._shapes = size, None
         if asked.pad:  # with no budget, a rank may repeat a sample in its last batch
-            self._shapes = self._layout.shapes(asked.batch_size, limits, not limits, asked.pad)
+            self._shapes = self._layout.shapes(size, limits, not limits, asked.pad)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_layout"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..base.arguments import Device, Indices, as_device, as_indices, integer
 from ..engine import Engine
+from ..files import folders
 from ..kernels import cpu, cuda
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
@@ -31,10 +33,11 @@ from ..schema.joining import join
 from ..schema.recipe import Packed
 from ..store import NO_TRACING, Store, engine_of
 from ..transforms import attaching
-from . import accelerate_internals, lightning_internals
+from . import accelerate_internals, lightning_internals, lightning_resume, shard_draws
 from .batch_transforms import Transform
 from .like_dataloader import BaseLoader, SizedIterator, check_options
 from .prefetch import Prefetcher
+from .repeatable import require_repeatable
 from .shard_reader import Opened, ShardReader
 from .shard_sizes import Asked
 
@@ -47,21 +50,23 @@ class ShardLoader(BaseLoader):
     Args:
         shards: Paths of saved stores, or keys for `load`.
         shuffle: Each epoch shuffles the order of the shards, and the samples within each.
-        load: Turns a key into whatever `pack` takes. It runs on another thread, beside training,
-            so it must not use global random generators.
+        load: Turns a key into whatever `pack` takes. It runs on another thread, beside training.
+            If it uses a global random generator, the training waits for it instead, and it finds
+            that generator seeded for the shard and the epoch.
         lengths: The samples in each shard, or in all alike. Saved stores say it themselves.
             Several ranks learn them otherwise, by loading each shard once more. On one rank,
             `len()` needs them.
         prefetch: How many shards are loaded ahead. At most `1 + prefetch` are alive. With 0, no
             thread is used.
         device: Where shards go; `None` is where they are. It is resolved as each pass starts.
-        verify: Check each saved store's data, as `fastbatch.load` can.
+        verify: As for `fastbatch.load`. The checksums of saved shards are checked without it.
         partial: The paths are meant to be only a part of what `save_shards` wrote.
         max_nodes, max_edges, pad: As for `Loader`, over all shards together. They need every
             sample's size first, for which `load` is called on each shard once more.
         distributed, rank, world_size, uneven: As for `Loader`. Each rank takes one contiguous span
             of the epoch's run of shards.
-        batch_size, seed, drop_last, generator, transform, batch_transform: As for `Loader`.
+        batch_size: As for `Loader`. Only under a budget may it be left out.
+        seed, drop_last, generator, transform, batch_transform: As for `Loader`.
         **pack_options: Those of `pack`.
 
     >>> list(fastbatch.ShardLoader([0, 10], 2, load=lambda first: torch.arange(first, first + 3)))
@@ -74,7 +79,7 @@ class ShardLoader(BaseLoader):
     def __init__(
         self,
         shards: Iterable[object],
-        batch_size: int,
+        batch_size: int | None = None,
         shuffle: bool = False,
         *,
         load: Callable[[Any], object] | None = None,
@@ -99,6 +104,15 @@ class ShardLoader(BaseLoader):
     ) -> None:
         check_options("ShardLoader", batch_transform, pack_options)
         pack_options |= {} if transform is None else {"transform": transform}
+        if pack_options.get("freeze"):
+            raise ValueError(
+                "freeze=True keeps one result for all epochs, but shards are read anew in each. "
+                "Save them with it, as by pack(dataset, freeze=True).save_shards(folder)."
+            )
+        self._saved = load is None
+        self._draws = None if self._saved and transform is None else shard_draws.ShardDraws(load)
+        if callable(load):
+            load = shard_draws.Load(load, transform is not None)
         # Neither starts CUDA, nor asks which GPU is current: a launcher may set that later.
         named = ("cuda", device) if isinstance(device, int) else (device,)
         home = cpu.HOST if device in (None, "auto") else torch.device(*named)
@@ -107,8 +121,9 @@ class ShardLoader(BaseLoader):
         self._reader = ShardReader(shards, load, lengths, verify, bool(partial), pack_options)
         self._straggler: threading.Event | None = None
         ranks = Ranks(distributed, rank, world_size)
-        integer("batch_size", batch_size, 1, MAX_SAMPLES)  # before any shard is counted
-        asked = Asked(batch_size, max_nodes, max_edges, pad)
+        asked = Asked(batch_size, max_nodes, max_edges, pad := pad == {} or pad)
+        if batch_size is not None or not asked.budgeted:  # before any shard is counted
+            asked = asked._replace(batch_size=integer("batch_size", batch_size, 1, MAX_SAMPLES))
         if asked.budgeted and drop_last:
             raise ValueError(NO_DROP_LAST)
         self._asked = asked if asked.budgeted or pad else None
@@ -118,13 +133,14 @@ class ShardLoader(BaseLoader):
             _count(self._reader, ranks, home)
         self.shards, lengths = self._reader.keys, self._reader.lengths
         self.dataset = None if lengths is None else range(sum(lengths))  # for its len()
+        size = asked.batch_size if self._reader.sizes is None else self._reader.sizes.batch_size
         make: Callable[..., ShardSampler] = ShardSampler
         if asked.budgeted:
             make = functools.partial(BudgetShardSampler, self._reader.budget)
         self.sampler: ShardSampler = make(
             self._reader.names,
             lengths,
-            batch_size,
+            MAX_SAMPLES if size is None else size,
             shuffle,
             seed=seed,
             drop_last=drop_last,
@@ -132,6 +148,7 @@ class ShardLoader(BaseLoader):
             ranks=ranks,
             uneven=uneven,
             device=home,
+            augments=transform is not None or None,
         )
 
     @property
@@ -163,20 +180,26 @@ class ShardLoader(BaseLoader):
     def __setstate__(self, state: dict[str, object]) -> None:
         if "_shelf" in state:  # the first release's name
             state["_reader"] = state.pop("_shelf")
-        vars(self).update(state)
+        vars(self).update({"_draws": shard_draws.ShardDraws(), **state})
 
     def __iter__(self) -> Iterator[Any]:
+        if lightning := lightning_internals.is_lightning():
+            lightning_resume.resume(self, self.sampler.__schedule__())
         if lightning_internals.cycles():
             self.sampler.__schedule__().repeat()
-        return SizedIterator.of(lightning_internals.watched(self._pass()), self.__len__)
+        return SizedIterator.of(lightning_internals.watched(self._pass(lightning)), self.__len__)
 
-    def _pass(self) -> Generator[object, None, None]:
+    def _pass(self, lightning: bool) -> Generator[object, None, None]:
         _refuse_capture()
         learn_lengths(self)
         device = None if self._device is None else as_device(self._device)
         reader, schedule = self._reader, self.sampler.__schedule__()
         schedule.device = device or cpu.HOST
+        schedule.undo_peek()
+        resumes = schedule.epochs.saved is not None and schedule.epochs.progress is None
         progress, loads = schedule.begin()
+        if lightning:  # which never peeks, and may stop after one batch
+            schedule.finish()
         progress.read_ahead = lightning_internals.reads_ahead()
         unchecked = (
             reader.unchecked[progress.rank_slice.rank :: progress.rank_slice.ranks]
@@ -184,14 +207,20 @@ class ShardLoader(BaseLoader):
             else []
         )
         loads = [*(ShardLoad(shard, 0, []) for shard in unchecked), *loads]
-        works = (functools.partial(reader.open, load, progress, device) for load in loads)
+        opening = _Opening(self, progress, device, schedule.epochs.seed)
+        works = map(opening.ahead, itertools.count(), loads)
         prefetcher = Prefetcher(works, self.prefetch, cuda.Background(device), self._straggler)
         leftover = _Leftover(reader)
         batches, given = None, self.batch_transform
         transform = (lambda batch: batch) if given is None else self._watch.around(given)
         try:
-            for load in loads:
-                batches, freed = _batches(prefetcher.take(), reader, progress, leftover), False
+            for number, load in enumerate(loads):
+                opened = opening.take(prefetcher, number, load)
+                if resumes and opened.store is not None:
+                    require_repeatable(opened.store)
+                    resumes = False
+                batches, freed = _batches(opened, reader, progress, leftover), False
+                del opened
                 for batch, position in batches:
                     if position is None:  # now, since the loop may never ask for another batch
                         batches.close()
@@ -204,17 +233,53 @@ class ShardLoader(BaseLoader):
                     prefetcher.use()
                 if not freed:
                     prefetcher.release()
-                if load.rows == []:
-                    reader.unchecked = [i for i in reader.unchecked if i != load.shard]
+                if number + 1 == len(unchecked):
+                    reader.unchecked = sorted(set(reader.unchecked) - set(unchecked))
             if leftover.size and not self.drop_last:  # only where lengths are unknown
                 batch = transform(leftover.collate())
                 progress.delivered(len(self.shards), 0)
                 yield batch
             progress.finish()
+            schedule.finish()
         finally:
             if batches is not None:
                 batches.close()
             self._straggler = prefetcher.close()
+
+
+class _Opening:
+    """Opens the shards of one pass, so that their draws do not depend on when that happens."""
+
+    def __init__(
+        self, loader: ShardLoader, progress: ShardProgress, device: torch.device | None, seed: int
+    ) -> None:
+        own = vars(loader)
+        self._open = functools.partial(own["_reader"].open, progress=progress, device=device)
+        self._unchanged = folders.unchanged(loader.shards) if own.get("_saved") else None
+        self._draws: shard_draws.ShardDraws | None = own["_draws"]  # unless no code of theirs runs
+        self._seed_of = functools.partial(shard_draws.seed_of, seed, progress.epoch)
+        # The loads that the training surely waits for. Off the main thread, it may run elsewhere.
+        on_main = threading.current_thread() is threading.main_thread()
+        self._awaited = on_main * (1 if loader.prefetch else MAX_SAMPLES)
+
+    def ahead(self, number: int, load: ShardLoad) -> Callable[[], Opened | None]:
+        if self._draws is None:
+            return self._work(load)
+        return functools.partial(self._draws.ahead, self._work(load), number < self._awaited)
+
+    def take(self, prefetcher: Prefetcher[Any], number: int, load: ShardLoad) -> Opened:
+        if self._draws is None:
+            return prefetcher.take()
+        seed = self._seed_of(load.shard)
+        with shard_draws.seeded(seed) if number < self._awaited else contextlib.nullcontext():
+            opened = prefetcher.take()
+        return opened or self._draws.now(self._work(load), seed)
+
+    def _work(self, load: ShardLoad) -> Callable[[], Opened]:
+        work = functools.partial(self._open, load)
+        if self._unchanged is None:
+            return work
+        return functools.partial(self._unchanged, load.shard, work)
 
 
 def learn_lengths(loader: ShardLoader, always: bool = False) -> None:
@@ -225,21 +290,24 @@ def learn_lengths(loader: ShardLoader, always: bool = False) -> None:
         loader.sampler.set_lengths(lengths := _count(reader, schedule.ranks, schedule.device))
         vars(loader)["dataset"] = range(sum(lengths))
     if measured and isinstance(loader.sampler, BudgetShardSampler):
-        loader.sampler.budget = reader.budget
+        loader.sampler.budget, loader.sampler.batch_size = reader.budget, reader.sizes.batch_size
 
 
 def _measure(loader: ShardLoader, ranks: Ranks, device: torch.device) -> bool:
     """Learn the samples' sizes if they are needed and not yet known, and say whether it did."""
     reader, asked = vars(loader)["_reader"], vars(loader).get("_asked")
     if asked is not None:
-        reader.learn_sizes(ranks.shared(reader.outlines, reader.names, device), asked)
+        with shard_draws.seeded(0):
+            outlines = ranks.shared(reader.outlines, reader.names, device)
+        reader.learn_sizes(outlines, asked)
         vars(loader)["_asked"] = None
     return asked is not None
 
 
 def _count(reader: ShardReader, ranks: Ranks, device: torch.device) -> list[int]:
     if reader.lengths is None:
-        reader.lengths, reader.counted = ranks.shared(reader.count, reader.names, device), True
+        with shard_draws.seeded(0):
+            reader.lengths, reader.counted = ranks.shared(reader.count, reader.names, device), True
     return reader.lengths
 
 

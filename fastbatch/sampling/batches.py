@@ -41,6 +41,9 @@ class PositionSchedule(Schedule[int]):
     def __len__(self) -> int:
         return len(self.rank_slice(0))
 
+    def samples(self) -> int:
+        return RankSlice(self.length, 0, self.ranks.place(), 1, self.uneven, False).count
+
     def state(self, back: int = 0) -> State:
         return self.spec.save(self.epochs, back)
 
@@ -80,7 +83,10 @@ class BatchSchedule(PositionSchedule):
         own = self.rank_slice(epochs.start)
         if not own.steps and not own.start:
             return own, ()
-        return own, own.runs(self.order(epochs.seed, epochs.begin(own)))
+        return own, own.runs(self._with_draws(self.order(epochs.seed, epochs.begin(own))))
+
+    def _with_draws(self, order: Order) -> Order:
+        return order._replace(seed=self.epochs.seed_of_draws) if self.epochs.draws else order
 
     def indices_of(self, run: Run) -> Iterator[Tensor]:
         """Yield each batch's indices, ready for the current stream and known to `collate`."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import integer, warn
+from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import Order, Run
 from ..kernels.table import Table
@@ -69,15 +69,6 @@ class BudgetSlice:
         self.done = own.steps
 
 
-def warn_if_longer(own: RankSlice, schedule: Sized) -> None:
-    """A pass can be so only if a state's order was made for another budget."""
-    if len(own) > len(schedule):
-        warn(
-            f"This epoch still takes {len(own)} batches, but len() is {len(schedule)}. "
-            "A loop that stops at len(), as Lightning's does, will miss the last samples."
-        )
-
-
 @dataclass(eq=False)
 class Budget:
     costs: Tensor  # int64 [samples, limits]
@@ -95,6 +86,16 @@ class Budget:
         ]
         padded = any(limit.stacked for limit in limits)
         return cls(torch.stack(costs, 1), [limit.most for limit in limits], padded=padded)
+
+    def fitting(self, draws: int | None = None) -> int:
+        """A batch size that never ends a batch before the limits do. `draws`: with replacement."""
+        most = len(self.costs) if draws is None else draws
+        for costs, limit in zip(self.costs.unbind(1), self.limits, strict=True):
+            if draws is None:
+                most = min(most, int((costs.sort().values.cumsum(0) <= limit).sum()))
+            elif least := int(costs.min()):
+                most = min(most, limit // least)
+        return max(most, 1)
 
     def settings(self) -> Settings:
         return {"the budget": self.limits, "the samples' sizes": int(self.costs.sum())}
@@ -129,9 +130,12 @@ class BudgetSchedule(BatchSchedule):
             if len(bounds) - 1 <= self.most:
                 break
         own, self.epochs.draw = self._dealt(order, start, bounds), draw
-        warn_if_longer(own.rank_slice, self)
         self.epochs.begin(own)
-        return own, own.runs(order)
+        return own, own.runs(self._with_draws(order))
+
+    def samples(self) -> int:
+        self._require_one_rank()
+        return self.length
 
     def __len__(self) -> int:
         return len(self._slice_of(self._batches(self.most, self.length), 0))

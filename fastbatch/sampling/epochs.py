@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -9,6 +10,7 @@ from ..base.arguments import integer
 from .permutation import MAX_SEED, branch
 
 STATE_FORMAT = 1
+_PEEKS = 3  # with no set_epoch. After them, `next(iter(loader))` must get on to other batches.
 State: TypeAlias = dict[str, Any]
 SavedState: TypeAlias = Mapping[str, Any]  # which may hold anything
 P = TypeVar("P")  # a position in an epoch
@@ -16,18 +18,24 @@ P_co = TypeVar("P_co", covariant=True)
 
 
 class Progress(Protocol[P_co]):
+    done: int  # batches
+
     def position(self, back: int = 0) -> P_co:
         """How far the ranks have come in the epoch, or had `back` batches ago."""
 
 
 class CountedProgress(Progress[Any], Protocol):
-    done: int  # batches. Whoever delivers one adds it.
+    """Whoever delivers a batch adds it to `done`."""
 
 
 class Epochs(Generic[P]):
     lap = 0  # how often the epoch has begun again. Each lap has a seed of its own.
     draw = 0  # under a budget: how often the latest epoch's order was drawn again
     groupings: tuple[tuple[int, ...], ...] = ()  # by length: how the latest epoch was cut
+    draws = 0  # which branch of the seed the transforms draw by, where the order cannot vary
+    saved: SavedState | None = None  # the loaded state, until a pass has made use of it
+    _peeks = _first = 0  # the peeks since it was loaded, and the latest pass's `done` at its start
+    _told: int | None = None  # by set_epoch, since the latest pass began
 
     def __init__(self, seed: int, origin: P) -> None:
         self.seed, self._origin = seed, origin
@@ -36,7 +44,7 @@ class Epochs(Generic[P]):
         self._latest: tuple[int, Progress[P]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.next = integer("epoch", epoch, 0, MAX_SEED)
+        self.next = self._told = integer("epoch", epoch, 0, MAX_SEED)
         if self._loaded is not None and self._loaded[0] != self.next:
             self._loaded = None
         if self._loaded is None and self.lap:
@@ -44,19 +52,24 @@ class Epochs(Generic[P]):
 
     def repeat(self) -> None:
         """Make the next pass another lap of the latest one's epoch, in another order."""
-        self.next, self._loaded = self.latest()[0], None
+        self.next, self._loaded, self.saved = self.latest()[0], None, None
         self._set_lap(self.lap + 1)
 
     def forget_position(self) -> None:
         """For a dataset of another length, in which it would mean nothing."""
-        self._loaded = self._latest = None
+        self._loaded = self._latest = self.saved = None
 
     def _set_lap(self, lap: int) -> None:
         self.seed, self.lap = branch(self.seed, (lap - self.lap) << 32), lap
 
     def seeds(self) -> State:
         """The seed, as a state has it."""
-        return {"seed": self.seed, "lap": self.lap} if self.lap else {"seed": self.seed}
+        others = {"lap": self.lap, "draws": self.draws}
+        return {"seed": self.seed, **{key: value for key, value in others.items() if value}}
+
+    @property
+    def seed_of_draws(self) -> int:
+        return branch(self.seed, self.draws)
 
     @property
     def start(self) -> P:
@@ -66,9 +79,31 @@ class Epochs(Generic[P]):
 
     def begin(self, progress: Progress[P]) -> int:
         """Use up the next epoch on a pass, and return it."""
-        epoch = self.next
+        epoch, self._told, self._first = self.next, None, progress.done
+        if self._loaded is None:
+            self.saved = None
         self.next, self._loaded, self._latest = (epoch + 1) & MAX_SEED, None, (epoch, progress)
         return epoch
+
+    def finish(self) -> None:
+        if self._latest is not None:  # or else a state was loaded after the pass began
+            self.saved = None
+
+    def undo_peek(self, schedule: Any) -> None:
+        """Load the state again if the pass that followed it was left at its first batch."""
+        state, told, peeks = self.saved, self._told, self._peeks
+        if state is None or self._latest is None or self._latest[1].done > self._first + 1:
+            return
+        if told == state["epoch"] or (told is None and peeks < _PEEKS):
+            schedule.load_state(state)
+            self._peeks = peeks + 1
+            if told is not None:
+                self.set_epoch(told)
+
+    @property
+    def progress(self) -> Progress[P] | None:
+        """Of the latest pass, unless a state was loaded since."""
+        return self._latest and self._latest[1]
 
     def latest(self, back: int = 0) -> tuple[int, P]:
         """The epoch and the position that a state has."""
@@ -80,7 +115,9 @@ class Epochs(Generic[P]):
         """Take on the state's seed and epoch, or raise and change nothing."""
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
+        draws = integer("The state's draws", state.get("draws", 0), 0, MAX_SEED)
         self.lap = integer("The state's lap", state.get("lap", 0), 0, 2**31)
+        self.draws, self.saved, self._peeks, self._told = draws, copy.deepcopy(dict(state)), 0, None
         self.seed, self._loaded, self._latest = seed, (epoch, position), None
         self.next = (epoch + finished) & MAX_SEED
 

@@ -19,7 +19,7 @@ from ..padding.budget import counts_of
 from ..schema.nodes import SequencesNode, walk
 from ..store import Store, engine_of
 from .batches import BatchSchedule
-from .budgets import BudgetSlice, split, warn_if_longer
+from .budgets import BudgetSlice, split
 from .epochs import CountedProgress, SavedState, State, check_state
 from .permutation import branch
 from .ranks import Settings
@@ -101,9 +101,12 @@ class GroupedSchedule(BatchSchedule):
         order, own, epochs.groupings = self._dealt(
             epochs.seed, epochs.next, epochs.start, epochs.groupings
         )
-        warn_if_longer(own.rank_slice, self)
         epochs.begin(own)
-        return own, own.runs(order)
+        return own, own.runs(self._with_draws(order))
+
+    def samples(self) -> int:
+        self._require_one_rank()
+        return self.length
 
     def __len__(self) -> int:
         if (grouping := self._grouping(0)) not in self.counts:

@@ -25,6 +25,11 @@ def group_size() -> int | None:
     return dist.get_world_size() if _HAS_GROUPS and dist.is_initialized() else None
 
 
+def require_one_seed(seed: int | None, generator: torch.Generator | None) -> None:
+    if seed is not None and generator is not None:
+        raise ValueError("generator= only draws the seed, which seed= gives. Pass one of them.")
+
+
 class Ranks:
     """What a loader was told about ranks.
 
@@ -67,6 +72,11 @@ class Ranks:
         """Whether `place` is final. If not, a group may still start."""
         return self._given is not None or group_size() is not None
 
+    @property
+    def are_apart(self) -> bool:
+        """Whether there are several, which cannot talk."""
+        return self._given is not None and self._given[1] > 1
+
     def shared(
         self, work: Callable[[range], list[T]], names: Sequence[object], device: torch.device
     ) -> list[T]:
@@ -88,9 +98,10 @@ class Ranks:
 
     def first_seed(self, seed: int | None, generator: torch.Generator | None, random: bool) -> int:
         """Return the seed to start with. `random` says whether the order depends on it."""
+        require_one_seed(seed, generator)
         if seed is not None:
             return integer("seed", seed, 0, MAX_SEED)
-        if self._given is None or self._given[1] == 1:
+        if not self.are_apart:
             return draw_seed(generator)
         if generator is not None and random:
             raise ValueError(

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..base import backends
-from ..base.arguments import Device, as_device, integer, warn_of_len
+from ..base.arguments import Device, as_device, integer
 from ..kernels import cuda
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES, Run
-from ..store import Store
+from ..store import Store, engine_of
 from .batches import BatchSchedule
 from .ranks import Ranks
 from .schedule import Scheduled
@@ -38,7 +38,8 @@ class Sampler(Scheduled[int]):
         distributed: `True` gives each rank of the process group `order[rank::world_size]`, under
             rank 0's seed; every rank must make the sampler. `False` gives each rank everything.
             In a group of several ranks, `None` raises.
-        rank, world_size: The same slices with no communication. `seed=None` then means 0.
+        rank, world_size: The same slices with no communication. With `seed=None` the order is then
+            that of seed 0, and only the draws of transforms follow torch's generator.
         uneven: Where the ranks do not divide the samples: "pad" repeats the first few, "drop"
             leaves out the last few, and "keep" gives each sample once, for evaluation.
         weights: `[n]`. Each epoch draws `num_samples`, by default `n`, with replacement.
@@ -55,7 +56,7 @@ class Sampler(Scheduled[int]):
     [tensor([2, 3, 4])]
     """
 
-    _of_loader = False
+    _of_loader = _in_loader = False  # whether a loader has made it, or was given it
 
     def __init__(
         self,
@@ -101,15 +102,18 @@ class Sampler(Scheduled[int]):
             backends.start(
                 None, self.device, lambda kernels: None
             )  # compiles now, and not in the loop
-        self._start(0, seed, generator, self.shuffle or weights is not None)
+        augments = None if self._store is None else bool(engine_of(self._store).random)
+        self._start(0, seed, generator, self.shuffle or weights is not None, augments)
         if self._ranks.known:
             len(self.__schedule__())  # raises now what the first batch would
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch, also after a resume."""
-        if self._of_loader:
-            warn_of_len()
-        return len(self.__schedule__())
+        """This rank's batches in a whole epoch, also after a resume.
+
+        As a loader's `sampler` it counts this rank's samples instead, as torch's does.
+        """
+        schedule = self.__schedule__()
+        return schedule.samples() if self._of_loader or self._in_loader else len(schedule)
 
     def __iter__(self) -> Iterator[Tensor]:
         return cuda.unbroken(one_pass(self, BatchSchedule.indices_of), self.device)
@@ -123,11 +127,13 @@ class Sampler(Scheduled[int]):
 
 def one_pass(sampler: Sampler, batches: Callable[[BatchSchedule, Run], Iterable[T]]) -> Iterator[T]:
     """Yield the `batches` of each run. Nothing is read or changed before the first `next`."""
-    progress, runs = (schedule := sampler.__schedule__()).begin()
+    (schedule := sampler.__schedule__()).undo_peek()
+    progress, runs = schedule.begin()
     for run in runs:
         for batch in batches(schedule, run):
             progress.done += 1
             yield batch
+    schedule.finish()
 
 
 def continue_from(new: Sampler, old: Sampler) -> None:

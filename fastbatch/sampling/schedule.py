@@ -11,7 +11,7 @@ import torch
 
 from ..base.arguments import integer
 from .epochs import Epochs, P, Progress, SavedState, State
-from .permutation import MAX_SEED
+from .permutation import MAX_SEED, draw_seed
 from .ranks import Ranks, Settings
 
 
@@ -40,6 +40,10 @@ class Schedule(abc.ABC, Generic[P]):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
 
+    def samples(self) -> int:
+        """This rank's samples in a whole epoch. As with torch's samplers, before `drop_last`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def state(self, back: int = 0) -> State:
         """How far the latest pass has come, or had `back` batches ago."""
@@ -63,6 +67,13 @@ class Schedule(abc.ABC, Generic[P]):
     def set_epoch(self, epoch: int) -> None:
         self.epochs.set_epoch(epoch)
 
+    def undo_peek(self) -> None:
+        """Call this before `begin`, and `finish` once the pass is known to be no mere peek."""
+        self.epochs.undo_peek(self)
+
+    def finish(self) -> None:
+        self.epochs.finish()
+
     def repeat(self) -> None:
         """Make the next pass go through the latest one's epoch again, in another order."""
         self.epochs.repeat()
@@ -73,6 +84,14 @@ class Schedule(abc.ABC, Generic[P]):
 
     def _group_device(self) -> torch.device:
         return self.device
+
+    def _require_one_rank(self) -> None:
+        """For `samples`, where the ranks are dealt whole batches of unequal sizes."""
+        if self.ranks.place()[1] > 1:
+            raise TypeError(
+                "These batches differ in size, so a rank has another number of samples in each "
+                "epoch. Count them in the loop. len(loader.dataset) is that of all ranks."
+            )
 
 
 class Resumable(Generic[P]):
@@ -90,6 +109,7 @@ class Resumable(Generic[P]):
         """Make the next pass go on from `state`, in O(1), at any batch size and world size.
 
         A finished pass resumes empty under `set_epoch` of its epoch, and otherwise at the next.
+        A pass that is left at its first batch is a peek, and keeps the position.
         """
         self.__schedule__().load_state(state)
 
@@ -100,10 +120,19 @@ class Scheduled(Resumable[P]):
     _ranks: Ranks
 
     def _start(
-        self, origin: P, seed: int | None, generator: torch.Generator | None, random: bool
+        self,
+        origin: P,
+        seed: int | None,
+        generator: torch.Generator | None,
+        random: bool,
+        augments: bool | None,
     ) -> None:
-        """End a constructor. `random` says whether the order depends on the seed."""
+        """End a constructor. The flags say whether the order, and transforms, need the seed."""
         self._epochs = Epochs(self._ranks.first_seed(seed, generator, random), origin)
+        if seed is None and self._ranks.are_apart and augments is not False:
+            # Where there may be no transform, the script's random numbers are left as they are.
+            unused = augments is None and generator is None
+            self._epochs.draws = torch.initial_seed() if unused else draw_seed(generator)
         self._asked_seed = self.seed if seed is not None and random else None
         self.__schedule__().agree()
 
@@ -113,7 +142,7 @@ class Scheduled(Resumable[P]):
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._epochs.seed = integer("seed", seed, 0, MAX_SEED)
+        self._epochs.seed, self._epochs.draws = integer("seed", seed, 0, MAX_SEED), 0
 
     @property
     def epoch(self) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import Order, Run
 from . import spans
-from .budgets import DRAWS, Budget, draw_of, for_ranks, redrawn, split, warn_if_longer
+from .budgets import DRAWS, Budget, draw_of, for_ranks, redrawn, split
 from .epochs import STATE_FORMAT, SavedState, State, check_state
 from .permutation import MAX_SEED
 from .ranks import Settings
@@ -45,14 +45,13 @@ class _Batches(NamedTuple):
         """A rank's batches after so many steps of this pass."""
         return spans.own(len(self.bounds) - 1, rank, self.ranks)[self.steps + steps :]
 
-    def samples(self, numbers: range) -> Spans:
-        if not numbers:
-            return []
-        return spans.part(self.whole, range(self.bounds[numbers[0]], self.bounds[numbers[-1] + 1]))
+    def samples(self, runs: Iterable[range]) -> Spans:
+        """Of these runs of batches."""
+        wanted = (range(self.bounds[run[0]], self.bounds[run[-1] + 1]) for run in runs if run)
+        return list(itertools.chain.from_iterable(spans.parts(self.whole, wanted)))
 
     def left(self, steps: int) -> Spans:
-        each = (self.samples(self.numbers(rank, steps)) for rank in range(self.ranks))
-        return list(itertools.chain(*each))
+        return self.samples(self.numbers(rank, steps) for rank in range(self.ranks))
 
 
 class _Progress(ShardProgress):
@@ -105,15 +104,18 @@ class BudgetShardSchedule(ShardSchedule):
                 break
         batches, self.epochs.draw = self._dealt(shuffle, start, bounds), draw
         own, turns = self._slice_of(batches), self._turns(*shuffle)
-        warn_if_longer(own, self)
         whole, left = range(len(batches.bounds) - 1), range(own.ranks)
         mine = span_of_rank([batches.numbers(rank, 0) for rank in left], [whole], own)
         sizes = [batches.bounds[i + 1] - batches.bounds[i] for each in mine for i in each]
-        samples = [span for each in mine for span in batches.samples(each)]
+        samples = batches.samples(mine)
         loads = [
             ShardLoad(turns[t], t, rows) for t, rows in self._sequence(turns).by_shard(samples)
         ]
         return self._begun(_Progress(own, start, batches, sizes), shuffle), loads
+
+    def samples(self) -> int:
+        self._require_one_rank()
+        return super().samples()
 
     def rank_slice(self, left: int | None = None) -> RankSlice | None:
         """Of the batches of a whole epoch, one a step."""

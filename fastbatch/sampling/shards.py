@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from ..base.arguments import integer, warn_of_len
+from ..base.arguments import integer
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES, Order, Run, shuffled
 from . import spans
@@ -44,6 +44,8 @@ class ShardLoad(NamedTuple):
 class ShardProgress:
     """One rank's pass: the sizes of its batches, and how far it has come."""
 
+    done = 0  # batches
+
     def __init__(
         self,
         rank_slice: RankSlice | None,
@@ -54,7 +56,7 @@ class ShardProgress:
         """`rank_slice` is None where lengths are unknown."""
         self.rank_slice, self.batch_size = rank_slice, batch_size
         self._start, self._end = start, end
-        self._marks = start, start  # after the last batch but one, and the last
+        self._marks: tuple[ShardPosition, ...] = (start,) * 3  # after each of the last batches
         self.is_whole = start == ShardPosition()
         self.read_ahead = False  # whether the consumer holds a batch back
         self.seed, self.epoch = 0, 0
@@ -80,19 +82,20 @@ class ShardProgress:
 
     def delivered(self, turn: int, position: int) -> None:
         """Count a batch, after which the run goes on from there."""
+        self.done += 1
         if self.rank_slice is None:
-            self._marks = self._marks[1], ShardPosition(turn, position)
+            self._marks = *self._marks[-2:], ShardPosition(turn, position)
         else:
             self.rank_slice.done += 1
 
     def finish(self) -> None:
-        self._marks = self._end, self._end
+        self._marks, self.read_ahead = (*self._marks[:-1], self._end), False
         if self.rank_slice is not None:
             self.rank_slice.done = self.rank_slice.steps
 
     def position(self, back: int = 0) -> ShardPosition:
         if self.rank_slice is None:
-            return self._marks[0 if back or self.read_ahead else 1]
+            return self._marks[-1 - back - self.read_ahead]
         steps = max(self.rank_slice.done - back, 0)
         if steps >= self.rank_slice.steps:
             return self._end
@@ -119,6 +122,11 @@ class ShardSchedule(Schedule[ShardPosition]):
         if (own := self.rank_slice()) is None:
             raise TypeError("These shards' lengths are unknown. Pass lengths= to get a len().")
         return len(own)
+
+    def samples(self) -> int:
+        if self.lengths is None:
+            raise TypeError("These shards' lengths are unknown. Pass lengths= to get a len().")
+        return RankSlice(sum(self.lengths), 0, self.ranks.place(), 1, self.uneven, False).count
 
     def load_state(self, state: SavedState) -> None:
         same = self._identity()
@@ -152,7 +160,8 @@ class ShardSchedule(Schedule[ShardPosition]):
         return self._begun(progress, (seed, self.epochs.next)), loads
 
     def _begun(self, progress: ShardProgress, shuffle: Shuffle) -> ShardProgress:
-        progress.seed, progress.shuffle = self.epochs.seed, shuffle if self.shuffle else None
+        progress.seed = self.epochs.seed_of_draws
+        progress.shuffle = shuffle if self.shuffle else None
         progress.epoch = self.epochs.begin(progress)
         return progress
 
@@ -254,6 +263,7 @@ class ShardSampler(Scheduled[ShardPosition]):
         ranks: Ranks,
         uneven: Uneven,
         device: torch.device,
+        augments: bool | None = None,
     ) -> None:
         """`names` are the shards', where all processes have the same. They go to `device`."""
         self._names, self._ranks, self._device = names, ranks, device
@@ -261,7 +271,7 @@ class ShardSampler(Scheduled[ShardPosition]):
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         self._uneven = as_uneven(uneven)
         self.set_lengths(lengths)
-        self._start(ShardPosition(), seed, generator, self.shuffle)
+        self._start(ShardPosition(), seed, generator, self.shuffle, augments)
         if ranks.known:
             self.__schedule__().rank_slice()  # raises now what the first batch would
 
@@ -270,8 +280,8 @@ class ShardSampler(Scheduled[ShardPosition]):
         self._checksums = [zlib.crc32(ascii(each).encode()) for each in (self._names, lengths)]
 
     def __len__(self) -> int:
-        warn_of_len()
-        return len(self.__schedule__())
+        """This rank's samples in a whole epoch."""
+        return self.__schedule__().samples()
 
     def __schedule__(self) -> ShardSchedule:
         base = self._epochs, self._ranks, self._device, self._asked_seed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 Spans = list[range]  # of positions, in the order in which they come
@@ -43,7 +43,7 @@ class ShardSequence:
         spans = [range(self._starts[place.shard] + place.position, self._starts[-1])]
         for ranks, taken in place.cuts:
             owns = [own(size(spans), rank, ranks)[taken:] for rank in range(ranks)]
-            spans = [piece for each in owns for piece in part(spans, each)]
+            spans = [piece for each in parts(spans, owns) for piece in each]
         return spans
 
     def by_shard(self, spans: Spans) -> list[tuple[int, Spans]]:
@@ -71,9 +71,14 @@ def own(total: int, rank: int, ranks: int) -> range:
 
 def part(spans: Spans, wanted: range) -> Spans:
     """Return `spans`, joined, at the places `wanted`."""
-    pieces, skipped = [], 0
-    for span in spans:
-        if piece := span[max(wanted.start - skipped, 0) : max(wanted.stop - skipped, 0)]:
-            pieces.append(piece)
-        skipped += len(span)
-    return pieces
+    return next(parts(spans, [wanted]))
+
+
+def parts(spans: Spans, wanted: Iterable[range]) -> Iterator[Spans]:
+    """The same for many, each of which costs only as much as the spans that it touches."""
+    starts = [0, *itertools.accumulate(map(len, spans))]
+    for each in wanted:
+        first = bisect.bisect_right(starts, each.start) - 1
+        touched = range(first, min(bisect.bisect_left(starts, each.stop), len(spans)))
+        pieces = (spans[i][max(each.start - starts[i], 0) : each.stop - starts[i]] for i in touched)
+        yield [piece for piece in pieces if piece]

@@ -2,42 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from ..base.arguments import integer, warn
+from ..base.arguments import integer
 from ..kernels.cpu import HOST
 from ..kernels.order import MAX_SAMPLES
+from . import replay
 from .epochs import STATE_FORMAT, Epochs, SavedState, State, check_state
+from .generators import own_generators, set_states, states_of
 from .permutation import MAX_SEED, draw_seed
-from .ranks import Ranks, group_size
+from .ranks import Ranks, group_size, require_one_seed
 from .sampler import Sampler
 from .schedule import Resumable, Schedule
-from .user_draws import UserDraws
+from .user_draws import UserDraws, rank_of
 
-_REPEATABLE = (SequentialSampler, DistributedSampler, Sequence)
+_REPEATABLE = (SequentialSampler, DistributedSampler, range)  # and not their subclasses
 
 
 @dataclass
 class UserProgress:
     done: int  # batches
     total: int | None
+    record: replay.Record | None = None  # unless the sampler has a state, or surely repeats
+    read_ahead: bool = False  # whether the consumer holds a batch back
 
     def position(self, back: int = 0) -> int | None:
         """The batches so far, or None for all."""
-        done = max(self.done - back, 0)
+        done = max(self.done - back - (self.read_ahead and self.total is None), 0)
         return None if done == self.total else done
 
 
 class UserSchedule(Schedule[int | None], Resumable[int | None]):
     """Batches of indices from a batch sampler.
 
-    A sampler with a state of its own resumes by it. Any other is read again up to where it was.
+    A sampler with a state of its own resumes by it. Any other is read again up to where it was,
+    and must give the same indices.
     """
 
     draws: UserDraws | None = None  # if the loader has random transforms
@@ -57,7 +64,7 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         cls,
         sampler: Iterable[Any] | None,
         batch_sampler: Iterable[Any] | None,
-        batch_size: int,
+        batch_size: int | None,
         drop_last: bool,
         distributed: bool | None,
     ) -> UserSchedule:
@@ -79,7 +86,9 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
     def augment(self, seed: int | None, generator: torch.Generator | None) -> None:
         """Pair each batch with draws from now on. A sampler's own seed is one that ranks share."""
         if self.draws is None:
-            if seed is None and type(own := getattr(self.source, "seed", None)) is int:
+            require_one_seed(seed, generator)
+            own = getattr(self.source, "seed", None)
+            if seed is None and type(own) is int and own:  # 0 is the default, which nobody chose
                 seed = own & MAX_SEED
             seed = draw_seed(generator) if seed is None else integer("seed", seed, 0, MAX_SEED)
             self.draws = UserDraws(seed, self.source, self.stateful is not None)
@@ -97,22 +106,55 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         return self
 
     def __len__(self) -> int:
-        return len(self.batches)  # type: ignore[arg-type]
+        batches: Any = self.batches
+        try:
+            return len(batches.__schedule__() if isinstance(batches, Sampler) else batches)
+        except ValueError as error:  # PyG's way to have no length. `list` and Lightning know ours.
+            raise TypeError(str(error)) from error
+
+    def undo_peek(self) -> None:
+        if isinstance(self.source, Sampler):
+            self.source.__schedule__().undo_peek()
+        if type(epoch := getattr(self.source, "epoch", None)) is int:  # it may have been told
+            self.epochs.set_epoch(epoch)
+        super().undo_peek()
+
+    def finish(self) -> None:
+        super().finish()
+        if isinstance(self.source, Sampler):
+            self.source.__schedule__().finish()
 
     def begin(self) -> tuple[UserProgress, Iterator[Iterable[Any]]]:
         self._check_ranks()
-        if type(epoch := getattr(self.source, "epoch", None)) is int:  # it may have been told
+        if type(epoch := getattr(self.source, "epoch", None)) is int:
             self.epochs.set_epoch(epoch)
-        start = self.epochs.start
-        progress = UserProgress(start or 0, self._count())
-        return progress, self._runs(progress, start, self.epochs.begin(progress))
+        start, epoch, saved = self.epochs.start, self.epochs.next, self.epochs.saved or {}
+        progress, batches = UserProgress(start or 0, self._count()), self.batches
+        plain = batches is self.source or type(batches) is BatchSampler
+        if self.stateful is None and not (plain and type(self.source) in _REPEATABLE):
+            progress.record = replay.Record()
+            batches = progress.record.read(batches)
+        run = batches if self.draws is None else self.draws.paired(batches, epoch)
+        if start is None:
+            run = ()
+        elif progress.record is not None and start:
+            state, rank = {**saved, "batches": start}, rank_of(self.source)
+            if not progress.record.resumed(self.batches, iter(run), state, rank):
+                raise RuntimeError(
+                    f"{type(self.source if plain else self.batches).__name__} does not give the "
+                    f"{start} batches again that it had given when the state was saved, so the "
+                    "epoch would repeat some samples and miss others. Give it a state_dict and a "
+                    "load_state_dict, or use shuffle=True or weights=. If ranks draw their own "
+                    "orders, load each rank's own state. To start this epoch over, set "
+                    'state["batches"] = 0.'
+                )
+        elif start:
+            run = itertools.islice(run, start, None)
+        self.epochs.begin(progress)
+        return progress, self._runs(progress, run)
 
-    def _runs(
-        self, progress: UserProgress, start: int | None, epoch: int
-    ) -> Iterator[Iterable[Any]]:
-        if start is not None:
-            batches = self.batches if self.draws is None else self.draws.paired(self.batches, epoch)
-            yield itertools.islice(batches, start, None)
+    def _runs(self, progress: UserProgress, run: Iterable[Any]) -> Iterator[Iterable[Any]]:
+        yield run
         progress.total = progress.done
 
     def resize(self, n: int) -> None:
@@ -128,37 +170,46 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         state = {"format": STATE_FORMAT, **self.settings(), "epoch": epoch}
         state |= {} if self.draws is None else self.draws.state()
         if self.stateful is None:
-            return {**state, "batches": done}
+            return {**state, "batches": done, **self._replay_state(done)}
         own = self.stateful.state_dict()
         return {**state, "epoch": own.get("epoch", epoch), "sampler": own}
+
+    def _replay_state(self, done: int | None) -> State:
+        generators = states_of(own_generators(self.batches))
+        state: State = {"generators": generators} if generators else {}
+        progress: Any = self.epochs.progress
+        if progress is None:
+            saved = self.epochs.saved or {}
+            return state | {key: saved[key] for key in replay.KEYS if done and key in saved}
+        if done is None or progress.record is None or not (own := progress.record.state(done)):
+            return state
+        return state | own | {"rank": rank_of(self.source)}
 
     def load_state(self, state: SavedState) -> None:
         check_state(
             state, self.settings(), ("epoch", "batches" if self.stateful is None else "sampler")
         )
-        draws = self.draws and self.draws.loaded(state)
+        draws, saved = self.draws and self.draws.loaded(state), copy.deepcopy(dict(state))
         if self.stateful is not None:
             epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
             self.stateful.load_state_dict(state["sampler"])
             self.epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
-            self.draws = draws
+            self.draws, self.epochs.saved = draws, saved
             return
         done = state["batches"]
         done = None if done is None else integer("The state's batches", done, 0, MAX_SAMPLES)
-        plain = self.batches is self.source or type(self.batches) is BatchSampler
-        if done and not (plain and isinstance(self.source, _REPEATABLE)):
-            warn(
-                f"{type(self.source if plain else self.batches).__name__} has no state_dict, so "
-                f"its first {done} batches are skipped. Unless it gives the same order again, this "
-                "epoch repeats some samples and misses others. shuffle=True and weights= resume "
-                "exactly."
-            )
         self.epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
-        self.draws = draws
+        self.draws, self.epochs.saved = draws, saved
+        if not group_size() or hasattr(self.source, "num_replicas"):  # else they may be a rank's
+            first = state.get("first generators") if done == 0 else None
+            set_states(own_generators(self.batches), first or state.get("generators", {}))
         # Both, unlike set_epoch: the epoch that was saved may have been set on either.
         for sampler in (self.batches, self.source):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self.epochs.next)
+        if type(getattr(self.source, "epoch", None)) is int:
+            with contextlib.suppress(AttributeError):  # one that counts by itself has no set_epoch
+                self.source.epoch = self.epochs.next
 
     def steps_left(self, state: SavedState) -> int:
         self._require_count()
@@ -166,7 +217,8 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
 
     def boundary(self, state: SavedState, end: bool) -> State:
         self._require_count()
-        return {**state, "batches": None if end else 0}
+        kept = {key: value for key, value in state.items() if key not in replay.KEYS}
+        return {**kept, "batches": None if end else 0}
 
     def _require_count(self) -> None:
         if self.stateful is not None:
@@ -194,6 +246,20 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
                 "known to give each its own slice. Use a DistributedSampler, or shuffle= or "
                 "weights= with distributed=True; or pass distributed=False to use it as it is."
             )
+
+
+class Beside(SequentialSampler):
+    """A loader's `sampler` beside a batch sampler that has none: the dataset's, as in torch."""
+
+    def __init__(self, schedule: UserSchedule) -> None:
+        self._schedule = schedule
+
+    @property
+    def data_source(self) -> range:  # type: ignore[override]
+        return range(self._schedule.n)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._schedule.set_epoch(epoch)
 
 
 def _has_state(sampler: object) -> bool:

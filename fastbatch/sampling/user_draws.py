@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..base.arguments import integer
+from ..base.host_indices import draws_of
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
 from .epochs import SavedState, State
@@ -38,13 +39,12 @@ class UserDraws:
             self._lap = self._lap + 1 if epoch == self._epoch else 0
         self._epoch, samples = epoch, self._samples if self._stateful else 0
         seed, epoch = (self._seed, 0) if self._stateful else (branch(self._seed, self._lap), epoch)
-        size = group_size()  # for a sampler that does not say whose slice it gives
-        rank = getattr(self._source, "rank", torch.distributed.get_rank() if size else 0)
-        ranks = getattr(self._source, "num_replicas", size or 1)
+        rank = rank_of(self._source)
+        ranks = getattr(self._source, "num_replicas", group_size() or 1)
         for indices in batches:
             draws = Draws.of(seed, epoch, rank + samples * ranks, ranks)
             self._samples = samples = samples + _count(indices)
-            yield indices, draws
+            yield indices, draws_of(indices) or draws
 
     def state(self) -> State:
         return {
@@ -60,6 +60,11 @@ class UserDraws:
         if state.get("batches") is not None:
             draws._lap = integer("The state's lap", state.get("lap", 0), 0, 2**31)
         return draws
+
+
+def rank_of(sampler: object) -> int:
+    """Whose slice it gives. If it does not say, that of this process."""
+    return getattr(sampler, "rank", torch.distributed.get_rank() if group_size() else 0)
 
 
 def _count(indices: Any) -> int:

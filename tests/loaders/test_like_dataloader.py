@@ -3,14 +3,13 @@
 import gc
 import io
 import pickle
-import warnings
 import weakref
 
 import pandas as pd
 import pytest
 import torch
 from oracle import assert_same
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
 
 import fastbatch
 from examples.data import InMemory, random_graphs
@@ -47,15 +46,31 @@ def test_columns_still_work_as_the_tuple_or_dict_that_they_are():
     assert_same([named | {"y": Y}, {"y": Y} | named], [{"x": X, "y": Y}, {"y": Y, "x": X}])
 
 
-def test_the_length_of_the_sampler_warns_only_the_users_code():
-    loader = Loader((X, Y), 4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert len(loader) == len(iter(loader)) == len(list(loader)) == 3
-        assert len(fastbatch.Sampler(10, 4)) == len(loader.batch_sampler) == 3
-    with pytest.warns(UserWarning, match=r"len\(loader.dataset\)") as caught:
-        assert len(loader.sampler) == 3
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_the_length_of_the_sampler_counts_samples_as_torchs_does(drop_last):
+    def loaders(**options):
+        shards = {"load": Y.split(5).__getitem__, "lengths": 5, "drop_last": drop_last}
+        return Loader(Y, 4, drop_last=drop_last, **options), ShardLoader(
+            [0, 1], 4, **shards, **options
+        )
+
+    for sampler, options in (None, {}), (DistributedSampler(Y, 3, 2), {"rank": 2, "world_size": 3}):
+        stock = DataLoader(Y, 4, sampler=sampler, drop_last=drop_last)
+        for loader in loaders(**options):
+            assert (len(loader.sampler), len(loader)) == (len(stock.sampler), len(stock))
+    assert len(Loader(Y, 4, weights=Y, num_samples=7).sampler) == 7
+    assert len(Loader(Y, batch_sampler=[[0]]).sampler) == len(
+        DataLoader(Y, batch_sampler=[[0]]).sampler
+    )
+    assert len(fastbatch.Sampler(10, 4)) == len(Loader(Y, 4).batch_sampler) == 3
+    assert len(Loader(Y, batch_sampler=Loader(Y, 4).sampler)) == 3
+
+
+def test_a_ranks_samples_have_no_count_under_a_budget():
+    graphs = random_graphs(9, nodes=3)
+    assert len(Loader(graphs, max_nodes=20).sampler) == 9
+    with pytest.raises(TypeError, match=r"len\(loader.dataset\)"):
+        len(Loader(graphs, max_nodes=20, rank=0, world_size=2).sampler)
 
 
 @pytest.mark.parametrize("options", [{}, {"sampler": [0, 1]}], ids=str)
@@ -82,6 +97,7 @@ def test_nor_can_the_parts_of_what_it_hands_out():
 def test_another_sampler_of_ours_can_be_set():
     loader = Loader(Y, 2)
     loader.sampler = fastbatch.Sampler(10, 5)
+    assert len(loader.sampler) == 10
     assert_same(list(loader), list(Y.split(5)))
 
 
@@ -137,6 +153,45 @@ def test_accelerate_skips_first_batches(data, options):
     assert_same(list(accelerate.skip_first_batches(loader, 1)), list(whole)[1:])
     with pytest.raises(TypeError, match="load_state_dict"):
         accelerate.skip_first_batches(ShardLoader([0], 2, load=lambda key: Y), 1)
+
+
+@pytest.mark.parametrize(
+    "order", [lambda: {"shuffle": True}, lambda: {"sampler": DistributedSampler(Y, 1, 0)}]
+)
+def test_what_accelerate_leaves_is_the_rest_of_the_loaders_own_pass(order):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    noise = {"seed": 1, "transform": lambda x: x + torch.rand(())}
+    whole, loader = (Loader(X, 2, **noise, **order()) for _ in "ab")
+    whole.set_epoch(3)
+    rest, before = accelerate.skip_first_batches(loader, 2), torch.get_rng_state()
+    rest.batch_sampler.batch_sampler.set_epoch(3)  # as Hugging Face's Trainer does
+    assert_same(list(rest), list(whole)[2:])
+    assert (len(rest), loader.state_dict()) == (3, whole.state_dict())
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_hugging_faces_trainer_resumes_a_later_epoch_in_that_epochs_order(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            seen.append(x.tolist())
+            return {"loss": (self.weight * x).sum()}
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return Loader(self.train_dataset, 4, shuffle=True)
+
+    quiet, seen = {"report_to": [], "disable_tqdm": True, "use_cpu": True}, []
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=10, save_steps=5, **quiet)
+    for checkpoint in None, str(tmp_path / "checkpoint-5"):
+        Trainer(Model(1, 1), arguments, train_dataset=[{"x": i} for i in range(16)]).train(
+            checkpoint
+        )
+    assert seen[10:] == seen[5:10] and seen[1:4] != seen[5:8]
 
 
 @pytest.mark.parametrize("data", [(X, Y), TensorDataset(X, Y), random_graphs(10, nodes=3)])

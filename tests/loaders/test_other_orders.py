@@ -1,12 +1,15 @@
 """`Loader(sampler=...)` and `Loader(batch_sampler=...)`."""
 
+import io
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from oracle import assert_same
 from torch.utils import data
-from torch_geometric.loader import DataLoader
+from torch_geometric.loader import DataLoader, DynamicBatchSampler
 
 import fastbatch
 from examples.data import random_graphs
@@ -86,17 +89,106 @@ def test_a_batch_sampler_that_reads_ahead_loses_nothing():
     first, second = make(), make()
     batches = iter(first)
     next(batches)
-    with pytest.warns(UserWarning, match="Reversed has no state_dict"):
-        second.load_state_dict(first.state_dict())
+    second.load_state_dict(first.state_dict())
     assert lists(second) == lists(batches) != []
 
 
-def test_resuming_an_order_that_cannot_be_repeated_warns():
+class Shuffled(data.Sampler):
+    def __init__(self, generator=None):
+        self.generator = generator
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        self.shuffle(order := list(range(10)))
+        return iter(order)
+
+    def shuffle(self, order):
+        (self.generator or random).shuffle(order)
+
+
+class ByNumPy(Shuffled):
+    def shuffle(self, order):
+        np.random.shuffle(order)
+
+
+class ByEntropy(Shuffled):
+    def shuffle(self, order):
+        random.SystemRandom().shuffle(order)
+
+
+def own(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: data.RandomSampler(ROWS),
+        lambda seed: data.RandomSampler(ROWS, True, 50, own(seed)),
+        lambda seed: data.SubsetRandomSampler(ROWS),
+        lambda seed: data.WeightedRandomSampler(ROWS + 1, 10, generator=own(seed)),
+        lambda seed: Shuffled(),
+        lambda seed: Shuffled(np.random.default_rng(seed)),
+        lambda seed: ByNumPy(),
+    ],
+)
+def test_a_random_sampler_with_no_state_resumes_exactly_and_leaves_torchs_generator_alone(make):
+    first, second, third = (fastbatch.Loader(ROWS, 2, sampler=make(seed)) for seed in range(3))
+    list(first)
+    batches, file = iter(first), io.BytesIO()
+    next(batches), torch.rand(1), next(batches)
+    torch.save(first.state_dict(), file)
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    rest, before = lists(batches), torch.get_rng_state()
+    assert second.state_dict()["batches"] == 2
+    assert next(iter(second)).tolist() == rest[0]
+    third.load_state_dict(second.state_dict())
+    assert (lists(second), lists(third)) == (rest, rest[1:])
+    assert torch.equal(torch.get_rng_state(), before)
+    if first.sampler.generator is not None:
+        third.load_state_dict(first.state_dict())
+        assert lists(third) == lists(first) == lists(second)
+
+
+@pytest.mark.parametrize("sampler", [ByEntropy(), data.RandomSampler(ROWS)], ids=["new", "old"])
+def test_an_order_that_does_not_come_again_is_refused_with_a_way_out(sampler):
+    loader = fastbatch.Loader(ROWS, 4, sampler=sampler)
+    list(itertools.islice(loader, 2))
+    state = loader.state_dict()
+    if not isinstance(sampler, ByEntropy):  # as the last release saved it
+        del state["checksum"], state["rank"], state["first generators"]
+    loader.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=f"{type(sampler).__name__} does not give the 2 batches"):
+        list(loader)
+    loader.load_state_dict({**state, "batches": 0})
+    assert torch.cat(list(loader)).sort().values.equal(ROWS)
+
+
+def test_an_old_state_of_a_sampler_that_repeats_resumes():
+    loader = fastbatch.Loader(ROWS, 2, sampler=[3, 1, 4, 1, 5])
+    state = {"format": 1, "order": "list", "n": 10, "batch_size": 2, "num_replicas": 1}
+    loader.load_state_dict({**state, "epoch": 0, "batches": 1})
+    assert lists(loader) == [[4, 1], [5]]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_pygs_dynamic_batch_sampler_serves_and_resumes(shuffle):
+    graphs = random_graphs(9, nodes=3)
+    ours, again, stock = (
+        make(graphs, batch_sampler=DynamicBatchSampler(graphs, 9, shuffle=shuffle))
+        for make in (fastbatch.Loader, fastbatch.Loader, DataLoader)
+    )
+    if not shuffle:
+        assert_same(list(ours), [batch for batch in stock])
+    next(batches := iter(ours))
+    again.load_state_dict(ours.state_dict())
+    assert_same(list(again), list(batches))
+
+
+def test_a_count_of_batches_means_nothing_at_another_batch_size():
     loader = fastbatch.Loader(ROWS, 4, sampler=data.RandomSampler(ROWS))
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="RandomSampler has no state_dict"):
-        loader.load_state_dict(loader.state_dict())
-    assert [len(batch) for batch in loader] == [4, 2]
     with pytest.raises(ValueError, match="batch_size is 4"):
         fastbatch.Loader(ROWS, 5, sampler=loader.sampler).load_state_dict(loader.state_dict())
 

@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 import torch
+from recording import QUIET, model_class
 
 import fastbatch
 
@@ -67,7 +68,16 @@ def test_an_old_pass_leaves_the_figures_alone_and_settings_reach_the_loader(cloc
     assert timed.elapsed == 0
 
 
-def test_a_dataloader_that_nobody_can_shard_now_is_warned_of(monkeypatch):
+@pytest.mark.filterwarnings("ignore")
+def test_a_dataloader_that_lightning_cannot_shard_now_is_refused(monkeypatch):
+    L, rows = pytest.importorskip("lightning.pytorch"), torch.arange(3)
     monkeypatch.setattr("fastbatch.loaders.profile.group_size", lambda: 2)
-    with pytest.warns(UserWarning, match="DistributedSampler"):
-        list(fastbatch.profile(torch.utils.data.DataLoader(range(3))))
+
+    def predict(**options):
+        timed = fastbatch.profile(torch.utils.data.DataLoader(rows, **options), quiet=True)
+        assert len(list(timed)) == len(timed)  # outside Lightning, it changes nothing
+        return L.Trainer(**QUIET).predict(model_class(L)(), timed)
+
+    with pytest.raises(RuntimeError, match="DistributedSampler"):
+        predict()
+    assert len(predict(sampler=torch.utils.data.DistributedSampler(rows, 2, 0))) == 2

@@ -99,7 +99,6 @@ def test_a_state_resumes_with_the_same_batches(ranks):
             assert ids(loader) == (first[steps:] or second)
 
 
-@pytest.mark.filterwarnings("ignore:This epoch still takes")
 def test_a_state_resumes_on_other_ranks_and_budgets_with_nothing_lost():
     state, found = None, []
     for ranks, steps, most in [(2, 2, 40), (3, 1, 25), (1, 1, 60), (2, None, 30)]:

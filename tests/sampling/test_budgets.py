@@ -172,3 +172,31 @@ def test_budgets_are_for_graphs():
         Loader(torch.ones(3), max_nodes=2)
     with pytest.raises(ValueError, match="for graphs"):
         fastbatch.suggest_budget(torch.ones(3), 2)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize(
+    "order", [{}, {"shuffle": True}, {"weights": [9] + [1] * 7}, None], ids=str
+)
+def test_a_budget_with_no_batch_size_alone_ends_a_batch(order, pad):
+    graphs = [Data(y=n, num_nodes=n) for n in (1, 1, 5, 2, 1, 1, 1, 4)]
+
+    def batches(**options):
+        options |= {"max_nodes": 6 + pad, "pad": pad, "seed": 0}
+        if order is None:
+            loader = fastbatch.ShardLoader([0, 4], load=lambda at: graphs[at : at + 4], **options)
+        else:
+            loader = fastbatch.Loader(graphs, **order, **options)
+        return [(b.y[b.graph_mask] if pad else b.y).tolist() for b in loader]
+
+    assert batches() == batches(batch_size=8)
+    assert len(batches()) < len(batches(batch_size=1)) == 8
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_so_does_one_of_tokens_and_a_refresh_finds_the_size_anew(grouped):
+    pool = [{"x": [1, 2, 3]}] * 2
+    loader = fastbatch.Loader(pool, max_tokens=6, pad_values={"x": 0}, group_by_length=grouped)
+    pool[:] = [{"x": [1]}] * 6
+    loader.refresh()
+    assert [len(batch["x"]) for batch in loader] == [6]

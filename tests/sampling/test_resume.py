@@ -93,6 +93,83 @@ def test_the_same_epoch_keeps_the_position_and_another_clears_it():
     assert flat(sampler) == order(20, 0)
 
 
+ROWS = torch.arange(12)
+TOKENS = fastbatch.Ragged([[i] for i in range(12)])
+LOADERS = {
+    "plain": lambda: fastbatch.Loader(ROWS, 2, True, seed=0),
+    "sampler": lambda: fastbatch.Sampler(12, 2, True, seed=0),
+    "budget": lambda: fastbatch.Loader(
+        (ROWS, TOKENS), shuffle=True, seed=0, max_tokens=2, batch_transform=lambda b: b[0]
+    ),
+    "shards": lambda: fastbatch.ShardLoader(
+        range(3), 2, True, load=ROWS.split(4).__getitem__, seed=0
+    ),
+    "torch's": lambda: fastbatch.Loader(
+        ROWS, 2, sampler=torch.utils.data.DistributedSampler(ROWS, 1, 0)
+    ),
+    "with a state": lambda: fastbatch.Loader(
+        ROWS, 2, sampler=fastbatch.DistributedSampler(ROWS, 1, 0)
+    ),
+    "our batches": lambda: fastbatch.Loader(ROWS, batch_sampler=LOADERS["sampler"]()),
+}
+
+
+@pytest.mark.parametrize("told", [False, True])
+@pytest.mark.parametrize("steps", [3, 5])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_peek_keeps_the_loaded_position_and_a_pass_uses_it_up(kind, steps, told):
+    stopped, loader = LOADERS[kind](), LOADERS[kind]()
+    list(itertools.islice(batches := iter(stopped), steps))
+    loader.load_state_dict(stopped.state_dict())
+    next(iter(loader)), next(iter(loader))
+    if told:
+        loader.set_epoch(0)
+    assert flat(loader) == flat(batches)
+    assert flat(loader) == flat(stopped)
+
+
+def test_a_peek_does_not_bring_a_finished_epoch_back():
+    sampler = resumed(after(5))
+    next(iter(sampler))
+    sampler.set_epoch(2)
+    assert flat(sampler) == []
+
+
+def test_a_loop_of_peeks_gets_on():
+    sampler = resumed(after(2))
+    assert len({tuple(next(iter(sampler)).tolist()) for _ in range(8)}) == 5
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["plain", "grouped", "shards", "torch's"])
+def test_on_a_given_rank_the_draws_follow_manual_seed_and_the_order_does_not(kind):
+    def make(seed):
+        torch.manual_seed(seed)
+        rows, options = ROWS.double(), {"transform": lambda x: x + torch.rand(()) / 2}
+        if kind == "torch's":
+            sampler = torch.utils.data.DistributedSampler(rows, 2, 1)
+            return fastbatch.Loader(rows, 2, sampler=sampler, **options)
+        options |= {"rank": 1, "world_size": 2}
+        if kind == "shards":
+            return fastbatch.ShardLoader([0], 2, True, load=lambda key: rows, **options)
+        if kind == "grouped":
+            options |= {"group_by_length": True, "batch_transform": lambda batch: batch[0]}
+            rows = rows, TOKENS
+        return fastbatch.Loader(rows, 2, True, **options)
+
+    one, other = flat(make(1)), flat(make(2))
+    assert flat(make(1)) == one != other and list(map(int, one)) == list(map(int, other))
+    next(iter(stopped := make(1)))
+    (loader := make(2)).load_state_dict(stopped.state_dict())
+    assert flat(loader) == one[2:]
+
+
+def test_a_seed_excludes_a_generator():
+    with pytest.raises(ValueError, match="Pass one of them"):
+        fastbatch.Loader(ROWS, 2, True, seed=1, generator=torch.Generator())
+    fastbatch.Loader(ROWS, 2, True, generator=torch.Generator()).refresh()
+
+
 def test_the_state_is_of_the_latest_pass():
     sampler = fastbatch.Sampler(20, 4, True, seed=1)
     assert flat(resumed(sampler.state_dict())) == order(20, 0)
