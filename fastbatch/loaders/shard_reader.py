@@ -28,13 +28,14 @@ from ..sampling import spans
 from ..sampling.budgets import Budget
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting, nesting
+from ..schema.aligning import aligned, has_labels
 from ..schema.builder import Options
 from ..schema.graph_fields import UNITS
 from ..schema.graph_support import graph_support
 from ..schema.joining import require_one_schema
 from ..schema.nodes import DenseNode, SparseNode, walk
 from ..schema.recipe import Packed
-from ..store import Store, engine_of
+from ..store import Store, engine_of, unread
 from ..transforms import attaching
 from .shard_sizes import Asked, ShardSizes, outline_of
 
@@ -95,6 +96,7 @@ class ShardReader:
             self._try_transforms()
 
     _warned = False
+    _summed: tuple[list[int] | None, list[int]] = None, []  # `lengths`, and their running sums
     counted = False  # whether `lengths` were learned by loading
     sizes: ShardSizes | None = None  # under a budget or padding, once they are known
 
@@ -144,7 +146,7 @@ class ShardReader:
         """The same for the sizes of its samples. An empty shard has none."""
 
         def outline(key: object) -> Packed | None:
-            store = self._checked(key)
+            store = self._checked(key, sizes_only=True)
             return None if store is None else outline_of(engine_of(self._transformed(store)))
 
         return self._each(outline, shards)
@@ -197,9 +199,10 @@ class ShardReader:
         rows = [range(load.skipped, length)] if load.rows is None else load.rows
         if store is None or not spans.size(rows):
             return Opened(None, [])
-        self._check(key, store)
+        store = self._conformed(key, store)
         own = [(order, each) for each in rows]
-        first = sum((self.lengths or [])[: load.shard])
+        starts = self._starts()
+        first = starts[load.shard] if starts else 0
         samples: Tensor | slice = slice(first, first + length)  # among those of all shards
         few = load.rows is not None and 2 * spans.size(rows) <= length
         if few and store.device == cpu.HOST:  # read and move only these
@@ -207,10 +210,10 @@ class ShardReader:
             engine, samples = engine_of(store), first + indices
             store = Store(Engine(cutting.smallest(engine.readable(), indices), engine.asked))
             plain = Order(len(store), seed=order.seed, epoch=order.epoch)
-            starts = itertools.accumulate(map(len, rows), initial=0)
+            places = itertools.accumulate(map(len, rows), initial=0)
             own = [
                 (plain._replace(base=order.base + each.start - at), range(at, at + len(each)))
-                for each, at in zip(rows, starts, strict=False)
+                for each, at in zip(rows, places, strict=False)
             ]
         stays = device in (None, store.device)
         store = self._transformed(store, device, self._backend)
@@ -220,10 +223,16 @@ class ShardReader:
         if self.sizes is not None:
             store = Store(self.sizes.checked(engine_of(store), samples))
         if self.budget is None:
-            most = min(progress.batch_size, sum(self.lengths or [progress.batch_size]))
+            most = min(progress.batch_size, starts[-1] if starts else progress.batch_size)
             require_room(engine_of(store).table.guard, most, ())
         memory.touch(column.data for column in engine_of(store).source.table.columns)
         return Opened(store, own, self.padder(engine_of(store)))
+
+    def _starts(self) -> list[int]:
+        """Each shard's first sample, and the total; or nothing while the lengths are unknown."""
+        if self.lengths is not None and self._summed[0] is not self.lengths:
+            self._summed = self.lengths, list(itertools.accumulate(self.lengths, initial=0))
+        return self._summed[1]
 
     @property
     def budget(self) -> Budget | None:
@@ -232,13 +241,17 @@ class ShardReader:
     def padder(self, engine: Engine) -> Padder | None:
         return None if self.sizes is None else self.sizes.padder(engine)
 
-    def _read(self, key: Any) -> Store | None:
+    def _read(self, key: Any, sizes_only: bool = False) -> Store | None:
         data = api.load(key, None, self._verify) if self._load is None else self._load(key)
+        plain = self._load is None and not self._transforms
+        if sizes_only and plain and not api.options_of(**self._pack_options).dense:
+            data = unread(data)
         if is_empty(data):
             return None
         given = self._pack_options
+        augment: Any = "none" if given.get("freeze") else "known"
         # A shard is read anew in each epoch, so nothing random in it stays frozen.
-        options = api.options_of(**given)._replace(freeze=True, augment="known")
+        options = api.options_of(**given)._replace(freeze=True, augment=augment)
         if options.dense and self._model is not None:  # a few graphs may fit several layouts
             options = options._replace(units=(*_units_of(self._model[1]), *options.units))
         now = {} if self._load is None else self._transforms
@@ -250,21 +263,33 @@ class ShardReader:
         packed = graph_support().upgraded(packed) if _is_outdated(packed) else packed
         return Store(Engine(packed, engine.asked))
 
-    def _checked(self, key: object) -> Store | None:
-        if (store := self._read(key)) is not None:
-            self._check(key, store)
-        return store
+    def _checked(self, key: object, sizes_only: bool = False) -> Store | None:
+        store = self._read(key, sizes_only)
+        return None if store is None else self._conformed(key, store)
 
-    def _check(self, key: object, store: Store) -> None:
-        """Require the schema of the first shard that was loaded."""
-        schema = cutting.schema_of(engine_of(store).source)
+    def _conformed(self, key: object, store: Store) -> Store:
+        """Require the schema of the first shard that was loaded, and return it in that order."""
+        engine = engine_of(store)
         if self._model is None or _is_outdated(self._model[1]):  # as it may be in a pickle
-            self._model = key, schema
+            if has_labels(engine.source) and key is not self.keys[0]:
+                engine = engine.unshared()  # `load` may fill the same buffer again
+            self._model = self._first_schema(key, engine.source)
         name, model = self._model
+        if (packed := aligned(source := engine.readable(), model)) is not source:
+            engine = Engine(packed, engine.asked)
         try:
-            require_one_schema([model, schema])
+            require_one_schema([model, cutting.schema_of(packed)])
         except ValueError as error:
             raise ValueError(f"its schema is not that of shard {name!r}: {error}.") from None
+        return store if engine is engine_of(store) else Store(engine)
+
+    def _first_schema(self, key: object, loaded: Packed) -> tuple[object, Packed]:
+        """A matrix's order is that of the list's first shard, whatever the rank or the epoch."""
+        before = itertools.takewhile(lambda other: other is not key, self.keys)
+        for other in before if has_labels(loaded) else ():
+            if (store := _named(self._read, other, True)) is not None:
+                return other, cutting.schema_of(engine_of(store).source)
+        return key, cutting.schema_of(loaded)
 
     def _lengths(self, lengths: int | Iterable[int] | None) -> list[int] | None:
         if lengths is None:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from ..base.arguments import as_indices, is_array, is_pandas, is_stock, warn
-from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix, is_tensordict
+from ..base.arguments import as_indices, is_array, is_pandas, is_stock
+from ..base.libraries import is_frame, is_of, is_sparse_matrix, is_tensordict
 from ..schema.builder import Builder
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
@@ -21,13 +21,14 @@ from ..schema.recipe import Packed
 from ..transforms import forms, known
 from ..transforms.attaching import Transform, attached, by_key
 from ..transforms.forms import Form
-from . import own_transforms
-from .columns import add_columns, add_converted, add_ragged, column_of, table_of
+from . import own_transforms, together
+from .columns import add_columns, add_converted, add_matrix, add_ragged, column_of, table_of
 from .graph_dicts import Graphs
 from .map_style import WORTH_A_LOOK, nbytes_of, read_or_packed
+from .options import note_graph
 from .pending import Deferred, all_steps, can_fuse, deferring, split, with_steps
 from .randomness import requiring_no_draws
-from .reading import by_position, is_map_style, is_store, read, subset_rows
+from .reading import by_position, is_columns, is_map_style, is_store, read, subset_rows
 from .samples import add_samples
 from .sequences import Lists, at
 from .sparse import add_sparse
@@ -60,6 +61,9 @@ def add_dataset(
         return add_dataset(
             builder, data.dataset, name, rows, deeper(depth, name), in_tuple, transform
         )
+    if transform is not None and (samples := together.samples_for(transform, name, data, rows)):
+        builder.expect(name, len(samples))
+        return _add_read(builder, name, samples, depth, in_tuple, transform)
     if transform is not None and not _takes_transform(data):
         kind = (
             "sparse"
@@ -69,7 +73,7 @@ def add_dataset(
             else "Ragged"
         )
         raise TypeError(f"{name} is {kind}, which takes no transform. Use batch_transform=.")
-    if is_store(data):
+    if is_store(data) and not own_transforms.is_frozen(data, builder.options):
         return _add_store(builder, name, data, rows, transform)
     if isinstance(data, Ragged):
         return add_ragged(builder, name, data, rows)
@@ -82,17 +86,18 @@ def add_dataset(
         return add_sparse(builder, name, data, rows)
     if (table := table_of(builder, name, data, rows)) is not None:
         return add_columns(builder, name, *table, deeper(depth, name), transform, add_dataset)
-    column = is_frame(data) or is_of(data, "datasets", "Column")
-    if column or (is_series(data) and not (is_pandas(data) and data.dtype == object)):
-        data, rows = column_of(builder, name, data, rows)
+    if is_frame(data):
+        return add_matrix(builder, name, data, rows, depth, transform, add_dataset)
+    if not _holds_containers(data):
+        data, rows = column_of(name, data, rows)
     if isinstance(data, Lists):
         data, rows = typed(at(data, rows).stacked(name), data.dtype), None
     if isinstance(data, Convert):
         node = add_converted(builder, name, data, rows, deeper(depth, name), add_dataset)
         return with_steps(builder, name, node, _steps(name, transform), "tensor")
     data = by_position(name, data)
-    form: Form = "array" if is_array(data) else "tensor"
-    if isinstance(data, Mapping) and name == "data" and _holds_samples(data):
+    form = forms.of_column(data)
+    if isinstance(data, Mapping) and is_columns(data) and name == "data" and _holds_samples(data):
         data = [data[i] for i in range(len(data))]
     if isinstance(data, range):
         data = as_indices(data)
@@ -115,14 +120,14 @@ def add_dataset(
     if is_stock(data, TensorDataset):
         data = tuple(data.tensors)
         _require_one_length(name, data)
-    if isinstance(data, tuple):
+    if isinstance(data, tuple) and is_columns(data):
         depth = deeper(depth, name)
         items = [
             add_dataset(builder, item, f"{name}[{i}]", rows, depth, True, None if i else transform)
             for i, item in enumerate(data)
         ]
         return builder.sequence(items, data)
-    if isinstance(data, Mapping):
+    if is_columns(data):
         columns = {key: data[key] for key in data.keys()}  # noqa: SIM118 (it may iterate over rows)
         like = data if _iterates_over_keys(data) else None
         return add_columns(
@@ -151,7 +156,7 @@ def _add_map_style(
     in_tuple: bool,
     transform: Transform | None,
 ) -> Node:
-    found = read_or_packed(name, data, rows, builder.options, all_steps(transform))
+    found = read_or_packed(name, data, rows, builder, all_steps(transform))
     if isinstance(found, Packed):
         return builder.store(name, attached(found, transform, name), None)
     return _add_read(builder, name, found, depth, in_tuple, transform)
@@ -227,6 +232,8 @@ def _add_flat(
         return None
     bare = own_transforms.replaced(data, lambda transform: None)
     node = graph_support().add_flat(builder, name, bare, rows)
+    if node and (options.exclude_keys or options.follow_batch) and not options.pyg_collation:
+        note_graph(builder, graph_support().detached(name, bare)[0])
     return node and with_steps(builder, name, node, steps, "object")
 
 
@@ -236,7 +243,7 @@ def is_empty(data: Any) -> bool:
         return not data.shape[0]
     if is_record(data) and not is_tensordict(data):
         return all(is_empty(column) for column in items_of(data).values() if column is not None)
-    if isinstance(data, tuple | Mapping):
+    if is_columns(data):
         columns = [data[key] for key in data.keys()] if isinstance(data, Mapping) else data  # noqa: SIM118
         return all(map(is_empty, columns))
     return (
@@ -245,6 +252,16 @@ def is_empty(data: Any) -> bool:
         and not isinstance(data, str | bytes)
         and not is_graph(data)
         and len(data) == 0
+    )
+
+
+def _holds_containers(data: Any) -> bool:
+    """Whether it is a pandas `Series` of Python's lists or dicts, which torch's loader takes."""
+    return (
+        is_pandas(data)
+        and data.dtype == object
+        and len(data) > 0
+        and isinstance(data.iloc[0], list | tuple | Mapping)
     )
 
 
@@ -264,12 +281,10 @@ def _holds_samples(data: Mapping[Any, Any]) -> bool:
     arrays = all((isinstance(v, Tensor) or is_array(v)) and v.ndim > 0 for v in values)
     alike = not arrays or len({(value.shape, value.dtype) for value in values}) == 1
     samples = alike and sorted(keys) == list(range(len(keys)))
-    lists = all(type(value) is list for value in values) and len(set(map(len, values))) == 1
-    if (arrays and alike) or (lists and samples):
-        warn(
-            f"A dict with integer keys may hold samples or columns, and this one is read as "
-            f"{'samples' if samples else 'columns'}. To say which, pass list(data.values()) for "
-            "samples, or tuple(data.values()) for columns."
+    if arrays and alike and not samples:
+        raise ValueError(
+            "A dict with other integer keys than 0 to N - 1 may hold samples or columns. Pass "
+            "list(data.values()) for samples, or tuple(data.values()) for columns."
         )
     return samples
 

@@ -6,35 +6,58 @@ the library's memory where it has them in one piece.
 
 from __future__ import annotations
 
+import itertools
+import math
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Container, Hashable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ..base.arguments import is_array, running_sum
 from ..base.libraries import is_of
-from ..schema.builder import Builder, Options
-from .sequences import Lists, as_lists
+from ..kernels.cpu import HOST
+from .sequences import Lists
 from .tables_internals import column_arrays
-from .tensors import from_array
+from .tensors import from_array, from_numbers
 
 
-def columns_of(name: str, frame: Any) -> dict[Hashable, Any]:
-    keys, series = _series(frame)
-    if len(set(keys)) < len(keys):
-        twice = next(key for key in keys if keys.count(key) > 1)
-        raise ValueError(f"{name} has two columns named {twice!r}. Rename one.")
-    return {
-        key: column_of(f"{name}[{key!r}]", each) for key, each in zip(keys, series, strict=True)
-    }
+def keys_of(frame: Any) -> list[Any]:
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
-def matrix_of(name: str, frame: Any) -> Tensor:
+def index_of(frame: Any, named: bool) -> set[Hashable]:
+    """The columns in which pandas has saved its index, with or without those that are `named`."""
+    found = {key for key in keys_of(frame) if str(key).startswith("__index_level_")}
+    if named and is_of(frame, "pyarrow", "Table", "RecordBatch"):
+        saved = (frame.schema.pandas_metadata or {}).get("index_columns", ())
+        found.update(key for key in saved if isinstance(key, str))  # a range is no column
+    return found
+
+
+def first_row(frame: Any) -> list[tuple[Any, Any]]:
+    """Each column's key and its first value."""
+    values = (next(iter(series)) for series in _series(frame)[1])
+    scalars = (v.as_py() if is_of(v, "pyarrow", "Scalar") else v for v in values)
+    return list(zip(keys_of(frame), scalars, strict=True))
+
+
+def columns_of(name: str, frame: Any, left_out: Container[Hashable] = ()) -> dict[Hashable, Any]:
+    columns: dict[Hashable, Any] = {}
+    for key, series in zip(*_series(frame), strict=True):
+        if key in columns:
+            raise ValueError(f"{name} has two columns named {key!r}. Rename one.")
+        if key not in left_out:
+            columns[key] = column_of(f"{name}[{key!r}]", series)
+    return columns
+
+
+def matrix_of(name: str, frame: Any, left_out: Collection[Hashable] = ()) -> Tensor:
     """Return `[N, columns]`, in the dtype that NumPy finds for them all."""
     import numpy  # noqa: PLC0415 (each of the libraries converts to it)
 
-    if is_of(frame, "pandas", "DataFrame"):
+    if is_of(frame, "pandas", "DataFrame") and not left_out:
         dtypes = set(frame.dtypes)
         if dtypes and all(map(_is_numbers, dtypes)):
             return from_array(
@@ -42,13 +65,14 @@ def matrix_of(name: str, frame: Any) -> Tensor:
             )
     elif (
         is_of(frame, "polars", "DataFrame")
+        and not left_out
         and len(set(frame.dtypes)) == 1
         and frame.dtypes[0].is_float()
     ):
         return from_array(name, frame.to_numpy(order="c"))
     arrays = []
     for key, series in zip(*_series(frame), strict=True):
-        if str(key).startswith("__index_level_"):  # pandas' labels, which came along
+        if key in left_out:
             continue
         column = column_of(f"{name}[{key!r}]", series)
         if not isinstance(column, Tensor) or column.dim() != 1:
@@ -96,6 +120,8 @@ def _from_pandas(name: str, series: Any) -> Any:
         return _from_arrow(name, sys.modules["pyarrow"].array(series))
     if series.dtype == object:
         series = series.infer_objects()
+    if series.dtype == object and series.dropna().infer_objects().dtype.kind == "f":
+        series = pandas.to_numeric(series)
     dtype = getattr(series.dtype, "categories", series).dtype
     if dtype.kind in "mM" or isinstance(dtype, pandas.PeriodDtype):
         _refuse_dates(name, dtype)
@@ -121,9 +147,7 @@ def _from_polars(name: str, series: Any) -> Any:
         lists = series.arr.to_list() if dtype == polars.Array else series
         counts = lists.list.len()
         items = lists.filter(counts > 0).explode()
-        return _lists(
-            name, _from_polars(f"an item of {name}", items), counts.to_numpy(), series.to_list
-        )
+        return _lists(_from_polars(f"an item of {name}", items), counts.to_numpy(), series.to_list)
     return (
         _from_numpy(name, series.to_numpy())
         if dtype.is_numeric() or dtype == polars.Boolean
@@ -144,14 +168,17 @@ def _from_arrow(name: str, array: Any) -> Any:
         return columns_of(name, arrow.table(array.flatten(), [field.name for field in kind]))
     if isinstance(kind, arrow.FixedShapeTensorType):
         whole = array.combine_chunks() if isinstance(array, arrow.ChunkedArray) else array
-        return from_array(name, whole.to_numpy_ndarray())
+        # `to_numpy_ndarray` would read what lies under a null.
+        flat = _from_arrow(name, whole.storage)
+        storage = arrow.FixedSizeListArray.from_arrays(flat.numpy().ravel(), flat.shape[1])
+        return from_array(name, arrow.ExtensionArray.from_storage(kind, storage).to_numpy_ndarray())
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         import pyarrow.compute as compute  # noqa: PLC0415
 
         items = _from_arrow(f"an item of {name}", compute.list_flatten(array))
         if types.is_fixed_size_list(kind) and isinstance(items, Tensor):
             return items.view(len(array), kind.list_size, *items.shape[1:])
-        return _lists(name, items, compute.list_value_length(array).to_numpy(), array.to_pylist)
+        return _lists(items, compute.list_value_length(array).to_numpy(), array.to_pylist)
     if types.is_primitive(kind) and getattr(array, "num_chunks", 1) > 1:
         array = array.combine_chunks()  # in less time than `to_numpy` joins them
     return _from_numpy(name, array.to_numpy(zero_copy_only=False))
@@ -160,24 +187,57 @@ def _from_arrow(name: str, array: Any) -> Any:
 def _from_numpy(name: str, array: Any) -> Any:
     if array.dtype.kind not in "USO":
         return from_array(name, array)
-    values, numpy = array.tolist(), sys.modules["numpy"]
-    lists = filter(len, values) if values and isinstance(values[0], list | tuple) else ()
-    first = next(iter(lists), None)
-    if first is None or (kind := numpy.asarray(first).dtype.kind) not in "biuf":
+    values = array.tolist()
+    # Arrays of numbers may be images, whose transform gives them one shape.
+    plain = all(is_array(value) and value.dtype != object for value in values)
+    return values if plain else _from_objects(name, values)
+
+
+def _from_objects(name: str, values: list[Any]) -> Any:
+    """Of what pandas keeps as Python's objects, as it does all lists and structs."""
+    numpy, kinds = sys.modules["numpy"], set(map(type, values))
+    nulls = {type(None), type(getattr(sys.modules.get("pandas"), "NA", None))}
+    numeric = [kind for kind in kinds if issubclass(kind, int | float | numpy.number | numpy.bool_)]
+    if kinds and kinds <= {*numeric, *nulls} and any(issubclass(k, float) for k in numeric):
+        return from_array(name, numpy.array([math.nan if type(v) in nulls else v for v in values]))
+    for masked in (value for value in values if isinstance(value, numpy.ma.MaskedArray)):
+        from_array(name, masked)  # which refuses what is missing
+    if kinds & nulls:
+        _refuse_nulls(name, numpy.array([type(value) in nulls for value in values]))
+    if len(numeric) == len(kinds):
+        return (
+            from_numbers(name, values) if kinds == {int} else from_array(name, numpy.array(values))
+        )
+    if kinds == {dict} and all(value.keys() == values[0].keys() for value in values):
+        return {k: _from_objects(f"{name}[{k!r}]", [v[k] for v in values]) for k in values[0]}
+    if not kinds <= {list, tuple, numpy.ndarray} or any(getattr(v, "ndim", 1) < 1 for v in values):
         return values
-    return as_lists(
-        Builder(Options()), name, list(map(numpy.asarray, values)) if kind == "f" else values
-    )
+    if kinds == {numpy.ndarray} and {(v.ndim, v.dtype.kind in "biuf") for v in values} == {
+        (1, True)
+    }:
+        items = from_array(name, numpy.concatenate(values))
+    else:
+        items = _from_objects(f"an item of {name}", list(itertools.chain.from_iterable(values)))
+    return _lists(items, list(map(len, values)), lambda: list(map(_as_python, values)))
 
 
-def _lists(name: str, items: Any, counts: Any, as_objects: Any) -> Any:
-    if isinstance(items, Lists):
-        items = items.stacked(f"an item of {name}")
-    return (
-        Lists(items.contiguous(), running_sum(counts))
-        if isinstance(items, Tensor)
-        else as_objects()
-    )
+def _as_python(value: Any) -> Any:
+    """With lists for the arrays that pandas reads from Parquet."""
+    if isinstance(value, dict):
+        return {key: _as_python(item) for key, item in value.items()}
+    value = value.tolist() if is_array(value) else value
+    return list(map(_as_python, value)) if type(value) is list else value
+
+
+def _lists(items: Any, counts: Any, as_objects: Callable[[], list[Any]]) -> Any:
+    """Lists of anything but numbers, or of lists of one length, are left to Python."""
+    if isinstance(items, Lists) and items.is_even:
+        items = items.stacked("")
+    if isinstance(items, list) and not items:  # whose type is unknown
+        items = torch.empty(0, device=HOST)
+    if not isinstance(items, Tensor):
+        return as_objects()
+    return Lists(items.contiguous(), running_sum(counts))
 
 
 def _refuse_dates(name: str, dtype: object) -> NoReturn:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import is_stock
+from ..base.arguments import as_indices, is_stock, running_sum
 from ..base.libraries import is_of
 from . import frames
-from .sequences import Lists
+from .sequences import Lists, holds_sequences
 from .tables_internals import indices_of
 from .wrappers import typed
 
 _TABLES = "arrow", "pandas", "polars"  # formats whose rows are tables, in the columns' own dtypes
-_FEW = 32  # so small a part of a table is gathered row by row
+_FEW = 32  # so small a part of a table is gathered chunk by chunk
 
 
-def columns_of(name: str, data: Any, rows: Tensor | None, pads: bool) -> dict[Hashable, Any] | None:
+def columns_of(
+    name: str, data: Any, rows: Tensor | None, pads: bool, left_out: Container[Hashable] = ()
+) -> dict[Hashable, Any] | None:
     """Return these rows, or all; or None if the dataset has to be read a sample at a time.
 
     With no format, a list is a tuple of columns, as for torch's loader, unless the batch `pads`.
@@ -31,13 +33,17 @@ def columns_of(name: str, data: Any, rows: Tensor | None, pads: bool) -> dict[Ha
         return None
     form = data.format
     kind, keys = form["type"], [key for key in data.column_names if key in form["columns"]]
-    usual = kind in (None, "torch", "numpy", *_TABLES) and not form["format_kwargs"]
     mixed = form["output_all_columns"] and len(keys) < data.num_columns
-    if not usual or mixed or not all(_is_plain(data.features[key]) for key in keys):
+    keys = [key for key in keys if key not in left_out]
+    usual = kind in (None, "torch", "numpy", *_TABLES) and not form["format_kwargs"]
+    plain = kind in _TABLES or all(_is_plain(data.features[key]) for key in keys)
+    if not usual or mixed or not plain:
         return None
     columns = frames.columns_of(name, _table(data, keys, rows))
     if kind in _TABLES:
         return columns
+    if not pads and any(isinstance(c, list) and holds_sequences(c) for c in columns.values()):
+        return None  # uneven nested lists, which each format makes something else of
     sample = data.__getitems__([0 if rows is None else int(rows[0])])[0] if kind else {}
     return {
         k: _formatted(f"{name}[{k!r}]", c, sample.get(k), kind or pads) for k, c in columns.items()
@@ -73,11 +79,29 @@ def _table(data: Any, keys: list[str], rows: Tensor | None) -> Any:
         indices = rows.numpy() if indices is None else indices.take(rows.numpy())
     if indices is None:
         return table
-    if len(indices) * _FEW < len(table):  # `take` would join all of the table's chunks first
-        return data.data.fast_gather(
-            indices.tolist() if hasattr(indices, "tolist") else indices.to_pylist()
-        ).select(keys)
-    return table.take(indices)
+    # `take` joins all of a table's chunks first, which their 32-bit offsets may not allow.
+    if len(indices) * _FEW >= len(table) and table.nbytes < 2**31:
+        return table.take(indices)
+    arrow, chunks = sys.modules["pyarrow"], table.to_batches()
+    wanted, order = as_indices(indices).unique(return_inverse=True)
+    starts = running_sum(list(map(len, chunks)))
+    parts = wanted.split(torch.searchsorted(wanted, starts).diff().tolist())
+    taken = [
+        chunk.take((part - start).numpy())
+        for chunk, part, start in zip(chunks, parts, starts.tolist(), strict=False)
+        if len(part)
+    ]
+    wide = arrow.schema([field.with_type(_wide(field.type)) for field in table.schema])
+    return arrow.Table.from_batches(taken, table.schema).cast(wide).take(order.numpy())
+
+
+def _wide(kind: Any) -> Any:
+    """The same Arrow type with 64-bit offsets."""
+    arrow = sys.modules["pyarrow"]
+    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
+        return arrow.large_list(_wide(kind.value_type))
+    large = {arrow.string(): arrow.large_string(), arrow.binary(): arrow.large_binary()}
+    return large.get(kind, kind)
 
 
 def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
@@ -92,6 +116,8 @@ def _formatted(name: str, column: Any, sample: Any, tensors: object) -> Any:
     else:
         dtype = torch.bool if values.dtype == torch.bool else torch.int64
     if values.dtype == torch.uint64:  # which no kernel converts
+        if dtype == torch.int64 and (values.view(dtype) < 0).any():
+            raise ValueError(f'{name} has values that overflow int64. Use with_format("numpy").')
         values = values.to(dtype)
     if not isinstance(column, Lists):
         return typed(values, dtype) if tensors else _by_position(values, dtype)

@@ -14,7 +14,7 @@ from ..base import memory
 from ..base.arguments import as_indices, is_array, warn
 from ..kernels.cpu import HOST
 from ..schema import cutting
-from ..schema.builder import Builder, Options
+from ..schema.builder import Builder
 from ..schema.recipe import Packed
 from ..transforms.applying import transforms_in
 from . import windows
@@ -31,10 +31,10 @@ _PART_BYTES = 2**22  # are packed at a time
 
 
 def read_or_packed(
-    name: str, data: Any, rows: Tensor | None, options: Options, steps: list[Any]
+    name: str, data: Any, rows: Tensor | None, parent: Builder, steps: list[Any]
 ) -> list[object] | Packed:
     """Return these samples, or all. `steps` are those of the transforms that they will get."""
-    count = len(data if rows is None else rows)
+    count, options = len(data if rows is None else rows), parent.options
     with contextlib.closing(blocks(name, data, rows, options)) as stream:
         first = next(stream)
         every, few = itertools.chain([first], stream), first.samples[:_PROBED]
@@ -43,14 +43,14 @@ def read_or_packed(
             return collected(every, count)
         # Steps that run once, or that take arrays, need the samples.
         needed = steps and (split(steps)[0] or any(map(is_array, leaves_of(few[0]))))
-        probe = None if needed else _dense(name, few, options)
+        probe = None if needed else _dense(name, few, parent)
         shifts = probe and windows.shifts_of([c.data for c in probe.table.columns], places)
         if not shifts:
             _object(name, count * shared)
             return collected(every, count)
         order = windows.Growing()
         with contextlib.suppress(windows.UnlikeError):
-            packed, own = windows.joined(_parts(name, every, options, each, order), shifts)
+            packed, own = windows.joined(_parts(name, every, parent, each, order), shifts)
             own = torch.empty_like(own).index_copy_(0, order.values, own)
             whole = len(own) == packed.table.size and bool((own.diff() == 1).all())
             return packed if whole else cutting.selected(packed, own)
@@ -82,9 +82,9 @@ def _overlapping(samples: list[object], places: Tensor) -> int:
     return found
 
 
-def _dense(name: str, samples: list[object], options: Options) -> Packed | None:
+def _dense(name: str, samples: list[object], parent: Builder) -> Packed | None:
     """Pack a few samples, unless they have more than numbers of fixed shapes."""
-    builder = Builder(options._replace(compact=False))
+    builder = Builder(parent.options._replace(compact=False), parent)
     builder.expect(name, len(samples))
     try:
         packed = builder.finish(add_samples(builder, name, samples), None, copy=False)
@@ -97,12 +97,12 @@ def _dense(name: str, samples: list[object], options: Options) -> Packed | None:
 
 
 def _parts(
-    name: str, every: Iterator[Block], options: Options, each: int, order: windows.Growing
+    name: str, every: Iterator[Block], parent: Builder, each: int, order: windows.Growing
 ) -> Iterator[tuple[Packed, Tensor]]:
     """Yield some blocks at a time, packed, with their rows. Their places go to `order`."""
     while some := list(itertools.islice(every, min(_PART_BYTES // (64 * each) + 1, 64))):
         samples, places, rows = ([*itertools.chain(*field)] for field in zip(*some, strict=True))
-        if (packed := _dense(name, samples, options)) is None:
+        if (packed := _dense(name, samples, parent)) is None:
             raise windows.UnlikeError
         order.append(as_indices(places))
         yield packed, as_indices(rows)

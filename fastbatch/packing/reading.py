@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from ..base.arguments import Requested, as_indices, is_array, is_pandas, is_stock, warn
+from ..base.arguments import Requested, as_indices, is_array, is_pandas, is_stock
 from ..base.libraries import is_frame, is_series, is_sparse_matrix, is_tensordict
 from ..kernels.python.plan import resolve
 from ..schema.builder import Options
@@ -23,6 +23,7 @@ from .fingerprint import fingerprint
 from .progress import Progress
 from .randomness import RandomnessWatch, drew_though_marked
 
+_READERS = "__getitem__", "__len__"
 _BLOCK = 64  # samples; between two, progress is shown
 _READ_AGAIN = 8  # samples of a `__getitems__`
 
@@ -45,6 +46,17 @@ def is_map_style(data: object) -> bool:
     return sized and not isinstance(data, str | bytes | IterableDataset) and not is_graph(data)
 
 
+def is_columns(data: object) -> bool:
+    """Whether it is a tuple or a mapping, and no dataset that only keeps its samples in one."""
+    if not isinstance(data, tuple | Mapping):
+        return False
+    base = tuple if isinstance(data, tuple) else dict
+    if isinstance(data, Dataset):
+        return base is dict and is_stock(data, dict) and 0 not in data
+    own = (getattr(type(data), name) is not getattr(base, name) for name in _READERS)
+    return not (isinstance(data, base) and all(own))
+
+
 def is_positional(data: object) -> bool:
     """Whether an index into `data` can only be a position, counted from the end if negative."""
     stock = (list, TensorDataset, Subset, ConcatDataset)
@@ -59,7 +71,7 @@ def is_positional(data: object) -> bool:
 def subset_rows(name: str, subset: Subset[object]) -> Tensor | None:
     """Return a `Subset`'s indices, checked; or None if they are its dataset's own keys."""
     parent: Any = subset.dataset
-    if isinstance(parent, tuple) and not is_graph(parent[0]):
+    if isinstance(parent, tuple) and is_columns(parent) and not is_graph(parent[0]):
         raise TypeError(f"{name} is a Subset of columns, not of samples. Use a TensorDataset.")
     if isinstance(parent, Mapping) and not is_tensordict(parent):
         return None
@@ -143,7 +155,7 @@ def blocks(
             wanted = range(len(data)) if own is None else own.tolist()
             where = range(len(wanted)) if places is None else places.tolist()
             # Looking at the generators takes long, so of many parts only some end a hopeless read.
-            stops = not options.freeze and not number & (number + 1)
+            stops = not number & (number + 1)
             for start, samples in _read_leaf(name, data, wanted, watch, stops, options):
                 part = slice(start, start + len(samples))
                 progress.advance(len(samples))
@@ -162,15 +174,13 @@ def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
 def _object_to_draws(
     name: str, sources: list[object], watch: RandomnessWatch, options: Options
 ) -> None:
+    watch.undo()
     if options.freeze:
         odd = next(filter(None, map(own_transforms.unknown_of, sources)), sources[0])
-        warn(
-            f"{describe(odd)} draws random numbers, and under register(freeze=True) "
-            "fastbatch keeps one draw for all epochs, which ends that augmentation. Drop "
-            "freeze=True, and mark what is not random by fastbatch.deterministic."
+        raise ValueError(
+            f"{describe(odd)} draws random numbers, and register(freeze=True) would keep one draw "
+            "for all epochs. If you want that, use fastbatch.Loader(dataset, freeze=True)."
         )
-        return
-    watch.undo()
     steps = [step for source in sources for step in own_transforms.steps_in(source)]
     if marked := list(filter(is_marked, [*steps, *sources])):
         raise drew_though_marked(marked)
@@ -261,7 +271,7 @@ def fetch(name: str, data: Any, rows: Sequence[int]) -> list[Any]:
                 f"{name} reads samples from a {type(samples.data).__name__}, which has none to "
                 "give. Join the data first, and wrap the result."
             )
-        if not isinstance(samples, list | tuple) or len(samples) != len(rows):
+        if isinstance(samples, Mapping) or not is_map_style(samples) or len(samples) != len(rows):
             raise TypeError(f"__getitems__ of {name} must return a list with a sample an index.")
         return list(samples)
     samples = []

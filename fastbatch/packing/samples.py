@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,23 @@ from torch import Tensor
 
 from ..base import backends
 from ..base.arguments import BaseDataset, as_indices, is_array
+from ..base.libraries import is_tensordict
 from ..kernels.cpu import HOST
 from ..kernels.table import Column
+from ..schema import forms
 from ..schema.batches import GraphDict
-from ..schema.builder import Builder, Options
-from ..schema.containers import is_record, items_of
+from ..schema.builder import Builder
+from ..schema.containers import is_record, is_sequence, items_of
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.nodes import Node, NoneNode
 from ..schema.objects import MAX_DEPTH, deeper, spread
 from ..schema.recipe import assembler
 from . import stock
+from .attributes import common_container
 from .graph_dicts import add_graph_dicts
-from .pending import Pending, add_pending, unlike
-from .sequences import add_fields, paddings_in
+from .options import left_out, note_graph
+from .padded_fields import add_fields, paddings_in
+from .pending import Pending, add_pending
 from .tensors import PAD_THEM, from_array, from_numbers, key_orders, require_same, stack
 
 _COMPARED = 4  # samples
@@ -33,7 +37,10 @@ def add_samples(
     builder: Builder, name: str, samples: Sequence[object], depth: int = 0, in_tuple: bool = False
 ) -> Node:
     """Add one or more samples of one structure."""
-    pyg = builder.options.pyg_collation or holds_graph(samples[0], set())
+    graphs = list(_graphs_in(samples[0], set()))
+    for graph in graphs:
+        note_graph(builder, graph)
+    pyg = builder.options.pyg_collation or any(map(is_graph, graphs))
     walk = _Walk(builder, pyg)
     try:
         node = walk.add(name, samples, depth, in_tuple)
@@ -42,14 +49,14 @@ def add_samples(
             error.args = (f"{error}{rules}",)
         raise
     if not is_graph(samples[0]) and walk.as_stock:
-        _compare_with_stock(name, samples, builder.options, pyg)
+        _compare_with_stock(name, samples, builder, pyg)
     return node
 
 
-def _compare_with_stock(name: str, samples: Sequence[object], options: Options, pyg: bool) -> None:
+def _compare_with_stock(name: str, samples: Sequence[object], parent: Builder, pyg: bool) -> None:
     """Pack a few samples once more, on the host, so that this needs no device and no kernel."""
     few = [samples[at] for at in spread(len(samples), _COMPARED)]
-    builder = Builder(options._replace(compact=False))
+    builder = Builder(parent.options._replace(compact=False), parent)
     builder.expect(name, len(few))
     table, recipe = builder.finish(_Walk(builder, pyg).add(name, few, 0, False), HOST, copy=False)
     assemble, collator = assembler(recipe, HOST), backends.host_collator(table)
@@ -57,15 +64,18 @@ def _compare_with_stock(name: str, samples: Sequence[object], options: Options, 
         stock.compare(name, few, lambda rows: assemble(*collator.collate(as_indices(rows))), pyg)
 
 
-def holds_graph(value: object, seen: set[int], depth: int = 0) -> bool:
-    if is_graph(value.value if isinstance(value, Pending) else value):
-        return True
-    value = items_of(value) if is_record(value) else value
-    if id(value) in seen or depth > MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
-        return False
-    seen.add(id(value))
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(holds_graph(item, seen, depth + 1) for item in items)
+def _graphs_in(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    """PyG's, and samples of `Graphs`."""
+    value = value.value if isinstance(value, Pending) else value
+    if is_graph(value) or isinstance(value, GraphDict):
+        yield value
+        return
+    items = items_of(value) if is_record(value) else value
+    opens = isinstance(items, Mapping) or is_sequence(items)
+    if opens and id(value) not in seen and depth <= MAX_DEPTH:
+        seen.add(id(value))
+        for item in items.values() if isinstance(items, Mapping) else items:
+            yield from _graphs_in(item, seen, depth + 1)
 
 
 def _kind(value: object) -> str:
@@ -84,7 +94,7 @@ def _kind(value: object) -> str:
         return f"a {type(value).__name__}"
     if isinstance(value, Mapping):
         return "a mapping"
-    return "a sequence" if isinstance(value, list | tuple) else f"a {type(value).__name__}"
+    return "a sequence" if is_sequence(value) else f"a {type(value).__name__}"
 
 
 class _Walk:
@@ -97,15 +107,6 @@ class _Walk:
         builder, kind = self._builder, _kind(values[0])
         types = set(map(type, values))
         if Pending in types:
-            if len(types) > 1:
-                raise unlike(
-                    name,
-                    next(
-                        i
-                        for i, v in enumerate(values)
-                        if (type(v) is Pending) != (type(values[0]) is Pending)
-                    ),
-                )
             self.as_stock = False
             return add_pending(
                 builder, name, values, lambda own: self.add(name, own, depth, in_tuple)
@@ -120,9 +121,10 @@ class _Walk:
             return add_graph_dicts(builder, name, values)
         if kind == "a tensor":
             tensors = [v if isinstance(v, Tensor) else from_array(name, v) for v in values]
-            return builder.column(Column(name, stack(builder, name, tensors)))
+            return forms.noted(builder.column(Column(name, stack(builder, name, tensors))), values)
         if kind == "a number":
-            return builder.column(Column(name, from_numbers(name, values, self._dtype(values))))
+            numbers = from_numbers(name, values, self._dtype(values))
+            return forms.noted(builder.column(Column(name, numbers)), values)
         if kind == "a string":
             return builder.objects(name, values, as_tuple=in_tuple)
         if kind == "a mapping":
@@ -130,7 +132,7 @@ class _Walk:
         if is_record(values[0]):
             return self._records(name, values, deeper(depth, name))
         if kind == "a sequence":
-            return self._sequences(name, values, deeper(depth, name))
+            return forms.noted(self._sequences(name, values, deeper(depth, name)), values)
         if isinstance(values[0], BaseDataset):
             values[0].refuse_in(f"{name} of sample 0")
         raise TypeError(
@@ -152,24 +154,38 @@ class _Walk:
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def _mappings(self, name: str, values: Sequence[Any], depth: int) -> Node:
-        orders = key_orders(name, values)
-        if paddings_in(self._builder, list(values[0])):
-            columns = {key: [value[key] for value in values] for key in values[0]}
-            return self._builder.mapping(self._padded(name, columns, depth))
+        kept = self._kept(values)
+        orders = key_orders(name, kept)
+        columns = {key: [value[key] for value in kept] for key in kept[0]}
+        if paddings_in(self._builder, list(columns)):
+            fields, padded = self._padded(name, columns, depth)
+            return self._builder.mapping(fields, padded=padded)
         items = {
-            key: self.add(f"{name}[{key!r}]", [value[key] for value in values], depth, False)
-            for key in values[0]
+            k: self.add(f"{name}[{k!r}]", column, depth, False) for k, column in columns.items()
         }
-        return self._builder.mapping(items, None if self._pyg else values[0], orders)
+        like = None if self._pyg else common_container(name, values)
+        return self._builder.mapping(items, like, orders)
 
     def _records(self, name: str, values: Sequence[Any], depth: int) -> Node:
         """Dataclasses and `TensorDict`s. A field that is always None stays None."""
-        self.as_stock, each = False, list(map(items_of, values))
+        self.as_stock, each = False, self._kept(list(map(items_of, values)))
         key_orders(name, each)
         columns = {key: [items[key] for items in each] for key in each[0]}
-        return self._builder.mapping(self._padded(name, columns, depth), values[0])
+        fields = self._padded(name, columns, depth)[0]
+        if not is_tensordict(values[0]):  # and so does one that is excluded
+            fields = dict.fromkeys(items_of(values[0]), NoneNode()) | fields
+        return self._builder.mapping(fields, values[0])
 
-    def _padded(self, name: str, columns: dict[Any, list[Any]], depth: int) -> dict[Any, Node]:
+    def _kept(self, values: Sequence[Any]) -> Sequence[Any]:
+        """The mappings without their excluded keys."""
+        if not (gone := left_out(self._builder, (key for value in values for key in value))):
+            return values
+        self.as_stock = False
+        return [{key: value[key] for key in value if key not in gone} for value in values]
+
+    def _padded(
+        self, name: str, columns: dict[Any, list[Any]], depth: int
+    ) -> tuple[dict[Any, Node], bool]:
         def add(key: object, column: Any) -> Node:
             own = f"{name}[{key!r}]"
             if isinstance(column, Tensor):
@@ -184,6 +200,10 @@ class _Walk:
         return add_fields(self._builder, name, columns, add)
 
     def _sequences(self, name: str, values: Sequence[Any], depth: int) -> Node:
+        if len(set(map(type, values))) > 1 and any(hasattr(v, "_fields") for v in values):
+            fields = [getattr(value, "_fields", None) for value in values]
+            if len(set(fields) - {None}) > 1:  # the stock loader would join them by position
+                require_same(name, fields, str, "a tuple of {}".format, "Give them one class.")
         first = next(filter(len, values), [0])[0]
         words = isinstance(first, str | bytes | Mapping)
         way_out = (
@@ -194,4 +214,5 @@ class _Walk:
             self.add(f"{name}[{i}]", [value[i] for value in values], depth, True)
             for i in range(len(values[0]))
         ]
-        return self._builder.sequence(items, values[0], subclass=not self._pyg)
+        like = values[0] if self._pyg else common_container(name, values)
+        return self._builder.sequence(items, like, subclass=not self._pyg)

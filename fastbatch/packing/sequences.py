@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import itertools
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,9 @@ from ..kernels.table import Column, Conversion, Kind, Padding
 from ..kernels.words import select
 from ..schema.builder import Builder
 from ..schema.columns import MAX_MULTIPLE
+from ..schema.narrowing import narrowed
 from ..schema.nodes import ColumnNode, Node, SequencesNode
 from .tensors import PAD_THEM, concatenate, from_array, plain
-
-_NARROW = torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32
-# What transformers pads its tokenizers' other outputs with.
-_TOKENIZER = {"attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1}
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,14 @@ class Lists:
         chosen = reference.spans(self.offsets[rows], counts, int(counts.sum()))
         return Lists(select(self.values, 0, chosen), running_sum(counts), self.dtype)
 
+    @property
+    def is_even(self) -> bool:
+        return not len(self) or int(self.offsets.diff().max()) * len(self) == len(self.values)
+
     def stacked(self, name: str) -> Tensor:
         """As `[samples, length, ...]`, which needs them all of one length."""
         counts = self.offsets.diff()
-        if len(counts) and int(counts.max()) * len(counts) != len(self.values):
+        if not self.is_even:
             odd = (counts != counts[0]).nonzero()
             raise ValueError(
                 f"{name} is of length {int(counts[0])} in sample 0, but of length "
@@ -90,8 +91,16 @@ def at(column: Any, rows: Tensor | None) -> Any:
     return [column[i] for i in rows.tolist()]
 
 
-def as_lists(builder: Builder, name: str, rows: Any) -> Lists:
-    """Of tensors, arrays or lists of numbers."""
+def each_of(column: Any) -> list[Any]:
+    """The samples of `Lists`, a tensor or a list."""
+    if not isinstance(column, Lists):
+        return list(column)
+    values = column.values.to(column.dtype or column.values.dtype)
+    return list(values.split(column.offsets.diff().tolist()))
+
+
+def as_lists(builder: Builder, name: str, rows: Any, wide: bool = False) -> Lists:
+    """Of tensors, arrays or lists of numbers. If `wide`, Python's floats stay float64."""
     if isinstance(rows, Lists):
         return rows
     if isinstance(rows, Tensor) and rows.dim() > 1:
@@ -105,8 +114,11 @@ def as_lists(builder: Builder, name: str, rows: Any) -> Lists:
             builder.allocated(values), torch.arange(len(rows) + 1, device=HOST) * rows.shape[1]
         )
     kinds = set(map(type, rows))
-    if kinds <= {list, tuple} and (integers := _integers(rows)) is not None:
-        return Lists(builder.allocated(integers), running_sum(list(map(len, rows))))
+    if kinds <= {list, tuple}:
+        if (flat := _integers(rows)) is None:
+            flat = _numbers(name, list(itertools.chain.from_iterable(rows)), wide)
+        if flat is not None:
+            return Lists(builder.allocated(flat), running_sum(list(map(len, rows))))
     if kinds != {Tensor}:
         rows = [_as_sequence(f"{name} of sample {i}", row) for i, row in enumerate(rows)]
     if scalars := [i for i, row in enumerate(rows) if row.dim() == 0]:
@@ -125,6 +137,20 @@ def _integers(rows: Any) -> Tensor | None:
         )
     except (TypeError, OverflowError):
         return None
+
+
+def _numbers(name: str, values: list[Any], wide: bool) -> Tensor | None:
+    """What `torch.tensor` makes of them, if anything."""
+    for masked in (value for value in values if hasattr(value, "mask")):
+        from_array(name, masked)  # torch would read what lies under a mask
+    try:
+        found = torch.tensor(values, device=HOST)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    if found.dtype != torch.get_default_dtype() or not (wide or found.isinf().any()):
+        return found
+    exact = torch.tensor(values, dtype=torch.float64, device=HOST)
+    return exact if wide else narrowed(name, exact, found.dtype)
 
 
 def _as_sequence(name: str, row: object) -> Tensor:
@@ -157,69 +183,13 @@ def add_sequences(builder: Builder, name: str, lists: Lists, padding: Padding | 
     return SequencesNode((values, builder.generated(Kind.COUNTS, level)), False, padding.left)
 
 
-def paddings_in(builder: Builder, keys: Sequence[Hashable]) -> dict[Hashable, Padding]:
-    """Of a mapping with these keys: none, unless `pad_values` names one of them."""
-    given = dict(builder.options.paddings)
-    if not (own := [given[key] for key in keys if key in given]):
-        return {}
-    return {key: own[0]._replace(value=value) for key, value in _TOKENIZER.items()} | given
-
-
-def add_fields(
-    builder: Builder,
-    name: str,
-    columns: Mapping[Hashable, Any],
-    add: Callable[[Hashable, Any], Node],
-) -> dict[Hashable, Node]:
-    """Add a mapping's columns. `add` is for those that need no padding.
-
-    If it has a key of `pad_values`, its lists are read as transformers' collators read them.
-    """
-    paddings = paddings_in(builder, list(columns))
-    fields: dict[Hashable, Node] = {}
-    padded: dict[Hashable, Lists] = {}
-    for key, column in columns.items():
-        own = f"{name}[{key!r}]"
-        if key in paddings and holds_sequences(column):
-            builder.expect(own, len(column))
-            padded[key] = as_lists(builder, own, column)
-            fields[key] = add_lists(builder, own, padded[key], paddings[key])
-        else:
-            fields[key] = add(key, _as_tensor(builder, own, column) if paddings else column)
-        chosen = hasattr(column, "column") or (
-            isinstance(column, Lists) and column.dtype
-        )  # by Convert
-        if paddings and not chosen and isinstance(node := fields[key], ColumnNode):
-            builder.edit(node, _as_collators_give)
-    given, mask = dict(builder.options.paddings), "attention_mask"
-    if padded and mask not in columns and mask in given:
-        inputs = padded[next(key for key in ("input_ids", *given, *padded) if key in padded)]
-        lists = Lists(
-            torch.ones(len(inputs.values), dtype=torch.int8, device=HOST),
-            inputs.offsets,
-            torch.int64,
-        )
-        fields[mask] = add_lists(builder, f"{name}[{mask!r}]", lists, paddings[mask])
-    return fields
-
-
-def _as_collators_give(column: Column) -> Column:
-    """They go through Python's numbers, which makes int64 and float32. Images are left alone."""
-    dtype = column.data.dtype
-    if column.convert or column.row or (column.kind != Kind.STACK and column.data.dim() > 2):
-        return column
-    if dtype == torch.float64:
-        return column._replace(convert=Conversion(torch.float32))
-    return column._replace(convert=Conversion(torch.int64)) if dtype in _NARROW else column
-
-
 def holds_sequences(column: object) -> bool:
     if isinstance(column, list) and column:
         return isinstance(column[0], list | tuple) or getattr(column[0], "ndim", 0) > 0
     return isinstance(column, Lists) or (isinstance(column, Tensor) and column.dim() > 1)
 
 
-def _as_tensor(builder: Builder, name: str, column: Any) -> Any:
+def as_tensor(builder: Builder, name: str, column: Any, wide: bool = False) -> Any:
     """Python's numbers, and lists of them, become what `torch.tensor` makes of them."""
     if not isinstance(column, list):
         return column
@@ -229,8 +199,6 @@ def _as_tensor(builder: Builder, name: str, column: Any) -> Any:
     if type(first) not in (bool, int, float):
         return column
     if holds_sequences(column):
-        return as_lists(builder, name, column).stacked(name)
-    try:
-        return torch.tensor(column, device=HOST)
-    except (TypeError, ValueError, RuntimeError):  # `add` will name the sample
-        return column
+        return as_lists(builder, name, column, wide).stacked(name)
+    numbers = _numbers(name, column, wide)
+    return column if numbers is None else numbers  # which will raise, with the sample's number

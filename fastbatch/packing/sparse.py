@@ -13,6 +13,7 @@ from ..kernels.table import Column, DenseRow, Kind
 from ..kernels.words import as_words
 from ..schema.builder import Builder
 from ..schema.columns import check_conversion, pair_dtype
+from ..schema.narrowing import narrowed
 from ..schema.nodes import Node
 from .tensors import from_array
 
@@ -34,7 +35,7 @@ def add_sparse(
     values = from_array(name, matrix.data[: matrix.nnz])
     if dtype is not None:
         check_conversion(name, values.dtype, dtype)
-        values = values.to(dtype)
+        values = narrowed(name, values, dtype)
     pairs = torch.empty(len(values), 2, dtype=pair_dtype(values.dtype), device=HOST)
     pairs[:, 0], pairs[:, 1] = from_array(name, matrix.indices[: matrix.nnz]), as_words(values)
     level, row = builder.level(as_indices(matrix.indptr)), DenseRow(values.dtype, matrix.shape[1:])

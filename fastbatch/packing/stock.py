@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from ..base.arguments import is_array, is_stock, warn
+from ..base.arguments import is_array, is_stock
 from ..kernels.reference import same_bits
 from ..kernels.torch_internals import collate_rules
-from ..schema.containers import is_record, items_of
+from ..schema.containers import is_record, is_sequence, items_of
 from ..schema.graph_support import graph_support
-from ..schema.objects import ATOMS, spread
+from ..schema.objects import spread
 
 
 def own_rules() -> str:
@@ -42,9 +42,7 @@ def compare(
             stock = collate([samples[i] for i in rows])
         except Exception:  # we take more than it does
             return
-        for fault, only_noted in _differences(name, ours(rows), stock):
-            if only_noted:
-                return warn(fault)
+        for fault in _differences(name, ours(rows), stock):
             raise ValueError(f"{fault}{own_rules()}")
 
 
@@ -60,30 +58,21 @@ def compare_rows(data: Any, size: int, collate: Callable[[list[int]], object]) -
 
 
 def are_same(ours: object, stock: object) -> bool:
-    return all(only_noted for _, only_noted in _differences("", ours, stock))
+    return not any(_differences("", ours, stock))
 
 
-def _differences(name: str, ours: Any, stock: Any) -> Iterator[tuple[str, bool]]:
+def _differences(name: str, ours: Any, stock: Any) -> Iterator[str]:
     if hasattr(ours, "stores"):  # a graph, which graphs/batch.py verifies
         return
     if _outline(ours) != _outline(stock):
-        yield f"The stock collation makes {name} {_outline(stock)}, not {_outline(ours)}.", False
+        yield f"The stock collation makes {name} {_outline(stock)}, not {_outline(ours)}."
     elif is_record(ours):
         yield from _differences(name, items_of(ours), items_of(stock))
-    elif isinstance(ours, Mapping | list | tuple):
+    elif isinstance(ours, Mapping) or is_sequence(ours):
         for key in ours if isinstance(ours, Mapping) else range(len(ours)):
             yield from _differences(f"{name}[{key!r}]", ours[key], stock[key])
-        for key, value in getattr(stock, "__dict__", {}).items():
-            mine = vars(ours).get(key)
-            if not key.startswith("_") and _is_value(value) and not _equal(mine, value):
-                message = (
-                    f"The samples of {name} are {type(stock).__name__} objects that differ in the "
-                    f"attribute {key!r}. A stock batch has its first sample's, but ours have that "
-                    "of the dataset's first. If you read it, make it an item of the sample."
-                )
-                yield message, True
     elif not _equal(ours, stock):
-        yield f"The stock collation gives other values for {name} than fastbatch would.", False
+        yield f"The stock collation gives other values for {name} than fastbatch would."
 
 
 def _outline(value: Any) -> str:
@@ -92,13 +81,7 @@ def _outline(value: Any) -> str:
     kind = type(value).__name__
     if isinstance(value, Mapping):
         return f"a {kind} of {list(value.keys())}"
-    return f"a {kind} of {len(value)}" if isinstance(value, list | tuple) else f"a {kind}"
-
-
-def _is_value(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(type(item) in ATOMS for item in value)
-    return type(value) in ATOMS or isinstance(value, Tensor) or is_array(value)
+    return f"a {kind} of {len(value)}" if is_sequence(value) else f"a {kind}"
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..base.arguments import BaseDataset, Requested, is_pandas
-from ..base.libraries import is_of, is_sparse_matrix
-from ..kernels.cpu import HOST
+from ..base.arguments import BaseDataset, Requested
+from ..base.libraries import is_of, is_series, is_sparse_matrix
 from ..kernels.table import Column, Conversion, Padding
 from ..schema.columns import FLOATS, check_conversion
+from ..schema.narrowing import normalized
+from .moments import moments_of
 from .sequences import padding_of
 
 
@@ -53,7 +54,8 @@ class Ragged(BaseDataset):
         if flat and self.padding != Padding():
             raise ValueError("A flat Ragged has no padding. Leave out flat=True, or its options.")
         whole = is_of(rows, "pyarrow", "Array", "ChunkedArray") or is_of(rows, "polars", "Series")
-        self.rows: Any = rows if whole or is_of(rows, "datasets", "Column") else list(rows)
+        whole |= type(rows) is list or is_of(rows, "datasets", "Column")
+        self.rows: Any = rows if whole else list(rows)
         self.flat = bool(flat)
 
     def __len__(self) -> int:
@@ -69,9 +71,12 @@ class Convert(BaseDataset):
     Args:
         column: A tensor or array `[N, ...]`, a list of such rows, a numeric frame or a `Ragged`.
         dtype: A float type; or int32 or int64, if that holds every value of the column's type.
-            16-bit floats are computed in float32, and rounded once.
+            16-bit floats are computed in float32, and rounded once. An overflow raises.
         mean, std: In the stored units, so up to 255 for images. They broadcast against a row as in
             torch. Where that fails, one value for each of a row's first dimension will do too.
+            A pandas `Series`, a frame of one row or a dict goes with a frame's columns by label.
+            If the mean is over 16 deviations from zero, float64 and 32- or 64-bit integers are
+            centred in float64, once, when packing.
 
     >>> pixels = torch.tensor([[0, 255]], dtype=torch.uint8)
     >>> fastbatch.pack(fastbatch.Convert(pixels, torch.float32, 127.5, 127.5)).collate([0])
@@ -96,35 +101,13 @@ def typed(values: Tensor, dtype: torch.dtype | None) -> Tensor | Convert:
     return values if dtype is None or dtype == values.dtype else Convert(values, dtype)
 
 
-def converted(name: str, column: Column, convert: Convert) -> Column:
+def converted(name: str, column: Column, convert: Convert, labels: Sequence[str] = ()) -> Column:
     check_conversion(name, column.data.dtype, convert.dtype)
     if column.convert is not None:
         raise TypeError(f"{name} is converted twice.")
     if convert.mean is None and convert.std is None:
         same = convert.dtype == column.data.dtype
         return column if same else column._replace(convert=Conversion(convert.dtype))
-    exact, row = torch.promote_types(convert.dtype, torch.float32), column.data.shape[1:]
-    mean = _moment(f"The mean of {name}", 0 if convert.mean is None else convert.mean, exact, row)
-    std = _moment(f"The std of {name}", 1 if convert.std is None else convert.std, exact, row)
-    if not std.all():
-        raise ValueError(f"The std of {name} has a zero, which would make every batch infinite.")
-    return column._replace(convert=Conversion(convert.dtype, torch.stack([mean, std])))
-
-
-def _moment(name: str, value: Any, dtype: torch.dtype, row: torch.Size) -> Tensor:
-    """One number for each value of a row."""
-    try:
-        given = torch.as_tensor(
-            value.tolist() if is_pandas(value) else value, dtype=dtype, device=HOST
-        ).detach()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be numbers: {error}") from None
-    if not given.isfinite().all():
-        raise ValueError(f"{name} is not finite.")
-    shapes = [given.shape, (*given.shape, *[1] * (len(row) - 1))][: 1 + (given.dim() == 1)]
-    for shape in shapes:
-        try:
-            return given.reshape(shape).expand(1, *row).flatten()
-        except RuntimeError:
-            continue
-    raise ValueError(f"{name} has shape {list(given.shape)}, but a row has shape {list(row)}.")
+    series = getattr(convert.column, "name", None) if is_series(convert.column) else None
+    moments = moments_of(name, convert.mean, convert.std, column.data.shape[1:], labels, series)
+    return normalized(column, convert.dtype, *moments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,8 +19,9 @@ from ..kernels.words import widened
 from . import cutting, nesting, overflow
 from .columns import check_padding
 from .compacting import compact_all
-from .containers import list_like, pattern_of
+from .containers import pattern_of, sequence_pattern
 from .misplaced import refuse_datasets
+from .narrowing import require_no_overflow
 from .nodes import (
     ColumnNode,
     DictNode,
@@ -57,11 +59,25 @@ class Options(NamedTuple):
     takes_transform: bool = True  # whether an error may advise `transform=`
 
 
+@dataclasses.dataclass
+class Met:
+    """What the walk of a dataset has found for the options to act on."""
+
+    graphs: bool = False
+    graph_keys: set[Hashable] = dataclasses.field(default_factory=set)  # known if any are excluded
+    keys: dict[Hashable, None] = dataclasses.field(default_factory=dict)  # of all mappings
+    excluded: set[Hashable] = dataclasses.field(default_factory=set)
+    padded: set[Hashable] = dataclasses.field(default_factory=set)
+    numbers: set[Hashable] = dataclasses.field(default_factory=set)  # one a sample, beside those
+
+
 class Builder:
     """Each method adds something to the store, and returns the recipe's node for it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, parent: Builder | None = None) -> None:
+        """It has a `parent` if it packs only some of that one's samples."""
         self.options = options
+        self.met: Met = Met() if parent is None else parent.met
         self.count = 0
         self.per_sample = False
         self.limits: list[overflow.Limit] = []
@@ -78,7 +94,6 @@ class Builder:
         self._shares_objects = False
         self._devices: dict[torch.device, str] = {}
         self._stores: list[Packed] = []
-        self.keys: dict[Hashable, None] = {}  # of all mappings
 
     def expect(self, name: str, count: int) -> None:
         """Note that `name` has `count` samples, as everything else must."""
@@ -156,6 +171,7 @@ class Builder:
         packed = packed if rows is None else cutting.selected(packed, rows)
         self.expect(name, packed.table.size)
         self.found_on(name, packed.table.device)
+        packed = packed if self.options.compact else uncompacted(packed)
         self._stores.append(nesting.renamed(packed, name))
         return StoreNode(len(self._stores) - 1)
 
@@ -178,15 +194,17 @@ class Builder:
             raise TypeError(
                 f"Convert takes one column of numbers, but {table.columns[0].name} has more."
             )
-        self._stores[node.store] = Packed(
-            table._replace(columns=(change(widened(table.columns[0])),)), recipe
-        )
+        require_no_overflow(column := change(widened(table.columns[0])))
+        self._stores[node.store] = Packed(table._replace(columns=(column,)), recipe)
         return node
 
     def keep(self, value: object) -> int:
         """Keep what JSON cannot hold beside the recipe, and return its position."""
         self._objects.append(value)
         return len(self._objects) - 1
+
+    def kept(self, position: int) -> Any:
+        return self._objects[position]
 
     def objects(
         self, name: str, values: Sequence[object], *, as_tuple: bool = False, copied: bool = False
@@ -206,12 +224,12 @@ class Builder:
         return ObjectsNode(self.keep(kept), mutable, as_tuple)
 
     def sequence(self, items: list[Node], like: object = None, subclass: bool = False) -> Node:
-        """Gather nodes in a list; or like `like`, if that is a namedtuple or a list `subclass`."""
+        """Gather nodes in a list; or like `like`, for a namedtuple, or for any `subclass`."""
         kept: object = None
         if isinstance(like, tuple) and hasattr(like, "_fields"):
             kept = type(like)
-        elif subclass and isinstance(like, list) and type(like) is not list:
-            kept = list_like(like, []) if getattr(like, "__dict__", None) else type(like)
+        elif subclass:
+            kept = sequence_pattern(like)
         return ListNode(tuple(items), None if kept is None else self.keep(kept))
 
     def mapping(
@@ -220,28 +238,27 @@ class Builder:
         like: object = None,
         orders: Sequence[tuple[Hashable, ...]] | None = None,
         batched: bool = False,
+        padded: bool = False,
     ) -> DictNode:
         """Gather nodes in a dict, or a mapping like `like`. `orders` are the samples' keys."""
         pattern = None if like is None else pattern_of(like, items, batched)
-        self.keys |= dict.fromkeys(items)
+        self.met.keys |= dict.fromkeys(items)
         self.per_sample |= orders is not None
         return DictNode(
             self.keep(list(items)),
             tuple(items.values()),
             None if pattern is None else self.keep(pattern),
             None if orders is None else self.keep(orders),
+            padded,
         )
 
     def finish(self, tree: Node, device: torch.device | None, *, copy: bool) -> Packed:
         """Move everything to `device`, by default the one that the data are on."""
         if self._counted is None:
             raise ValueError("The dataset is empty: it has no columns.")
-        for key, _ in self.options.paddings:
-            if key not in self.keys:
-                has = f"only {list(self.keys)}" if self.keys else "no keys. For a tuple, use Ragged"
-                raise ValueError(f"pad_values has the key {key!r}, but the dataset has {has}.")
-        for column in self._columns:
+        for i, column in enumerate(self._columns):
             check_padding(column)
+            require_no_overflow(column, self._borrowed.get(i))
         device = device or self.home()
         rows = {i: kept for i, kept in self._borrowed.items() if kept is not None}
         selection = self._shared_selection(rows, device, copy or bool(self._copied))
@@ -301,3 +318,12 @@ class Builder:
         in_place = not copy and all(tensor.device == device for tensor in tensors)
         gathered = sum(tensor[:1].nbytes for tensor in tensors) * len(rows[0])
         return rows[0] if in_place or addresses.nbytes(tensors) < gathered else None
+
+
+def uncompacted(packed: Packed) -> Packed:
+    """Return the same with all values in the dtypes of its batches."""
+    table, recipe = packed
+    return Packed(
+        table._replace(columns=tuple([*map(widened, table.columns)])),
+        recipe._replace(stores=tuple([*map(uncompacted, recipe.stores)])),
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import importlib
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 from ..base.libraries import is_tensordict
@@ -38,6 +38,13 @@ def is_record(value: object) -> bool:
         return True
     plain = not isinstance(value, type | Mapping | list | tuple)
     return plain and dataclasses.is_dataclass(value) and not hasattr(type(value), "__getitem__")
+
+
+def is_sequence(value: object) -> bool:
+    """Whether the stock collation takes it apart by position."""
+    return isinstance(value, list | tuple) or (
+        isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    )
 
 
 def items_of(value: Any) -> Mapping[Any, Any]:
@@ -82,6 +89,8 @@ def mapping_like(like: Any, values: dict[Hashable, Any]) -> Any:
     if isinstance(like, MutableMapping):
         mapping = copy_mapping(like)
         mapping.update(values)
+        if attributes := getattr(mapping, "__dict__", None):  # those that mirror its items
+            attributes.update({k: v for k, v in values.items() if attributes.get(k, 0) is None})
         return mapping
     if (
         not isinstance(like, type)
@@ -101,8 +110,27 @@ def with_items(container: Any, values: dict[Hashable, Any]) -> Any:
     return values if pattern is None else mapping_like(pattern, values)
 
 
-def list_like(like: Any, items: list[object]) -> list[object]:
-    """Put `items` in a copy of `like`, which is of a subclass of list, or in one of that class."""
-    made = list.__new__(like) if isinstance(like, type) else copy.copy(like)
-    list.__setitem__(made, slice(None), items)
-    return made
+def list_like(like: Any, items: list[object]) -> Any:
+    """Put `items` in a copy of the sequence `like`, or in one of that class. No namedtuple."""
+    if isinstance(like, list) or (isinstance(like, type) and issubclass(like, list)):
+        made = list.__new__(like) if isinstance(like, type) else copy.copy(like)
+        list.__setitem__(made, slice(None), items)
+        return made
+    if not isinstance(like, MutableSequence):
+        return (like if isinstance(like, type) else type(like))(items)
+    clone = copy_mapping(like)
+    clone.clear()
+    clone.extend(items)
+    return clone
+
+
+def sequence_pattern(like: Any) -> object:
+    """What `list_like` needs to rebuild `like`, or None where torch would give a plain list."""
+    if type(like) is list or isinstance(like, tuple) or not is_sequence(like):
+        return None
+    try:
+        list_like(like, [object()])  # which a range or a bytearray does not take
+    except (TypeError, AttributeError):
+        return None
+    bare = isinstance(like, list) and not getattr(like, "__dict__", None)
+    return list_like(like, []) if isinstance(like, MutableSequence) and not bare else type(like)

@@ -17,9 +17,9 @@ from ..base.arguments import running_sum
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Column, Table
 from ..kernels.words import as_words, widened
-from . import overflow
+from . import forms, overflow
 from .columns import describe
-from .nodes import DictNode, GraphNode, Node, Objects, Role, fields_of
+from .nodes import DictNode, GraphNode, Node, Objects, Role, TransformNode, fields_of
 from .recipe import Packed
 
 T = TypeVar("T")
@@ -90,7 +90,12 @@ class _Joiner:
         if role is Role.LEVELS:
             return self._lanes(name, values)
         if role is Role.PLAIN:
-            return any(values) if field == "mutable" else _same(f"The {field} of {name}", values)
+            if field == "form" and not isinstance(nodes[0], TransformNode):
+                return forms.common(values)
+            if field == "labels":  # a matrix that has none goes by position
+                return _same(f"The order of the columns of {name}", [*filter(None, values)] or [()])
+            either = field in ("mutable", "padded")
+            return any(values) if either else _same(f"The {field} of {name}", values)
         kept = self._objects(values)
         if field == "type":
             _same(f"The class of {name}", kept)

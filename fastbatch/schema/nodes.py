@@ -46,6 +46,8 @@ class ColumnNode(Node):
 
     kind = "column"
     column: Annotated[int, Role.COLUMN]
+    labels: tuple[str, ...] = ()  # of the columns of a matrix that was a frame
+    form: str = ""  # what its samples were; see schema/forms.py
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,12 @@ class ObjectsNode(Node):
 
 @dataclass(frozen=True)
 class ListNode(Node):
-    """A list; or, with a `type`, that namedtuple or that subclass of list."""
+    """A list; or, with a `type`, that namedtuple or other sequence."""
 
     kind = "list"
     items: Annotated[tuple[Node, ...], Role.NODES]
     type: Annotated[int | None, Role.CONSTANT] = None
+    form: str = ""  # what its samples were; see schema/forms.py
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class DictNode(Node):
     items: Annotated[tuple[Node, ...], Role.NODES]
     like: Annotated[int | None, Role.CONSTANT]
     orders: Annotated[int | None, Role.NOTES]
+    padded: bool = False  # whether it has keys of `pad_values`, which makes a dict a `TextBatch`
 
     def children(self, objects: Objects) -> dict[Any, Node]:
         return dict(zip(objects[self.keys], self.items, strict=True))
@@ -89,6 +93,14 @@ class SequencesNode(Node):
     items: Annotated[tuple[ColumnNode, ...], Role.NODES]
     flat: bool
     left: bool = False  # the side of the padding
+
+
+@dataclass(frozen=True)
+class ChoicesNode(Node):
+    """Several sequences a sample, `[B, choices, longest]`. The kernel has the choices last."""
+
+    kind = "choices"
+    value: Annotated[ColumnNode, Role.NODE]
 
 
 @dataclass(frozen=True)
@@ -241,6 +253,7 @@ class TransformNode(Node):
     # For graphs that are collated in Python.
     follow_batch: tuple[str, ...] = ()
     exclude_keys: tuple[str, ...] = ()
+    notes: Annotated[int | None, Role.NOTES] = None  # each PIL image's metadata
 
 
 @dataclass(frozen=True)
@@ -268,6 +281,8 @@ _CHILDREN = {
     cls: [(k, r is Role.NODES) for k, r in reversed(roles.items()) if r in (Role.NODE, Role.NODES)]
     for cls, roles in _ROLES.items()
 }
+# Fields that format 1 lacks, and their defaults.
+_UNSAID = ("left", False), ("summary", ()), ("labels", ()), ("padded", False), ("form", "")
 _KINDS = {cls.kind: cls for cls in _ROLES if cls is not CallNode}
 
 
@@ -322,14 +337,16 @@ def column_of(node: Node | None) -> int | None:
 def is_of_format_1(tree: Node) -> bool:
     """Whether the first release knew all of its kinds and their fields."""
     later = GraphDictNode, DenseNode, StackedNode, BlockDiagonalNode, TransformNode, StoreNode
-    return not any(isinstance(n, later) or getattr(n, "summary", ()) for n in walk(tree))
+    return not any(
+        isinstance(n, (*later, ChoicesNode)) or getattr(n, "summary", ()) for n in walk(tree)
+    )
 
 
 def to_json(node: Node) -> Json:
     """The tree as files and pickles have it."""
     found: Json = {} if node.kind is None else {"kind": node.kind}
     for name, role, value in fields_of(node):
-        if (name, value) in (("left", False), ("summary", ())):  # which format 1 lacks
+        if (name, value) in _UNSAID:
             continue
         if role is Role.NODE:
             value = to_json(value)

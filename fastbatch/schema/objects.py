@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ..base.arguments import is_array
 
+T = TypeVar("T")
 MAX_DEPTH = 32
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 
@@ -43,8 +43,8 @@ def snapshot(value: Any, name: str = "", depth: int = 0) -> object:
     return copy.copy(value) if kind is set or kind is bytearray or is_array(value) else value
 
 
-def copy_mapping(mapping: MutableMapping[object, object]) -> MutableMapping[object, object]:
-    """Copy a mapping but not its values. `copy.copy` alone would share a dict that it wraps."""
+def copy_mapping(mapping: T) -> T:
+    """Copy a container but not its values. `copy.copy` alone would share a dict that it wraps."""
     clone = copy.copy(mapping)
     for name, value in list(getattr(clone, "__dict__", {}).items()):
         if isinstance(value, dict | list):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.cpu import HOST
 from ..kernels.table import DENSE, Padding, Plan, Table
 from . import nodes
-from .batches import FlatSequences, LeftSequences, Sequences
+from .batches import FlatSequences, LeftSequences, Sequences, TextBatch
 from .containers import list_like, mapping_like
 from .graph_support import graph_support
 from .nodes import Assemble, Json, Node, Objects
@@ -82,6 +82,10 @@ def compile_node(node: Node, context: Context) -> Assemble:
             return _dict(node, context)
         case nodes.SequencesNode():
             return _sequences(node, context)
+        case nodes.ChoicesNode(nodes.ColumnNode(position)):
+            return lambda outputs, plan: (
+                outputs[position].transpose(1, 2).clone(memory_format=torch.contiguous_format)
+            )
         case nodes.CountsNode(level):
             return lambda outputs, plan: plan.counts(level)
         case nodes.StartsNode(level):
@@ -141,7 +145,7 @@ def _list(node: nodes.ListNode, context: Context) -> Assemble:
     if node.type is None:
         return items
     make = context.objects[node.type]
-    if isinstance(make, list) or issubclass(make, list):
+    if not (isinstance(make, type) and issubclass(make, tuple)):
         return lambda outputs, plan: list_like(make, items(outputs, plan))
     return lambda outputs, plan: make(*items(outputs, plan))
 
@@ -162,6 +166,8 @@ def _dict(node: nodes.DictNode, context: Context) -> Assemble:
     keys, items = context.objects[node.keys], _items(node.items, context)
     like, orders = (None if at is None else context.objects[at] for at in (node.like, node.orders))
 
+    like = TextBatch if node.padded and like is None else like
+
     def plain(outputs: list[Tensor], plan: Plan) -> dict[Hashable, object]:
         return dict(zip(keys, items(outputs, plan)))  # noqa: B905 (a keyword doubles its cost)
 
@@ -171,6 +177,8 @@ def _dict(node: nodes.DictNode, context: Context) -> Assemble:
             values = {key: values[key] for key in orders[samples[0]]}
         return values if like is None else mapping_like(like, values)
 
+    if like is TextBatch and orders is None:
+        return lambda outputs, plan: TextBatch(zip(keys, items(outputs, plan)))  # noqa: B905
     if like is not None or orders is not None:
         return general
     if (run := _consecutive(node.items)) is None:

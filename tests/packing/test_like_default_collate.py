@@ -1,7 +1,8 @@
 """Data as people keep them give the stock loader's batches, or a message that names the cause."""
 
 import collections
-from collections.abc import Mapping
+import pickle
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -65,7 +66,41 @@ class Table(Mapping):
         return columns[key] if isinstance(key, str) else {k: v[key] for k, v in columns.items()}
 
 
+class Frozen(Sequence):
+    def __init__(self, items):
+        self._items = tuple(items)
+
+    def __len__(self):
+        return len(self._items)
+
+    def __getitem__(self, i):
+        return self._items[i]
+
+
+class Keyed(Dataset, dict):
+    """Keeps its columns as its items."""
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, i):
+        return {key: column[i] for key, column in self.items()}
+
+
+class Listed(Dataset, tuple):
+    __getitem__ = tuple.__getitem__
+
+
 SAME = {
+    "a deque": lambda: [collections.deque([row, f"{i}"]) for i, row in enumerate(ROWS)],
+    "a UserList": lambda: [collections.UserList([row, 1]) for row in ROWS],
+    "a Sequence": lambda: [Frozen([row, 1]) for row in ROWS],
+    "ranges and buffers": lambda: [(range(i, i + 2), bytearray([i])) for i in range(4)],
+    "a Dataset that is a dict": lambda: Keyed(x=ROWS, y=ROWS[:, 0]),
+    "a subset of that": lambda: Subset(Keyed(x=ROWS), [3, 1]),
+    "a Dataset that is a tuple": lambda: Listed(ROWS),
+    "an array from __getitems__": lambda: Together(lambda indices: ROWS.numpy()[indices]),
+    "numbers from __getitems__": lambda: Together(lambda indices: np.arange(6)[indices]),
     "a list's subclass": lambda: [Pair([row, i]) for i, row in enumerate(ROWS)],
     "an OrderedDict": lambda: [collections.OrderedDict(b=row, a=1) for row in ROWS],
     "a matrix": lambda: np.matrix(ROWS.numpy()),
@@ -85,10 +120,14 @@ def test_batches_are_the_stock_loaders(kind):
     assert_same(list(Loader(SAME[kind](), 2)), list(DataLoader(SAME[kind](), 2)))
 
 
-def test_a_dict_of_equal_tensors_by_position_says_how_it_is_read():
-    samples = dict(enumerate(ROWS))
-    with pytest.warns(UserWarning, match="read as samples"):
+def test_a_dict_by_position_is_samples_and_one_by_other_integers_is_refused():
+    for samples in dict(enumerate(ROWS)), dict(enumerate(ROWS.tolist())):
         assert_same(list(Loader(samples, 4)), list(DataLoader(samples, 4)))
+    data = {3: ROWS[0], 7: ROWS[1]}
+    with pytest.raises(ValueError, match=r"list\(data.values\(\)\) for samples, or tuple"):
+        Loader(data, 2)
+    assert_same(list(Loader(list(data.values()), 2)), [ROWS[:2]])
+    assert_same(list(Loader(tuple(data.values()), 2)), [[ROWS[0], ROWS[1]]])
 
 
 @pytest.mark.parametrize("order", ["shuffled", "filtered", "named"])
@@ -163,18 +202,48 @@ def test_columns_under_integer_keys_stay_columns_where_they_can_be_no_samples():
     assert_same(batch, {0: ROWS[:, 0], 1: ROWS[:, 1]})
     (batch,) = Loader({0: TensorDataset(ROWS), 1: TensorDataset(-ROWS)}, 6)
     assert_same(batch, {0: [ROWS], 1: [-ROWS]})
-    with pytest.warns(UserWarning, match=r"tuple\(data.values\(\)\) for columns"):
-        Loader({0: [1, 2, 3], 1: [4, 5, 6]})
 
 
 def test_an_attribute_that_differs_between_samples_is_named():
-    records = [Record(x=i) for i in range(4)]
+    records = [Record(x=i) for i in range(9)]
     for record in records:
         record.source = "one file"
-    assert [batch.source for batch in Loader(records, 2)] == ["one file"] * 2
-    records[-1].source = "another"
-    with pytest.warns(UserWarning, match="Record.*'source'"):
+    assert [batch.source for batch in Loader(records, 2)] == ["one file"] * 5
+    records[3].source = "another"
+    with pytest.raises(ValueError, match=r"Record.*0 and 3.*'source'.*plain dict"):
         Loader(records, 2)
+    assert len(Loader(list(map(dict, records)), 2)) == 5
+
+
+class Mirror(dict):
+    """Has its items as attributes too, and a private one."""
+
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items, _note=f"note {items['x']}")
+
+
+def test_no_batch_has_an_attribute_of_another_batchs_sample():
+    store = fastbatch.pack([Mirror(x=i, name=f"secret{i}") for i in range(3)]).subset([1, 2])
+    batch = store.collate([0, 1])
+    assert (batch.x.tolist(), batch.name, batch._note) == ([1, 2], ["secret1", "secret2"], None)
+    assert b"secret0" not in pickle.dumps(store)
+
+
+def test_a_deque_survives_files_padding_and_indexing(tmp_path):
+    samples = [collections.deque([row, i], maxlen=2) for i, row in enumerate(ROWS)]
+    fastbatch.pack(samples).save(tmp_path / "file")
+    store, stock = fastbatch.load(tmp_path / "file"), next(iter(DataLoader(samples, 6)))
+    for batch in store.collate(range(6)), fastbatch.unpad(next(iter(Loader(store, 8, pad=True)))):
+        assert_same(batch, stock)
+    assert store.collate([0]).maxlen == 2
+    assert_same(store[4][0], ROWS[4])
+
+
+def test_namedtuples_with_other_fields_are_not_joined_by_position():
+    one, other = collections.namedtuple("A", "x y"), collections.namedtuple("B", "y x")
+    with pytest.raises(ValueError, match=r"\('y', 'x'\) in sample 1"):
+        Loader([one(1, 2), other(2, 1), *[one(1, 2)] * 9], 2)
 
 
 def test_masked_values_are_still_refused():

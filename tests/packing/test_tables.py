@@ -367,7 +367,7 @@ def test_a_sparse_store_stays_sparse_and_does_what_others_do(pack, tmp_path):
     assert_same(store[3], dense[3])
     assert_same(store.collate([4, 1], out=store.collate([2, 2])), dense[[4, 1]])
     *_, last = Loader(store, 4, pad=True)
-    assert_same(last.data, torch.cat([dense[8:], torch.zeros(3, 300)]))
+    assert_same(last.data, dense[[8] * 4])
     assert_same(pickle.loads(pickle.dumps(store)).collate(ROWS), dense[ROWS])
     assert_same(pack(Subset(matrix, ROWS)).collate(range(4)), dense[ROWS])
     assert_same(list(Loader(Convert(matrix, torch.bfloat16), 9)), [dense.bfloat16()])

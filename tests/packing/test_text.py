@@ -1,5 +1,6 @@
 """Sequences are padded as torch's `pad_sequence` and transformers' collators pad them."""
 
+import copy
 import json
 import pickle
 
@@ -73,7 +74,7 @@ def test_static_shapes_files_and_shards_keep_the_padding(pack, target, side, tmp
     rows = [torch.arange(n) for n in LENGTHS]
     store = pack(Ragged(rows, pad_value=-1, padding_side=side, pad_to_multiple_of=4))
     first, last = Loader(store, 3, pad=True)
-    assert_same(last.data.padded, padded([rows[3], rows[4], rows[1], rows[2]], -1, side, 4)[:3])
+    assert_same(last.data.padded, padded([rows[3], rows[4], rows[3], rows[2]], -1, side, 4)[:3])
     assert_same(fastbatch.unpad(last).padded, padded(rows[3:], -1, side))
     assert_same(store.collate([3, 4], out=first), last)
     store.save(tmp_path / "file")
@@ -252,3 +253,81 @@ def test_a_column_of_words_is_to_be_removed():
     with pytest.raises(ValueError, match=r"data\['tokens'\].*so remove this one"):
         Loader(data, 2, pad_values={"input_ids": 0})
     assert len(list(Loader(data.remove_columns("tokens"), 2, pad_values={"input_ids": 0}))) == 1
+
+
+def test_pad_values_take_columns_of_strings_too():
+    batch = next(
+        iter(Loader({"ids": [[1], [2, 3]], "text": ["a", "b c"]}, 2, pad_values={"ids": 0}))
+    )
+    assert_same(batch, {"ids": torch.tensor([[1, 0], [2, 3]]), "text": ["a", "b c"]})
+
+
+def test_a_batch_moves_by_to_and_is_a_dict_in_all_else(tmp_path):
+    from accelerate.utils import send_to_device
+    from lightning.fabric.utilities import move_data_to_device
+
+    samples = [{"ids": [7] * n, "text": "a", "more": {"y": (n, "b")}} for n in (1, 3)]
+    store = fastbatch.pack(samples, pad_values={"ids": 0})
+    store.save(tmp_path / "file")
+    torch.save(batch := store.collate([0, 1]), tmp_path / "batch")
+    for each in (
+        batch,
+        batch.copy(),
+        copy.copy(batch),
+        pickle.loads(pickle.dumps(batch)),
+        torch.load(tmp_path / "batch", weights_only=True),
+        fastbatch.load(tmp_path / "file").collate([0, 1]),
+        next(iter(Loader(store, 2, pad=True))).data,
+    ):
+        assert isinstance(each, dict)
+        assert_same(each, batch)
+        for moved in (
+            each.to("meta"),
+            send_to_device(each, "meta"),
+            move_data_to_device(each, "meta"),
+        ):
+            assert moved["ids"].is_meta and moved["more"]["y"][0].is_meta
+            assert moved["text"] == ["a", "a"] and not each["ids"].is_meta
+
+
+def test_torchs_transformations_open_a_batch():
+    batch = fastbatch.pack([{"ids": [1]}, {"ids": [2, 3]}], pad_values={"ids": 0}).collate([0, 1])
+    assert torch.vmap(lambda row: row["ids"].sum())(batch).tolist() == [1, 5]
+    step = torch.compile(lambda batch: batch["ids"].sum(1), backend="eager", fullgraph=True)
+    assert step(batch).tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("form", ["dicts", "columns", "Hugging Face", "as NumPy", "pandas"])
+@pytest.mark.parametrize("even", [False, True])
+@pytest.mark.parametrize(("side", "multiple"), [("right", None), ("left", 4)])
+def test_choices_are_padded_as_by_transformers_collator(form, even, side, multiple, tokenizer):
+    from transformers import DataCollatorForMultipleChoice
+
+    ids = [[i + 1] * (3 if even else n) for i, n in enumerate([2, 3, 1, 5, 2, 2])]
+    samples = [{"input_ids": ids[i : i + 2], "labels": i % 3} for i in (0, 2, 4)]
+    tokenizer.padding_side, padding = side, {"padding_side": side, "pad_to_multiple_of": multiple}
+    collator = DataCollatorForMultipleChoice(tokenizer, pad_to_multiple_of=multiple)
+    pads = {"input_ids": 0, "attention_mask": 0}
+    store = fastbatch.pack(FORMS[form](samples), pad_values=pads, **padding)
+    for rows in [2, 0], [1, 0]:
+        expected = collator([dict(samples[i]) for i in rows])
+        assert_same(dict(store.collate(rows)), {key: expected[key] for key in store.collate(rows)})
+    assert set(store.collate([0])) == set(expected)
+    assert_owned(store.collate([0]), "cpu")
+
+
+def test_choices_in_files_shards_and_static_shapes(tmp_path):
+    samples = [{"ids": [[1], [2, 3]]}, {"ids": [[4], [5]]}]
+    store = fastbatch.pack(samples, pad_values={"ids": -1})
+    store.save(tmp_path / "file")
+    across = next(iter(fastbatch.ShardLoader([tmp_path / "file"] * 2, 3)))
+    assert_same(across, store.collate([0, 1, 0]))
+    assert list(Loader(store, 1, pad=True))[1].data["ids"].tolist() == [[[4, -1], [5, -1]]]
+    with pytest.raises(ValueError, match=r"data\['ids'\].*sample 2.*as many choices"):
+        fastbatch.pack([*samples, {"ids": [[6]]}], pad_values={"ids": 0})
+    vectors = [{"input_ids": [[1, 2]] * n} for n in (1, 2)]
+    with pytest.raises(ValueError, match=r"nested lists.*Put one in the data"):
+        fastbatch.pack(vectors, pad_values={"input_ids": 0, "attention_mask": 0})
+    vectors = [{**each, "attention_mask": [1] * len(each["input_ids"])} for each in vectors]
+    batch = fastbatch.pack(vectors, pad_values={"input_ids": 0}).collate([0, 1])
+    assert batch["attention_mask"].tolist() == [[1, 0], [1, 1]]

@@ -95,6 +95,12 @@ def test_casts_round_as_torchs(pack, target, dtype):
         + FLOATS * dtype.is_floating_point
     )
     columns = [schemas.noise((3, 64), source) for source in sources]
+    columns = [
+        c.double().masked_fill(c.to(dtype).isinf(), 0).to(c.dtype)
+        if c.to(dtype).isinf().any()
+        else c
+        for c in columns
+    ]
     batch = pack(tuple(Convert(column, dtype) for column in columns)).collate([2, 0])
     for ours, column in zip(batch, columns, strict=True):
         if not (is_interpreted(target) and column.dtype == torch.bfloat16):
@@ -110,9 +116,9 @@ def test_every_16_bit_float_converts_both_ways_on_the_cpu(narrow):
     exact = every[0].float().sort().values
     ties = ((exact[1:].double() + exact[:-1]) / 2).float()
     hard = torch.stack([ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), ties * 1.5])
-    assert_equal_but_for_nans(
-        fastbatch.pack(Convert(hard, narrow)).collate(range(4)), hard.to(narrow)
-    )
+    store = fastbatch.pack(Convert(shared := torch.zeros_like(hard), narrow))
+    shared.copy_(hard)  # `pack` would refuse those that overflow
+    assert_equal_but_for_nans(store.collate(range(4)), hard.to(narrow))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
@@ -137,7 +143,7 @@ def test_images_are_normalized_to_torchs_bits(pack, dtype, shape, given, view):
     assert store.nbytes == images.nbytes
     assert_same(store.collate([[19, 0], [3, 3]]), expected[torch.tensor([[19, 0], [3, 3]])])
     *_, (last, _) = fastbatch.Loader(store, 16, pad=True)
-    assert_same(last, torch.cat([expected[16:], torch.zeros_like(expected[:12])]))
+    assert_same(last, torch.cat([expected[16:]] * 4))
 
 
 @pytest.mark.parametrize("flat", [False, True])

@@ -26,6 +26,7 @@ def test_every_kind_of_node_survives_json():
     stores += [fastbatch.pack(dicts), fastbatch.pack(dicts, dense=True)]
     stores.append(fastbatch.pack([Data(x=torch.eye(2).to_sparse())]))
     stores.append(build([Data(y=1)], Options(stacks_graphs=True), None))
+    stores.append(fastbatch.pack([{"ids": [[1], [2, 3]]}], pad_values={"ids": 0}))
     trees = [engine_of(store).source.recipe.tree for store in stores]
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree
@@ -44,7 +45,7 @@ def test_a_file_cannot_name_another_kind(kind):
     [
         lambda node: compile_node(node, Context([], torch.device("cpu"))),
         lambda node: Contents([]).read(node, None),
-        lambda node: Padding(None, None, []).node(node),
+        lambda node: Padding(None, None, [], []).node(node),
     ],
 )
 def test_no_match_passes_over_a_kind_that_it_does_not_know(match):

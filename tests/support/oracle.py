@@ -1,7 +1,7 @@
 """The stock loaders' batches, and a comparison that misses nothing."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch_geometric.loader.dataloader import Collater
 from torch_geometric.utils import to_dense_adj, to_dense_batch
 
 from fastbatch.kernels.torch_internals import sparse_parts
+from fastbatch.schema.batches import TextBatch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 METADATA = (
@@ -76,6 +77,8 @@ def bits(tensor):
 
 def assert_same(ours, stock, path="batch"):
     """Equal in type, key order, dtype, shape and bits, on whatever device."""
+    if type(ours) is TextBatch and type(stock) is dict:  # which only adds `.to`
+        ours = dict(ours)
     assert type(ours) is type(stock), f"{path}: {type(ours)} is not {type(stock)}"
     if isinstance(stock, EdgeIndex | Index):
         assert_same(ours._data, stock._data, path)
@@ -98,7 +101,7 @@ def assert_same(ours, stock, path="batch"):
         assert list(ours) == list(stock), path
         for key in stock:
             assert_same(ours[key], stock[key], f"{path}[{key!r}]")
-    elif isinstance(stock, list | tuple):
+    elif isinstance(stock, Sequence) and not isinstance(stock, str | bytes):
         assert len(ours) == len(stock), path
         for i, (mine, theirs) in enumerate(zip(ours, stock, strict=True)):
             assert_same(mine, theirs, f"{path}[{i}]")
