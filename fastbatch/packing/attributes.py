@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 from ..schema.objects import copy_mapping
@@ -17,13 +16,18 @@ def common_container(name: str, samples: Sequence[Any]) -> Any:
     only mirrors an item. The others become None.
     """
     first, cleared = samples[0], []
-    for key, value in getattr(first, "__dict__", {}).items():
-        if _holds_items(first, value):
-            continue
+    if not isinstance(first, MutableMapping | MutableSequence) or not hasattr(first, "__dict__"):
+        return first
+    try:
+        empty = vars(_emptied(first))
+    except (TypeError, AttributeError):  # a batch is then a plain container
+        return first
+    for key, value in vars(first).items():
         if isinstance(first, Mapping) and key in first and first[key] is value:
             cleared.append(key)
             continue
-        wanted = _print(value)
+        if (wanted := _print(value)) != _print(empty.get(key)):  # it keeps the items
+            continue
         others = (getattr(sample, "__dict__", {}).get(key) for sample in samples)
         differs = (i for i, own in enumerate(others) if own is not value and _print(own) != wanted)
         if (at := next(differs, None)) is not None and not key.startswith("_"):
@@ -44,8 +48,7 @@ def _print(value: object) -> object:
     return list(value) if isinstance(value, Mapping) else None, fingerprint([value])
 
 
-def _holds_items(container: Any, value: object) -> bool:
-    """Whether `value` is what the container keeps its items, or its keys, in."""
-    if not isinstance(value, Mapping | Sequence) or isinstance(value, str | bytes):
-        return False
-    return len(value) == len(container) and all(map(operator.is_, value, container))
+def _emptied(container: Any) -> Any:
+    clone = copy_mapping(container)
+    clone.clear()
+    return clone

@@ -51,7 +51,7 @@ def add_converted(
         column = column.column if isinstance(column, Convert) else column
     column = dataclasses.replace(column, dtype=None) if isinstance(column, Lists) else column
     if is_frame(column):
-        node = add_matrix(builder, name, column, rows, depth, None, add_dataset)
+        node = add_matrix(builder, name, column, rows, depth, None, add_dataset, rounds=True)
     elif isinstance(column, Ragged):
         node = add_ragged(builder, name, column, rows, scaled or convert.dtype == torch.float64)
     else:
@@ -75,12 +75,13 @@ def add_matrix(
     depth: int,
     transform: Transform | None,
     add_dataset: Add,
+    rounds: bool = False,
 ) -> Node:
     """Add a frame as `[N, columns]`, with the labels that shards and means are matched by."""
     keys = frames.keys_of(frame)
     builder.met.keys |= dict.fromkeys(keys)
     gone = left_out(builder, keys) | frames.index_of(frame, named=True)
-    matrix = frames.matrix_of(name, frame, gone)
+    matrix = frames.matrix_of(name, frame, gone, rounds)
     labels = tuple([str(key) for key in keys if key not in gone])
     if split(all_steps(transform), one_size=True)[0]:  # whose results cannot be put in order later
         labels = (f"transformed from {labels}",)

@@ -53,8 +53,32 @@ def columns_of(name: str, frame: Any, left_out: Container[Hashable] = ()) -> dic
     return columns
 
 
-def matrix_of(name: str, frame: Any, left_out: Collection[Hashable] = ()) -> Tensor:
-    """Return `[N, columns]`, in the dtype that NumPy finds for them all."""
+def matrix_of(
+    name: str, frame: Any, left_out: Collection[Hashable] = (), rounds: bool = False
+) -> Tensor:
+    """Return `[N, columns]`, in the dtype that NumPy finds for them all.
+
+    Unless it `rounds`, that must hold each integer.
+    """
+    matrix = _joined(name, frame, left_out)
+    if rounds or matrix.dtype != torch.float64 or not matrix.numel():
+        return matrix
+    for key, series in zip(*_series(frame), strict=True):
+        kind = str(series.dtype if hasattr(series, "dtype") else series.type).lower()
+        if "int64" in kind and key not in left_out:
+            values = column_of(name, series).numpy()
+            large = values[(values > 2**53) | (values.view("i8") < -(2**53))].tolist()
+            if (
+                lost := next((value for value in large if float(value) != value), None)
+            ) is not None:
+                raise ValueError(
+                    f"{name} gives one matrix of float64, which does not hold the {lost} of its "
+                    f"column {key!r}. Pass that as a column of its own, or cast it to float64."
+                )
+    return matrix
+
+
+def _joined(name: str, frame: Any, left_out: Collection[Hashable]) -> Tensor:
     import numpy  # noqa: PLC0415 (each of the libraries converts to it)
 
     if is_of(frame, "pandas", "DataFrame") and not left_out:
@@ -141,6 +165,8 @@ def _from_polars(name: str, series: Any) -> Any:
         _refuse_dates(name, dtype)
     if series.null_count() and not dtype.is_float():
         _refuse_nulls(name, series.is_null().to_numpy())
+    if str(dtype) in ("Int128", "UInt128"):  # which NumPy lacks
+        return from_numbers(name, series.to_list())
     if dtype == polars.Struct:
         return columns_of(name, series.struct.unnest())
     if dtype in (polars.List, polars.Array):

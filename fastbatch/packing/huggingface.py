@@ -31,12 +31,13 @@ def columns_of(
     library = sys.modules.get("datasets")
     if library is None or not is_stock(data, library.Dataset) or not len(data):
         return None
-    form = data.format
-    kind, keys = form["type"], [key for key in data.column_names if key in form["columns"]]
+    form, features = data.format, data.features  # each takes as long as there are columns
+    kind, shown = form["type"], set(form["columns"])
+    keys = [key for key in data.column_names if key in shown]
     mixed = form["output_all_columns"] and len(keys) < data.num_columns
     keys = [key for key in keys if key not in left_out]
     usual = kind in (None, "torch", "numpy", *_TABLES) and not form["format_kwargs"]
-    plain = kind in _TABLES or all(_is_plain(data.features[key]) for key in keys)
+    plain = kind in _TABLES or all(_is_plain(features[key]) for key in keys)
     if not usual or mixed or not plain:
         return None
     columns = frames.columns_of(name, _table(data, keys, rows))

@@ -19,6 +19,7 @@ from ..kernels.table import Column, Conversion, Kind, Padding
 from ..kernels.words import select
 from ..schema.builder import Builder
 from ..schema.columns import MAX_MULTIPLE
+from ..schema.containers import is_sequence
 from ..schema.narrowing import narrowed
 from ..schema.nodes import ColumnNode, Node, SequencesNode
 from .tensors import PAD_THEM, concatenate, from_array, plain
@@ -157,6 +158,8 @@ def _as_sequence(name: str, row: object) -> Tensor:
     row = unlabelled(row)
     if isinstance(row, Tensor) or is_array(row):
         return row if isinstance(row, Tensor) else from_array(name, row)
+    if isinstance(row, list | tuple) and (found := _numbers(name, list(row), False)) is not None:
+        return found
     try:
         return torch.tensor(row, device=HOST)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -185,7 +188,7 @@ def add_sequences(builder: Builder, name: str, lists: Lists, padding: Padding | 
 
 def holds_sequences(column: object) -> bool:
     if isinstance(column, list) and column:
-        return isinstance(column[0], list | tuple) or getattr(column[0], "ndim", 0) > 0
+        return is_sequence(column[0]) or getattr(column[0], "ndim", 0) > 0
     return isinstance(column, Lists) or (isinstance(column, Tensor) and column.dim() > 1)
 
 

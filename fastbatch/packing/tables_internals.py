@@ -21,3 +21,9 @@ def arrays_in(frame: Any) -> list[Any]:
 def column_arrays(frame: Any) -> list[Any]:
     """The same for each column in turn."""
     return list(frame._iter_column_arrays())
+
+
+def storage_of(array: Any) -> list[Any]:
+    """What one of pandas' extension arrays keeps its values in."""
+    held = [value for name, value in vars(array).items() if name != "_cache"]
+    return [array._ndarray, array.dtype] if hasattr(array, "_ndarray") else held

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import MutableMapping, MutableSequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -47,7 +48,7 @@ def copy_mapping(mapping: T) -> T:
     """Copy a container but not its values. `copy.copy` alone would share a dict that it wraps."""
     clone = copy.copy(mapping)
     for name, value in list(getattr(clone, "__dict__", {}).items()):
-        if isinstance(value, dict | list):
+        if isinstance(value, MutableMapping | MutableSequence):
             vars(clone)[name] = copy.copy(value)
     return clone
 

@@ -109,6 +109,7 @@ HUGE = [[1.0], [1e39]]
         (Convert(torch.arange(7e4).unfold(0, 8, 2), torch.float16), {}),
         (Convert(scipy.sparse.csr_array(HUGE), torch.float32), {}),
         (Ragged(HUGE), {}),
+        (Ragged([np.float32([1]), HUGE[1]]), {}),
         ({"x": HUGE}, {"pad_values": {"x": 0}}),
         (pl.DataFrame({"x": HUGE}), {"pad_values": {"x": 0}}),
         (datasets.Dataset.from_dict({"x": HUGE}).with_format("torch"), {}),
@@ -147,6 +148,15 @@ HOLED = pa.array([[None, 1]], pa.list_(pa.int64(), 2))
 def test_a_missing_value_never_becomes_a_zero(data):
     with pytest.raises((TypeError, ValueError), match=r"masked|null"):
         fastbatch.pack(data)
+
+
+@libraries
+def test_a_matrix_rounds_no_integer_unless_it_is_converted(frame):
+    columns = {"x": [0.5, 1.5], "id": [2**60, 2**53 + 1]}
+    with pytest.raises(ValueError, match=r"9007199254740993 of its column 'id'.*cast it"):
+        fastbatch.pack((frame(columns),))
+    (cast,) = whole((frame({**columns, "id": np.float64(columns["id"])}),))
+    assert_same(whole(Convert(frame(columns), torch.float64)), cast)
 
 
 def test_a_saved_index_is_no_feature():

@@ -94,6 +94,7 @@ class Listed(Dataset, tuple):
 SAME = {
     "a deque": lambda: [collections.deque([row, f"{i}"]) for i, row in enumerate(ROWS)],
     "a UserList": lambda: [collections.UserList([row, 1]) for row in ROWS],
+    "a ChainMap": lambda: [collections.ChainMap({"x": row}) for row in ROWS],
     "a Sequence": lambda: [Frozen([row, 1]) for row in ROWS],
     "ranges and buffers": lambda: [(range(i, i + 2), bytearray([i])) for i in range(4)],
     "a Dataset that is a dict": lambda: Keyed(x=ROWS, y=ROWS[:, 0]),
