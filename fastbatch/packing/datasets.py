@@ -233,7 +233,8 @@ def _add_flat(
     bare = own_transforms.replaced(data, lambda transform: None)
     node = graph_support().add_flat(builder, name, bare, rows)
     if node and (options.exclude_keys or options.follow_batch) and not options.pyg_collation:
-        note_graph(builder, graph_support().detached(name, bare)[0])
+        graphs: Any = graph_support().detached(name, bare)
+        note_graph(builder, graphs[0])
     return node and with_steps(builder, name, node, steps, "object")
 
 

@@ -24,7 +24,7 @@ def left_out(builder: Builder, keys: Iterable[Hashable]) -> set[Hashable]:
     options, met = builder.options, builder.met
     if not options.exclude_keys or options.pyg_collation:
         return set()
-    found = {key for key in keys if key in options.exclude_keys} - met.graph_keys
+    found = (set(keys) & options.exclude_keys) - met.graph_keys
     met.excluded |= found
     return found
 
@@ -46,10 +46,10 @@ def require_used(builder: Builder, tree: Node) -> None:
     if not graphs and not options.pyg_collation:
         if options.follow_batch:
             raise ValueError("follow_batch is for graphs, and this dataset has none. Leave it out.")
-        for key in sorted(options.exclude_keys - met.excluded, key=str):
+        if unused := options.exclude_keys - met.excluded:
             raise ValueError(
-                f"exclude_keys has the key {key!r}, but the dataset has {has}. It acts on graphs, "
-                "dicts, dataclasses and tables."
+                f"exclude_keys has the key {min(unused, key=str)!r}, but the dataset has {has}. It "
+                "acts on graphs, dicts, dataclasses and tables."
             )
     for key, _ in options.paddings:
         if key in met.padded or key in met.numbers or key in met.excluded:
