@@ -21,7 +21,7 @@ def without_gaps(table: Table, device: torch.device) -> tuple[Column, ...]:
     rows = None if table.selection is None else table.selection.unique()
     if rows is not None and len(rows) == len(table.offsets) - 1:
         rows = None
-    tensors, cleared = [column.data for column in columns], {}
+    tensors, cleared = [column.data for column in columns], dict[addresses.View, Tensor]()
     for span in addresses.shared_spans(tensors):
         if (gaps := _gaps(span, rows)) is not None:
             flat = memory.flat_copy(span, device)

@@ -67,8 +67,10 @@ def test_at_most_one_shard_more_than_prefetch_is_alive(prefetch, size, graphs):
     assert (threading.current_thread() in load.callers) == (prefetch == 0)
 
 
-def test_a_file_is_unmapped_when_its_shard_is_done(tmp_path):
+def test_a_file_is_unmapped_when_its_shard_is_done(tmp_path, monkeypatch):
     pytest.importorskip("safetensors")
+    monkeypatch.setattr("fastbatch.files.contents.SMALL", 0)
+    monkeypatch.setattr("fastbatch.base.memory.free_bytes", lambda device: 1)  # so it is mapped
     paths = fastbatch.pack({"x": torch.zeros(900), "name": ["a"] * 900}).save_shards(
         tmp_path, 3_000
     )
