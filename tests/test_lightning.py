@@ -11,6 +11,7 @@ from recording import QUIET, model_class, saver
 from torch_geometric.data import Data
 
 import fastbatch
+from fastbatch.loaders import lightning_resume
 
 L = pytest.importorskip("lightning.pytorch")
 DataModule = fastbatch.lightning.DataModule
@@ -247,6 +248,13 @@ def test_padded_batches_under_a_budget_resume(tmp_path):
     assert sorted(i for epoch, batch in whole.seen if epoch == 1 for i in batch) == list(range(11))
 
 
+def test_an_epoch_that_lightning_would_cut_short_under_a_new_budget_is_refused():
+    loader = fastbatch.Loader([Data(num_nodes=n) for n in (3, 1, 3, 1, 3, 1)], max_nodes=4)
+    (schedule := loader.sampler.__schedule__()).steps_left = lambda state: len(loader) + 1
+    with pytest.raises(ValueError, match="still takes 4 batches"):
+        lightning_resume.align(loader, schedule, loader.state_dict(), {}, 1.0)
+
+
 def test_a_budget_needs_no_batch_size():
     data = DataModule(*[[Data(num_nodes=3)] * 8] * 2, max_nodes=12)
     for loader in data.train_dataloader(), data.val_dataloader():
@@ -404,7 +412,7 @@ def test_a_short_loader_that_is_cycled_has_a_new_order_each_time_and_resumes(tmp
         L.Trainer(**QUIET, max_epochs=2, **options).fit(model, combined, ckpt_path=path)
         return [batch for _, batch in model.seen]
 
-    callback = saver(L, tmp_path, ["on_train_batch_end"])
+    callback = saver(L, tmp_path, ["on_train_batch_end", "on_train_epoch_end"])
     whole = run(callbacks=[callback])
     passes = [(*a[8:], *b[8:]) for a, b in zip(whole[::2], whole[1::2], strict=True)]
     assert len(set(passes)) == 6 and all(sorted(each) == list(range(16)) for each in passes)

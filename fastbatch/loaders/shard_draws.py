@@ -128,14 +128,14 @@ class _Watch(TorchFunctionMode):
         self._seen: dict[int, types.CodeType] = {}
 
     def __enter__(self) -> _Watch:
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         self._profiler = sys.getprofile()
         sys.setprofile(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
         sys.setprofile(self._profiler if callable(self._profiler) else None)
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -190,8 +190,8 @@ def _is_numpys(value: object, module: bool = True) -> bool:
     return owner is numpy.rand.__self__ or (module and value is numpy)
 
 
-def _is_plain(data: object) -> bool:
+def _is_plain(data: Any) -> bool:
     """Whether packing it only reads."""
     if type(data) in (tuple, dict):
-        return all(map(_is_plain, data.values() if isinstance(data, dict) else data))  # type: ignore[arg-type]
+        return all(map(_is_plain, data.values() if isinstance(data, dict) else data))
     return type(data) in (list, torch.Tensor, Store) or is_array(data)

@@ -142,6 +142,7 @@ class EpochSpec(NamedTuple):
 
 _MEANINGS = {
     "order": "the order",
+    "order seed": "the seed of the DistributedSampler",
     "n": "the length of the dataset",
     "length": "the length of an epoch",
     "shards": "the number of shards",

@@ -18,7 +18,7 @@ from ..base.arguments import as_indices
 from .epochs import SavedState, State
 from .generators import forked, global_generators, own_generators, set_states, states_of
 
-KEYS = "checksum", "rank", "first generators"  # that a state has in mid-epoch
+KEYS = "checksum", "rank", "first generators", "order seed"  # that a state has in mid-epoch
 
 
 class Record:

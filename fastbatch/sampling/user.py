@@ -18,6 +18,7 @@ from ..kernels.order import MAX_SAMPLES
 from . import replay
 from .epochs import STATE_FORMAT, Epochs, SavedState, State, check_state
 from .generators import own_generators, set_states, states_of
+from .items import RandomSampler
 from .permutation import MAX_SEED, draw_seed
 from .ranks import Ranks, group_size, require_one_seed
 from .sampler import Sampler
@@ -32,6 +33,7 @@ class UserProgress:
     done: int  # batches
     total: int | None
     record: replay.Record | None = None  # unless the sampler has a state, or surely repeats
+    seed: int | None = None  # of a `DistributedSampler`, which stands for a record
     read_ahead: bool = False  # whether the consumer holds a batch back
 
     def position(self, back: int = 0) -> int | None:
@@ -101,6 +103,10 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
                 return
+        ours = self.source
+        if isinstance(ours, RandomSampler) and ours.__schedule__().epochs.next != epoch:
+            ours.state_dict()  # which draws its seed, if no pass has
+            ours.__schedule__().set_epoch(epoch)
 
     def __schedule__(self) -> UserSchedule:
         return self
@@ -134,6 +140,10 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         if self.stateful is None and not (plain and type(self.source) in _REPEATABLE):
             progress.record = replay.Record()
             batches = progress.record.read(batches)
+        elif type(self.source) is DistributedSampler:
+            progress.seed = self.source.seed if self.source.shuffle else None
+        if start and "order seed" in saved:
+            check_state(saved, {"order seed": progress.seed}, ())
         run = batches if self.draws is None else self.draws.paired(batches, epoch)
         if start is None:
             run = ()
@@ -181,6 +191,8 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
         if progress is None:
             saved = self.epochs.saved or {}
             return state | {key: saved[key] for key in replay.KEYS if done and key in saved}
+        if done and progress.seed is not None:
+            return state | {"order seed": progress.seed}
         if done is None or progress.record is None or not (own := progress.record.state(done)):
             return state
         return state | own | {"rank": rank_of(self.source)}

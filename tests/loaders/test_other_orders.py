@@ -166,6 +166,26 @@ def test_an_order_that_does_not_come_again_is_refused_with_a_way_out(sampler):
     assert torch.cat(list(loader)).sort().values.equal(ROWS)
 
 
+def test_a_distributed_sampler_with_another_seed_is_refused():
+    first, second = (
+        fastbatch.Loader(ROWS, 2, sampler=data.DistributedSampler(ROWS, 2, 0, seed=seed))
+        for seed in (1, 2)
+    )
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="seed of the DistributedSampler is 1"):
+        list(second)
+
+
+def test_set_epoch_reaches_our_random_sampler():
+    first, second = (
+        fastbatch.Loader(ROWS, 5, sampler=fastbatch.RandomSampler(ROWS, generator=own(0)))
+        for _ in range(2)
+    )
+    second.set_epoch(2)
+    assert lists(second) == [lists(first) for _ in range(3)][2]
+
+
 def test_an_old_state_of_a_sampler_that_repeats_resumes():
     loader = fastbatch.Loader(ROWS, 2, sampler=[3, 1, 4, 1, 5])
     state = {"format": 1, "order": "list", "n": 10, "batch_size": 2, "num_replicas": 1}

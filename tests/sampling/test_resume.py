@@ -11,6 +11,7 @@ from oracle import assert_same
 
 import fastbatch
 from examples.data import random_graphs
+from fastbatch.sampling import spans
 
 
 def flat(batches):
@@ -162,6 +163,20 @@ def test_on_a_given_rank_the_draws_follow_manual_seed_and_the_order_does_not(kin
     next(iter(stopped := make(1)))
     (loader := make(2)).load_state_dict(stopped.state_dict())
     assert flat(loader) == one[2:]
+
+
+def test_the_ranks_parts_of_many_spans_cost_no_more_than_the_spans():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, at):
+            Counted.reads += 1
+            return super().__getitem__(at)
+
+    whole = Counted(range(10 * i, 10 * i + 3) for i in range(1000))
+    found = spans.parts(whole, (spans.own(3000, rank, 700) for rank in range(700)))
+    assert [i for part in found for span in part for i in span] == [i for s in whole for i in s]
+    assert 1000 <= Counted.reads < 1700
 
 
 def test_a_seed_excludes_a_generator():
