@@ -275,10 +275,11 @@ class ShardReader:
                 engine = engine.unshared()  # `load` may fill the same buffer again
             self._model = self._first_schema(key, engine.source)
         name, model = self._model
-        if (packed := aligned(source := engine.readable(), model)) is not source:
-            engine = Engine(packed, engine.asked)
+        if aligned(schema := cutting.schema_of(engine.source), model) is not schema:
+            engine = Engine(aligned(engine.readable(), model), engine.asked)  # which reads the data
+            schema = cutting.schema_of(engine.source)
         try:
-            require_one_schema([model, cutting.schema_of(packed)])
+            require_one_schema([model, schema])
         except ValueError as error:
             raise ValueError(f"its schema is not that of shard {name!r}: {error}.") from None
         return store if engine is engine_of(store) else Store(engine)
