@@ -15,7 +15,7 @@ from .loaders.batch_transforms import Transform
 from .loaders.changes import Changes
 from .loaders.evaluation import require_prepared
 from .loaders.like_dataloader import check_options
-from .loaders.loader import Loader, managed, pack_split
+from .loaders.loader import RELOAD, Loader, managed, pack_split, replace
 from .loaders.shards import ShardLoader, learn_lengths
 from .packing.reading import is_map_style
 from .padding.budget import Most
@@ -31,7 +31,6 @@ from .transforms import attaching
 
 __all__ = ["DataModule"]
 
-_RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
 _PLACING = "device", "backend", "copy", "compact", "resident", "freeze"
 _SPLITS = {
     "fit": ("train", "val"),
@@ -241,11 +240,13 @@ class DataModule(_Base):
         elif self._batch_size(split) is None and not self._budgeted:
             raise TypeError(f"The DataModule needs batch_size= for its {split} data.")
         else:
-            given, data = data, pack_split(data, device=device, **options)
+            if fresh and data is self._data[split]:  # what a function has made is not kept
+                changes = Changes(data, options)
+            data = pack_split(data, device=device, **options)
             if fresh and split != "train" and self._transforms[1] is None:
                 require_prepared(split, data, self._transforms[0])
-            if fresh and given is self._data[split]:  # what a function has made is not kept
-                changes = Changes(given, data, bool(options.get("freeze") or options.get("copy")))
+            if changes is not None:
+                changes.record(data)
         if fresh:
             epoch = None if self.trainer is None else self.trainer.current_epoch
             self._records[split] = _Record(epoch, changes)
@@ -271,10 +272,17 @@ class DataModule(_Base):
 
     def _forget_if_outdated(self, split: str) -> None:
         """At the start of another `fit`, `test` or the like."""
-        epoch, changes = self._record(split)
+        epoch = self._record(split).epoch
         reloads = self.trainer is not None and self.trainer.reload_dataloaders_every_n_epochs
-        if (reloads and epoch is not None) or (changes is not None and changes.found()):
+        if (reloads and epoch is not None) or self._has_changed(split):
             self._made.pop(split, None)
+
+    def _has_changed(self, split: str) -> bool:
+        if split in self._records:
+            return (changes := self._records[split].changes) is not None and changes.found()
+        data, options = self._data[split], self._pack_options  # a pickle has no records
+        kept = options.get("freeze") or options.get("copy") or isinstance(data, ShardLoader)
+        return not kept and (is_map_style(data) or not callable(data))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_records"}
@@ -286,7 +294,24 @@ class DataModule(_Base):
         return trainer.current_epoch if reloads and trainer.state.fn == "fit" else None
 
     def _watching(self, split: str, loader: Loader) -> Loader:
-        return managed(loader, self._record(split).changes, _RELOAD)
+        return managed(loader, self._record(split).changes, functools.partial(self._follow, split))
+
+    def _follow(self, split: str, loader: Loader) -> None:
+        """Before each pass. Lightning counts the batches only when it asks for a loader."""
+        if self._has_changed(split):
+            self._made.pop(split, None)
+            self._split(split)
+        if (store := self._made.get(split, loader.store)) is loader.store:
+            return
+        schedule = loader.sampler.__schedule__()
+        running = self.trainer is not None and self.trainer.state.status == "running"
+        counted, before = running and schedule.epochs.progress, len(schedule)
+        replace(loader, store, self._record(split).changes)
+        if counted and (now := len(loader.sampler.__schedule__())) != before:
+            raise RuntimeError(
+                f"The {split} data have changed, and make {now} batches where the Trainer expects "
+                f"{before}. {RELOAD}"
+            )
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
         learn_lengths(shards, always=split == "train")  # an exact resume needs them

@@ -200,9 +200,6 @@ class SamplerIterator(_BaseDataLoaderIter):
         """The one that torch has drawn for the workers."""
         return int(self._base_seed)
 
-    def restart(self, loader: AnyLoader) -> None:
-        """Called before each later pass, if the workers are persistent."""
-
     def next_indices(self) -> list[int]:
         if not self._depth:
             indices = self._next_index()
@@ -222,8 +219,6 @@ class SamplerIterator(_BaseDataLoaderIter):
 
     def _reset(self, loader: AnyLoader, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
-        if not first_iter:
-            self.restart(loader)
         self._ahead.clear()
         for _ in range(self._depth):
             self._read_ahead()

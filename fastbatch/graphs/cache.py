@@ -17,9 +17,17 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.data.data import BaseData
 from torch_geometric.data.separate import separate
 
-from ..schema.graph_support import Fields
+from ..schema.graph_support import Cuts, Fields
 from . import compare, rules
-from .pyg_internals import Cache, cache_of, fields_of_data, flat_data, node_counts, storage_of
+from .pyg_internals import (
+    Cache,
+    cache_of,
+    fields_by_type,
+    fields_of_data,
+    flat_data,
+    node_counts,
+    storage_of,
+)
 
 # Graphs are compared a block at a time, so that each is fetched from memory only once.
 _BLOCK = 128
@@ -108,6 +116,25 @@ def agrees(dataset: InMemoryDataset, rows: Tensor | None) -> bool:
         return False
     wanted = range(len(cache)) if rows is None else rows.tolist()
     return next(differing(cache, flat_data(dataset), dataset.slices, wanted), None) is None
+
+
+def cuts_of(dataset: InMemoryDataset, least_bytes: int = 0) -> Cuts:
+    """Where `get` cuts the flat tensors of at least this size into graphs."""
+    data, slices, cuts = flat_data(dataset), dataset.slices or {}, {}
+    for store, (kind, fields) in zip(data.stores, fields_by_type(data).items(), strict=True):
+        for key, offsets in (slices if kind is None else slices.get(kind, {})).items():
+            value = fields.get(key)
+            if not (type(value) is type(offsets) is Tensor and value.layout is torch.strided):
+                continue
+            if value.dim() and value.nbytes >= least_bytes and len(offsets) == dataset.len() + 1:
+                dim = (data.__cat_dim__(key, value, store) or 0) % value.dim()
+                if (
+                    offsets[0] == 0
+                    and offsets[-1] == value.shape[dim]
+                    and offsets.diff().min() >= 0
+                ):
+                    cuts[id(value)] = dim, offsets
+    return cuts
 
 
 def differing(cache: Cache, data: BaseData, slices: Fields, rows: Iterable[int]) -> Iterator[int]:

@@ -48,6 +48,15 @@ def fields_by_type(graph: BaseData) -> dict[Hashable, Fields]:
     return {storage._key: storage._mapping for storage in graph.stores}
 
 
+def state_names(graph: BaseData) -> tuple[str, ...]:
+    """The chain of attributes that leads to all that decides how a graph is collated."""
+    if type(graph) is not Data:
+        return ("__dict__",)
+    # Asking for the storage's `__dict__` would make one, and PyG keeps caches there.
+    counted = "num_nodes" in fields_of_data(graph) and node_counts(storage_of(graph)) is not None
+    return "_store", "__dict__" if counted else "_mapping"
+
+
 def types_of(graph: HeteroData) -> tuple[Hashable, ...]:
     """The keys of a graph's storages, in PyG's order: None, the node types, the edge types."""
     return None, *graph._node_store_dict, *graph._edge_store_dict

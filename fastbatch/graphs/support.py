@@ -11,9 +11,10 @@ from ..schema import nodes
 from ..schema.nodes import Assemble, Node
 from ..schema.recipe import Context
 from . import batch, sparse, special
-from .datasets import add_flat, detached, reads_as_stock
+from .cache import agrees, cuts_of, graphs_of
+from .datasets import add_flat, detached, reads_as_stock, rows_of
 from .padded import padded_assembler, plan_of, set_origin, unpad
-from .pyg_internals import dataset_parts, empty_batch, fields_by_type
+from .pyg_internals import cache_of, dataset_parts, empty_batch, fields_by_type, state_names
 from .samples import add_graphs
 from .sparse import upgraded
 

@@ -1,156 +1,181 @@
-"""Notices that a dataset has changed since it was packed, at a cost that does not grow with it."""
+"""Whether a loader's dataset is still what was packed."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-import operator
-import pickle
-from collections.abc import Callable, Mapping
+import numbers
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from ..base.addresses import locate
-from ..base.arguments import is_array, is_pandas, is_stock
+from ..base.arguments import is_array, is_stock
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
 from ..kernels import cuda
-from ..kernels.cpu.watch import contents, same_contents
-from ..kernels.torch_internals import version_of
 from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
 from ..packing.graph_dicts import Graphs
-from ..packing.tables_internals import arrays_in
+from ..packing.reading import Leaf
 from ..packing.wrappers import Convert, Ragged
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
-from ..schema.objects import ATOMS, MAX_DEPTH, spread
+from ..schema.objects import deeper, spread
 from ..store import Store, engine_of
+from ..transforms.generators import generators_kept
+from ..watching import memory
+from ..watching.datasets import Attributes, InMemory, Plain
+from ..watching.parts import Part, Untouched, joined
+from ..watching.watch import Watch
 
-_PROBES = 4  # samples
-_SMALL = 32  # items; of a longer container, only the probes are looked at
+_PROBES = 4  # samples that are read again
+_NAME = "The dataset"
 
 
 class Changes:
-    """A record of a dataset. What it can see through takes microseconds to compare.
+    """A record of a dataset. Make it before packing, and call `record` with the store.
 
-    That is containers, by what they hold, and tensors, by their versions. Of a dataset that reads
-    its samples in a way of its own, a few are read again. Memory that the store shares is left out,
-    since its edits show. With `frozen`, only lengths are compared.
+    Whatever the store has copied is compared: see watching/. Memory that it shares needs no look,
+    since its edits show. Of a dataset that reads its samples in a way of its own, a few are read
+    again too. With `copy=True` only the length counts, as for such a dataset with `freeze=True`.
     """
 
-    def __init__(self, data: object, store: Store, frozen: bool) -> None:
-        self._frozen, self._seen = frozen, set[int]()
-        self._shared = {
-            locate(c.data) for c in engine_of(store).source.table.columns if c.data.numel()
-        }
-        self._containers: list[object] = []
-        self._tensors: list[Tensor] = []
-        self._held: list[object] = []  # so that their ids stay their own
-        self._looks: list[tuple[Callable[[], object], object]] = []
-        self._dataset(data, 0)
-        self._contents = contents(self._containers)
-        self._versions = list(map(version_of, self._tensors))
+    def __init__(self, data: object, options: Mapping[str, Any]) -> None:
+        self._data, self._transform = data, options.get("transform")
+        self._copy, self._freeze = bool(options.get("copy")), bool(options.get("freeze"))
+        self._found, self._shares = False, False
+        self._checks: list[Callable[[], bool]] = []
+        self._attributes: list[Attributes] = []
+        self._parts: list[list[Part]] = []  # of each column that was copied
+        self._probes: list[object] | None = None
+        with contextlib.suppress(Exception):  # packing will say what is wrong
+            self._probes = list(map(_probe, self._unknown))
+
+    def record(self, store: Store) -> None:
+        before, self._probes, self._size = (
+            self._probes,
+            list(map(_probe, self._unknown)),
+            len(store),
+        )
+        if before not in (None, self._probes):
+            raise ValueError(
+                "A sample of the dataset differs when it is read again, as if it counted its reads "
+                "or went by the clock, and packing would keep one version for all epochs. Do what "
+                "varies in Loader(..., transform=t), or keep the stock DataLoader. To keep one "
+                "version, pass freeze=True."
+            )
+        if not self._copy:
+            self._watch(store)
 
     def found(self) -> bool:
-        if self._tensors and list(map(version_of, self._tensors)) != self._versions:
-            return True
-        if not same_contents(self._containers, self._contents):
-            return True
-        try:
-            for look, then in self._looks:
-                if look() != then:
-                    return True
-        except Exception:  # a closed file, say. The store is what is left of it.
-            self._looks.clear()
-        return False
+        if self._copy or self._freeze:
+            self._found |= self.length() != self._size
+        self._found = self._found or not all([unchanged() for unchanged in self._checks])
+        if self._unknown and not self._found:
+            self._found = list(map(_probe_again, self._unknown)) != self._probes
+            for watch in self._attributes:
+                watch.after_reading()
+        return self._found
 
-    def _look(self, function: Callable[..., object], *arguments: object) -> None:
-        look = functools.partial(function, *arguments)
+    def length(self) -> int:
+        """Of the dataset as it is now, if that can be told."""
         try:
-            self._looks.append((look, look()))
-        except Exception:
-            return
+            return _length_of(next(_columns_of(self._data)))
+        except Exception:  # a closed file, say
+            return self._size
 
-    def _is_shared(self, tensor: Tensor) -> bool:
-        try:
-            return locate(tensor) in self._shared
-        except RuntimeError:  # it has no memory of its own, like a sparse tensor or an EdgeIndex
+    @functools.cached_property
+    def untouched(self) -> Untouched | None:
+        """The check of a batch's copied columns, if it has shared ones too, which show edits."""
+        checks = [joined(parts) for parts in self._parts] if self._shares else []
+        return (lambda indices: all([check(indices) for check in checks])) if checks else None
+
+    @functools.cached_property
+    def _columns(self) -> list[Any]:
+        return list(_columns_of(self._data))
+
+    @functools.cached_property
+    def _unknown(self) -> list[Any]:
+        frozen = self._copy or self._freeze
+        return [] if frozen else [column for column in self._columns if not _is_plain(column)]
+
+    def _watch(self, store: Store) -> None:
+        columns = engine_of(store).source.table.columns
+        self._unclaimed = collections.Counter(_place(c.data) for c in columns if c.data.numel())
+        covered, shared = set[int](), set[int]()
+        for column in self._columns:
+            parts = []
+            for leaf in reading.leaves(_NAME, Leaf(column, None, None)):
+                if _is_dense(leaf.dataset) and self._is_shared(leaf.dataset):
+                    shared.add(id(leaf.dataset))
+                else:
+                    covered.add(id(leaf.dataset))
+                    parts.append(Part(self._watched(leaf), leaf.rows, leaf.places))
+            self._parts += [parts] if any(part.untouched for part in parts) else []
+        roots, skipped = [self._data, self._transform], covered - shared
+        around = Watch(None, beside=roots, skipped=skipped, is_shared=lambda t: id(t) in shared)
+        self._checks += [] if around.is_empty else [functools.partial(around.unchanged, None)]
+
+    def _watched(self, leaf: Leaf) -> Untouched | None:
+        data, rows = leaf.dataset, leaf.rows
+        watch: InMemory | Plain
+        if _is_constant(data):
+            return None
+        if not _is_plain(data):
+            if self._freeze:
+                return None
+            self._attributes.append(watch := Attributes(data, rows))
+        elif is_in_memory(data):
+            watch = InMemory(data, rows)
+        else:
+            watch = Plain(data, _length_of(data), rows, self._is_shared)
+        self._checks.append(watch.unchanged)
+        return watch.untouched if watch.has_copies else None
+
+    def _is_shared(self, data: Any) -> bool:
+        """Each of the store's columns stands for one of the dataset's."""
+        if not self._unclaimed[place := _place(data)]:
             return False
-
-    def _is_copied(self, array: Any) -> bool:
-        return bool(array.ndim) and (torch.device("cpu"), array.ctypes.data) not in self._shared
-
-    def _dataset(self, data: object, depth: int) -> None:
-        if isinstance(data, Store | range) or is_of(
-            data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"
-        ):
-            return
-        if is_record(data):
-            data = items_of(data)
-        if isinstance(data, tuple | Mapping) and not (len(data) > _SMALL and not _is_table(data)):
-            columns = [data[k] for k in data.keys()] if isinstance(data, Mapping) else data  # noqa: SIM118
-            self._containers += [data] if isinstance(data, dict) and not self._frozen else []
-            for column in columns:
-                self._dataset(column, depth + 1)
-            return
-        if not self._frozen and _is_plain(data):
-            return self._value(data, depth)  # which covers its length, for less than `len` costs
-        if reading.is_map_style(data) or isinstance(data, Ragged | Convert):
-            self._look(len, data)
-        if not self._frozen:
-            self._look(_read, data)
-
-    def _value(self, value: Any, depth: int) -> None:
-        if type(value) in ATOMS or id(value) in self._seen or depth > 4 * MAX_DEPTH:
-            return
-        self._seen.add(id(value))
-        self._held.append(value)
-        inner: Any = ()
-        if isinstance(value, Tensor):
-            if not value.is_inference() and not self._is_shared(value):
-                self._tensors.append(value)
-        elif is_of(value, "pandas", "DataFrame"):
-            self._look(_ids, value, arrays_in)
-            self._held.append(arrays := arrays_in(value))
-            for array in filter(self._is_copied, filter(is_array, arrays)):
-                self._look(_cells, array, spread(len(value), _PROBES))
-        elif is_of(value, "polars", "DataFrame") or (
-            is_of(value, "polars", "Series") and value.dtype.is_numeric()
-        ):
-            self._look(_rows, value)
-        elif is_of(value, "polars", "Series"):
-            self._look(_read, value)
-        elif is_sparse_matrix(value):
-            inner = [vars(value)]
-        elif is_array(value) or is_pandas(value):
-            held = value.values if is_pandas(value) else value
-            if not is_array(held) or self._is_copied(held):
-                self._look(_read, value)
-        elif isinstance(value, list | tuple) and len(value) > _SMALL:
-            picked = operator.itemgetter(*spread(len(value), _PROBES))
-            self._look(_ids, value, picked)
-            self._held.append(inner := picked(value))
-        elif isinstance(value, list | tuple | dict) and len(value) <= _SMALL:
-            self._containers.append(value)
-            inner = value.values() if isinstance(value, dict) else value
-        elif is_graph(value):
-            inner = graph_support().fields_by_type(value).values()
-        elif is_in_memory(value):
-            parts = graph_support().dataset_parts
-            self._look(_ids, value, parts)
-            self._held.append(held := parts(value))
-            inner = held[0], held[-1]  # its flat tensors, and its indices
-        elif isinstance(value, Subset | ConcatDataset | TensorDataset | Ragged | Convert | Graphs):
-            inner = [vars(value)]
-        for item in inner:
-            self._value(item, depth + 1)
+        self._unclaimed[place] -= 1
+        self._shares = True
+        return True
 
 
-def _is_table(data: Any) -> bool:
-    """Whether it is columns, though it has more than a few items."""
-    return isinstance(data, Mapping) and isinstance(next(iter(data.keys())), str)
+def _columns_of(data: Any, depth: int = 0) -> Iterator[Any]:
+    if is_record(data):
+        data = {key: value for key, value in items_of(data).items() if value is not None}
+    if not _has_columns(data):
+        yield data
+        return
+    for column in map(data.__getitem__, data.keys()) if isinstance(data, Mapping) else data:
+        yield from _columns_of(column, deeper(depth, _NAME))
+
+
+def _has_columns(data: Any) -> bool:
+    if not reading.is_columns(data) or not len(data) or _is_constant(data):
+        return False
+    if isinstance(data, Mapping):  # with integer keys it may hold samples
+        return not isinstance(next(iter(data.keys())), numbers.Integral)
+    return not is_graph(data[0])
+
+
+def _length_of(column: Any) -> int:
+    return column.shape[0] if is_sparse_matrix(column) else len(column)
+
+
+def _place(data: Any) -> object:
+    return data.get_device() if isinstance(data, Tensor) else -1, *memory.range_of(data)
+
+
+def _is_dense(data: object) -> bool:
+    return is_array(data) or (isinstance(data, Tensor) and memory.is_dense(data))
+
+
+def _is_constant(data: object) -> bool:
+    arrow = is_of(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray")
+    return isinstance(data, Store | range) or arrow or is_of(data, "numpy.lib.npyio", "NpzFile")
 
 
 def _is_plain(data: Any) -> bool:
@@ -158,42 +183,32 @@ def _is_plain(data: Any) -> bool:
     if is_stock(data, Subset):
         return _is_plain(data.dataset)
     if is_stock(data, ConcatDataset):
-        return len(data.datasets) <= _SMALL and all(map(_is_plain, data.datasets))
+        return all(map(_is_plain, data.datasets))
     if isinstance(data, Convert | Graphs):
         return _is_plain(data.column if isinstance(data, Convert) else data.samples)
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
-    stock = is_stock(data, list) or is_stock(data, TensorDataset)
+    stock = is_stock(data, list) or is_stock(data, TensorDataset) or type(data) in (tuple, dict)
     table = is_series(data) or is_frame(data) or is_sparse_matrix(data)
-    return stock or table or isinstance(data, Tensor | tuple | Ragged) or is_array(data)
+    return (
+        stock or table or isinstance(data, Tensor | Ragged) or is_array(data) or _is_constant(data)
+    )
 
 
-def _ids(value: object, picked: Callable[[object], Any]) -> object:
-    size = len(value) if isinstance(value, list) else None
-    try:
-        return size, *map(id, picked(value))
-    except IndexError:
-        return size
-
-
-def _cells(array: Any, probes: list[int]) -> bytes:
-    """Of a pandas block, which has its rows last."""
-    return array.take(probes, -1).tobytes()
-
-
-def _rows(frame: Any) -> object:
-    """Of polars. As bytes, NaN equals itself."""
-    read = frame.row if hasattr(frame, "row") else frame.item
-    return len(frame), pickle.dumps(list(map(read, spread(len(frame), _PROBES))))
-
-
-def _read(data: Any) -> object:
-    if is_pandas(data):
-        return len(data), repr([data.array[i] for i in spread(len(data), _PROBES)])
-    data = reading.by_position("The dataset", data.column if isinstance(data, Convert) else data)
+def _probe(data: Any) -> object:
+    data = data.column if isinstance(data, Convert) else data
     data = data if own_transforms.unknown_of(data) is None else own_transforms.deferred(data)
-    states = [(generator, generator.get_state()) for generator in cuda.generators()]
-    samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))
-    for generator, state in states:  # which a dataset that seeds torch for itself leaves seeded
-        generator.set_state(state)
-    return [fingerprint(sample) for sample in samples]
+    with generators_kept(cuda.generators()):  # which a dataset may seed for itself
+        samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))
+    return len(data), [fingerprint(sample) for sample in samples]
+
+
+def _probe_again(data: Any) -> object:
+    try:
+        return _probe(data)
+    except Exception as error:
+        raise RuntimeError(
+            f"The loader reads a few samples of {type(data).__name__} again in each epoch, to see "
+            f"whether they have changed, and that failed: {error!r}. If the dataset is to be read "
+            "only once, pass freeze=True, or pass the loader fastbatch.pack(dataset)."
+        ) from error

@@ -78,7 +78,7 @@ class BaseLoader:
         elif value is not (now := getattr(self, name)) and value is not unwrapped(now):
             raise ValueError(
                 f"{name} cannot be set after a {type(self).__name__} is made. Make a new one"
-                f"{', or edit the dataset and call refresh()' * hasattr(self, 'refresh')}."
+                f"{', or edit the dataset in place' * hasattr(self, 'refresh')}."
             )
 
 

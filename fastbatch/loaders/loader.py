@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..api import options_of, pack
-from ..base.arguments import Indices, Requested, integer, warn
-from ..kernels import cuda
+from ..base.arguments import Indices, Requested, integer
+from ..kernels import cpu, cuda
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.torch_internals import is_tracing
@@ -30,6 +31,8 @@ from ..sampling.user import Beside, UserSchedule
 from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
 from ..transforms import attaching
+from ..watching.parts import Untouched, as_array
+from ..watching.watch import Watch
 from . import accelerate_internals, lightning_internals, lightning_resume
 from .batch_transforms import Transform
 from .changes import Changes
@@ -48,8 +51,12 @@ from .like_dataloader import (
 )
 from .repeatable import require_repeatable
 
-_CHANGED = "The dataset has changed since it was packed, and this loader serves it as it was."
-_REFRESH = "Call loader.refresh() after each change, to pack it again."
+RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
+_HALF_OLD = (
+    "A sample was edited during an epoch. The loader has a copy of that column but shares others, "
+    "so the batch would be half old and half new. Edit between epochs, or keep what you edit in "
+    "tensors on the loader's device. With copy=True, the loader serves the data as they were."
+)
 _PROGRESS = "epoch", "position", "batches", "samples"  # in a state, all are 0 at the very start
 
 
@@ -79,6 +86,9 @@ class _Options(NamedTuple):
 
 class Loader(BaseLoader):
     """Packs the data once, then yields the batches of torch's or PyG's `DataLoader`.
+
+    Each pass begins with a look for edits of the dataset, its transforms and the weights, and packs
+    again if it finds one. A store needs no such look.
 
     It is not a `DataLoader` subclass, since frameworks rebuild or replace those.
 
@@ -122,8 +132,9 @@ class Loader(BaseLoader):
     # A pickle may lack these.
     _options: _Options | None = None
     _changes: Changes | None = None
-    _remedy: str | None = None  # what to do after a change, if not `refresh`
-    _warned = False
+    _weights: Watch | None = None
+    _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
+    _latest: Callable[[], Any] | None = None  # a weak reference to the generator of a pass
     _fitting: int | None = None  # the batch size that a budget alone has given
     _recorder: Any = None  # of the indices, for Lightning's prediction
 
@@ -191,7 +202,8 @@ class Loader(BaseLoader):
     def dataset(self) -> Any:
         if accelerate_internals.skips_batches():
             return self.store  # which, unlike the dataset, hands `collate_fn` the indices
-        return as_dataset(vars(self)["dataset"], len(self.store))
+        length = len(self.store) if self._changes is None else self._changes.length()
+        return as_dataset(vars(self)["dataset"], length)
 
     @dataset.setter
     def dataset(self, data: object) -> None:  # only before `__init__`, by a subclass
@@ -240,21 +252,28 @@ class Loader(BaseLoader):
     def refresh(self, *, weights: Weights | None = None) -> None:
         """Pack `dataset` again, as it is now. The seed and the epoch go on; all ranks must call it.
 
-        `weights` replace the old ones, as a dataset of another length needs. If it raises, the
-        loader is as it was.
+        Each pass does so by itself after an edit that it can see. `weights` replace the old ones,
+        as a dataset of another length needs. If it raises, the loader is as it was.
 
-        >>> loader = fastbatch.Loader(pool := [1, 2], 4)
+        >>> loader = fastbatch.Loader(pool := [1, 2], 4, weights=[1, 0])
         >>> pool.append(3)
-        >>> loader.refresh()
+        >>> loader.refresh(weights=[0, 0, 1])
         >>> list(loader)
-        [tensor([1, 2, 3])]
+        [tensor([3, 3, 3])]
         """
-        if self._remedy is not None:
-            raise RuntimeError(f"This loader is a DataModule's. {self._remedy}")
+        if self._owner is not None:
+            raise RuntimeError(f"This loader is a DataModule's. {RELOAD}")
+        self._renew(weights, alone=False)
+
+    def _renew(
+        self, weights: Weights | None = None, alone: bool = True, store: Store | None = None
+    ) -> None:
+        """`refresh`, perhaps with no other rank, or with a store that needs no packing."""
         if (options := self._options) is None:
             raise RuntimeError("An older fastbatch pickled this loader without its options.")
         packing, ordering = {**options.packing, "device": self.store.device}, {**options.ordering}
         if self._custom is None and is_adopted(self.sampler):
+            self.sampler.__schedule__().agree()  # if the group has started only now
             own = ("seed", "batch_size", "shuffle", "drop_last")
             ordering |= {name: getattr(self.sampler, name) for name in own}
             ordering["generator"] = None
@@ -263,15 +282,21 @@ class Loader(BaseLoader):
             ordering |= {} if weights is None else {"weights": weights}
         else:
             _refuse_beside_a_sampler(weights=weights)
-        self._pack(options._replace(packing=packing, ordering=ordering))
+        self._pack(options._replace(packing=packing, ordering=ordering), alone, store)
 
     def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
+        self._follow_edits()
         if isinstance(state, Mapping) and any(map(state.get, _PROGRESS)):
             require_repeatable(self.store)
         super().load_state_dict(state)
 
     def __len__(self) -> int:
+        changes = None if is_dynamo_compiling() else self._changes
+        if changes is not None and changes.length() != len(self.store):
+            running = self._latest and self._latest()
+            if running is None or running.gi_frame is None:
+                self._follow_edits()
         return len(self._order.__schedule__())
 
     def __iter__(self) -> Iterator[Any]:
@@ -287,8 +312,9 @@ class Loader(BaseLoader):
             self._recorder = recorder and recorder(self._batcher)
         if transform is not None:
             transform = self._watch.around(transform)
-        batches = cuda.unbroken(self._pass(transform, lightning=lightning), self.store.device)
-        return SizedIterator.of(batches, self.__len__)
+        batches = self._pass(transform, lightning=lightning)
+        vars(self)["_latest"] = weakref.ref(batches)
+        return SizedIterator.of(cuda.unbroken(batches, self.store.device), self.__len__)
 
     def __setattr__(self, name: str, value: object) -> None:
         ours = (
@@ -301,17 +327,22 @@ class Loader(BaseLoader):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_changes": None, "_recorder": None}
+        return vars(self) | dict.fromkeys(
+            ("_changes", "_weights", "_owner", "_latest", "_recorder")
+        )
 
     def __setstate__(self, state: dict[str, object]) -> None:
         if "_foreign" in state:  # the first release's name
             state["_custom"] = state.pop("_foreign")
         vars(self).update(state)
 
-    def _pack(self, options: _Options) -> None:
+    def _pack(self, options: _Options, alone: bool = False, store: Store | None = None) -> None:
         """Make all that depends on the data, and only then take it on."""
         data, custom, ordering = vars(self)["dataset"], self._custom, options.ordering
-        store = pack_split(data, **options.packing)
+        changes = self._changes
+        if store is None or (changes is None and self._owner is None):
+            changes = Changes(data, options.packing)
+            changes.record(store := pack_split(data, **options.packing) if store is None else store)
         if custom is not None and not engine_of(store).random and len(store):
             _refuse_beside_a_sampler(seed=ordering["seed"])
         pad, most = len(store) > 0 and options.pad, (options.max_nodes, options.max_edges)
@@ -334,6 +365,8 @@ class Loader(BaseLoader):
         if custom is None:
             random = ordering["shuffle"] or weighted
             make = _sampler_maker(random, budget, lengths if options.group_by_length else None)
+            if alone and old is not None:  # other ranks may see no edit, or see it at another time
+                ordering = {**ordering, "distributed": old.__schedule__().ranks}
             sampler = make(store, device=None if on_device else "cpu", **ordering)
         size = getattr(sampler if custom is None else custom.batches, "batch_size", None)
         if size is not None and lengths is None:
@@ -355,18 +388,20 @@ class Loader(BaseLoader):
                 f"for {n}. Set one for {len(store)} first."
             )
         self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
-        self._fitting = fitting
-        self._warned, self._changes = False, None
-        self._look_for_changes()
+        self._fitting, self._changes = fitting, changes
+        self._weights = Watch(None, beside=[ordering["weights"]]) if weighted else None
 
-    def _look_for_changes(self) -> None:
-        if self._changes is None:
-            packing = {"freeze": True} if self._options is None else self._options.packing
-            frozen = bool(packing.get("freeze") or packing.get("copy"))
-            self._changes = Changes(vars(self)["dataset"], self.store, frozen)
-        elif not self._warned and self._changes.found():
-            self._warned = True
-            warn(f"{_CHANGED} {self._remedy or _REFRESH}")
+    def _follow_edits(self) -> None:
+        if self._owner is not None:
+            self._owner(self)
+        elif self._changes is not None:
+            if self._changes.found():
+                self._renew()
+        elif self._options is not None:  # it was pickled, and its records were not
+            packing = self._options.packing
+            self._renew(store=self.store if packing.get("freeze") or packing.get("copy") else None)
+        if self._weights is not None and not self._weights.unchanged(None):
+            self._renew(store=self.store)
 
     def _pass(
         self,
@@ -376,10 +411,12 @@ class Loader(BaseLoader):
         lightning: bool = False,
     ) -> Iterator[object]:
         if not (traced and is_dynamo_compiling()):
-            self._look_for_changes()
+            self._follow_edits()
         schedule = (self.sampler if self._custom is None else self._custom).__schedule__()
         schedule.undo_peek()
         batches_of = self._batches_of(schedule, traced, deferred)
+        if not traced and self._changes is not None and (untouched := self._changes.untouched):
+            batches_of = functools.partial(_checked, batches_of, untouched, self._custom)
         progress, runs = schedule.begin()
         if lightning:  # which never peeks, and may stop after one batch
             schedule.finish()
@@ -466,10 +503,34 @@ class Loader(BaseLoader):
         return make if self._shapes else self.store.collate
 
 
-def managed(loader: Loader, changes: Changes | None, remedy: str) -> Loader:
-    """Leave the packing to an owner, whose record and whose remedy the loader warns by."""
-    vars(loader).update(_changes=changes, _remedy=remedy)
+def managed(loader: Loader, changes: Changes | None, owner: Callable[[Loader], None]) -> Loader:
+    """Leave the packing to an owner, which is called before each pass, and may call `replace`."""
+    vars(loader).update(_changes=changes, _owner=owner)
     return loader
+
+
+def replace(loader: Loader, store: Store, changes: Changes | None) -> None:
+    """Make a managed loader serve another store, with no word to other ranks."""
+    loader._renew(store=store)  # noqa: SLF001
+    vars(loader).update(dataset=store, _changes=changes)
+
+
+def _checked(
+    batches_of: Callable[[Any], Iterable[object]],
+    untouched: Untouched,
+    custom: UserSchedule | None,
+    run: Any,
+) -> Iterator[object]:
+    """Yield a run's batches, for as long as their samples are untouched."""
+    if custom is None:
+        each: Iterable[Any] = cpu.batches_of(run)
+    else:
+        run, each = itertools.tee(run)
+        each = each if custom.draws is None else (indices for indices, _ in each)
+    for batch, indices in zip(batches_of(run), each, strict=True):
+        if not untouched(as_array(indices)):
+            raise RuntimeError(_HALF_OLD)
+        yield batch
 
 
 def pack_split(data: object, **options: Any) -> Store:

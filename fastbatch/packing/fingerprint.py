@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.cpu.watch import digest
-from ..schema.containers import is_record, items_of
+from ..base.libraries import is_of
+from ..kernels.cpu.digest import digest
+from ..schema.containers import is_record, is_sequence, items_of
 from ..schema.graph_support import is_graph
 from ..schema.objects import ATOMS
 from ..transforms.known import summary
@@ -26,13 +27,19 @@ def fingerprint(sample: object) -> object:
         if type(value) in ATOMS:
             return repr(value)  # NaN would differ from itself
         if hasattr(value, "tobytes") and hasattr(value, "dtype"):  # NumPy's arrays and numbers
-            return value.shape, hash(value.tobytes())
+            return (
+                visit(value.tolist())
+                if value.dtype == object
+                else (value.shape, hash(value.tobytes()))
+            )
         if isinstance(value, Pending):
             return visit(value.value), summary(value.steps)
-        if type(value) is Tensor:
+        if isinstance(value, Tensor):
             return _digest(value)
+        if is_of(value, "PIL.Image", "Image"):
+            return value.mode, value.size, hash(value.tobytes())
         is_container = (
-            isinstance(value, Mapping | list | tuple) or is_graph(value) or is_record(value)
+            isinstance(value, Mapping) or is_sequence(value) or is_graph(value) or is_record(value)
         )
         if not is_container or len(opened) > _CONTAINERS or id(value) in opened:
             return None
@@ -44,6 +51,7 @@ def fingerprint(sample: object) -> object:
 
 
 def _digest(tensor: Tensor) -> object:
-    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested:
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested or wraps:
         return None
     return tensor.dtype, tensor.shape, digest(tensor.detach().resolve_conj().resolve_neg())

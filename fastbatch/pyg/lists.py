@@ -15,24 +15,23 @@ from torch_geometric.data import Data
 from torch_geometric.data.data import BaseData
 
 from ..graphs.pyg_internals import parent_of, storage_of
-from ..serving.watch import KEPT_STORES, Watch
-from .watch import GraphWatch
+from ..kernels.cpu.checks import Chosen
+from ..serving.rules import KEPT_STORES
+from ..watching.watch import Watch
 
 _KEPT_LISTS = 4
 
 
-class _ListWatch(GraphWatch):
+class _ListWatch(Watch):
     def __init__(self, graphs: Sequence[BaseData]) -> None:
-        super().__init__(graphs)
+        super().__init__(graphs, len(graphs))
         key, this = id(graphs), weakref.ref(self)
 
         def end(graph: object) -> None:
-            if (watch := this()) is not None and watch.ids is not None:
-                watch.ids = None  # they may be another object's from now on
-                if _watches.get(key) is watch:
-                    _stores.pop(key, None)
+            if (watch := this()) is not None and _watches.get(key) is watch:
+                _watches.pop(key, None)
+                _stores.pop(key, None)
 
-        self.ids: list[int] | None = list(map(id, graphs))
         self._references = [weakref.ref(graph, end) for graph in graphs]
 
 
@@ -42,12 +41,12 @@ _stores: dict[int, collections.deque[object]] = {}
 
 
 def current(
-    graphs: Sequence[BaseData], before_packing: Callable[[], None]
+    graphs: Sequence[BaseData], rows: Chosen, before_packing: Callable[[], None]
 ) -> tuple[Watch, collections.deque[object]]:
     """Return a watch that is the same for as long as the graphs are, and where to keep stores."""
     key = id(graphs)
     watch, stores = _watches.get(key), _stores.pop(key, None)
-    if watch is None or watch.ids != list(map(id, graphs)) or not watch.unchanged():
+    if watch is None or not watch.unchanged(graphs, rows):
         _watches.pop(key, None)
         before_packing()
         watch, stores = _ListWatch(graphs), None

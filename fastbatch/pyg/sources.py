@@ -16,30 +16,26 @@ from torch import Tensor
 from torch_geometric.data import Dataset, InMemoryDataset
 
 from ..base.arguments import as_indices, is_stock
-from ..graphs import cache, datasets, pyg_internals, rules
+from ..graphs import cache, datasets, pyg_internals
 from ..graphs.pyg_internals import cache_of, flat_data, set_cache
-from ..kernels.cpu.watch import contents, same_contents
+from ..kernels.cpu.checks import Chosen
 from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
 from ..serving import sources
-from ..serving.rules import Look, NotServedError, Source, attached
-from ..serving.watch import KEPT_STORES, Watch
+from ..serving.rules import KEPT_STORES, Look, NotServedError, Source, attached
+from ..watching.parts import Untouched
+from ..watching.watch import Watch
 from . import lists
-from .watch import GraphWatch
-
-HIDDEN_EDIT = (
-    "An attribute of the dataset's _data was replaced after an epoch. fastbatch serves the new "
-    "values, where PyG alone would go on serving the old ones from its cache."
-)
 
 
 def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
     """Describe these rows, or all, of a dataset that has no wrapper, or raise `NotServedError`."""
     kind = type(dataset).__name__
     if (is_stock(dataset, list) or type(dataset) is tuple) and dataset and is_graph(dataset[0]):
-        watch, kept = lists.current(dataset, look.before_packing)
+        watch, kept = lists.current(dataset, look.probes(len(dataset), rows), look.before_packing)
         whole = functools.partial(lists.readable, dataset)
-        return Source((watch,), whole, len(dataset), rows, False, watch.nbytes, kept)
+        untouched = functools.partial(watch.untouched, dataset)
+        return Source((watch,), whole, len(dataset), rows, False, watch.nbytes, kept, untouched)
     if datasets.reads_as_stock(dataset):
         return _in_memory(dataset, rows, sources.freezes_transform(dataset, look, "PyG"), look)
     if not is_map_style(dataset):
@@ -51,7 +47,7 @@ def source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
     else:
         where = "may keep its graphs on disk" if isinstance(dataset, Dataset) else "is not known"
         reason = f"The dataset type {kind} {where}."
-    return sources.unknown(dataset, rows, look, GraphWatch, "PyG", reason)
+    return sources.unknown(dataset, rows, look, "PyG", reason)
 
 
 def forget() -> None:
@@ -73,26 +69,15 @@ class _Flat:
         self.cache: _Cache | None = None  # the latest, which thus outlives a short-lived slice
         self._slices: object = None
 
-    def current(self, dataset: InMemoryDataset, rows: Tensor | None, look: Look) -> Watch:
-        data, slices, rows = flat_data(dataset), dataset.slices, None if look.thorough else rows
-        if self.watch is None or slices is not self._slices or not self.watch.unchanged(rows):
+    def current(self, dataset: InMemoryDataset, probes: Chosen, look: Look) -> Watch:
+        data, slices, watch = flat_data(dataset), dataset.slices, self.watch
+        if watch is None or slices is not self._slices or not watch.unchanged(data, probes):
             self.stores.clear()
-            self.watch = None
+            self.watch = watch = None
             look.before_packing()
-            self.watch, self._slices = GraphWatch([data, slices], _cuts(dataset)), slices
-        return self.watch
-
-
-def _cuts(dataset: InMemoryDataset) -> dict[int, tuple[int, Tensor]]:
-    """Where plain `Data`'s flat tensors are cut into samples. See `Watch`."""
-    data, shape = flat_data(dataset), (dataset.len() + 1,)
-    if not dataset.slices or not rules.is_plain(type(data)):
-        return {}
-    return {
-        id(data[key]): (rules.cat_dim(key), offsets)
-        for key, offsets in dataset.slices.items()
-        if key in data and type(offsets) is Tensor and offsets.shape == shape
-    }
+            watch = Watch(data, dataset.len(), cuts=cache.cuts_of(dataset), beside=[slices])
+            self.watch, self._slices = watch, slices
+        return watch
 
 
 class _Cache:
@@ -117,19 +102,18 @@ class _Cache:
         attached(dataset, _Reader).cache = _caches[id(graphs)] = record
         return record
 
-    def version(self, dataset: InMemoryDataset, flat: Watch, look: Look) -> Watch | None:
+    def version(self, dataset: InMemoryDataset, flat: Watch, probes: Chosen, look: Look) -> object:
         """None, unless some cached graph differs from the flat tensors."""
         deferred, graphs = self.deferred, self.deferred.graphs
         everywhere = range(len(graphs))
         if flat is not self._flat:
             self._flat, self._watch = flat, None
             if not deferred.is_current(dataset):
-                if deferred.served.any():
-                    look.warn(HIDDEN_EDIT)
+                if deferred.served.any():  # PyG would go on serving the replaced tensors
                     edited = set(cache.differing(graphs, *deferred.source, everywhere))
                     graphs[:] = [graphs[i] if i in edited else None for i in everywhere]
                 deferred.restart(dataset)
-        if self._watch is None or not self._watch.unchanged():
+        if self._watch is None or not self._watch.unchanged(graphs, probes):
             self._watch = None
             self._filled = [i for i in everywhere if graphs[i] is not None]
             if self._filled:
@@ -137,8 +121,13 @@ class _Cache:
             self._odd = list(
                 cache.differing(graphs, flat_data(dataset), dataset.slices, everywhere)
             )
-            self._watch = GraphWatch([graphs[i] for i in self._odd], views=[graphs])
+            self._watch = Watch(graphs, len(graphs), is_shared=lambda _: not self._odd)
         return self._watch if self._odd else None
+
+    def check(self) -> Untouched:
+        """Return the check of a batch's cached graphs."""
+        assert self._watch is not None
+        return functools.partial(self._watch.untouched, self.deferred.graphs)
 
     def covers(self, rows: Tensor | None) -> bool:
         """Whether serving these rows, or all, would add nothing to the cache."""
@@ -157,28 +146,28 @@ class _Reader:
 def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look: Look) -> Source:
     rows, transform = datasets.rows_of(dataset, rows), dataset.transform
     state, record = attached(flat_data(dataset), _Flat), _Cache.of(dataset)
-    flat, state.cache = state.current(dataset, rows, look), record or state.cache
-    cached = None if record is None else record.version(dataset, flat, look)
-    applied = None
-    if transform is not None:
-        applied = (
-            sources.frozen(transform)[0]
-            if frozen
-            else (sources.watch_of(transform, GraphWatch), sources.autocast())
-        )
+    probes = look.probes(dataset.len(), rows)
+    flat, state.cache = state.current(dataset, probes, look), record or state.cache
+    cached = None if record is None else record.version(dataset, flat, probes, look)
+    steps = None if transform is None or frozen else sources.watch_of(transform, look)
+    applied: object = None if steps is None else (steps, sources.autocast())
+    if transform is not None and frozen:
+        applied = sources.frozen(transform)[0]
 
     def whole() -> InMemoryDataset:
         base = pyg_internals.unsliced(dataset, transform)
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    mappings = list(pyg_internals.fields_by_type(flat_data(dataset)).values())
-    parts = pyg_internals.dataset_parts(dataset)
-    then = contents(mappings)
+    parts, in_cache = pyg_internals.dataset_parts(dataset), record and record.check()
 
-    def untouched() -> bool:
-        same_parts = all(map(operator.is_, pyg_internals.dataset_parts(dataset), parts))
-        return same_parts and same_contents(mappings, then) and flat.unwritten()
+    def untouched(chosen: Chosen) -> bool:
+        return (
+            all(map(operator.is_, pyg_internals.dataset_parts(dataset), parts))
+            and flat.untouched(parts[0], chosen)
+            and (in_cache is None or in_cache(chosen))
+            and (steps is None or steps.untouched(transform, None))
+        )
 
     noted = dataset.len() < 2 or (record is not None and record.covers(rows))
     note = None if noted else functools.partial(_note_served, dataset)

@@ -89,7 +89,9 @@ class Sampler(Scheduled[int]):
             self.device = as_device("cpu" if device is None else device)
         self.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
-        self._uneven, self._ranks = as_uneven(uneven), Ranks(distributed, rank, world_size)
+        self._uneven = as_uneven(uneven)
+        agreed: object = distributed  # a loader that packs again passes its `Ranks` on
+        self._ranks = agreed if isinstance(agreed, Ranks) else Ranks(distributed, rank, world_size)
         self._length, self._tickets = self._n, None
         if num_samples is not None:
             if weights is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..base import addresses, memory
 from ..kernels.cpu import HOST
-from ..kernels.cpu.watch import digest
+from ..kernels.cpu.digest import digest
 from ..kernels.table import DENSE, Column, Kind, Padding, Table
 from ..kernels.words import widened
 from . import cutting, nesting, overflow

@@ -18,15 +18,12 @@ from ..kernels.draws import Draws
 from ..kernels.torch_internals import AnyLoader, MappedIterator, SamplerIterator
 from ..schema.containers import with_items
 from ..store import Store, engine_of
+from ..watching.parts import as_array
 from .costs import TooCostlyError, Usage
 from .rules import NotServedError
 from .server import Request, Server
 
 LEFT_ALONE = "fastbatch leaves a DataLoader on {}'s own path. {}"
-_EDITED_IN_EPOCH = (
-    "The dataset was edited during an epoch, so {} collates the rest of that epoch. "
-    "Edit it between epochs to keep the speed."
-)
 
 
 def iterator_for(loader: AnyLoader, server: Server, stock: Callable[[AnyLoader], Any]) -> object:
@@ -71,20 +68,13 @@ class StoreIterator(SamplerIterator):
             self._adopt(*served)
 
     def _adopt(self, store: Store, request: Request) -> None:
-        self.store, self._packed_as = store, (request.key, request.rows)
+        self.store, self._rows = store, request.rows
         # A worker would have its own copy of the dataset, which no later edit reaches.
         leaves = [] if self.has_workers else request.leaves
-        self._checks = [source.untouched for source, _ in leaves if source.untouched]
+        self._untouched = request.untouched() if leaves else None
         self._notes = [(s.note_served, start, s.size) for s, start in leaves if s.note_served]
         self._copies = self.has_workers and engine_of(store).recipe.shares_objects
         self._each = cuda.pin if self.pins and store.device.type == "cpu" else None
-
-    def restart(self, loader: AnyLoader) -> None:
-        if self._is_outdated(loader):
-            self._server.warn(
-                "The dataset was edited, but persistent workers would not see that, so fastbatch "
-                "serves it as it was. Pass persistent_workers=False to train on the edits."
-            )
 
     def __next__(self) -> object:
         indices = self.next_indices()
@@ -93,12 +83,11 @@ class StoreIterator(SamplerIterator):
         if (store := self.store) is None:
             self._usage.collated(operator.length_hint(indices))
             return self._from_stock(indices)
-        library = self._server.rules.library
-        for untouched in self._checks:
-            if not untouched():
-                return self._from_stock(indices, _EDITED_IN_EPOCH.format(library))
         if type(indices) is list and indices and isinstance(indices[0], tuple | list):
             return self._from_stock(indices)  # they are the dataset's own keys
+        if self._untouched is not None and not self._is_untouched(indices):
+            self._usage.collated(operator.length_hint(indices))
+            return self._from_stock(indices)
         engine, draws = engine_of(store), None
         if engine.random:
             draws = Draws.of(self.seed, 0, self._position)
@@ -106,12 +95,21 @@ class StoreIterator(SamplerIterator):
         try:
             batch = engine.collate(indices, self._each, draws)
         except (IndexError, TypeError, ValueError) as error:
-            reason = f"{library} collates a batch that fastbatch refuses: {error}"
+            reason = (
+                f"{self._server.rules.library} collates a batch that fastbatch refuses: {error}"
+            )
             return self._from_stock(indices, reason)
         self._usage.served(operator.length_hint(indices))
         if self._notes:
             self._note_served(indices, len(store))
         return copy.deepcopy(batch) if self._copies else batch
+
+    def _is_untouched(self, indices: list[int]) -> bool:
+        assert self._untouched is not None
+        try:
+            return self._untouched(as_array(indices))
+        except (IndexError, TypeError, ValueError, OverflowError):  # the stock loader will say
+            return False
 
     def _look(self) -> None:
         assert self._waiting is not None
@@ -129,25 +127,13 @@ class StoreIterator(SamplerIterator):
         return moved(self.stock_batch(indices), self._server.device)
 
     def _note_served(self, indices: list[int], length: int) -> None:
-        rows = self._packed_as[1]
+        rows = self._rows
         with torch.inference_mode(False):
             chosen = as_indices(indices).cpu()
             chosen = chosen % length if rows is None else rows[chosen]
             for note, start, size in self._notes:
                 if len(own := chosen[(chosen >= start) & (chosen < start + size)]):
                     note(own - start)
-
-    def _is_outdated(self, loader: AnyLoader) -> bool:
-        """False if the passes are too short to pay for a look."""
-        try:
-            self._usage, looks = self._server.begin(loader)
-            return looks and not self._server.request(loader, _refuse).same_as(*self._packed_as)
-        except (NotServedError, TooCostlyError):
-            return True
-
-
-def _refuse() -> None:
-    raise TooCostlyError
 
 
 def moved(batch: object, device: torch.device | None) -> object:

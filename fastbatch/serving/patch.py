@@ -110,7 +110,7 @@ class Patch:
         if not loader.persistent_workers and not server.pays(loader):
             return Status(False, _TOO_SHORT.format(server.rules.library))
         try:
-            store, _ = server.serve(loader)
+            store, _ = server.serve(loader, thorough=True)
         except NotServedError as refusal:
             return Status(False, str(refusal))
         if running is not None:

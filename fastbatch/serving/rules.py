@@ -10,11 +10,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from ..kernels.cpu.checks import Chosen
 from ..kernels.torch_internals import AnyLoader
 from ..schema.builder import Options
+from ..schema.objects import spread
+from ..watching.parts import Untouched, as_array
 from .costs import Costs
 
 T = TypeVar("T")
+KEPT_STORES = 4  # for one dataset: under different transforms or follow_batch
+_PROBES = 16
 
 
 class NotServedError(Exception):
@@ -31,7 +36,7 @@ class Source(NamedTuple):
     frozen: bool  # whether a second read may give other samples
     nbytes: int = 0  # if known
     stores: collections.deque[object] | None = None  # holds stores for as long as the dataset lives
-    untouched: Callable[[], bool] | None = None  # a check that is cheap enough for every batch
+    untouched: Untouched | None = None  # checks a batch's rows of `whole`
     note_served: Callable[[Tensor], None] | None = None  # takes rows of `whole`, if it wants them
 
 
@@ -39,12 +44,18 @@ class Look(NamedTuple):
     """How to look at a dataset."""
 
     freeze: bool
-    warn: Callable[[str], None]
     before_packing: Callable[[], None]  # or anything else that reads it all; it may raise
-    thorough: bool = False  # whether edits count in samples that the loader does not have
+    thorough: bool = False  # whether to look at all samples now, and not at each with its batch
     augment: bool = False
     device: torch.device | None = None  # of the store
     shares: bool = False  # whether the store will share the dense tensors that are there
+
+    def probes(self, size: int, rows: Tensor | None) -> Chosen:
+        """The samples to look at now. A few show most edits before the first batch."""
+        if self.thorough:
+            return None
+        places = spread(size if rows is None else len(rows), _PROBES)
+        return as_array(places if rows is None else rows[places])
 
 
 class Rules(Protocol):

@@ -21,6 +21,7 @@ from ..packing import stock
 from ..packing.reading import Leaf, leaves, read
 from ..schema.builder import Options
 from ..store import Store, engine_of
+from ..watching.parts import Part, Untouched, joined
 from .costs import Account, Costs, TooCostlyError, Usage
 from .rules import Look, NotServedError, Rules, Source, attached
 
@@ -60,10 +61,17 @@ class Request(NamedTuple):
     rows: Tensor | None  # of the sources, end to end
     options: Options
     leaves: list[tuple[Source, int]]  # each wrapped dataset, and where its source starts
+    places: list[Tensor | None]  # of each one's samples in the loader's dataset
     copy: bool  # whether the store must share no tensor
 
-    def same_as(self, key: tuple[object, ...], rows: Tensor | None) -> bool:
-        return key == self.key and _same_rows(rows, self.rows)
+    def untouched(self) -> Untouched:
+        """Return the check of a batch's indices."""
+        return joined(
+            [
+                Part(source.untouched, source.rows, places)
+                for (source, _), places in zip(self.leaves, self.places, strict=True)
+            ]
+        )
 
 
 class Server:
@@ -95,15 +103,23 @@ class Server:
         return usage, usage.pays(before) and not (unknown and usage.waits())
 
     def serve(
-        self, loader: AnyLoader, before_packing: Callable[[], None] = lambda: None
+        self,
+        loader: AnyLoader,
+        before_packing: Callable[[], None] = lambda: None,
+        thorough: bool = False,
     ) -> tuple[Store, Request]:
-        """Return a store of the loader's dataset as it is now, or raise `NotServedError`."""
+        """Return a store of the loader's dataset, or raise `NotServedError`.
+
+        Unless the look is `thorough`, a batch is right only if the request finds it untouched.
+        """
         held = attached(loader, _LoaderState)
         view, held.view = held.view, None
-        request = self.request(loader, before_packing)
-        if request.key not in self._packed:
-            before_packing()
-            if request.rows is not None:  # the store gets all samples, so the key must be for all
+        thorough = thorough or loader.num_workers > 0
+        request = self.request(loader, before_packing, thorough)
+        if (known := self._packed.get(request.key)) is None or known.store is None:
+            if known is None:
+                before_packing()
+            if not thorough:  # a store or a refusal is for all samples, so its key must be too
                 request = self.request(loader, before_packing, thorough=True)
         packed = self._packed.get(request.key)
         if packed is None:
@@ -124,7 +140,7 @@ class Server:
         self, loader: AnyLoader, before_packing: Callable[[], None], thorough: bool = False
     ) -> Request:
         self._require_stock(loader)
-        look = Look(self.freeze, self.warn, before_packing, thorough, self.augment, self.device)
+        look = Look(self.freeze, before_packing, thorough, self.augment, self.device)
         # Workers have their own copy of the dataset, which no later edit reaches.
         copy = loader.num_workers > 0 and self.rules.shares_tensors
         try:
@@ -135,13 +151,14 @@ class Server:
                 found = list(leaves("The dataset", Leaf(loader.dataset, None, None)))
                 look = look._replace(shares=len(found) == 1 and not copy)
                 each = [self.rules.source_of(f.dataset, f.rows, look) for f in found]
-                distinct, rows, starts = _joined(each, [leaf.places for leaf in found])
+                distinct, rows, starts = _joined(each, places := [leaf.places for leaf in found])
         except (NotServedError, TooCostlyError, Warning):
             raise
         except Exception as error:  # whatever it is, the stock loader may not mind
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
         key = *(source.versions for source in distinct), options, torch.get_default_dtype(), copy
-        return Request(key, distinct, rows, options, list(zip(each, starts, strict=True)), copy)
+        wrapped = list(zip(each, starts, strict=True))
+        return Request(key, distinct, rows, options, wrapped, places, copy)
 
     def _usage(self, loader: AnyLoader) -> Usage:
         try:

@@ -7,19 +7,18 @@ dataset object alive.
 from __future__ import annotations
 
 import collections
-import types
+import functools
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.cpu.checks import Chosen
 from ..packing import own_transforms
-from ..schema.objects import ATOMS
 from ..transforms import known
-from .rules import Look, NotServedError, Source, attached, forget_attached
-from .watch import KEPT_STORES, Watch
+from ..watching.watch import Watch
+from .rules import KEPT_STORES, Look, NotServedError, Source, attached, forget_attached
 
 
 class _Record:
@@ -37,7 +36,7 @@ class _Held:
         self.item = item
 
 
-_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_watches: weakref.WeakValueDictionary[object, Watch] = weakref.WeakValueDictionary()
 _held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
 
 
@@ -53,12 +52,15 @@ def autocast() -> object:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
-def watch_of(root: object, kind: type[Watch], before: Callable[[], None] = lambda: None) -> Watch:
-    """It holds `root`, so that its id stays its own. `before` is called if a new one is needed."""
-    watch = _watches.get(id(root))
-    if watch is None or not watch.unchanged():
-        before()
-        watch = _watches[id(root)] = kind([(root,)])
+def watch_of(
+    root: object, look: Look, size: int | None = None, rows: Chosen = None, opened: bool = False
+) -> Watch:
+    """Return a watch that is the same for as long as `root` is, by a look at these rows or all."""
+    watch = _watches.get(key := (id(root), size))
+    if watch is None or not watch.unchanged(root, rows):
+        if size is not None:
+            look.before_packing()
+        watch = _watches[key] = Watch(root, size, opened=opened)
     return watch
 
 
@@ -83,52 +85,19 @@ def stores_of(dataset: object, version: object) -> collections.deque[object] | N
     return record.stores
 
 
-def by_attributes(
-    dataset: Any, rows: Tensor | None, look: Look, kind: type[Watch], library: str
-) -> Source:
-    """A dataset whose samples follow from its attributes."""
-    freezes = freezes_transform(dataset, look, library)
-    watch = watch_of(getattr(dataset, "__dict__", ()), kind, look.before_packing)
-    others = (v if type(v) in ATOMS else watch_of(v, kind) for v in _declared(dataset))
-    versions, size = (
-        (
-            watch,
-            frozen(dataset)[0] if not hasattr(dataset, "__dict__") else None,
-            autocast(),
-            *others,
-        ),
-        len(dataset),
-    )
-    return Source(
-        versions,
-        lambda: dataset,
-        size,
-        rows,
-        freezes,
-        watch.nbytes,
-        stores_of(dataset, versions) if hasattr(dataset, "__dict__") else None,
-    )
+def by_attributes(dataset: Any, rows: Tensor | None, look: Look, library: str) -> Source:
+    """A dataset whose samples follow from its attributes, in whatever way. So all are looked at."""
+    freezes, size = freezes_transform(dataset, look, library), len(dataset)
+    watch = watch_of(dataset, look, size, opened=True)
+    versions, untouched = (watch, autocast()), functools.partial(watch.untouched, dataset)
+    stores = stores_of(dataset, versions)
+    return Source(versions, lambda: dataset, size, rows, freezes, watch.nbytes, stores, untouched)
 
 
-def _declared(dataset: object) -> Iterator[object]:
-    """The values of its slots, and the data that its own classes hold."""
-    for cls in type(dataset).__mro__:
-        if not cls.__module__.startswith(
-            ("torch.", "torchvision.", "torch_geometric.", "builtins", "typing")
-        ):
-            for name, value in vars(cls).items():
-                if isinstance(value, types.MemberDescriptorType):
-                    yield getattr(dataset, name, None)
-                elif not name.startswith("__") and not hasattr(type(value), "__get__"):
-                    yield value
-
-
-def unknown(
-    dataset: Any, rows: Tensor | None, look: Look, kind: type[Watch], library: str, reason: str
-) -> Source:
+def unknown(dataset: Any, rows: Tensor | None, look: Look, library: str, reason: str) -> Source:
     """A dataset that is served only at the user's word. `reason` says why."""
     if known.is_marked(dataset):
-        return by_attributes(dataset, rows, look, kind, library)
+        return by_attributes(dataset, rows, look, library)
     if not look.freeze:
         _refuse_own_augmentation(dataset)
         marks = hasattr(dataset, "__dict__")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 from collections.abc import Sized
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from ..base import addresses
 from ..base.arguments import is_array, is_stock
+from ..kernels.cpu.checks import Chosen
 from ..kernels.torch_internals import AnyLoader, address_of, collate_rules
 from ..packing import stock, vision
 from ..packing.graph_dicts import Graphs
@@ -22,7 +24,6 @@ from ..schema.builder import Options
 from . import sources
 from .costs import BYTES, PACK, PART, Costs
 from .rules import Look, NotServedError, Source
-from .watch import Watch
 
 
 class TorchRules:
@@ -100,46 +101,53 @@ def _source_of(dataset: Any, rows: Tensor | None, look: Look) -> Source:
     if (tensors := _tensors_of(dataset)) is not None:
         return _of_tensors(dataset, tensors, rows, look)
     if is_stock(dataset, list) or type(dataset) is tuple or is_array(dataset):
-        watch = sources.watch_of(dataset, Watch, look.before_packing)
+        watch = sources.watch_of(dataset, look, size := len(dataset), look.probes(size, rows))
         # To `pack`, a tuple is columns.
         whole = (lambda: list(dataset)) if type(dataset) is tuple else lambda: dataset
-        return Source((watch,), whole, len(dataset), rows, False, watch.nbytes)
+        untouched = functools.partial(watch.untouched, dataset)
+        return Source((watch,), whole, size, rows, False, watch.nbytes, None, untouched)
     if isinstance(dataset, Graphs):
         raise NotServedError("torch's loader cannot join Graphs. Use fastbatch.Loader for them.")
     if vision.is_in_memory(dataset):
-        return sources.by_attributes(dataset, rows, look, Watch, "torch")
+        return sources.by_attributes(dataset, rows, look, "torch")
     if not is_map_style(dataset):
         raise NotServedError(f"{kind} is not a map-style dataset, so it cannot be read ahead.")
     reason = f"{kind} reads its samples in a way of its own."
-    return sources.unknown(dataset, rows, look, Watch, "torch", reason)
+    return sources.unknown(dataset, rows, look, "torch", reason)
 
 
 def _of_tensors(
     dataset: Any, tensors: tuple[Tensor, ...], rows: Tensor | None, look: Look
 ) -> Source:
     """Where the store will share the tensors, it has every edit, and their bytes need no look."""
+    size, own = len(dataset), dataset is not tensors[0]
+    probes = functools.cache(lambda: look.probes(size, rows))
     watches = [
         None
         if look.shares and _is_shareable(t, look.device)
-        else sources.watch_of(t, Watch, look.before_packing)
+        else sources.watch_of(t, look, size, probes())
         for t in tensors
     ]
-    stamps = [watch or _stamp(t) for watch, t in zip(watches, tensors, strict=True)]
-    own = dataset is not tensors[0]
-    copied = [watch for watch in watches if watch]
-    addresses_then = [t.data_ptr() for t in tensors] if not copied else []
+    stamps = [
+        watch or _stamp(t) for watch, t in zip(watches, tensors, strict=True)
+    ]
+    copied = [(watch, t) for watch, t in zip(watches, tensors, strict=True) if watch]
+    shared = [t for watch, t in zip(watches, tensors, strict=True) if not watch]
+    then = list(map(Tensor.data_ptr, shared))
 
-    def untouched() -> bool:
+    def untouched(chosen: Chosen) -> bool:
         now = dataset.tensors if own else tensors
-        same = len(now) == len(tensors) and all(map(operator.is_, now, tensors))
-        if copied:
-            return same and all(watch.unwritten() for watch in copied)
-        return same and list(map(Tensor.data_ptr, tensors)) == addresses_then
+        if len(now) != len(tensors) or not all(map(operator.is_, now, tensors)):
+            return False
+        for watch, tensor in copied:
+            if not watch.untouched(tensor, chosen):
+                return False
+        return list(map(Tensor.data_ptr, shared)) == then
 
     versions = own, *stamps
     stores: collections.deque[object] | None = sources.stores_of(dataset, versions) if own else None
-    nbytes = sum(watch.nbytes for watch in copied)
-    return Source(versions, lambda: dataset, len(dataset), rows, False, nbytes, stores, untouched)
+    nbytes = sum(watch.nbytes for watch, _ in copied)
+    return Source(versions, lambda: dataset, size, rows, False, nbytes, stores, untouched)
 
 
 def _stamp(tensor: Tensor) -> object:

@@ -7,52 +7,186 @@ using namespace fastbatch;
 
 namespace {
 
-// Calls `visit` on each of the dicts and lists, followed by what it holds, until that says no. It
-// reads pointers only: Python would fetch each object from memory to count its references.
-template <class Visit>
-bool for_each_content(const nb::list& containers, Visit visit) {
-  const Py_ssize_t count = NB_LIST_GET_SIZE(containers.ptr());
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    if (i + 8 < count) FASTBATCH_PREFETCH(NB_LIST_GET_ITEM(containers.ptr(), i + 8));
-    PyObject *container = NB_LIST_GET_ITEM(containers.ptr(), i), *key, *value;
-    if (!visit(container)) return false;
-    if (PyDict_Check(container)) {
-      for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
-        if (!visit(key) || !visit(value)) return false;
+using u64 = std::uint64_t;
+
+// `Aspect` and one row of `Checks`, in checks.py.
+enum Aspect : i64 { kContents, kAttribute, kTensor, kBuffer, kBytes };
+struct Check {
+  Aspect aspect;
+  Address object;  // or the first byte
+  i64 detail;      // an attribute's name, the number of bytes, or else memory to prefetch
+  u64 value;
+};
+
+// `Rows` of checks.py. A row is `pieces` ranges of memory, `stride` apart.
+struct Rows {
+  i64 address, step, width, pieces, stride;
+  const i64* offsets;  // null where each row is one step
+  u64* values;
+};
+
+// In words: where a tensor has its C++ object, and so on. See tensor_layout.py.
+struct {
+  i64 tensor, first, last, storage, data, nbytes;
+} layout;
+
+constexpr std::size_t kAhead = 12;    // checks
+constexpr std::size_t kBlock = 4096;  // checks that are made together
+
+u64 mixed(u64 state, u64 word) { return ((state << 23 | state >> 41) ^ word) * kGolden; }
+u64 mixed(u64 state, const void* pointer) { return mixed(state, u64(Address(pointer))); }
+
+// It reads pointers only: Python would fetch each object from memory to count its references.
+u64 contents(PyObject* container) {
+  u64 state = 1;
+  PyObject *key, *value;
+  if (PyDict_Check(container)) {
+    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value);) {
+      state = mixed(mixed(state, key), value);
+    }
+  } else {
+    for (Py_ssize_t i = 0, size = NB_LIST_GET_SIZE(container); i < size; ++i) {
+      const u64 word = Address(NB_LIST_GET_ITEM(container, i)) * kGolden;
+      state += (word ^ word >> 32) * (2 * i + 1);  // no item waits for the one before it
+    }
+  }
+  return state;
+}
+
+u64 attribute(PyObject* object, PyObject* name) {
+  const auto value = nb::steal(PyObject_GenericGetAttr(object, name));
+  if (!value.is_valid()) return PyErr_Clear(), 0;
+  const u64 word = PyLong_CheckExact(value.ptr()) ? PyLong_AsUnsignedLongLongMask(value.ptr())
+                                                  : Address(value.ptr());
+  return mixed(mixed(1, Py_TYPE(object)), word);
+}
+
+u64 tensor(PyObject* object) {
+  const auto* words = at<u64>(reinterpret_cast<const u64*>(object)[layout.tensor]);
+  const auto* storage = at<u64>(words[layout.storage]);
+  if (!storage) return 0;
+  u64 even = storage[layout.data], odd = storage[layout.nbytes];
+  for (i64 i = layout.first; i < layout.last; ++i) {
+    even = std::exchange(odd, mixed(even, words[i]));
+  }
+  return mixed(mixed(even, odd), words[layout.last] & 0xFFFF);  // the dtype
+}
+
+u64 buffer(PyObject* object) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(object, &view, PyBUF_RECORDS_RO)) return PyErr_Clear(), 0;
+  u64 state = mixed(1, view.buf);
+  for (int d = 0; d < view.ndim; ++d) {
+    state = mixed(mixed(state, u64(view.shape[d])), u64(view.strides[d]));
+  }
+  for (const char* c = view.format; *c; ++c) state = mixed(state, u64(*c));
+  PyBuffer_Release(&view);
+  return state;
+}
+
+// Ranges of memory whose digests are wanted together, so that each prefetches the next.
+struct Ranges {
+  std::vector<i64> addresses, sizes, found;
+
+  void add(i64 address, i64 size) { addresses.push_back(address), sizes.push_back(size); }
+
+  const i64* digested() {
+    found.resize(sizes.size());
+    digests(addresses.data(), sizes.data(), sizes.size(), found.data());
+    addresses.clear(), sizes.clear();
+    return found.data();
+  }
+};
+
+// With `record`, the value is stored. Returns whether it is the stored one.
+bool settle(u64& then, u64 now, bool record) { return record ? (then = now, true) : then == now; }
+
+// No memory is read before the objects that own it are known to be as they were.
+bool settle(const std::vector<Check*>& checks, bool record) {
+  Ranges ranges;
+  for (std::size_t i = 0; i < checks.size(); ++i) {
+    if (i + 2 * kAhead < checks.size()) FASTBATCH_PREFETCH(checks[i + 2 * kAhead]);
+    if (i + kAhead < checks.size() && checks[i + kAhead]->aspect != kBytes) {
+      const Check& later = *checks[i + kAhead];
+      FASTBATCH_PREFETCH(at<char>(later.object) - 16);  // where Python keeps the attributes
+      FASTBATCH_PREFETCH(at<char>(later.object) + 32);
+      for (int to = 0; later.aspect == kTensor && to < 192; to += 64) {
+        FASTBATCH_PREFETCH(at<char>(later.detail) + to);
       }
-    } else if (PyList_Check(container)) {
-      for (Py_ssize_t k = 0; k < NB_LIST_GET_SIZE(container); ++k) {
-        if (!visit(NB_LIST_GET_ITEM(container, k))) return false;
-      }
+    }
+    Check& check = *checks[i];
+    auto* object = at<PyObject>(check.object);
+    if (check.aspect == kBytes) {
+      ranges.add(check.object, check.detail);
+    } else if (!settle(check.value,
+                       check.aspect == kContents    ? contents(object)
+                       : check.aspect == kAttribute ? attribute(object, at<PyObject>(check.detail))
+                       : check.aspect == kTensor    ? tensor(object)
+                                                    : buffer(object),
+                       record)) {
+      return false;
+    }
+  }
+  const i64* digest = ranges.digested();
+  return std::all_of(checks.begin(), checks.end(), [&](Check* check) {
+    return check->aspect != kBytes || settle(check->value, *digest++, record);
+  });
+}
+
+// Some of `size` samples. With no `rows`, they are the first `count`.
+struct Chosen {
+  const i64* rows;
+  i64 count, size;
+
+  Chosen(Address rows, i64 count, i64 size) : rows(at<i64>(rows)), count(count), size(size) {
+    for (i64 i = 0; rows && i < count; ++i) {
+      if (this->rows[i] < -size || this->rows[i] >= size) throw std::out_of_range("No such row.");
+    }
+  }
+
+  i64 operator[](i64 i) const { return !rows ? i : rows[i] < 0 ? rows[i] + size : rows[i]; }
+};
+
+bool same_checks(Address table, Address offsets, Address rows, i64 count, i64 size, bool record) {
+  const Chosen chosen(rows, count, size);
+  std::vector<Check*> checks;
+  for (i64 i = 0; i < count; ++i) {
+    const i64* bounds = at<i64>(offsets) + chosen[i];
+    for (i64 k = bounds[0]; k < bounds[1]; ++k) checks.push_back(at<Check>(table) + k);
+    if (checks.size() >= kBlock || i + 1 == count) {
+      if (!settle(checks, record)) return false;
+      checks.clear();
     }
   }
   return true;
 }
 
-// What is recorded of a tensor. -1 stands for what need not or cannot be compared.
-struct State {
-  i64 version, address, elements, requires_grad;
-  const char *tensor, *storage;  // what reading these will touch; only ever prefetched
-};
-
-bool same_states(const nb::list& tensors, std::uintptr_t states, const nb::str& version) {
-  static const nb::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
-                          numel = PyUnicode_InternFromString("numel"),
-                          requires_grad = PyUnicode_InternFromString("requires_grad");
-  constexpr std::size_t kAhead = 8;
-  const auto* state = reinterpret_cast<const State*>(states);
-  for (std::size_t i = 0, count = tensors.size(); i < count; ++i, ++state) {
-    if (i + kAhead < count) {
-      FASTBATCH_PREFETCH(NB_LIST_GET_ITEM(tensors.ptr(), i + kAhead));
-      for (int at = 0; at < 256; at += 64) FASTBATCH_PREFETCH(state[kAhead].tensor + at);
-      FASTBATCH_PREFETCH(state[kAhead].storage);
+bool same_rows(Address fields, Address rows, i64 count, i64 size, bool record) {
+  const Chosen chosen(rows, count, size);
+  const Rows& own = *at<Rows>(fields);
+  Ranges ranges;
+  for (i64 i = 0, done = 0; i < count; ++i) {
+    const i64 row = chosen[i], start = own.offsets ? own.offsets[row] : row;
+    const i64 steps = own.offsets ? own.offsets[row + 1] - start : 1;
+    for (i64 piece = 0; piece < own.pieces; ++piece) {
+      ranges.add(own.address + start * own.step + piece * own.stride,
+                 steps ? (steps - 1) * own.step + own.width : 0);
     }
-    const nb::handle t = NB_LIST_GET_ITEM(tensors.ptr(), i);
-    if ((state->version >= 0 && nb::cast<i64>(t.attr(version)) != state->version) ||
-        (state->address >= 0 && nb::cast<i64>(t.attr(data_ptr)()) != state->address) ||
-        (state->elements >= 0 && nb::cast<i64>(t.attr(numel)()) != state->elements) ||
-        (state->requires_grad >= 0 &&
-         nb::cast<bool>(t.attr(requires_grad)) != state->requires_grad)) {
+    if (ranges.sizes.size() < kBlock && i + 1 < count) continue;
+    for (const i64* digest = ranges.digested(); done <= i; ++done) {
+      u64 state = 1;
+      for (i64 piece = 0; piece < own.pieces; ++piece) state = mixed(state, u64(*digest++));
+      if (!settle(own.values[chosen[done]], state, record)) return false;
+    }
+  }
+  return true;
+}
+
+bool same_items(const nb::list& items, Address ids, Address rows, i64 count, i64 size) {
+  const Chosen chosen(rows, count, size);
+  for (i64 i = 0, length = NB_LIST_GET_SIZE(items.ptr()); i < count; ++i) {
+    const i64 row = chosen[i];
+    if (row >= length || Address(NB_LIST_GET_ITEM(items.ptr(), row)) != at<u64>(ids)[row]) {
       return false;
     }
   }
@@ -62,27 +196,17 @@ bool same_states(const nb::list& tensors, std::uintptr_t states, const nb::str& 
 }  // namespace
 
 void fastbatch::bind_watch(nb::module_& m) {
+  m.def("same_checks", &same_checks);
+  m.def("same_rows", &same_rows);
+  m.def("same_items", &same_items);
+  m.def("set_tensor_layout",
+        [](i64 tensor, i64 first, i64 last, i64 storage, i64 data, i64 nbytes) {
+          layout = {tensor, first, last, storage, data, nbytes};
+        });
   m.def("digests",
         [](std::uintptr_t addresses, std::uintptr_t sizes, i64 count, std::uintptr_t out) {
           // With the GIL, so that no other thread frees the memory meanwhile.
           digests(reinterpret_cast<i64*>(addresses), reinterpret_cast<i64*>(sizes), count,
                   reinterpret_cast<i64*>(out));
         });
-
-  m.def("contents", [](const nb::list& containers) {
-    nb::list contents;
-    for_each_content(containers,
-                     [&](PyObject* item) { return contents.append(nb::handle(item)), true; });
-    return contents;
-  });
-
-  m.def("same_contents", [](const nb::list& containers, const nb::list& contents) {
-    Py_ssize_t next = 0, size = NB_LIST_GET_SIZE(contents.ptr());
-    const auto same = [&](PyObject* item) {
-      return next < size && item == NB_LIST_GET_ITEM(contents.ptr(), next++);
-    };
-    return for_each_content(containers, same) && next == size;
-  });
-
-  m.def("same_states", &same_states);
 }

@@ -9,7 +9,7 @@ namespace {
 
 using u64 = std::uint64_t;
 constexpr i64 kBlockWords = 128;
-constexpr i64 kAheadBytes = 4096;
+constexpr i64 kAheadBytes = 4096, kAheadRanges = 8;
 
 // Unrelated to each other: under keys in even steps, two labels moved apart would cancel out.
 constexpr auto kKeys = [] {
@@ -18,12 +18,16 @@ constexpr auto kKeys = [] {
   return keys;
 }();
 
-FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
+// `next` is what will be read after these bytes.
+FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size, const char* next, i64 next_size) {
+  const char* const end = data + size;
+  const i64 ahead = std::min(size, kAheadBytes);
   u64 state = 0;
   for (i64 words = size / 8; words > 0; words -= kBlockWords, state = split_mix(state)) {
     const i64 count = std::min(words, kBlockWords);
-    // Well ahead, and past the range's end: the next range mostly follows it.
-    for (i64 at = 0; at < 8 * count; at += 64) FASTBATCH_PREFETCH(data + kAheadBytes + at);
+    for (i64 at = ahead - (end - data), last = at + 8 * count; at < last; at += 64) {
+      if (at < next_size) FASTBATCH_PREFETCH(at < 0 ? end + at : next + at);
+    }
     for (i64 i = 0; i < count; ++i) {
       u64 word;
       std::memcpy(&word, data + 8 * i, 8);
@@ -41,9 +45,12 @@ FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size) {
 
 void digests(const i64* addresses, const i64* sizes, i64 count, i64* out) {
   const auto start = [&](i64 i) { return reinterpret_cast<const char*>(addresses[i]); };
-  for (i64 i = 0; i < count; ++i) {
-    if (i + 4 < count) FASTBATCH_PREFETCH(start(i + 4));
-    out[i] = i64(digest(start(i), sizes[i]));
+  for (i64 i = 0, next = 0; i < count; ++i) {
+    if (i + kAheadRanges < count) FASTBATCH_PREFETCH(start(i + kAheadRanges));
+    // Ranges of a cache line have been seen to.
+    for (next = std::max(next, i + 1); next < count && sizes[next] <= 64;) ++next;
+    const bool more = next < count;
+    out[i] = i64(digest(start(i), sizes[i], more ? start(next) : nullptr, more ? sizes[next] : 0));
   }
 }
 

@@ -9,7 +9,7 @@ from .columns import catch_bus_errors, extremes, narrow, prefer_huge_pages, rele
 from .launch import Kernel, Launch, Launches, Outputs, Storages
 from .plan import Plan, Planner
 from .sample import fill, sample
-from .watch import contents, digests, same_contents, same_states
+from .watch import digests, same_checks, same_items, same_rows, set_tensor_layout
 
 __all__ = [
     "Kernel",
@@ -20,7 +20,6 @@ __all__ = [
     "Planner",
     "Storages",
     "catch_bus_errors",
-    "contents",
     "digests",
     "extremes",
     "fill",
@@ -28,7 +27,9 @@ __all__ = [
     "narrow",
     "prefer_huge_pages",
     "release",
-    "same_contents",
-    "same_states",
+    "same_checks",
+    "same_items",
+    "same_rows",
     "sample",
+    "set_tensor_layout",
 ]

@@ -311,12 +311,10 @@ def test_freeze_serves_any_dataset(kind):
     assert compare(lambda: epochs(DataLoader(STOCK[kind][0](), 4)), freeze=True) == []
 
 
-def test_freeze_keeps_one_draw_for_all_loaders():
-    register(freeze=True)
+def test_freeze_leaves_a_random_transform_its_draws():
     dataset = InMemory(graphs(), _jitter)
-    with pytest.warns(UserWarning, match="_jitter draws random numbers.*ends that augmentation"):
-        first = list(DataLoader(dataset, 4))
-    assert_same(first, list(DataLoader(dataset[:12], 4)))
+    (message,) = compare(lambda: epochs(DataLoader(dataset, 4)), freeze=True)
+    assert "_jitter draws random numbers" in message
 
 
 def test_marking_one_transform_as_advised_leaves_the_others_their_augmentation():

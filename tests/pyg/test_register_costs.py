@@ -12,8 +12,9 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.loader.dataloader import Collater
 
 from examples.data import InMemory, random_graphs
-from fastbatch.pyg import register, sources, status, watch
+from fastbatch.pyg import register, sources, status
 from fastbatch.serving import server
+from fastbatch.watching import watch
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 GRAPHS = random_graphs(2_000, nodes=3, features=2)

@@ -16,7 +16,7 @@ from torch_geometric.loader import DataLoader
 
 import fastbatch
 from examples.data import InMemory, random_graphs, random_hetero_graphs
-from fastbatch.kernels.cpu.watch import digests
+from fastbatch.kernels.cpu.digest import digest
 from fastbatch.pyg import register, status
 
 pytestmark = pytest.mark.filterwarnings("ignore:It is not recommended")
@@ -136,7 +136,7 @@ def test_an_edit_through_one_slice_reaches_the_others():
 
 
 @pytest.mark.parametrize("cached", [False, True])
-def test_an_edit_that_pygs_cache_would_hide_is_served_with_one_warning(cached):
+def test_an_edit_that_pygs_cache_would_hide_is_served(cached):
     dataset = InMemory(graphs())
     loader = DataLoader(dataset, 8)
 
@@ -149,9 +149,8 @@ def test_an_edit_that_pygs_cache_would_hide_is_served_with_one_warning(cached):
         return labels
 
     with register():
-        (labels, _), (message,) = run(script)
-    assert labels == [[1] * 8, [2] * 8, [3] * 8]
-    assert "cache" in message
+        (labels, _), messages = run(script)
+    assert (labels, messages) == ([[1] * 8, [2] * 8, [3] * 8], [])
 
 
 AFTERWARDS = {
@@ -204,23 +203,47 @@ def test_an_edit_before_the_first_epoch_or_under_workers_is_as_in_pyg():
     assert compare(edited(lambda: InMemory(graphs()), replace, num_workers=1)) == []
 
 
-def test_persistent_workers_see_no_edit_and_that_is_said():
+def test_persistent_workers_see_no_edit():
     script = edited(graphs, LIST_EDITS["replace"], num_workers=1, persistent_workers=True)
-    (message,) = compare(script)
-    assert "persistent_workers=False" in message
+    assert compare(script) == []
 
 
-@pytest.mark.parametrize("edit", ["in place", "new data", "new transform"])
-def test_an_edit_of_a_dataset_within_an_epoch_is_seen(edit):
+def within_an_epoch(make, edit):
     def script():
-        dataset, batches = InMemory(graphs()), []
-        for batch in DataLoader(dataset, 3):
-            batches.append(batch)
-            DATASET_EDITS[edit](dataset)
-        return batches
+        batches = iter(DataLoader(dataset := make(), 2))
+        first = pickle.loads(pickle.dumps(next(batches)))
+        edit(dataset)
+        return first, list(batches), list(DataLoader(dataset, 2))
 
-    (message,) = compare(script)
-    assert "during an epoch" in message
+    return script
+
+
+@pytest.mark.parametrize("edit", [name for name in LIST_EDITS if name != "remove"])
+def test_an_edit_of_a_list_within_an_epoch_is_seen(edit):
+    make = lambda: [*graphs(), *graphs()[:1]]  # noqa: E731
+    assert compare(within_an_epoch(make, LIST_EDITS[edit])) == []
+
+
+@pytest.mark.parametrize("edit", [name for name in DATASET_EDITS if name != "indices"])
+def test_an_edit_of_a_dataset_within_an_epoch_is_seen(edit):
+    def make():
+        list(dataset := InMemory(graphs(), T.Constant() if "transform" in edit else None))
+        return dataset
+
+    assert compare(within_an_epoch(make, DATASET_EDITS[edit])) == []
+
+
+@pytest.mark.parametrize("wrap", [list, InMemory, lambda d: ConcatDataset([d[40:], d[:40]])])
+def test_an_edit_of_one_graph_among_many_is_seen_and_then_packed(wrap):
+    def script():
+        loader = DataLoader(dataset := wrap(random_graphs(100, nodes=3, features=2)), 10, True)
+        list(loader)
+        dataset[51].x.numpy()[-1, -1] = 7
+        return list(loader), list(loader), loader
+
+    assert compare(lambda: script()[:2]) == []
+    with register():
+        assert status(script()[2]).store.collate([51]).x[-1, -1] == 7
 
 
 @pytest.mark.parametrize("kind", [list, InMemory])
@@ -245,9 +268,6 @@ def test_a_dataset_that_is_repaired_is_served_again():
 
 
 def test_the_checksum_sees_every_bit_and_every_swap():
-    def digest(data):
-        return int(digests(torch.tensor([data.data_ptr()]), torch.tensor([data.nbytes])))
-
     zeros, seen = torch.zeros(75, dtype=torch.uint8), set()
     for position in range(75):
         for bit in range(8):

@@ -1,0 +1,25 @@
+"""Where pandas keeps a frame's or a series' values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..base.arguments import is_array
+from ..packing.tables_internals import arrays_in, storage_of
+
+
+def parts(frame: Any) -> list[object]:
+    """The objects that it is made of. An edit replaces one of them, or writes to an array."""
+    found = list(frame.axes)
+    for block in arrays_in(frame):
+        found += [block] if is_array(block) else storage_of(block)
+    return found
+
+
+def identity(frame: Any) -> list[int]:
+    return list(map(id, parts(frame)))
+
+
+def arrays(frame: Any) -> list[Any]:
+    """Those of its parts that can be written, with the samples first."""
+    return [part.T for part in parts(frame) if is_array(part)]

@@ -1,0 +1,245 @@
+"""A record of a dataset, which can be compared with it as a whole or for a few samples."""
+
+from __future__ import annotations
+
+import array
+import collections
+import mmap
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..base.arguments import is_array, is_pandas
+from ..kernels.cpu.checks import Aspect, Chosen, Rows, same_items
+from ..schema.graph_support import Cuts, is_graph
+from ..schema.objects import ATOMS
+from . import memory
+from .parts import as_array
+from .record import Record, is_compared_whole
+
+_CONTAINERS: tuple[Any, ...] = dict, list, tuple, collections.deque
+_LONG = 256  # items of a container that is too long to compare for each batch
+_LARGE = 4096  # bytes, likewise
+_SHARERS = 8  # samples; what more of them refer to is compared once, and not with each
+
+
+class Watch:
+    """A record of an object and all that it holds.
+
+    It sees an item or an attribute replaced, and a tensor or an array moved, reshaped or written.
+    Writes through `.data` and `.numpy()` leave no other trace, so the bytes are compared.
+
+    A list, a tensor or an array with `size` items is taken to have one for each sample. That lets
+    `untouched` compare a batch's samples alone. The methods are given the root, since it is not
+    kept alive. Nor are the graphs of a root that is a list.
+
+    Args:
+        rows: The only samples that will be asked about.
+        cuts: If given, the only tensors that are cut into samples. See `Cuts`.
+        beside: More objects to watch, which are kept alive.
+        skipped: By `id`, objects that another watch covers.
+        is_shared: Whether edits of a tensor's or an array's values need not be seen.
+        opened: Whether to watch the root's attributes and its class's, whatever that is.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        size: int | None = None,
+        *,
+        rows: Chosen = None,
+        cuts: Cuts | None = None,
+        beside: Iterable[object] = (),
+        skipped: Container[int] = (),
+        is_shared: Callable[[Any], bool] | None = None,
+        opened: bool = False,
+    ) -> None:
+        walk = _Walk(root, size, rows, cuts, skipped, is_shared)
+        walk.run(beside, opened)
+        self.nbytes = walk.nbytes  # of the tensors and arrays whose values are compared
+        self.has_samples = bool(walk.nbytes or walk.lists)  # that are not shared
+        self._root, self._rows, self._outdated = (id(root), type(root)), rows, False
+        self._lists, self._cut, self._mappings = walk.lists, walk.cut, walk.mappings.values()
+        self._head = walk.head
+        self._rest: list[Any] = [walk.rest] if walk.rest else []
+        self._rest += [memory.OnGpus(walk.on_gpus)] if walk.on_gpus else []
+        self.is_empty = not (self._head or self._rest or self._lists)
+
+    def unchanged(self, root: Any, rows: Chosen = None) -> bool:
+        """Whether all is as it was. With `rows`, the insides of other samples are left out."""
+        same = (id(root), type(root)) == self._root
+        for own, ids, _ in self._lists if same else ():
+            items = root if own is None else own
+            items = items if isinstance(items, list) else list(tuple.__iter__(items))
+            same = same and list.__len__(items) == len(ids) and same_items(items, ids, None)
+        same = same and self.untouched(root, self._rows if rows is None else rows)
+        for record in self._rest:
+            same = same and record.unchanged()
+        self._outdated = not same
+        return same
+
+    def untouched(self, root: Any, rows: Chosen) -> bool:
+        """Whether these samples are as they were, as far as a look of their own size can tell.
+
+        Once either method has found an edit, both say no for good.
+        """
+        for mapping in self._mappings:
+            memory.require_open(mapping)
+        same = not self._outdated and self._head.unchanged()
+        for own, ids, record in self._lists:
+            items = root if own is None else own
+            same = same and (isinstance(items, tuple) or same_items(items, ids, rows))
+            same = same and record.unchanged(rows)
+        for cut in self._cut:
+            same = same and cut.unchanged(rows)
+        self._outdated = not same
+        return same
+
+
+class _Walk:
+    """Sorts what a root holds by when it is compared.
+
+    `head` is compared for each batch, a sample's group with that sample, and `rest` once a pass.
+    """
+
+    def __init__(
+        self,
+        root: Any,
+        size: int | None,
+        rows: Chosen,
+        cuts: Cuts | None,
+        skipped: Container[int],
+        is_shared: Callable[[Any], bool] | None,
+    ) -> None:
+        self._root, self._size, self._rows = root, size, rows
+        self._cuts, self._skipped, self._is_shared = cuts, skipped, is_shared
+        self.head, self.rest, self.nbytes = Record(self._in_head), Record(self._in_rest), 0
+        self.lists: list[tuple[Any, array.array[int], Record]] = []  # with None for the root
+        self.cut: list[Rows] = []
+        self.mappings: dict[int, mmap.mmap] = {}
+        self.on_gpus: list[Tensor] = []
+        self._later: list[object] = []  # for `rest`
+        self._ranges: list[tuple[int, int]] = []  # likewise
+        self._sharers: collections.Counter[int] = collections.Counter()
+
+    def run(self, beside: Iterable[object], opened: bool) -> None:
+        root, roots = self._root, list(beside)
+        if opened:
+            roots += self.head.attributes(root)
+            self._later += self.rest.class_attributes(type(root))
+        self.head.held += roots
+        self._walk(self.head, [*roots, root], self._is_for_head)
+        self._walk(self.rest, self._later, lambda item: True)
+        for address, size in memory.merged(self._ranges):
+            self.rest.checks.add(Aspect.BYTES, address, size)
+        for record in (self.head, self.rest):
+            record.end_group()
+            record.finish()
+            record.held = [item for item in record.held if item is not root]
+
+    def _walk(self, record: Record, roots: Iterable[object], takes: Callable[[Any], bool]) -> None:
+        pending, seen = list(roots), {}
+        while pending:
+            item = pending.pop()
+            if type(item) not in ATOMS and id(item) not in seen and id(item) not in self._skipped:
+                seen[id(item)] = item
+                if takes(item):
+                    pending += record.open(item)
+
+    def _has_samples(self, item: Any) -> bool:
+        if not issubclass(type(item), list | tuple) or self._size is None:
+            return False
+        count = (list if issubclass(type(item), list) else tuple).__len__(item)
+        return count == self._size and (item is self._root or count > _LONG)
+
+    def _is_for_head(self, item: Any) -> bool:
+        if self._has_samples(item):
+            self._add_samples(item)
+        elif _is_long(item):
+            self._later.append(item)
+        elif is_array(item) and item.dtype.hasobject and item.size > _LONG:
+            self._later += self.head.open(item)  # its objects, whose addresses it has itself
+        else:
+            return True
+        return False
+
+    def _add_samples(self, given: Sequence[object]) -> None:
+        items = list((list if isinstance(given, list) else tuple).__iter__(given))  # type: ignore[arg-type]
+        record = self._sample = Record(self._in_sample)
+        wanted = None if self._rows is None else set(self._rows)
+        plain = ATOMS.issuperset(map(type, items))
+        for row, item in enumerate(items):
+            if not plain and (wanted is None or row in wanted):
+                self._walk(record, (item,), self._is_for_sample)
+            record.end_group()
+        record.finish()
+        own = given is self._root
+        record.held.append([i for i in items if not is_graph(i)] if own and not plain else items)
+        self.lists.append((None if own else given, array.array("Q", map(id, items)), record))
+
+    def _is_for_sample(self, item: Any) -> bool:
+        kind = type(item)
+        small = kind is Tensor or (kind in (dict, list, tuple) and len(item) <= _LONG)
+        if small or is_graph(item) or is_array(item):
+            return True
+        self._sharers[id(item)] += 1
+        if self._sharers[id(item)] == _SHARERS:
+            self._later.append(item)
+        return self._sharers[id(item)] < _SHARERS
+
+    def _in_head(self, data: Any) -> None:
+        if not self._is_on_host(data, self.head, self.rest):
+            return
+        dim, offsets = (self._cuts or {}).get(id(data), (0, None))
+        exact = data is self._root or offsets is not None or is_pandas(self._root)
+        fits = offsets is not None or (self._cuts is None and data.shape[:1] == (self._size,))
+        cut = None
+        if self._size and fits and (exact or data.nbytes > _LARGE):
+            bounds = None if offsets is None else as_array(offsets)
+            cut = memory.rows_of(data, dim, self._size, bounds, self._rows)
+        if cut is not None:
+            self.cut.append(cut)
+        elif (found := memory.range_of(data))[1] <= _LARGE:
+            return self.head.checks.add(Aspect.BYTES, *found)
+        else:
+            self._ranges.append(found)
+        if isinstance(data, Tensor):  # which shows most edits of the samples that are not compared
+            (self.rest if cut is not None and exact else self.head).version(data)
+
+    def _in_sample(self, data: Any) -> None:
+        if not self._is_on_host(data, self._sample, self._sample):
+            return
+        if (found := memory.range_of(data))[1] <= 4 * data.nbytes:
+            return self._sample.checks.add(Aspect.BYTES, *found)
+        self._ranges.append(found)  # other samples lie in its gaps
+        if isinstance(data, Tensor):
+            self._sample.version(data)
+
+    def _in_rest(self, data: Any) -> None:
+        if self._is_on_host(data, self.rest, self.rest):
+            self._ranges.append(memory.range_of(data))
+
+    def _is_on_host(self, data: Any, record: Record, for_files: Record) -> bool:
+        """Whether its bytes are to be compared in memory. Any other is seen to here."""
+        if self._is_shared is not None and self._is_shared(data):
+            return False
+        self.nbytes += data.nbytes
+        if isinstance(data, Tensor):
+            if data.is_cpu:
+                return True
+            record.version(data)
+            self.on_gpus += [data] if data.is_cuda else []
+        elif (mapping := memory.mapping_of(data)) is not None:
+            memory.require_open(self.mappings.setdefault(id(mapping), mapping))
+            for_files.state(memory.mapped_state, data)
+        else:
+            return True
+        return False
+
+
+def _is_long(item: Any) -> bool:
+    base = next((base for base in _CONTAINERS if issubclass(type(item), base)), None)
+    if base is None:
+        return is_compared_whole(item) and len(item) > _LONG
+    return base.__len__(item) > _LONG
