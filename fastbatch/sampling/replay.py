@@ -62,7 +62,7 @@ class Record:
             if first and not hasattr(getattr(batches, "sampler", batches), "num_replicas"):
                 return False
             checksum = None
-        elif checksum is None and not isinstance(batches, Iterator):  # from an older release
+        elif "checksum" not in state and not isinstance(batches, Iterator):  # an older release's
             with forked({**own, **shared}):
                 one, other = Record(), Record()
                 for each in (one, other):

@@ -193,6 +193,20 @@ def test_an_old_state_of_a_sampler_that_repeats_resumes():
     assert lists(loader) == [[4, 1], [5]]
 
 
+def test_one_of_a_random_sampler_resumes_if_the_user_vouches_for_its_order():
+    def make():
+        sampler = torch.utils.data.RandomSampler(ROWS, generator=torch.Generator().manual_seed(0))
+        return fastbatch.Loader(ROWS, 2, sampler=sampler)
+
+    state = {"format": 1, "order": "RandomSampler", "n": 10, "batch_size": 2, "num_replicas": 1}
+    state |= {"epoch": 0, "batches": 2}
+    (loader := make()).load_state_dict(state)
+    with pytest.raises(RuntimeError, match="RandomSampler does not give"):
+        list(loader)
+    (loader := make()).load_state_dict({**state, "checksum": None})
+    assert lists(loader) == lists(make())[2:]
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_pygs_dynamic_batch_sampler_serves_and_resumes(shuffle):
     graphs = random_graphs(9, nodes=3)
