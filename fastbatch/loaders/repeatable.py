@@ -1,13 +1,30 @@
-"""Whether a resumed run would get the transforms' results of the run that was stopped."""
+"""Has a resumed run get the transforms' results of the run that was stopped, or raise."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+from typing import Any
+
 from ..kernels.draws import Draws
 from ..packing.fingerprint import fingerprint
+from ..sampling.epochs import Epochs
 from ..store import Store, engine_of
+from ..transforms.applying import steps_in
+from ..transforms.generators import generators_kept, generators_of
 
 _TRIES = 4
 _SAMPLES = 5
+
+
+def steps_of(store: Store) -> list[Any]:
+    return steps_in(engine_of(store).source.recipe)
+
+
+def carry_generators(epochs: Epochs[Any], steps: Iterable[object]) -> None:
+    """Put the generators that these steps hold into every state."""
+    find = functools.partial(generators_of, list(steps))  # a pickle would copy a module's generator
+    epochs.carried = find if find() else None
 
 
 def require_repeatable(store: Store) -> None:
@@ -15,10 +32,12 @@ def require_repeatable(store: Store) -> None:
     engine = engine_of(store)
     if not engine.per_sample or not len(store):
         return
+    own = generators_of(steps_of(store)).values()
 
     def result() -> object:  # one sample at a time, since any few may not go into one batch
         rows = range(min(len(store), _SAMPLES))
-        return [fingerprint(engine.collate([r], lambda t: t.cpu(), Draws(r))) for r in rows]
+        with generators_kept(own):
+            return [fingerprint(engine.collate([r], lambda t: t.cpu(), Draws(r))) for r in rows]
 
     first = result()
     if any(result() != first for _ in range(_TRIES)):

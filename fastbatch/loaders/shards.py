@@ -37,7 +37,7 @@ from . import accelerate_internals, lightning_internals, lightning_resume, shard
 from .batch_transforms import Transform
 from .like_dataloader import BaseLoader, SizedIterator, check_options
 from .prefetch import Prefetcher
-from .repeatable import require_repeatable
+from .repeatable import carry_generators, require_repeatable
 from .shard_reader import Opened, ShardReader
 from .shard_sizes import Asked
 
@@ -150,6 +150,7 @@ class ShardLoader(BaseLoader):
             device=home,
             augments=transform is not None or None,
         )
+        carry_generators(self.sampler.__schedule__().epochs, [transform])
 
     @property
     def batch_sampler(self) -> None:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from ..base.reachable import profiled, reachable
 from ..kernels import cuda
+from ..transforms.generators import accessors
 from ..transforms.known import describe, is_marked
 
 _FAR = 2**48  # an offset of a GPU's generator that no seeding leaves it at
@@ -31,7 +30,7 @@ class RandomnessWatch:
             generators.append(numpy.random)
         # SystemRandom has no state, but calls urandom.
         generators += (g for g in reachable(datasets, kinds) if type(g) is not random.SystemRandom)
-        self._accessors = list(map(_accessors, generators))
+        self._accessors = list(map(accessors, generators))
         self._states = [get() for get, _ in self._accessors]
         self._on_gpus: list[tuple[torch.Generator, torch.Tensor, int]] = []
         self._fresh_entropy = False
@@ -101,15 +100,6 @@ def requiring_no_draws(steps: Sequence[object]) -> Iterator[None]:
         if watch.drew():
             watch.undo()
             raise drew_though_marked(marked)
-
-
-def _accessors(generator: Any) -> tuple[Callable[[], object], Callable[[object], object]]:
-    if not hasattr(generator, "get_state") and hasattr(generator, "bit_generator"):
-        bits = generator.bit_generator
-        return lambda: bits.state, functools.partial(setattr, bits, "state")
-    if hasattr(generator, "getstate"):
-        return generator.getstate, generator.setstate
-    return generator.get_state, generator.set_state
 
 
 def _comparable(state: object) -> object:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from ..base.arguments import integer
+from .generators import Generators, set_states, states_of
 from .permutation import MAX_SEED, branch
 
 STATE_FORMAT = 1
@@ -33,6 +34,7 @@ class Epochs(Generic[P]):
     draw = 0  # under a budget: how often the latest epoch's order was drawn again
     groupings: tuple[tuple[int, ...], ...] = ()  # by length: how the latest epoch was cut
     draws = 0  # which branch of the seed the transforms draw by, where the order cannot vary
+    carried: Callable[[], Generators] | None = None  # finds the generators that transforms hold
     saved: SavedState | None = None  # the loaded state, until a pass has made use of it
     _peeks = _first = 0  # the peeks since it was loaded, and the latest pass's `done` at its start
     _told: int | None = None  # by set_epoch, since the latest pass began
@@ -64,8 +66,15 @@ class Epochs(Generic[P]):
 
     def seeds(self) -> State:
         """The seed, as a state has it."""
-        others = {"lap": self.lap, "draws": self.draws}
+        others = {"lap": self.lap, "draws": self.draws, **self.carried_state()}
         return {"seed": self.seed, **{key: value for key, value in others.items() if value}}
+
+    def carried_state(self) -> State:
+        return {} if self.carried is None else {"transforms": states_of(self.carried())}
+
+    def load_carried(self, state: SavedState) -> None:
+        if self.carried is not None:
+            set_states(self.carried(), state.get("transforms", {}))
 
     @property
     def seed_of_draws(self) -> int:
@@ -117,6 +126,7 @@ class Epochs(Generic[P]):
         epoch = integer("The state's epoch", state["epoch"], 0, MAX_SEED)
         draws = integer("The state's draws", state.get("draws", 0), 0, MAX_SEED)
         self.lap = integer("The state's lap", state.get("lap", 0), 0, 2**31)
+        self.load_carried(state)
         self.draws, self.saved, self._peeks, self._told = draws, copy.deepcopy(dict(state)), 0, None
         self.seed, self._loaded, self._latest = seed, (epoch, position), None
         self.next = (epoch + finished) & MAX_SEED

@@ -178,7 +178,7 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
             self._require_count()
         epoch, done = self.epochs.latest(back)
         state = {"format": STATE_FORMAT, **self.settings(), "epoch": epoch}
-        state |= {} if self.draws is None else self.draws.state()
+        state |= {} if self.draws is None else self.draws.state() | self.epochs.carried_state()
         if self.stateful is None:
             return {**state, "batches": done, **self._replay_state(done)}
         own = self.stateful.state_dict()
@@ -207,11 +207,13 @@ class UserSchedule(Schedule[int | None], Resumable[int | None]):
             self.stateful.load_state_dict(state["sampler"])
             self.epochs.restore({"seed": 0, "epoch": epoch}, 0, finished=False)
             self.draws, self.epochs.saved = draws, saved
+            self.epochs.load_carried(state)
             return
         done = state["batches"]
         done = None if done is None else integer("The state's batches", done, 0, MAX_SAMPLES)
         self.epochs.restore({"seed": 0, "epoch": state["epoch"]}, done, finished=done is None)
         self.draws, self.epochs.saved = draws, saved
+        self.epochs.load_carried(state)
         if not group_size() or hasattr(self.source, "num_replicas"):  # else they may be a rank's
             first = state.get("first generators") if done == 0 else None
             set_states(own_generators(self.batches), first or state.get("generators", {}))

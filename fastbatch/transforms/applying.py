@@ -15,7 +15,6 @@ from ..schema.nodes import ColumnNode, DenseNode, GraphNode, Node, Role, Transfo
 from ..schema.recipe import Context, Packed, Recipe, compile_node
 from . import images, points
 from .forms import WHOLE
-from .generators import Generators
 from .graph import Draft, Graph
 from .known import Words, describe, is_for_graphs, is_known, is_random
 from .per_sample import PerSample
@@ -121,10 +120,8 @@ class _Work:
         objects = self.draft.objects
         (steps, word), notes = objects[node.steps], node.notes
         samples = value, node.value, objects, node.form, None if notes is None else objects[notes]
-        drawn = steps, Generators(), word
-        return nodes.CallNode(
-            PerSample(node.name, *samples, *drawn, self._device, node.channels_last, *keys).assemble
-        )
+        run = PerSample(node.name, *samples, steps, word, self._device, node.channels_last, *keys)
+        return nodes.CallNode(run.assemble)
 
 
 def _why_objects(node: TransformNode, step: object) -> str:

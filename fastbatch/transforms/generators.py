@@ -1,4 +1,4 @@
-"""Seeds the generators that a step in Python may draw from, and puts them back."""
+"""Seeds the global generators for a step in Python, finds its own, and puts them back."""
 
 from __future__ import annotations
 
@@ -7,47 +7,31 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ..base.reachable import reachable
-from ..kernels.hashes import mix
 from .known import is_known
 
 _LOCK = threading.RLock()
 
 
-class Generators:
-    """Finds those that steps or their code refer to, once for each step."""
-
-    def __init__(self) -> None:
-        self._found: dict[int, tuple[object, list[Any]]] = {}  # with the step, for its id
-
-    def of(self, steps: Iterable[object]) -> list[Any]:
-        return [generator for step in steps for generator in self._of(step)]
-
-    def _of(self, step: object) -> list[Any]:
-        if id(step) not in self._found:
-            kinds: tuple[type, ...] = random.Random, torch.Generator
-            if numpy := sys.modules.get("numpy"):
-                kinds += numpy.random.Generator, numpy.random.RandomState
-            found = () if is_known(step) else reachable([step], kinds)
-            self._found[id(step)] = step, [g for g in found if type(g) is not random.SystemRandom]
-        return self._found[id(step)][1]
+def generators_of(steps: Iterable[object]) -> dict[str, Any]:
+    """Those that the steps or their code refer to, by name, except for the global ones."""
+    kinds: tuple[type, ...] = random.Random, torch.Generator
+    shared = [torch.default_generator, getattr(random.random, "__self__", None)]
+    if numpy := sys.modules.get("numpy"):
+        kinds += numpy.random.Generator, numpy.random.RandomState
+        shared.append(getattr(numpy.random.rand, "__self__", None))
+    found = reachable([step for step in steps if not is_known(step)], kinds)
+    own = (g for g in found if type(g) is not random.SystemRandom and g not in shared)
+    return {f"{number} {type(g).__name__}": g for number, g in enumerate(own)}
 
 
-def seed(key: int, own: Sequence[Any] = ()) -> None:
-    """Seed these generators, and the global ones of Python, NumPy and torch's CPU."""
-    for number, generator in enumerate(own, 1):  # first, since a global one may be among them
-        value = mix((key + number) % 2**64)
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(value)
-        elif bits := getattr(generator, "bit_generator", None):
-            bits.state = type(bits)(value).state
-        else:
-            generator.seed(value % 2**32)
+def seed(key: int) -> None:
+    """Seed the global generators of Python, NumPy and torch's CPU, each in its own way."""
     low, high = key & 2**32 - 1, key >> 32 & 2**32 - 1
     random.seed(key % 2**64)
     torch.default_generator.manual_seed(low)  # it uses 32 bits

@@ -10,7 +10,7 @@ from ..kernels.cpu import HOST
 from ..schema.forms import PICTURES, form_of, is_tv_form
 from . import known
 from .forms import WHOLE
-from .generators import Generators, generators_kept
+from .generators import generators_kept, generators_of
 from .samples import OwnTransforms, Pending, leaves, steps_for, transformed
 
 _MOVING = """
@@ -42,7 +42,7 @@ def _forms_of(leaf: Any) -> list[str]:
     if not may_make_targets(leaf.steps):
         return forms_in(leaf.value) if leaf.form == WHOLE else [leaf.form]
     steps = [OwnTransforms([])]
-    with generators_kept(Generators().of(steps_for(leaf, steps))), HOST:
+    with generators_kept(generators_of(steps_for(leaf, steps)).values()), HOST:
         try:
             return forms_in(transformed("", leaf, steps, whole=False))
         except ValueError:  # which a batch will raise, with the sample's name

@@ -17,11 +17,9 @@ from ..schema.misplaced import refuse_datasets
 from ..schema.nodes import Assemble, Node, Objects, ObjectsNode
 from ..schema.samples import samples_in
 from .forms import WHOLE, Form
-from .generators import Generators, generators_kept, seed
+from .generators import generators_kept, seed
 from .known import describe
-from .samples import collatable, copied, original, steps_for, transformed
-
-__all__ = ["PerSample", "Request", "generators_kept", "seed"]
+from .samples import collatable, copied, original, transformed
 
 
 class Request(NamedTuple):
@@ -39,7 +37,6 @@ class PerSample(NamedTuple):
     form: Form
     metadata: list[Any] | None  # of each PIL image of the table
     steps: list[Any]
-    generators: Generators
     word: int
     device: torch.device
     channels_last: bool
@@ -54,9 +51,8 @@ class PerSample(NamedTuple):
                 f"An empty batch has no shape after {describe(self.steps[0])}. Pass an index."
             )
         seeds = stream(draws.keys(len(samples), HOST), self.word).tolist()
-        own = [self.generators.of(steps_for(sample, self.steps)) for sample in samples]
-        with generators_kept({id(g): g for each in own for g in each}.values()), HOST:
-            batch = self._collated(list(map(self._transformed, samples, seeds, own)))
+        with generators_kept(), HOST:
+            batch = self._collated(list(map(self._transformed, samples, seeds)))
 
         def placed(tensor: Tensor) -> Tensor:
             last = self.channels_last and tensor.dim() == 4
@@ -79,8 +75,8 @@ class PerSample(NamedTuple):
         each = zip(rows, plan.take(self.metadata), strict=True)
         return [original(row, self.form, metadata) for row, metadata in each]
 
-    def _transformed(self, sample: Any, key: int, generators: list[Any]) -> Any:
-        seed(key, generators)
+    def _transformed(self, sample: Any, key: int) -> Any:
+        seed(key)
         return collatable(transformed(self.name, sample, self.steps, self.form == WHOLE))
 
     def _collated(self, samples: list[Any]) -> Any:

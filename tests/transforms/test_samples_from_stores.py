@@ -1,6 +1,7 @@
 """A transform gets the sample that went in, and each sample its own transforms."""
 
 import itertools
+import json
 import pickle
 import random
 
@@ -119,21 +120,33 @@ def test_a_memory_format_that_cannot_be_given_is_refused():
 
 
 class Noise:
-    def __init__(self):
-        self.generators = np.random.default_rng(), random.Random(), np.random.RandomState()
-        self.own = torch.Generator()
+    def __init__(self, seed):
+        self.generators = np.random.default_rng(seed), random.Random(seed)
+        self.own = torch.Generator().manual_seed(seed)
 
     def __call__(self, row):
         drawn = [each.random() for each in self.generators]
         return torch.tensor([*drawn, torch.rand((), generator=self.own)])
 
 
-def test_a_transform_with_generators_of_its_own_resumes_exactly():
-    loader, again = (Loader(ROWS, 2, seed=0, transform=Noise()) for _ in range(2))
-    first = next(batches := iter(loader))
-    again.load_state_dict(loader.state_dict())
-    assert_same(list(again), rest := list(batches))
-    assert len(torch.cat([first, *rest, *loader]).unique()) == 2 * 4 * 4
+def test_a_transforms_own_generators_give_the_numbers_of_their_seed():
+    loader, noise = Loader(ROWS, 3, transform=Noise(1)), Noise(1)
+    noise(ROWS[0])  # a loader tries its transform when it is made
+    assert_same(torch.cat([*loader, *loader]), torch.stack([noise(row) for row in [*ROWS, *ROWS]]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: ShardLoader([ROWS, ROWS], 3, load=torch.clone, transform=t),
+    ],
+)
+def test_a_transform_with_generators_of_its_own_resumes_exactly(make):
+    loader, again = make(Noise(1)), make(Noise(2))
+    next(batches := iter(loader))
+    again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    next(iter(again))
+    assert_same([list(again), list(again)], [list(batches), list(loader)])
 
 
 def test_the_advice_for_a_transform_whose_state_cannot_be_resumed():
