@@ -3,6 +3,7 @@
 A failure here means that the library has changed, and its name says which adapter must follow.
 """
 
+import functools
 import importlib
 import weakref
 from collections import deque
@@ -19,6 +20,7 @@ import fastbatch
 from examples.data import InMemory
 from fastbatch.graphs import pyg_internals
 from fastbatch.kernels import torch_internals
+from fastbatch.kernels.cpu import tensor_layout
 from fastbatch.loaders import accelerate_internals, lightning_internals
 from fastbatch.packing import tables_internals
 
@@ -51,6 +53,10 @@ def test_torch_lets_a_storages_memory_change_hands(moves):
     assert (alive() is None) == moves and tensor.tolist() == [0, 1, 2, 3, 4]
     del tensor, storage
     assert alive() is None
+
+
+def test_torch_keeps_a_tensors_layout_where_the_extension_finds_it():
+    assert tensor_layout.is_known()
 
 
 def test_torch_still_has_its_quick_allocator():
@@ -120,6 +126,7 @@ def test_pyg_keeps_fields_in_dicts_by_type():
     assert pyg_internals.fields_of(storage) is pyg_internals.fields_of_data(data)
     assert pyg_internals.fields_by_type(data) == {None: {"x": x}}
     assert pyg_internals.parent_of(storage) is data
+    assert functools.reduce(getattr, pyg_internals.state_names(data), data) == {"x": x}
     assert tuple(pyg_internals.fields_by_type(hetero)) == pyg_internals.types_of(hetero) == types
     found = [pyg_internals.storages_of([hetero], key)[0] for key in types]
     assert list(map(id, found)) == list(map(id, hetero.stores))
@@ -264,6 +271,9 @@ def test_pandas_keeps_its_columns_in_blocks_with_the_rows_last():
     assert sorted(row for array in arrays for row in array.tolist()) == [[1, 2, 3], [4, 5, 6]]
     assert list(map(id, arrays)) == list(map(id, tables_internals.arrays_in(frame)))
     assert [a.tolist() for a in tables_internals.column_arrays(frame)] == [[1, 2, 3], [4, 5, 6]]
+    for dtype, values in ("Int64", [7, 8]), ("category", [0, 1]):
+        held = tables_internals.storage_of(pd.array([7, 8], dtype))
+        assert values in [part.tolist() for part in held if isinstance(part, np.ndarray)]
 
 
 def test_a_hugging_face_dataset_keeps_its_order_apart_from_its_table():

@@ -367,16 +367,29 @@ def test_the_datamodule_makes_its_data_anew_when_the_trainer_reloads():
     assert [batch for _, batch in seen] == [[0, 1, 2, 3]] * 2 + [[4, 5]] * 2 + [[6, 7, 8, 9, 10]]
 
 
-@pytest.mark.parametrize("reloads", [0, 1])
-def test_a_dataset_that_grows_is_reloaded_or_else_warns(reloads, recwarn):
-    class Grow(L.Callback):
-        def on_train_epoch_end(self, trainer, model):
-            pool.append(len(pool))
+class Edit(L.Callback):
+    def __init__(self, edit):
+        self.edit = edit
 
-    module = DataModule(pool := [0], batch_size=5, shuffle=False)
-    model = fit(module, max_epochs=3, callbacks=[Grow()], reload_dataloaders_every_n_epochs=reloads)
-    assert model.seen[-1][1] == ([0, 1, 2] if reloads else [0])
-    assert any("reload_dataloaders" in str(w.message) for w in recwarn) != reloads
+    def on_train_epoch_end(self, trainer, model):
+        self.edit()
+
+
+@pytest.mark.parametrize("make", [DataModule, fastbatch.Loader])
+def test_each_epoch_takes_the_data_as_they_are_then(make):
+    data = make(pool := [0], batch_size=5, shuffle=False)
+    model = fit(data, max_epochs=3, callbacks=[Edit(lambda: pool.append(len(pool)))])
+    assert [batch for _, batch in model.seen] == [[0], [0, 1], [0, 1, 2]]
+
+
+def test_more_batches_than_the_trainer_has_counted_need_a_reload():
+    def run(**options):
+        module = DataModule(pool := [0], batch_size=1, shuffle=False)
+        return fit(module, max_epochs=2, callbacks=[Edit(lambda: pool.append(7))], **options).seen
+
+    with pytest.raises(RuntimeError, match="2 batches.*reload_dataloaders_every_n_epochs=1"):
+        run()
+    assert run(reload_dataloaders_every_n_epochs=1) == [[0, [0]], [1, [0]], [1, [7]]]
 
 
 def test_an_empty_validation_split_is_skipped():

@@ -49,7 +49,7 @@ from .like_dataloader import (
     guarded,
     unwrapped,
 )
-from .repeatable import require_repeatable
+from .repeatable import carry_generators, require_repeatable, steps_of
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
 _HALF_OLD = (
@@ -389,6 +389,7 @@ class Loader(BaseLoader):
             )
         self.store, self._shapes, self._on_device, self._options = store, shapes, on_device, options
         self._fitting, self._changes = fitting, changes
+        carry_generators(self._order.__schedule__().epochs, steps_of(store))
         self._weights = Watch(None, beside=[ordering["weights"]]) if weighted else None
 
     def _follow_edits(self) -> None:

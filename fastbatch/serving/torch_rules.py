@@ -128,9 +128,7 @@ def _of_tensors(
         else sources.watch_of(t, look, size, probes())
         for t in tensors
     ]
-    stamps = [
-        watch or _stamp(t) for watch, t in zip(watches, tensors, strict=True)
-    ]
+    stamps = [watch or _stamp(t) for watch, t in zip(watches, tensors, strict=True)]
     copied = [(watch, t) for watch, t in zip(watches, tensors, strict=True) if watch]
     shared = [t for watch, t in zip(watches, tensors, strict=True) if not watch]
     then = list(map(Tensor.data_ptr, shared))

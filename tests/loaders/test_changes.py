@@ -110,10 +110,9 @@ CHANGES = {
     "one of many is replaced": (lambda: list(range(1_000)), lambda d: put(d, 501, 0)),
     "one graph is written through NumPy": (_graphs, lambda d: d[21].x.numpy().fill(3)),
     "one dict of many is edited": (
-        lambda: [{"x": [i, 0.5]} for i in range(300)],
+        lambda: [{"x": [i, 5]} for i in range(300)],
         lambda d: put(d[77]["x"], 0, 1),
     ),
-    "a transposed array is written": (lambda: np.zeros((3, 900)).T, lambda d: put(d, 433, 1)),
     "a split of tensors is written": (
         lambda: Subset(TensorDataset(torch.rand(900, 3)), range(1, 900, 2)),
         lambda d: d.dataset.tensors[0].data[433].zero_(),
@@ -158,6 +157,7 @@ COLUMNS = {
         lambda: (Subset(x := torch.arange(600), range(599, -1, -1)), x),
         lambda d: put(d[1].numpy(), 301, -1),
     ),
+    "a transposed array is written": (lambda: np.zeros((3, 900)).T, lambda d: put(d, 433, 1)),
     "a cell of pandas": (_frame, lambda d: put(d.loc, (301, "b"), 0.25)),
     "a string of pandas": (_frame, lambda d: put(d.loc, (301, "name"), "new")),
     "a frame is sorted": (_frame, lambda d: d.sort_values("name", inplace=True)),

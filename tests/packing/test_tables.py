@@ -183,9 +183,6 @@ def test_a_changed_frame_is_noticed(library):
         frame["a"] = 1.0
     else:
         frame[0, "a"] = 1.0
-    with pytest.warns(UserWarning, match="refresh"):
-        list(loader)
-    loader.refresh()
     assert next(iter(loader))[0][0, 0] == 1
 
 

@@ -138,6 +138,8 @@ def test_a_transforms_own_generators_give_the_numbers_of_their_seed():
 @pytest.mark.parametrize(
     "make",
     [
+        lambda t: Loader(ROWS, 2, seed=0, transform=t),
+        lambda t: Loader(ROWS, 2, sampler=range(4), transform=t),
         lambda t: ShardLoader([ROWS, ROWS], 3, load=torch.clone, transform=t),
     ],
 )

@@ -93,13 +93,10 @@ def test_transform_comes_after_its_own():
         assert_same(list(Loader(source, 4, seed=3, transform=more)), expected)
 
 
-def test_a_replaced_transform_is_noticed_and_refresh_takes_it():
+def test_a_replaced_transform_takes_effect():
     data = dataset("MNIST", 4, v1.Compose([v1.RandomHorizontalFlip(0), v1.ToTensor()]))
     loader = Loader(data, 4)
     data.transform.transforms[0].p = 1
-    with pytest.warns(UserWarning, match="refresh"):
-        list(loader)
-    loader.refresh()
     assert_same(list(loader), [torch_batch(data, range(4))])
 
 
