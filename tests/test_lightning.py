@@ -387,7 +387,7 @@ def test_more_batches_than_the_trainer_has_counted_need_a_reload():
         module = DataModule(pool := [0], batch_size=1, shuffle=False)
         return fit(module, max_epochs=2, callbacks=[Edit(lambda: pool.append(7))], **options).seen
 
-    with pytest.raises(RuntimeError, match="2 batches.*reload_dataloaders_every_n_epochs=1"):
+    with pytest.raises(RuntimeError, match=r"2 batches.*reload_dataloaders_every_n_epochs=1"):
         run()
     assert run(reload_dataloaders_every_n_epochs=1) == [[0, [0]], [1, [0]], [1, [7]]]
 

@@ -10,6 +10,7 @@ import collections
 import functools
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,6 @@ from ..packing.reading import is_map_style
 from ..schema.graph_support import is_graph
 from ..serving import sources
 from ..serving.rules import KEPT_STORES, Look, NotServedError, Source, attached
-from ..watching.parts import Untouched
 from ..watching.watch import Watch
 from . import lists
 
@@ -124,7 +124,7 @@ class _Cache:
             self._watch = Watch(graphs, len(graphs), is_shared=lambda _: not self._odd)
         return self._watch if self._odd else None
 
-    def check(self) -> Untouched:
+    def check(self) -> Callable[[Chosen], bool]:
         """Return the check of a batch's cached graphs."""
         assert self._watch is not None
         return functools.partial(self._watch.untouched, self.deferred.graphs)
@@ -159,7 +159,7 @@ def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    parts, in_cache = pyg_internals.dataset_parts(dataset), record and record.check()
+    parts, in_cache = pyg_internals.dataset_parts(dataset), None if record is None else record.check()
 
     def untouched(chosen: Chosen) -> bool:
         return (

@@ -24,7 +24,7 @@ class Plain:
     """A dataset whose samples are nothing but what it holds. Each look covers all of `rows`."""
 
     def __init__(
-        self, data: object, size: int, rows: Tensor | None, is_shared: Callable[[Any], bool]
+        self, data: Any, size: int, rows: Tensor | None, is_shared: Callable[[Any], bool]
     ) -> None:
         chosen = None if rows is None else as_array(rows)
         self._data, self._watch = data, Watch(data, size, rows=chosen, is_shared=is_shared)
@@ -43,7 +43,7 @@ class Attributes(Plain):
     def __init__(self, data: Any, rows: Tensor | None) -> None:
         # To compare all for a small part would cost more than to read that part.
         few = rows is not None and 2 * len(rows) < len(data)
-        self._data, self._rows = data, as_array(rows) if few else None
+        self._data, self._rows = data, as_array(rows) if few and rows is not None else None
         self._watch, self.has_copies = self._record(), True
 
     def after_reading(self) -> None:

@@ -165,7 +165,8 @@ class _Walk:
         return False
 
     def _add_samples(self, given: Sequence[object]) -> None:
-        items = list((list if isinstance(given, list) else tuple).__iter__(given))  # type: ignore[arg-type]
+        base: Any = list if isinstance(given, list) else tuple
+        items = list(base.__iter__(given))
         record = self._sample = Record(self._in_sample)
         wanted = None if self._rows is None else set(self._rows)
         plain = ATOMS.issuperset(map(type, items))

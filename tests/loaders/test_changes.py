@@ -243,7 +243,7 @@ def test_a_batch_is_never_half_old_and_half_new(shared, options):
     next(batches)
     x[3] = y[3] = x[500] = y[500] = -1
     next(batches)
-    with pytest.raises(RuntimeError, match="half old and half new.*between epochs"):
+    with pytest.raises(RuntimeError, match=r"half old and half new.*between epochs"):
         next(batches)
     first, _, last = (batch[0] if options.get("pad") else batch for batch in loader)
     assert [*(int(c[3]) for c in first), *(int(c[100]) for c in last)] == [-1] * 4
@@ -272,7 +272,7 @@ def test_a_sample_that_differs_at_each_read_is_refused_unless_frozen():
         def __getitem__(self, i):
             return time.perf_counter_ns()
 
-    with pytest.raises(ValueError, match="differs when it is read again.*freeze=True"):
+    with pytest.raises(ValueError, match=r"differs when it is read again.*freeze=True"):
         Loader(Clock(), 200)
     loader = Loader(Clock(), 200, freeze=True)
     assert_same(list(loader), list(loader))
@@ -286,7 +286,7 @@ def test_a_dataset_that_can_no_longer_be_read_needs_freeze(tmp_path):
     (tmp_path / "sample").write_text("a")
     loader, frozen = Loader(Files(2), 2), Loader(Files(2), 2, freeze=True)
     (tmp_path / "sample").unlink()
-    with pytest.raises(RuntimeError, match="FileNotFoundError.*freeze=True"):
+    with pytest.raises(RuntimeError, match=r"FileNotFoundError.*freeze=True"):
         list(loader)
     assert list(frozen) == [["a", "a"]]
 
