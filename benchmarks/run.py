@@ -11,8 +11,10 @@ import torch
 
 from benchmarks import (
     compact,
+    edits,
     epochs,
     extension,
+    files,
     growth,
     host,
     layouts,
@@ -29,20 +31,8 @@ from benchmarks.measure import REPORT, machine
 from examples import data
 
 GROUPS = (
-    *(
-        "epochs",
-        "micro",
-        "paths",
-        "host",
-        "pyg",
-        "layouts",
-        "compact",
-        "packing",
-        "growth",
-        "sampling",
-        "shards",
-    ),
-    *("static", "tables", "transforms", "extension"),
+    *("epochs", "micro", "paths", "host", "pyg", "edits", "layouts", "compact", "packing"),
+    *("growth", "sampling", "shards", "files", "static", "tables", "transforms", "extension"),
 )
 
 
@@ -80,12 +70,14 @@ def main() -> None:
         "paths": lambda: paths.run(device, rounds) if device.type == "cuda" else None,
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
+        "edits": lambda: edits.run(graphs, rows, rounds, quick),
         "layouts": lambda: layouts.run(datasets, device, rounds),
         "compact": lambda: compact.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "packing": lambda: packing.run(datasets, device, rounds, 1_000 if quick else 20_000),
         "growth": lambda: growth.run(quick),
         "sampling": lambda: sampling.run(device, quick),
         "shards": lambda: shards.run(device, quick),
+        "files": lambda: files.run(rounds, quick),
         "static": lambda: static.run(datasets, device, rounds, quick),
         "tables": lambda: importlib.import_module("benchmarks.tables").run(
             rows, graphs, device, rounds, quick

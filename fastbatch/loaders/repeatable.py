@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from ..kernels.draws import Draws
@@ -21,10 +21,10 @@ def steps_of(store: Store) -> list[Any]:
     return steps_in(engine_of(store).source.recipe)
 
 
-def carry_generators(epochs: Epochs[Any], steps: Iterable[object]) -> None:
+def carry_generators(epochs: Epochs[Any], steps: Sequence[object]) -> None:
     """Put the generators that these steps hold into every state."""
-    find = functools.partial(generators_of, list(steps))  # a pickle would copy a module's generator
-    epochs.carried = find if find() else None
+    find = functools.partial(generators_of, steps)  # a pickle would copy a module's generator
+    epochs.carried = find if steps and find() else None
 
 
 def require_repeatable(store: Store) -> None:

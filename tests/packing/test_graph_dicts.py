@@ -135,8 +135,7 @@ def test_it_is_a_dataset_like_any_other():
     assert not list(fastbatch.Loader(Graphs([], "z"), 2))
     loader = fastbatch.Loader(graphs, 9)
     samples.append(samples[3])
-    with pytest.warns(UserWarning, match="has changed"):
-        list(loader)
+    assert_same(list(loader)[1], molecule_batch(samples, [3]))
 
 
 def test_follow_batch_and_exclude_keys():
