@@ -35,6 +35,8 @@ _DRAWING = re.compile(
     "|dropout|standard_gamma|dirichlet|gumbel|rrelu|fractional"
 )
 _SEEDING = "torch.random", "torch.cuda.random"
+# NumPy's functions that use its global generator, but are no methods of it.
+_UNBOUND = "seed", "sample", "ranf", "get_bit_generator", "set_bit_generator"
 _PYTHONS = random.random.__self__  # type: ignore[attr-defined]
 _local = threading.local()  # `watch` ends that of this thread
 
@@ -183,9 +185,11 @@ class _Watch(TorchFunctionMode):
 
 
 def _is_numpys(value: object, module: bool = True) -> bool:
-    """Whether it is NumPy's global generator, a method of it, or the `module` that has those."""
+    """Whether it is NumPy's global generator, a function of it, or the `module` that has those."""
     if (numpy := sys.modules.get("numpy.random")) is None or not hasattr(numpy, "rand"):
         return False
+    if type(value) is type(numpy.seed) and any(value is getattr(numpy, n, None) for n in _UNBOUND):
+        return True
     owner: Any = value.__self__ if type(value) is type(numpy.rand) else value  # type: ignore[attr-defined]
     return owner is numpy.rand.__self__ or (module and value is numpy)
 

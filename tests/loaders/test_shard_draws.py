@@ -31,6 +31,7 @@ DRAWS = {
     "Python": lambda: torch.tensor([random.random(), random.randint(0, 999)]),
     "NumPy": lambda: np.random.normal(size=2).astype("f"),
     "NumPy's seed": lambda: np.random.seed(3) or torch.ones(2),
+    "NumPy's sample": lambda: np.random.sample(2).astype("f"),
     "imported": lambda: random_sample(2).astype("f"),
     "partial": functools.partial(lambda f: f().astype("f"), functools.partial(np.random.rand, 2)),
     "pandas": lambda: pd.Series(range(999), dtype="f").sample(2).to_numpy().copy(),
@@ -49,18 +50,20 @@ def step():
 @pytest.mark.parametrize("first", [0, 2], ids=["every key", "late keys"])
 @pytest.mark.parametrize("kind", DRAWS)
 def test_neither_the_loads_nor_the_training_depend_on_prefetch(kind, first):
+    draw = DRAWS[kind]  # a load that could reach the others would be known to draw
+
     def load(key):
-        return DRAWS[kind]() if key >= first else torch.zeros(2)
+        return draw() if key >= first else torch.zeros(2)
 
     def run(prefetch):
         loader = ShardLoader(range(4), 2, load=load, prefetch=prefetch, seed=1)
         seed_all(0)
         return list(zip(*[(batch.tolist(), step()) for batch in loader], strict=True))
 
-    (batches, steps), ahead = run(0), run(2)
+    (batches, steps), ahead = run(0), [run(1), run(2)]
     seed_all(0)
     assert list(steps) == [step() for _ in range(4)]
-    assert ahead == [batches, steps]
+    assert ahead == [[batches, steps]] * 2
 
 
 def test_the_draws_follow_the_seed_the_epoch_and_the_shard_and_resume():
