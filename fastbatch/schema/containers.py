@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import importlib
@@ -77,6 +78,8 @@ def pattern_of(like: Any, keys: Iterable[Hashable], batched: bool = False) -> ob
         if isinstance(like, MutableMapping):
             pattern = copy_mapping(like)
             pattern.clear()
+            if isinstance(pattern, collections.ChainMap):  # which clears only its first mapping
+                del pattern.maps[1:]
             return pattern
         type(like)(dict.fromkeys(keys))
         return type(like)

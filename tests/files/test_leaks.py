@@ -1,5 +1,6 @@
 """What is saved or pickled holds nothing else, and nobody new can read it."""
 
+import collections
 import copy
 import io
 import itertools
@@ -89,6 +90,13 @@ def test_nothing_is_left_of_the_samples_left_out(tmp_path, kind):
     copies = copy.deepcopy(store), pickle.loads(pickles[0]), fastbatch.load(tmp_path / "saved")
     for other in *copies, fastbatch.load(*shards), pack(store, copy=True):
         assert_same(other.collate(range(len(store))), store.collate(range(len(store))))
+
+
+def test_a_chain_map_keeps_nothing_of_the_first_sample():
+    samples = [collections.ChainMap({"a": 1}, {"b": value}) for value in (SECRET, 2, 3)]
+    store = pack(samples).subset([1, 2])
+    assert MARK not in pickle.dumps(store)
+    assert_same(dict(store.collate([1])), {"b": torch.tensor([3]), "a": torch.tensor([1])})
 
 
 @pytest.mark.parametrize("seed", range(12))
