@@ -28,7 +28,7 @@ from ..sampling import spans
 from ..sampling.budgets import Budget
 from ..sampling.shards import ShardLoad, ShardProgress
 from ..schema import cutting, nesting
-from ..schema.aligning import aligned, has_labels
+from ..schema.aligning import aligned, labels_of
 from ..schema.builder import Options
 from ..schema.graph_fields import UNITS
 from ..schema.graph_support import graph_support
@@ -271,7 +271,7 @@ class ShardReader:
         """Require the schema of the first shard that was loaded, and return it in that order."""
         engine = engine_of(store)
         if self._model is None or _is_outdated(self._model[1]):  # as it may be in a pickle
-            if has_labels(engine.source) and key is not self.keys[0]:
+            if labels_of(engine.source) and key is not self.keys[0]:
                 engine = engine.unshared()  # `load` may fill the same buffer again
             self._model = self._first_schema(key, engine.source)
         name, model = self._model
@@ -287,7 +287,7 @@ class ShardReader:
     def _first_schema(self, key: object, loaded: Packed) -> tuple[object, Packed]:
         """A matrix's order is that of the list's first shard, whatever the rank or the epoch."""
         before = itertools.takewhile(lambda other: other is not key, self.keys)
-        for other in before if has_labels(loaded) else ():
+        for other in before if labels_of(loaded) else ():
             if (store := _named(self._read, other, True)) is not None:
                 return other, cutting.schema_of(engine_of(store).source)
         return key, cutting.schema_of(loaded)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import reprlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from ..base.arguments import Requested, as_indices, is_array, is_pandas, is_stock
 from ..base.libraries import is_frame, is_series, is_sparse_matrix, is_tensordict
 from ..kernels.python.plan import resolve
+from ..schema.aligning import labels_of
 from ..schema.builder import Options
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
@@ -22,6 +24,7 @@ from . import own_transforms
 from .fingerprint import fingerprint
 from .progress import Progress
 from .randomness import RandomnessWatch, drew_though_marked
+from .tv_rows import with_classes
 
 _READERS = "__getitem__", "__len__"
 _BLOCK = 64  # samples; between two, progress is shown
@@ -141,6 +144,7 @@ def blocks(
     """
     found = [_taken_out(name, leaf, options) for leaf in leaves(name, Leaf(dataset, rows, None))]
     sources = [leaf.dataset for leaf in found if type(leaf.dataset) not in (list, tuple)]
+    _require_same_labels(name, sources)
     for source in () if options.freeze else sources:
         own_transforms.require_deterministic(name, source, options)
     # One `register(freeze=True)` is for every loader, so it says nothing of this dataset.
@@ -162,6 +166,19 @@ def blocks(
                 yield Block(samples, where[part], wanted[part])
         if watch and watch.drew():
             _object_to_draws(name, sources, watch, options)
+
+
+def _require_same_labels(name: str, parts: list[Any]) -> None:
+    """A store's sample is a row with no labels, so they would be joined by position."""
+    each = (labels_of(part.__packed__()) for part in parts if is_store(part))
+    if len(found := list(dict.fromkeys(filter(None, each)))) > 1:
+        pairs = itertools.zip_longest(*found[:2], fillvalue=())
+        one, other = (reprlib.repr(list(own)) for own in next(p for p in pairs if p[0] != p[1]))
+        raise ValueError(
+            f"{name} joins a store with the columns {one} and one with {other}. Pack the frames "
+            "with their columns in one order, or pass the stores to a ShardLoader, which aligns "
+            "them."
+        )
 
 
 def _taken_out(name: str, leaf: Leaf, options: Options) -> Leaf:
@@ -201,7 +218,7 @@ def _read_leaf(
     """Yield the samples in blocks, each with its start in `rows`."""
     if is_in_memory(data) and graph_support().reads_as_stock(data):
         data = graph_support().detached(name, data)
-    data = by_position(name, data)
+    data = with_classes(by_position(name, data))
     # The first sample may set things up. The next are looked at closely.
     samples = fetch(name, data, rows[:1])
     first = fingerprint(samples)

@@ -10,8 +10,10 @@ from .nodes import ColumnNode, DictNode, ListNode, Node, TransformNode, walk
 from .recipe import Packed
 
 
-def has_labels(packed: Packed) -> bool:
-    return any(isinstance(node, ColumnNode) and node.labels for node in walk(packed.recipe.tree))
+def labels_of(packed: Packed) -> tuple[tuple[str, ...], ...]:
+    """Of each matrix that has them, also in the stores that are its columns."""
+    own = [n.labels for n in walk(packed.recipe.tree) if isinstance(n, ColumnNode) and n.labels]
+    return *own, *(each for store in packed.recipe.stores for each in labels_of(store))
 
 
 def aligned(packed: Packed, model: Packed) -> Packed:

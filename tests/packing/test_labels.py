@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 import torch
 from oracle import assert_same
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 import fastbatch
 from fastbatch import Convert, Ragged, ShardLoader
@@ -210,3 +210,12 @@ def test_shards_whose_columns_cannot_be_aligned_are_refused():
         shards = [(frame,), (other,)]
         with pytest.raises(ValueError, match=r"order of the columns.*income"):
             list(ShardLoader(range(2), 2, load=shards.__getitem__, transform=transform, prefetch=0))
+
+
+def test_stores_with_other_labels_are_not_concatenated_by_position():
+    frame = pd.DataFrame(PEOPLE)
+    first, second = (fastbatch.pack((each,)) for each in (frame, frame.iloc[:, ::-1]))
+    assert_same(whole(ConcatDataset([first, first])), first.collate([0, 1, 0, 1]))
+    for other in second, fastbatch.pack((second.subset([0, 1]),)):
+        with pytest.raises(ValueError, match=r"'age', 'income'.*'income', 'age'.*ShardLoader"):
+            whole(ConcatDataset([first, other]))

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from oracle import assert_same, torch_batch
-from torch.utils.data import StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 from vision import Transformed, pixels, torchvision, v1, v2
 
 import fastbatch
@@ -81,8 +81,15 @@ def test_so_it_is_from_files_shards_subsets_and_pickles(tmp_path):
         fastbatch.pack(PAIRS, transform=v2.Pad(0)),
         fastbatch.pack(PAIRS, transform=v2.RandomErasing(0)),
         [(v1.ToPILImage()(image), mask) for image, mask in PAIRS],
+        ConcatDataset(
+            [TensorDataset(IMAGES[i : i + 2], tv.Mask(MASKS[i : i + 2])) for i in (0, 2)]
+        ),
+        StackDataset(IMAGES, tv.Mask(MASKS)),
+        StackDataset(
+            IMAGES, ConcatDataset([tv.Mask(MASKS[:1]), Subset(tv.Mask(MASKS), [1, 2, 3])])
+        ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_mask_is_flipped_with_its_image(columns):
     assert_same(whole(columns, FLIP), [IMAGES.flip(-1), MASKS.flip(-1)])
