@@ -19,7 +19,7 @@ from ..base.arguments import BaseDataset, is_array, is_pandas
 from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import tensor_layout
 from ..kernels.cpu.checks import Aspect, Checks, Chosen
-from ..kernels.torch_internals import VERSION_ATTRIBUTE, address_of, sparse_parts
+from ..kernels.torch_internals import VERSION_ATTRIBUTE, sparse_parts
 from ..packing.reading import is_store
 from ..schema.containers import is_record
 from ..schema.graph_support import graph_support, is_graph
@@ -63,9 +63,9 @@ class Record:
                         return False
         return self.checks.unchanged(rows)
 
-    def attribute(self, owner: object, name: str) -> Any:
+    def attribute(self, owner: object, name: str, held_in: int = 0) -> Any:
         """Watch which object it is. `name` is a constant, and `owner` is not kept alive."""
-        self.checks.add(Aspect.ATTRIBUTE, id(owner), id(name))
+        self.checks.add(Aspect.ATTRIBUTE, id(owner), id(name), held_in)
         self.held.append(value := object.__getattribute__(owner, name))
         return value
 
@@ -91,7 +91,7 @@ class Record:
             return tuple.__iter__(item)
         if is_graph(item):  # which is kept alive only by what holds it
             for name in graph_support().state_names(item):
-                item = self.attribute(item, name)
+                item = self.attribute(item, name, id(vars(item)))
             return (item,)
         self.held.append(item)
         if isinstance(item, Tensor):
@@ -139,7 +139,7 @@ class Record:
                 return sparse_parts(tensor)
         else:
             if tensor.dim() <= tensor_layout.MAX_DIMS and tensor_layout.is_known():
-                self.checks.add(Aspect.TENSOR, id(tensor), address_of(tensor))
+                self.checks.add(Aspect.TENSOR, id(tensor))
             else:
                 self.state(_layout, tensor)
             if tensor.numel() and is_backed(tensor):

@@ -14,8 +14,9 @@ enum Aspect : i64 { kContents, kAttribute, kTensor, kBuffer, kBytes };
 struct Check {
   Aspect aspect;
   Address object;  // or the first byte
-  i64 detail;      // an attribute's name, the number of bytes, or else memory to prefetch
+  i64 detail;      // an attribute's name, or the number of bytes
   u64 value;
+  Address behind[2];  // where the object led when it was recorded. They are only prefetched.
 };
 
 // `Rows` of checks.py. A row is `pieces` ranges of memory, `stride` apart.
@@ -101,21 +102,44 @@ struct Ranges {
 // With `record`, the value is stored. Returns whether it is the stored one.
 bool settle(u64& then, u64 now, bool record) { return record ? (then = now, true) : then == now; }
 
+// A dict's fifth and sixth words point to its keys and its values. Were they others, only time
+// would be lost.
+void note_behind(Check& check) {
+  const auto* words = at<Address>(check.object);
+  if (check.aspect == kTensor) {
+    check.behind[0] = words[layout.tensor];
+    check.behind[1] = at<Address>(check.behind[0])[layout.storage];
+  } else if (check.aspect == kContents && PyDict_Check(at<PyObject>(check.object))) {
+    check.behind[0] = words[4];
+  } else if (check.aspect == kAttribute && check.behind[1]) {
+    words = at<Address>(check.behind[1]);
+    check.behind[0] = words[5] ? words[5] : words[4];
+  }
+}
+
+FASTBATCH_INLINE void prefetch(const Check& check) {
+  FASTBATCH_PREFETCH(at<char>(check.object));
+  if (check.aspect == kBytes || !check.behind[0]) return;
+  const char *first = at<char>(check.behind[0]), *second = at<char>(check.behind[1]);
+  FASTBATCH_PREFETCH(first);
+  if (check.aspect == kAttribute) {
+    FASTBATCH_PREFETCH(at<char>(check.object) - 32);  // where Python keeps an object's dict
+  } else {
+    FASTBATCH_PREFETCH(at<char>(check.object) + 32);
+    for (int to = 64; to <= 192; to += 64) FASTBATCH_PREFETCH(first + std::min(to, 168));
+  }
+  if (second) FASTBATCH_PREFETCH(second + 16), FASTBATCH_PREFETCH(second + 48);
+}
+
 // No memory is read before the objects that own it are known to be as they were.
 bool settle(const std::vector<Check*>& checks, bool record) {
   Ranges ranges;
   for (std::size_t i = 0; i < checks.size(); ++i) {
     if (i + 2 * kAhead < checks.size()) FASTBATCH_PREFETCH(checks[i + 2 * kAhead]);
-    if (i + kAhead < checks.size() && checks[i + kAhead]->aspect != kBytes) {
-      const Check& later = *checks[i + kAhead];
-      FASTBATCH_PREFETCH(at<char>(later.object) - 16);  // where Python keeps the attributes
-      FASTBATCH_PREFETCH(at<char>(later.object) + 32);
-      for (int to = 0; later.aspect == kTensor && to < 192; to += 64) {
-        FASTBATCH_PREFETCH(at<char>(later.detail) + to);
-      }
-    }
+    if (i + kAhead < checks.size()) prefetch(*checks[i + kAhead]);
     Check& check = *checks[i];
     auto* object = at<PyObject>(check.object);
+    if (record) note_behind(check);
     if (check.aspect == kBytes) {
       ranges.add(check.object, check.detail);
     } else if (!settle(check.value,

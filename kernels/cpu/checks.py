@@ -40,12 +40,16 @@ class Checks:
     def __bool__(self) -> bool:
         return bool(self._table)
 
-    def add(self, aspect: Aspect, address: int, detail: int = 0) -> None:
-        """`detail` is the `id` of an attribute's name, a size, or a tensor's C++ object."""
-        self._table.extend((aspect, address, detail, 0))
+    def add(self, aspect: Aspect, address: int, detail: int = 0, held_in: int = 0) -> None:
+        """`detail` is a size, or the `id` of an attribute's name.
+
+        `held_in` is the `id` of the dict that has the attribute, which is then prefetched. It must
+        be alive at `record`.
+        """
+        self._table.extend((aspect, address, detail, 0, 0, held_in))
 
     def end_group(self) -> None:
-        self._offsets.append(len(self._table) // 4)
+        self._offsets.append(len(self._table) // 6)
 
     def record(self) -> None:
         """Note the values of all groups as they are now."""

@@ -71,11 +71,11 @@ def _settle(words: Any, at: int, state: object, record: bool) -> bool:
 
 def same_checks(table: int, offsets: int, rows: int, count: int, size: int, record: bool) -> bool:
     bounds = _words(offsets, size + 1)
-    words = _words(table, 4 * bounds[size])
+    words = _words(table, 6 * bounds[size])
     return all(
         _settle(words, at + 3, _ASPECTS[words[at]](words[at + 1], words[at + 2]), record)
         for row in _chosen(rows, count, size)
-        for at in range(4 * bounds[row], 4 * bounds[row + 1], 4)
+        for at in range(6 * bounds[row], 6 * bounds[row + 1], 6)
     )
 
 
