@@ -9,7 +9,7 @@ namespace {
 
 using u64 = std::uint64_t;
 constexpr i64 kBlockWords = 128;
-constexpr i64 kAheadBytes = 4096, kAheadRanges = 8;
+constexpr i64 kAheadBytes = 4096, kLine = 64;
 
 // Unrelated to each other: under keys in even steps, two labels moved apart would cancel out.
 constexpr auto kKeys = [] {
@@ -18,16 +18,28 @@ constexpr auto kKeys = [] {
   return keys;
 }();
 
-// `next` is what will be read after these bytes.
-FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size, const char* next, i64 next_size) {
-  const char* const end = data + size;
-  const i64 ahead = std::min(size, kAheadBytes);
+// Goes through the ranges as if they were one, ahead of their reader.
+struct Prefetcher {
+  const i64 *addresses, *sizes, *last;
+  i64 at = 0, end = 0;
+
+  FASTBATCH_INLINE void advance(i64 bytes) {
+    while (bytes > 0 && (at < end || sizes != last)) {
+      if (at >= end) at = *addresses & -kLine, end = *addresses++ + *sizes++;
+      const i64 stop = std::min(end, at + bytes);
+      for (; at < stop; at += kLine, bytes -= kLine) {
+        FASTBATCH_PREFETCH(reinterpret_cast<const char*>(at));
+      }
+    }
+  }
+};
+
+FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size, Prefetcher& ahead) {
   u64 state = 0;
+  ahead.advance(1);  // for the line in which the range starts
   for (i64 words = size / 8; words > 0; words -= kBlockWords, state = split_mix(state)) {
     const i64 count = std::min(words, kBlockWords);
-    for (i64 at = ahead - (end - data), last = at + 8 * count; at < last; at += 64) {
-      if (at < next_size) FASTBATCH_PREFETCH(at < 0 ? end + at : next + at);
-    }
+    ahead.advance(8 * count);
     for (i64 i = 0; i < count; ++i) {
       u64 word;
       std::memcpy(&word, data + 8 * i, 8);
@@ -44,13 +56,10 @@ FASTBATCH_VECTORIZED u64 digest(const char* data, i64 size, const char* next, i6
 }  // namespace
 
 void digests(const i64* addresses, const i64* sizes, i64 count, i64* out) {
-  const auto start = [&](i64 i) { return reinterpret_cast<const char*>(addresses[i]); };
-  for (i64 i = 0, next = 0; i < count; ++i) {
-    if (i + kAheadRanges < count) FASTBATCH_PREFETCH(start(i + kAheadRanges));
-    // Ranges of a cache line have been seen to.
-    for (next = std::max(next, i + 1); next < count && sizes[next] <= 64;) ++next;
-    const bool more = next < count;
-    out[i] = i64(digest(start(i), sizes[i], more ? start(next) : nullptr, more ? sizes[next] : 0));
+  Prefetcher ahead{addresses, sizes, sizes + count};
+  ahead.advance(kAheadBytes);
+  for (i64 i = 0; i < count; ++i) {
+    out[i] = i64(digest(reinterpret_cast<const char*>(addresses[i]), sizes[i], ahead));
   }
 }
 
