@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import Dataset
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
@@ -76,7 +77,7 @@ def _short_passes(count: int) -> dict[str, Callable[[int], object]]:
     graphs = random_graphs(count, nodes=5, features=3)
     dataset, loader = InMemory(graphs), DataLoader(graphs, 32, shuffle=True)
     drain(dataset)  # fills PyG's cache
-    few = graphs[:320]
+    few, pairs = graphs[:320], [(torch.rand(4), i) for i in range(count // 2)]
 
     def rows(step: int) -> slice:
         return slice(start := 32 * step % (count - 32), start + 32)
@@ -85,9 +86,9 @@ def _short_passes(count: int) -> dict[str, Callable[[int], object]]:
         graphs.append(graphs[step].clone())
         next(iter(loader))
 
-    def reshuffled(step: int) -> None:
-        random.shuffle(few)
-        drain(DataLoader(few, 32))
+    def reshuffled(samples: list[Any], kind: type[Any]) -> None:
+        random.shuffle(samples)
+        drain(kind(samples, 32))
 
     return {
         "Replay buffer: append a graph, take a batch": replay,
@@ -95,7 +96,8 @@ def _short_passes(count: int) -> dict[str, Callable[[int], object]]:
         "The same, with a new loader": lambda _: next(iter(DataLoader(graphs, 32, shuffle=True))),
         "A slice of 32 of an `InMemoryDataset`": lambda i: drain(DataLoader(dataset[rows(i)], 32)),
         "A slice of 32 of a list": lambda i: drain(DataLoader(graphs[rows(i)], 32)),
-        "An epoch of 320 after `random.shuffle`": reshuffled,
+        "An epoch of 320 after `random.shuffle`": lambda _: reshuffled(few, DataLoader),
+        f"The same of {len(pairs):,} rows": lambda _: reshuffled(pairs, TorchLoader),
     }
 
 
@@ -104,7 +106,7 @@ def _short_pass_rows(device: torch.device, rounds: int, count: int) -> Iterator[
     for name, step in _short_passes(count).items():
 
         def steps(registered: bool, step: Callable[[int], object] = step) -> None:
-            with fastbatch.pyg.register() if registered else contextlib.nullcontext():
+            with fastbatch.register() if registered else contextlib.nullcontext():
                 drain(map(step, range(STEPS)))
 
         contenders = {"stock": lambda: steps(False), "ours": lambda: steps(True)}

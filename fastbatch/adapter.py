@@ -26,6 +26,13 @@ _WORKER_OPTIONS = {
 
 def drop_worker_options(options: dict[str, object]) -> None:
     """Take the options about workers out of `options`, with one note if any asks for something."""
+    start = options.get("worker_init_fn") if options.get("num_workers") else None
+    code = getattr(getattr(start, "func", start), "__code__", None)
+    if {"get_worker_info", "dataset"} <= set(getattr(code, "co_names", ())):
+        raise ValueError(
+            "worker_init_fn uses a worker's dataset, but fastbatch has no workers that would call "
+            "it. Do the same to the dataset before you pass it, and leave worker_init_fn out."
+        )
     if asked := [name for name, off in _WORKER_OPTIONS.items() if options.pop(name, off) != off]:
         warn(f"fastbatch needs no workers, and ignores {', '.join(asked)}.")
 

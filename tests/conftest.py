@@ -18,6 +18,7 @@ import fastbatch
 from examples import data
 from fastbatch.base import backends
 from fastbatch.kernels.extension import WHY_ABSENT
+from fastbatch.serving import costs
 
 # transformers would take the checkout's folder `kernels` for the package of that name.
 sys.modules["kernels"] = None
@@ -83,6 +84,12 @@ def _fresh_state():
     fastbatch.use(None)
     fastbatch.unregister()
     fastbatch.pyg.unregister()
+
+
+@pytest.fixture
+def tiny_passes_are_served(monkeypatch):
+    """`register` would leave a few samples in several parts to the stock loader."""
+    monkeypatch.setattr(costs, "_SMALL_LOOK", 100)
 
 
 @pytest.fixture

@@ -18,7 +18,10 @@ from torch_geometric.loader import DataLoader as GraphLoader
 import fastbatch
 from examples.data import InMemory
 
-pytestmark = pytest.mark.filterwarnings("ignore:It is not recommended")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:It is not recommended"),
+    pytest.mark.usefixtures("tiny_passes_are_served"),
+]
 
 
 # Every sample has a `key` that tells it from the others, and values `x`.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,24 +15,30 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..base.arguments import is_array, is_stock
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
-from ..kernels import cuda
+from ..kernels import cpu, cuda
 from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
 from ..packing.graph_dicts import Graphs
 from ..packing.reading import Leaf
 from ..packing.wrappers import Convert, Ragged
+from ..sampling.user import UserSchedule
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
 from ..store import Store, engine_of
 from ..transforms.generators import generators_kept
 from ..watching import memory
-from ..watching.datasets import Attributes, InMemory, Plain
-from ..watching.parts import Part, Untouched, joined
+from ..watching.datasets import Attributes, InMemory, Plain, Polars
+from ..watching.parts import Part, Untouched, as_array, joined
 from ..watching.watch import Watch
 
 _PROBES = 4  # samples that are read again
 _NAME = "The dataset"
+_HALF_OLD = (
+    "A sample was edited during an epoch. The loader has a copy of that column but shares others, "
+    "so the batch would be half old and half new. Edit between epochs, or keep what you edit in "
+    "tensors on the loader's device. With copy=True, the loader serves the data as they were."
+)
 
 
 class Changes:
@@ -120,7 +127,7 @@ class Changes:
 
     def _watched(self, leaf: Leaf) -> Untouched | None:
         data, rows = leaf.dataset, leaf.rows
-        watch: InMemory | Plain
+        watch: InMemory | Plain | Polars
         if _is_constant(data):
             return None
         if not _is_plain(data):
@@ -129,6 +136,8 @@ class Changes:
             self._attributes.append(watch := Attributes(data, rows))
         elif is_in_memory(data):
             watch = InMemory(data, rows)
+        elif is_of(data, "polars", "DataFrame", "Series"):
+            watch = Polars(data)
         else:
             watch = Plain(data, _length_of(data), rows, self._is_shared)
         self._checks.append(watch.unchanged)
@@ -136,11 +145,31 @@ class Changes:
 
     def _is_shared(self, data: Any) -> bool:
         """Each of the store's columns stands for one of the dataset's."""
-        if not self._unclaimed[place := _place(data)]:
-            return False
-        self._unclaimed[place] -= 1
-        self._shares = True
-        return True
+        places = [_place(data)]
+        if not self._unclaimed[places[0]] and is_array(data) and data.ndim == 2:
+            places = list(map(_place, data.T)) if data.flags.f_contiguous else []  # as in a frame
+        found = [place for place in places if self._unclaimed[place] > 0]
+        self._unclaimed.subtract(found)
+        self._shares |= bool(found)
+        return bool(found) and found == places
+
+
+def checked(
+    batches_of: Callable[[Any], Iterable[object]],
+    untouched: Untouched,
+    custom: UserSchedule | None,
+    run: Any,
+) -> Iterator[object]:
+    """Yield a run's batches, for as long as their samples are untouched."""
+    if custom is None:
+        each: Iterable[Any] = cpu.batches_of(run)
+    else:
+        run, each = itertools.tee(run)
+        each = each if custom.draws is None else (indices for indices, _ in each)
+    for batch, indices in zip(batches_of(run), each, strict=True):
+        if not untouched(as_array(indices)):
+            raise RuntimeError(_HALF_OLD)
+        yield batch
 
 
 def _columns_of(data: Any, depth: int = 0) -> Iterator[Any]:

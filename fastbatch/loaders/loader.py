@@ -14,7 +14,7 @@ from torch.utils.data import SequentialSampler
 
 from ..api import options_of, pack
 from ..base.arguments import Indices, Requested, integer
-from ..kernels import cpu, cuda
+from ..kernels import cuda
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
 from ..kernels.torch_internals import is_tracing
@@ -31,11 +31,10 @@ from ..sampling.user import Beside, UserSchedule
 from ..sampling.weights import Weights
 from ..store import NO_TRACING, Store, engine_of
 from ..transforms import attaching
-from ..watching.parts import Untouched, as_array
 from ..watching.watch import Watch
 from . import accelerate_internals, lightning_internals, lightning_resume
 from .batch_transforms import Transform
-from .changes import Changes
+from .changes import Changes, checked
 from .like_dataloader import (
     DEFAULT_SIZE,
     BaseLoader,
@@ -52,11 +51,6 @@ from .like_dataloader import (
 from .repeatable import carry_generators, require_repeatable, steps_of
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
-_HALF_OLD = (
-    "A sample was edited during an epoch. The loader has a copy of that column but shares others, "
-    "so the batch would be half old and half new. Edit between epochs, or keep what you edit in "
-    "tensors on the loader's device. With copy=True, the loader serves the data as they were."
-)
 _PROGRESS = "epoch", "position", "batches", "samples"  # in a state, all are 0 at the very start
 
 
@@ -417,7 +411,7 @@ class Loader(BaseLoader):
         schedule.undo_peek()
         batches_of = self._batches_of(schedule, traced, deferred)
         if not traced and self._changes is not None and (untouched := self._changes.untouched):
-            batches_of = functools.partial(_checked, batches_of, untouched, self._custom)
+            batches_of = functools.partial(checked, batches_of, untouched, self._custom)
         progress, runs = schedule.begin()
         if lightning:  # which never peeks, and may stop after one batch
             schedule.finish()
@@ -514,24 +508,6 @@ def replace(loader: Loader, store: Store, changes: Changes | None) -> None:
     """Make a managed loader serve another store, with no word to other ranks."""
     loader._renew(store=store)  # noqa: SLF001
     vars(loader).update(dataset=store, _changes=changes)
-
-
-def _checked(
-    batches_of: Callable[[Any], Iterable[object]],
-    untouched: Untouched,
-    custom: UserSchedule | None,
-    run: Any,
-) -> Iterator[object]:
-    """Yield a run's batches, for as long as their samples are untouched."""
-    if custom is None:
-        each: Iterable[Any] = cpu.batches_of(run)
-    else:
-        run, each = itertools.tee(run)
-        each = each if custom.draws is None else (indices for indices, _ in each)
-    for batch, indices in zip(batches_of(run), each, strict=True):
-        if not untouched(as_array(indices)):
-            raise RuntimeError(_HALF_OLD)
-        yield batch
 
 
 def pack_split(data: object, **options: Any) -> Store:

@@ -13,9 +13,9 @@ from torch_geometric.data.data import BaseData
 from ..graphs import rules
 from ..graphs.pyg_internals import cache_of, fields_by_type, flat_data
 from ..schema.graph_support import is_graph
-from ..serving.costs import BYTES, PACK, PART, Costs
+from ..serving.costs import BYTES, Costs, concatenated
 
-_MANY_PARTS = 16  # are not looked at one by one
+_PACK = 170  # to pack any graphs at all
 
 
 def costs_of(dataset: Any, freeze: bool, count: int | None = None) -> Costs:
@@ -23,23 +23,20 @@ def costs_of(dataset: Any, freeze: bool, count: int | None = None) -> Costs:
     count = len(dataset) if count is None else count
     if isinstance(dataset, Subset):
         return costs_of(dataset.dataset, freeze, count)
-    if isinstance(dataset, ConcatDataset) and len(parts := dataset.datasets) <= _MANY_PARTS:
-        looks, packs, copies, keys = zip(*(costs_of(part, freeze) for part in parts), strict=True)
-        return Costs(sum(looks), sum(packs), max(copies), keys)
+    if isinstance(dataset, ConcatDataset):
+        return concatenated(dataset, lambda part: costs_of(part, freeze))
     size = len(dataset)
     key: object = id(dataset), size
-    if isinstance(dataset, ConcatDataset):
-        return Costs(0 if freeze else size / 16 + PART * len(parts), PACK + 3 * size, 0, key)
     if isinstance(dataset, list | tuple) and size and is_graph(dataset[0]):
         copy, key = _copy_of(dataset[0]), (id(dataset[0]), id(dataset[-1]), size)
-        return Costs(size * (1 / 16 + copy / 2), PACK + size * (2 + 4 * copy), copy, key)
+        return Costs(size * (1 / 16 + copy / 2), _PACK + size * (2 + 4 * copy), copy, key)
     if isinstance(dataset, InMemoryDataset) and not (freeze and dataset.transform is not None):
         size, cached = dataset.len(), len(cache_of(dataset) or ())
         copy = _copy_of(flat_data(dataset)) / size
         flat = dataset.transform is None and rules.is_plain(type(flat_data(dataset)))
-        pack = PACK + size * ((1 / 16 if flat else 3) + 4 * copy) + cached / 3
+        pack = _PACK + size * ((1 / 16 if flat else 3) + 4 * copy) + cached / 3
         return Costs(cached / 32 + count * copy / 2, pack, copy, id(flat_data(dataset)))
-    return Costs(0, PACK + 2 * size, 0, key)
+    return Costs(0, _PACK + 2 * size, 0, key)
 
 
 def _copy_of(graph: BaseData) -> float:

@@ -159,7 +159,10 @@ def _in_memory(dataset: InMemoryDataset, rows: Tensor | None, frozen: bool, look
         set_cache(base, None if record is None or cached is None else record.deferred.graphs)
         return base
 
-    parts, in_cache = pyg_internals.dataset_parts(dataset), None if record is None else record.check()
+    parts, in_cache = (
+        pyg_internals.dataset_parts(dataset),
+        None if record is None else record.check(),
+    )
 
     def untouched(chosen: Chosen) -> bool:
         return (

@@ -7,18 +7,22 @@ same paths in every run.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from ..kernels.torch_internals import AnyLoader
+from ..schema.objects import spread
 
-PART = 8  # to look at one more dataset of a concatenation
 BYTES = 150_000  # that are copied in one unit
-PACK = 100  # to pack anything at all
+_PART = 6  # to look at one more dataset of a concatenation
+_MANY_PARTS = 16  # are not estimated one by one
+_BATCH = 1 / 2  # that the stock loader takes for any batch, and a store does not
 _WORKER = 1_000  # to start one
-_ALLOWANCE = 600  # that may be lost without consequence
-_REPAID = 1 / 8  # of the time on the stock path; so much more may be spent on packing again
+_SMALL_LOOK = 8  # is never declined
+_ALLOWANCE = 600  # that may be lost without consequence, once
+_REPAID = 1 / 16  # of the time on the stock path; so much more may be spent on packing again
 _REMEMBERED = 16  # datasets
 _PATIENCE = 4  # looks' worth of samples, after which a pass that was to be short gets its look
 
@@ -32,6 +36,18 @@ class Costs(NamedTuple):
     pack: float
     copy: float  # of one sample's bytes
     key: object  # tells the dataset from most others, without keeping it alive
+    sample: float = 1  # for the stock loader to read and collate one, besides `copy`
+
+
+def concatenated(dataset: Any, costs_of: Callable[[Any], Costs]) -> Costs:
+    """Estimate those of a `ConcatDataset` from a few of its parts."""
+    parts, size = dataset.datasets, len(dataset)
+    few = [parts[i] for i in spread(len(parts), _MANY_PARTS) if len(parts[i])]
+    looks, packs, copies, keys, samples = zip(*map(costs_of, few), strict=True)
+    scale = size / sum(map(len, few))
+    # Each batch is split by part, and each part's samples are compared in a call of their own.
+    look = _PART * len(parts) + size * (1 + min(len(parts) / 10, 4)) / 50 + scale * sum(looks)
+    return Costs(look, scale * sum(packs), max(copies), (keys, size), min(samples) + 1 / 50)
 
 
 class Account:
@@ -42,13 +58,13 @@ class Account:
         self.latest: Usage | None = None  # the latest first pass of a loader
         self._packed: dict[object, bool] = {}  # of the datasets that were asked for lately
 
-    def allows(self, key: object, again: bool) -> bool:
+    def allows(self, key: object, again: bool, allowance: float) -> bool:
         """Whether to pack. Despite a debt, yes for a new dataset that is back for another pass.
 
         `again` says that this very pass has asked before.
         """
         packed = self._packed.pop(key, None)
-        allowed = self.debt <= _ALLOWANCE or (packed is False and not again)
+        allowed = self.debt <= allowance or (packed is False and not again)
         self._packed[key] = allowed or bool(packed)
         if len(self._packed) > _REMEMBERED:
             del self._packed[next(iter(self._packed))]
@@ -57,6 +73,8 @@ class Account:
 
 class Usage:
     """One pass over a loader: what it is expected to take, and what it has taken."""
+
+    is_reused = False  # whether the loader has made a pass before
 
     def __init__(
         self,
@@ -69,14 +87,15 @@ class Usage:
         self._costs, self.length = costs, length
         self._account, self._asked, self._charged, self.taken = account, False, False, 0
         uploads = device is not None and device.type != "cpu"
-        self._gain = 1 + 2 * self._costs.copy * uploads  # a sample, on being served
+        self._stock = costs.sample + _BATCH / (loader.batch_size or length or 1)
+        self._gain = self._stock + 2 * costs.copy * uploads  # a sample, on being served
         self._workers = 0 if loader.persistent_workers else _WORKER * loader.num_workers
         self.next_look = _PATIENCE * self._costs.look / self._gain  # when so many are taken
 
     def pays(self, before: Usage | None) -> bool:
         """Whether a look saves time, if this pass is as long as the loader's pass `before`."""
         expected = self.length if before is None else before.taken
-        return self._costs.look <= max(expected * self._gain + self._workers, PART)
+        return self._costs.look <= max(expected * self._gain + self._workers, _SMALL_LOOK)
 
     def waits(self) -> bool:
         """Whether a loader's first pass should show that it is long before it gets its look."""
@@ -92,19 +111,19 @@ class Usage:
         """Charge for reading the whole dataset, once a pass, or raise `TooCostlyError`."""
         if not self._charged:
             again, self._asked = self._asked, True
-            if not self._account.allows(self._costs.key, again):
+            if not self._account.allows(self._costs.key, again, _ALLOWANCE * self.is_reused):
                 raise TooCostlyError
             self._account.debt = max(self._account.debt, 0) + self._costs.pack - self._workers
             self._charged = True
 
     def served(self, samples: int) -> None:
         self.taken += samples
-        self._account.debt -= samples * self._gain
+        self._account.debt -= samples * (self._gain - self._costs.look / max(self.length, 1))
 
     def collated(self, samples: int) -> None:
         """The same, for samples that the stock loader has collated."""
         self.taken += samples
-        self._account.debt -= samples * (1 + self._costs.copy) * _REPAID
+        self._account.debt -= samples * (self._stock + self._costs.copy) * _REPAID
 
     def is_due(self) -> bool:
         """Whether a pass on the stock path should try for a store now. It does ever more rarely."""

@@ -19,7 +19,8 @@ from .server import Server
 _Options = tuple[torch.device | None, bool, bool]
 _TOO_SHORT = (
     "Looking for edits in its dataset would take longer than {} takes for the few batches of a "
-    "pass. A pass that turns out long is served from then on. fastbatch.Loader needs no such look."
+    "pass. A pass that turns out long is served from then on. A fastbatch.Loader of "
+    "fastbatch.pack(dataset) needs no such look."
 )
 
 

@@ -98,7 +98,7 @@ class Server:
         """Return the record of a new pass, and whether it should start with a look."""
         self._require_stock(loader)
         held, usage, before = attached(loader, _LoaderState), self._usage(loader), _history(loader)
-        held.latest, held.before = usage, before
+        held.latest, held.before, usage.is_reused = usage, before, before is not None
         unknown = before is None and held.view is None
         return usage, usage.pays(before) and not (unknown and usage.waits())
 

@@ -22,8 +22,10 @@ from ..packing.own_transforms import leaves_of
 from ..packing.reading import is_map_style
 from ..schema.builder import Options
 from . import sources
-from .costs import BYTES, PACK, PART, Costs
+from .costs import BYTES, Costs, concatenated
 from .rules import Look, NotServedError, Source
+
+_PACK = 60  # to pack anything at all, in the unit of costs.py
 
 
 class TorchRules:
@@ -51,26 +53,24 @@ class TorchRules:
         size = len(dataset)
         if isinstance(dataset, Subset):
             inner = self.costs_of(dataset.dataset, freeze)
-            return inner._replace(look=inner.look + size / 100)
+            return inner._replace(look=inner.look + size / 100, sample=inner.sample + 1 / 200)
         if isinstance(dataset, ConcatDataset):
-            return Costs(
-                PART * len(dataset.datasets) + size / 100, PACK + size, 0, (id(dataset), size)
-            )
+            return concatenated(dataset, lambda part: self.costs_of(part, freeze))
         if (tensors := _tensors_of(dataset)) is not None:
             copied = sum(t.nbytes for t in tensors if not _is_shareable(t, None)) / BYTES
-            return Costs(copied / 2, PACK + 4 * copied, copied / size, tuple(map(id, tensors)))
+            key = tuple(map(id, tensors))
+            return Costs(copied / 2, _PACK + 4 * copied, copied / size, key, len(tensors) / 18)
         if isinstance(dataset, list | tuple):
-            each = sum(_nbytes(value) for value in leaves_of(dataset[0])) / BYTES
-            return Costs(
-                size * (1 / 16 + each / 2), PACK + size * (1 + 4 * each), each, (id(dataset), size)
-            )
+            sizes = list(map(_nbytes, leaves_of(dataset[0])))
+            work, each = sum(1 if nbytes else 1 / 5 for nbytes in sizes), sum(sizes) / BYTES
+            look, pack = size * (work / 128 + each / 2), _PACK + size * (work / 4 + 4 * each)
+            return Costs(look, pack, each, (id(dataset), size), work / 50)
         held = [dataset] if is_array(dataset) else list(getattr(dataset, "__dict__", {}).values())
         copied = sum(map(_nbytes, held)) / BYTES
         look = copied / 2 + sum(len(value) for value in held if isinstance(value, list)) / 100
-        read = 0 if is_array(dataset) else size
-        return Costs(
-            0 if freeze else look, PACK + 4 * copied + read, copied / size, (id(dataset), size)
-        )
+        # Reading a sample may take any time, but then packing takes it too.
+        pack = _PACK + 4 * copied + (0 if is_array(dataset) else size / 4)
+        return Costs(0 if freeze else look, pack, copied / size, (id(dataset), size), 1 / 10)
 
     def same_batch(self, ours: object, theirs: object) -> bool:
         return stock.are_same(ours, theirs)

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.arguments import is_pandas
 from ..kernels.cpu import HOST
 from ..kernels.cpu.checks import Chosen
 from ..schema.graph_support import graph_support
+from . import frames
 from .parts import as_array
 from .watch import Watch
 
@@ -28,7 +30,7 @@ class Plain:
     ) -> None:
         chosen = None if rows is None else as_array(rows)
         self._data, self._watch = data, Watch(data, size, rows=chosen, is_shared=is_shared)
-        self.has_copies = self._watch.has_samples
+        self.has_copies = self._watch.has_samples or (is_pandas(data) and frames.has_others(data))
 
     def unchanged(self) -> bool:
         return self._watch.unchanged(self._data)
@@ -56,6 +58,22 @@ class Attributes(Plain):
 
     def _record(self) -> Watch:
         return Watch(self._data, len(self._data), rows=self._rows, opened=True)
+
+
+class Polars:
+    """A frame or a series. An edit copies the memory that its clone shares, and so never shows."""
+
+    has_copies = True
+
+    def __init__(self, data: Any) -> None:
+        self._data, self._then = data, data.clone()
+
+    def unchanged(self) -> bool:
+        return bool(self._data.equals(self._then))
+
+    def untouched(self, rows: Chosen) -> bool:
+        chosen = list(rows or ())
+        return len(self._data) == len(self._then) and self._data[chosen].equals(self._then[chosen])
 
 
 class InMemory:

@@ -23,3 +23,8 @@ def identity(frame: Any) -> list[int]:
 def arrays(frame: Any) -> list[Any]:
     """Those of its parts that can be written, with the samples first."""
     return [part.T for part in parts(frame) if is_array(part)]
+
+
+def has_others(frame: Any) -> bool:
+    """Whether it has columns that are no plain arrays, as those in Arrow's memory."""
+    return not all(map(is_array, arrays_in(frame)))

@@ -249,6 +249,35 @@ def test_a_batch_is_never_half_old_and_half_new(shared, options):
     assert [*(int(c[3]) for c in first), *(int(c[100]) for c in last)] == [-1] * 4
 
 
+@pytest.mark.parametrize("names", [["a", "name"], ["a", "c", "name"], ["a", "c", "list"]], ids=str)
+def test_nor_is_one_of_a_frame_whose_numbers_are_shared(names):
+    frame = _frame().assign(c=1, list=[[0]] * 600)[names].copy()
+    next(batches := iter(Loader(frame, 200)))
+    frame.at[300, "a"], frame.at[300, names[-1]] = -1, "new" if "name" in names else [1]
+    with pytest.raises(RuntimeError, match="half old and half new"):
+        next(batches)
+
+
+def test_nor_one_of_a_tensor_beside_polars():
+    x, y = torch.arange(600), pl.Series(range(600))
+    next(batches := iter(Loader((x, y), 200)))
+    x[500] = y[500] = -1
+    next(batches)
+    with pytest.raises(RuntimeError, match="half old and half new"):
+        next(batches)
+
+
+def test_a_worker_init_fn_that_would_edit_the_dataset_is_refused():
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.split = 1
+
+    with pytest.raises(ValueError, match="Do the same to the dataset before"):
+        Loader(Negatives(), 64, num_workers=1, worker_init_fn=start)
+    stock = list(DataLoader(dataset := Negatives(), 64, num_workers=1, worker_init_fn=start))
+    dataset.split = 1
+    assert_same(list(Loader(dataset, 64)), stock)
+
+
 def test_a_copy_goes_on_as_it_was_until_its_pass_ends():
     batches = iter(loader := Loader(pool := [0, 1, 2, 3], 2))
     next(batches)

@@ -20,7 +20,10 @@ from examples.models import GIN, train_epoch
 from fastbatch import deterministic
 from fastbatch.pyg import register, status, unregister
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("tiny_passes_are_served"),
+]
 
 
 def graphs(count=12, seed=0):

@@ -113,8 +113,8 @@ def test_one_pass_over_other_graphs_holds_training_back_for_one_epoch_at_most(wo
 def test_a_list_that_changes_every_epoch_is_seldom_packed(work, workers):
     def script():
         graphs, order = GRAPHS[: 1_500 if workers else 500], random.Random(0)
-        loader = DataLoader(graphs, 250, num_workers=workers)
-        return [(order.shuffle(graphs), [batch.y for batch in loader]) for _ in range(12)]
+        loader, epochs = DataLoader(graphs, 250, num_workers=workers), 12 if workers else 24
+        return [(order.shuffle(graphs), [batch.y for batch in loader]) for _ in range(epochs)]
 
     assert compare(script) == []
     assert 1 < work["packs"] <= 4

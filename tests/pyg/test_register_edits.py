@@ -19,7 +19,10 @@ from examples.data import InMemory, random_graphs, random_hetero_graphs
 from fastbatch.kernels.cpu.digest import digest
 from fastbatch.pyg import register, status
 
-pytestmark = pytest.mark.filterwarnings("ignore:It is not recommended")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:It is not recommended"),
+    pytest.mark.usefixtures("tiny_passes_are_served"),
+]
 
 
 def graphs():

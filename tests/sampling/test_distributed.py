@@ -21,7 +21,7 @@ def test_plain_ddp(tmp_path):
     two = run_ranks(2, "ddp", tmp_path, killed=True)
     again, three = (run_ranks(count, "ddp", tmp_path) for count in (2, 3))
     for ranks in (two, three):
-        for name in ("early", "items"):
+        for name in ("early", "items", "edited"):
             assert_one_epoch(dealt([rank[name] for rank in ranks]))
         assert len({len(rank["budget"]) for rank in ranks}) == 1
         assert sorted(i for r in ranks for batch in r["budget"] for i in batch) == list(range(47))

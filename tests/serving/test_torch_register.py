@@ -31,7 +31,10 @@ import fastbatch
 from examples.data import random_graphs
 from fastbatch import deterministic, register, status, unregister
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process"),
+    pytest.mark.usefixtures("tiny_passes_are_served"),
+]
 Pair = collections.namedtuple("Pair", "x y")
 
 

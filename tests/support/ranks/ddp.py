@@ -42,6 +42,9 @@ seen = {
     "epochs": [[], [], []],
     "shards": [[], [], []],
 }
+edited = fastbatch.Loader(pool := list(range(47)), 4, True, distributed=True)
+pool[0] += 1_000 * rank  # so rank 0 does not pack again, and must not be waited for
+seen["edited"] = outcome(lambda: (batch % 1_000 for batch in edited))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
 lengths, checkpoint = [30, 0, 4, 13], folder / "loader.pt"
 parts = {"load": rows.split(lengths).__getitem__, "lengths": lengths, "distributed": True}
