@@ -21,7 +21,7 @@ BOTH = {"compact": True, "wide": False}
 
 def _epochs(dataset: Any, device: torch.device, rounds: int) -> str:
     loaders = {
-        name: fastbatch.Loader(dataset, 128, shuffle=True, device=device, compact=compact)
+        name: fastbatch.Loader(fastbatch.pack(dataset, device=device, compact=compact), 128, True)
         for name, compact in BOTH.items()
     }
     ours, wide = (list(each.store.collate(range(128)).values()) for each in loaders.values())

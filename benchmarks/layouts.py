@@ -54,7 +54,7 @@ def _dense(name: str, dataset: Any, device: torch.device, rounds: int) -> list[o
 
 def _against_pyg(name: str, graphs: list[Any], device: torch.device, rounds: int) -> list[object]:
     stock = DataLoader(graphs, BATCH, shuffle=True)
-    ours = fastbatch.Loader(graphs, BATCH, shuffle=True, device=device)
+    ours = fastbatch.Loader(fastbatch.pack(graphs, device=device), BATCH, shuffle=True)
     batches = ours.store.collate(range(BATCH)).cpu(), next(iter(DataLoader(graphs, BATCH)))
     tensors = ([b[key] for key in graphs[0].to_dict() if torch.is_tensor(b[key])] for b in batches)
     torch.testing.assert_close(*tensors, rtol=0, atol=0, equal_nan=True)
@@ -78,7 +78,7 @@ def _adjacency(
 def _dicts(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:
     samples = [graph.to_dict() for graph in dataset]
     classes, dicts = (
-        fastbatch.Loader(data, BATCH, shuffle=True, device=device)
+        fastbatch.Loader(fastbatch.pack(data, device=device), BATCH, shuffle=True)
         for data in ([Data(**s) for s in samples], fastbatch.Graphs(samples, "x", ["edge_index"]))
     )
     times = _race(device, 3 * rounds, classes=classes.__iter__, dicts=dicts.__iter__)

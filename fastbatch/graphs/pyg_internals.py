@@ -38,9 +38,9 @@ fields_of_data: Callable[[Data], Fields] = operator.attrgetter("_store._mapping"
 unwrapped: Callable[[EdgeIndex | Index], Tensor] = operator.attrgetter("_data")
 flat_data: Callable[[InMemoryDataset], BaseData] = operator.attrgetter("_data")
 # All that decides a stock dataset's graphs, its cache aside.
-dataset_parts: Callable[[InMemoryDataset], tuple[object, ...]] = operator.attrgetter(
-    "_data", "slices", "transform", "_indices"
-)
+PART_NAMES = "_data", "slices", "transform", "_indices"
+CACHE_NAME = "_data_list"
+dataset_parts: Callable[[InMemoryDataset], tuple[object, ...]] = operator.attrgetter(*PART_NAMES)
 
 
 def fields_by_type(graph: BaseData) -> dict[Hashable, Fields]:
@@ -85,7 +85,7 @@ def slices_and_increments(batch: Batch) -> tuple[Fields, Fields]:
 
 def cache_of(dataset: InMemoryDataset) -> Cache | None:
     """The graphs that `dataset[i]` has cut from the flat tensors."""
-    return getattr(dataset, "_data_list", None)
+    return getattr(dataset, CACHE_NAME, None)
 
 
 def set_cache(dataset: InMemoryDataset, cache: Cache | None) -> None:

@@ -14,11 +14,19 @@ from . import batch, sparse, special
 from .cache import agrees, cuts_of, graphs_of
 from .datasets import add_flat, detached, reads_as_stock, rows_of
 from .padded import padded_assembler, plan_of, set_origin, unpad
-from .pyg_internals import cache_of, dataset_parts, empty_batch, fields_by_type, state_names
+from .pyg_internals import (
+    CACHE_NAME,
+    PART_NAMES,
+    dataset_parts,
+    empty_batch,
+    fields_by_type,
+    state_names,
+)
 from .samples import add_graphs
 from .sparse import upgraded
 
 graph_classes: tuple[type, ...] = Data, HeteroData, TemporalData
+dataset_names: tuple[str, ...] = *PART_NAMES, CACHE_NAME
 
 
 def graph_class(cls: type) -> type:

@@ -28,7 +28,8 @@ from ..schema.objects import deeper, spread
 from ..store import Store, engine_of
 from ..transforms.generators import generators_kept
 from ..watching import memory
-from ..watching.datasets import Attributes, InMemory, Plain, Polars
+from ..watching.datasets import Attributes, Plain, Polars
+from ..watching.in_memory import InMemory
 from ..watching.parts import Part, Untouched, as_array, joined
 from ..watching.watch import Watch
 
@@ -79,7 +80,8 @@ class Changes:
     def found(self) -> bool:
         if self._copy or self._freeze:
             self._found |= self.length() != self._size
-        self._found = self._found or not all([unchanged() for unchanged in self._checks])
+        for unchanged in self._checks:
+            self._found = self._found or not unchanged()
         if self._unknown and not self._found:
             self._found = list(map(_probe_again, self._unknown)) != self._probes
             for watch in self._attributes:

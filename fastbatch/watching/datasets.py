@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..base.arguments import is_pandas
-from ..kernels.cpu import HOST
 from ..kernels.cpu.checks import Chosen
-from ..schema.graph_support import graph_support
 from . import frames
 from .parts import as_array
 from .watch import Watch
-
-_TURNS = 64  # passes, in which the large tensors of an `InMemoryDataset` are compared once
-_LEAST_ROWS = 4
-_SMALL, _SMALL_ROW = 2**15, 64  # bytes of a tensor, and for each graph, that are not large
 
 
 class Plain:
@@ -74,56 +66,3 @@ class Polars:
     def untouched(self, rows: Chosen) -> bool:
         chosen = list(rows or ())
         return len(self._data) == len(self._then) and self._data[chosen].equals(self._then[chosen])
-
-
-class InMemory:
-    """A stock `InMemoryDataset`, whose epoch takes less time than to read its flat tensors.
-
-    So those that are large are compared by their versions, and by other graphs in each pass. The
-    same goes for PyG's cache of graphs.
-    """
-
-    has_copies = True
-
-    def __init__(self, dataset: Any, rows: Tensor | None) -> None:
-        self._support = support = graph_support()
-        self._dataset, self._size = dataset, dataset.len()
-        self._parts = data, *others = support.dataset_parts(dataset)
-        self._rows, self._places = support.rows_of(dataset, rows), support.rows_of(dataset, None)
-        self._chosen = None if self._rows is None else as_array(self._rows)
-        own = torch.arange(self._size, device=HOST) if self._rows is None else self._rows
-        turns = max(min(len(own) // _LEAST_ROWS, _TURNS), 1)
-        self._turns, self._passes = [as_array(own[i::turns]) for i in range(turns)], 0
-        cuts = support.cuts_of(dataset, max(_SMALL, _SMALL_ROW * self._size))
-        self._flat = Watch(data, self._size, rows=self._chosen, cuts=cuts, beside=others)
-        self._agrees = support.agrees(dataset, self._rows)
-        self._record_cache()
-
-    def unchanged(self) -> bool:
-        rows, self._passes = self._turns[self._passes % len(self._turns)], self._passes + 1
-        if not (self._same_parts() and self._flat.unchanged(self._parts[0], rows)):
-            return False
-        if self._support.cache_of(self._dataset) is self._cache and (
-            self._cached is None
-            or self._cached.unchanged(self._graphs, rows if self._agrees else None)
-        ):
-            return True
-        # To have read graphs is no edit.
-        if same := self._agrees and self._support.agrees(self._dataset, self._rows):
-            self._record_cache()
-        return same
-
-    def untouched(self, rows: Chosen) -> bool:
-        rows = rows if self._places is None else as_array(self._places[list(rows or ())])
-        return self._flat.untouched(self._parts[0], rows)
-
-    def _same_parts(self) -> bool:
-        return all(map(operator.is_, self._support.dataset_parts(self._dataset), self._parts))
-
-    def _record_cache(self) -> None:
-        self._cache = self._support.cache_of(self._dataset)
-        self._graphs = graphs = self._support.graphs_of(self._dataset)
-        agrees = self._agrees  # and so holds only views of the flat tensors
-        self._cached = None
-        if graphs is not None:
-            self._cached = Watch(graphs, len(graphs), rows=self._chosen, is_shared=lambda _: agrees)

@@ -100,6 +100,11 @@ CHANGES = {
     "one node is written": (_flat, lambda d: d[333].x[0].add_(1)),
     "all nodes are written through data": (_flat, lambda d: d._data.x.data.add_(1)),
     "cached graphs get other data": (_flat, lambda d: [setattr(g.y, "data", g.y + 1) for g in d]),
+    "graphs that were cached before do": (
+        lambda: (list(d := _flat()), d)[1],
+        lambda d: [setattr(g.y, "data", g.y + 1) for g in d],
+    ),
+    "all edges are written through NumPy": (_flat, lambda d: d._data.edge_index.numpy()[1].fill(0)),
     "a slice is written": (lambda: _flat()[300:], lambda d: d._data.x.data.add_(1)),
     "a transform is set": (_flat, lambda d: setattr(d, "transform", T.Constant())),
     "its option is set": (
@@ -201,11 +206,11 @@ def test_a_change_of_a_column_shows_too(change):
         assert_same(second, first)
 
 
-def test_one_write_through_data_to_a_large_flat_tensor_shows_within_64_passes():
+def test_one_write_through_data_to_a_large_flat_tensor_shows_after_refresh():
     loader = Loader(dataset := _flat(), 1_000)
     dataset[333].x.data.fill_(7)
-    last = [next(iter(loader)) for _ in range(64)][-1]
-    assert_same(last, next(iter(GraphLoader(dataset, 1_000))))
+    loader.refresh()
+    assert_same(list(loader), list(GraphLoader(dataset, 1_000)))
 
 
 def test_reading_an_in_memory_dataset_is_no_change():
