@@ -11,6 +11,7 @@ WARNINGS = {
     "base/backends.py: warn_of_no_extension": "time: there is no C++ extension",
     "building.py: warn_of_python": "time: a transform runs in Python",
     "files/folders.py: checked": "memory: a save that was cut short has left files",
+    "loaders/loader.py: _follow_edits": "time: the dataset is packed again in each epoch",
     "loaders/shard_draws.py: now": "time: the training waits for each shard",
     "packing/map_style.py: _object": "memory: samples that overlap are stored one by one",
     "serving/iterators.py: iterator_for": "time: the stock loader makes a pass",

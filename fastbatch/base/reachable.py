@@ -47,7 +47,10 @@ def _neighbours(item: Any) -> list[Any]:
         return []
     own = [c for c in kind.__mro__ if not c.__module__.startswith(("torch", "builtins", "typing"))]
     members = [value for cls in own for value in vars(cls).values()]
-    return [*getattr(item, "__dict__", {}).values(), *members]
+    try:
+        return [*getattr(item, "__dict__", {}).values(), *members]
+    except ReferenceError:  # a proxy whose object is gone
+        return []
 
 
 def _names(code: types.CodeType) -> list[str]:

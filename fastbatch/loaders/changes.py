@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,33 +12,30 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from ..base.addresses import held_elsewhere
 from ..base.arguments import is_array, is_stock
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
-from ..kernels import cpu, cuda
+from ..kernels import cuda
 from ..packing import own_transforms, reading
 from ..packing.fingerprint import fingerprint
 from ..packing.graph_dicts import Graphs
 from ..packing.reading import Leaf
 from ..packing.wrappers import Convert, Ragged
-from ..sampling.user import UserSchedule
 from ..schema.containers import is_record, items_of
 from ..schema.graph_support import graph_support, is_graph, is_in_memory
 from ..schema.objects import deeper, spread
 from ..store import Store, engine_of
+from ..transforms import known
 from ..transforms.generators import generators_kept
 from ..watching import memory
 from ..watching.datasets import Attributes, Plain, Polars
 from ..watching.in_memory import InMemory
-from ..watching.parts import Part, Untouched, as_array, joined
+from ..watching.parts import Part, Untouched, joined
+from ..watching.record import Record
 from ..watching.watch import Watch
 
 _PROBES = 4  # samples that are read again
 _NAME = "The dataset"
-_HALF_OLD = (
-    "A sample was edited during an epoch. The loader has a copy of that column but shares others, "
-    "so the batch would be half old and half new. Edit between epochs, or keep what you edit in "
-    "tensors on the loader's device. With copy=True, the loader serves the data as they were."
-)
 
 
 class Changes:
@@ -51,11 +47,13 @@ class Changes:
     """
 
     def __init__(self, data: object, options: Mapping[str, Any]) -> None:
-        self._data, self._transform = data, options.get("transform")
+        self.data, self.options = data, options
         self._copy, self._freeze = bool(options.get("copy")), bool(options.get("freeze"))
-        self._found, self._shares = False, False
+        self._found, self._shares, self._count = False, False, 0
         self._checks: list[Callable[[], bool]] = []
         self._attributes: list[Attributes] = []
+        self._heads: list[Record] = []  # of the objects that hold the columns
+        self._around: Watch | None = None
         self._parts: list[list[Part]] = []  # of each column that was copied
         self._probes: list[object] | None = None
         with contextlib.suppress(Exception):  # packing will say what is wrong
@@ -80,8 +78,10 @@ class Changes:
     def found(self) -> bool:
         if self._copy or self._freeze:
             self._found |= self.length() != self._size
-        for unchanged in self._checks:
-            self._found = self._found or not unchanged()
+        if self._around is not None and not self._around.unchanged(None):
+            self._found = True
+        elif self._checks and not all([unchanged() for unchanged in self._checks]):
+            self._found = True  # all are asked, since one may raise
         if self._unknown and not self._found:
             self._found = list(map(_probe_again, self._unknown)) != self._probes
             for watch in self._attributes:
@@ -91,9 +91,17 @@ class Changes:
     def length(self) -> int:
         """Of the dataset as it is now, if that can be told."""
         try:
-            return _length_of(next(_columns_of(self._data)))
+            return _length_of(next(_columns_of(self.data)))
         except Exception:  # a closed file, say
             return self._size
+
+    @functools.cached_property
+    def intact(self) -> Callable[[], bool] | None:
+        """The check that no column has been replaced, if there are several and writes show."""
+        if not self._shares or self._count < 2:
+            return None
+        each = [head.bound() for head in self._heads if head]
+        return each[0] if len(each) == 1 else lambda: all([check() for check in each])
 
     @functools.cached_property
     def untouched(self) -> Untouched | None:
@@ -101,9 +109,14 @@ class Changes:
         checks = [joined(parts) for parts in self._parts] if self._shares else []
         return (lambda indices: all([check(indices) for check in checks])) if checks else None
 
+    @property
+    def reads_again(self) -> bool:
+        """Whether packing runs the user's own `__getitem__`."""
+        return bool(self._unknown)
+
     @functools.cached_property
     def _columns(self) -> list[Any]:
-        return list(_columns_of(self._data))
+        return list(_columns_of(self.data))
 
     @functools.cached_property
     def _unknown(self) -> list[Any]:
@@ -113,7 +126,8 @@ class Changes:
     def _watch(self, store: Store) -> None:
         columns = engine_of(store).source.table.columns
         self._unclaimed = collections.Counter(_place(c.data) for c in columns if c.data.numel())
-        covered, shared = set[int](), set[int]()
+        covered, shared, self._count = set[int](), set[int](), len(columns)
+        self._count += len(engine_of(store).stores)
         for column in self._columns:
             parts = []
             for leaf in reading.leaves(_NAME, Leaf(column, None, None)):
@@ -123,25 +137,37 @@ class Changes:
                     covered.add(id(leaf.dataset))
                     parts.append(Part(self._watched(leaf), leaf.rows, leaf.places))
             self._parts += [parts] if any(part.untouched for part in parts) else []
-        roots, skipped = [self._data, self._transform], covered - shared
-        around = Watch(None, beside=roots, skipped=skipped, is_shared=lambda t: id(t) in shared)
-        self._checks += [] if around.is_empty else [functools.partial(around.unchanged, None)]
+        self._around = around = Watch(
+            None, beside=[self.data], skipped=covered - shared, is_shared=lambda t: id(t) in shared
+        )
+        self._heads.append(around.head)
+        if around.is_empty:
+            self._around = None
+        if (transform := self.options.get("transform")) is not None:
+            each = transform.values() if isinstance(transform, Mapping) else [transform]
+            steps = Watch(None, beside=[transform], skipped=_run_live(known.steps_of(*each)))
+            self._checks.append(functools.partial(steps.unchanged, None))
 
     def _watched(self, leaf: Leaf) -> Untouched | None:
         data, rows = leaf.dataset, leaf.rows
         watch: InMemory | Plain | Polars
+        if isinstance(data, Store):
+            own = [column.data for column in engine_of(data).source.table.columns]
+            self._shares |= len(self._columns) > 1 and bool(held_elsewhere(own))
         if _is_constant(data):
             return None
         if not _is_plain(data):
             if self._freeze:
                 return None
-            self._attributes.append(watch := Attributes(data, rows))
+            read, skipped = functools.partial(_read, data), _run_live(own_transforms.steps_in(data))
+            self._attributes.append(watch := Attributes(data, rows, read, skipped))
         elif is_in_memory(data):
             watch = InMemory(data, rows)
         elif is_of(data, "polars", "DataFrame", "Series"):
             watch = Polars(data)
         else:
             watch = Plain(data, _length_of(data), rows, self._is_shared)
+            self._heads += [] if watch.has_copies else [watch.head]
         self._checks.append(watch.unchanged)
         return watch.untouched if watch.has_copies else None
 
@@ -154,24 +180,6 @@ class Changes:
         self._unclaimed.subtract(found)
         self._shares |= bool(found)
         return bool(found) and found == places
-
-
-def checked(
-    batches_of: Callable[[Any], Iterable[object]],
-    untouched: Untouched,
-    custom: UserSchedule | None,
-    run: Any,
-) -> Iterator[object]:
-    """Yield a run's batches, for as long as their samples are untouched."""
-    if custom is None:
-        each: Iterable[Any] = cpu.batches_of(run)
-    else:
-        run, each = itertools.tee(run)
-        each = each if custom.draws is None else (indices for indices, _ in each)
-    for batch, indices in zip(batches_of(run), each, strict=True):
-        if not untouched(as_array(indices)):
-            raise RuntimeError(_HALF_OLD)
-        yield batch
 
 
 def _columns_of(data: Any, depth: int = 0) -> Iterator[Any]:
@@ -226,12 +234,21 @@ def _is_plain(data: Any) -> bool:
     )
 
 
-def _probe(data: Any) -> object:
+def _run_live(steps: Iterable[object]) -> set[int]:
+    """The ids of the steps that run in Python for each batch, so that their edits show."""
+    return {id(step) for step in steps if not (known.is_known(step) or known.is_marked(step))}
+
+
+def _read(data: Any, *rows: int) -> list[object]:
     data = data.column if isinstance(data, Convert) else data
     data = data if own_transforms.unknown_of(data) is None else own_transforms.deferred(data)
     with generators_kept(cuda.generators()):  # which a dataset may seed for itself
-        samples = reading.fetch("the dataset", data, spread(len(data), _PROBES))
-    return len(data), [fingerprint(sample) for sample in samples]
+        return reading.fetch("the dataset", data, list(rows))
+
+
+def _probe(data: Any) -> object:
+    samples = _read(data, *spread(len(data), _PROBES))
+    return len(data), [fingerprint(sample, whole=True) for sample in samples]
 
 
 def _probe_again(data: Any) -> object:

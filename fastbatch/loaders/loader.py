@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import weakref
@@ -13,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import SequentialSampler
 
 from ..api import options_of, pack
-from ..base.arguments import Indices, Requested, integer
+from ..base.arguments import Indices, Requested, integer, warn
 from ..kernels import cuda
 from ..kernels.draws import Draws
 from ..kernels.order import MAX_SAMPLES
@@ -34,7 +35,7 @@ from ..transforms import attaching
 from ..watching.watch import Watch
 from . import accelerate_internals, lightning_internals, lightning_resume
 from .batch_transforms import Transform
-from .changes import Changes, checked
+from .changes import Changes
 from .like_dataloader import (
     DEFAULT_SIZE,
     BaseLoader,
@@ -48,9 +49,11 @@ from .like_dataloader import (
     guarded,
     unwrapped,
 )
+from .mid_epoch import Guard
 from .repeatable import carry_generators, require_repeatable, steps_of
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
+_OFTEN = 3
 _PROGRESS = "epoch", "position", "batches", "samples"  # in a state, all are 0 at the very start
 
 
@@ -129,6 +132,7 @@ class Loader(BaseLoader):
     _weights: Watch | None = None
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
     _latest: Callable[[], Any] | None = None  # a weak reference to the generator of a pass
+    _repacked = 0  # before so many passes in a row
     _fitting: int | None = None  # the batch size that a budget alone has given
     _recorder: Any = None  # of the indices, for Lightning's prediction
 
@@ -390,8 +394,14 @@ class Loader(BaseLoader):
         if self._owner is not None:
             self._owner(self)
         elif self._changes is not None:
-            if self._changes.found():
+            vars(self)["_repacked"] = self._repacked + 1 if self._changes.found() else 0
+            if self._repacked:
                 self._renew()
+            if self._repacked == _OFTEN and self._changes.reads_again:
+                warn(
+                    f"The dataset has changed before each of the last {_OFTEN} epochs, so each has "
+                    "read and packed it again. If its samples stay the same, pass freeze=True."
+                )
         elif self._options is not None:  # it was pickled, and its records were not
             packing = self._options.packing
             self._renew(store=self.store if packing.get("freeze") or packing.get("copy") else None)
@@ -410,8 +420,6 @@ class Loader(BaseLoader):
         schedule = (self.sampler if self._custom is None else self._custom).__schedule__()
         schedule.undo_peek()
         batches_of = self._batches_of(schedule, traced, deferred)
-        if not traced and self._changes is not None and (untouched := self._changes.untouched):
-            batches_of = functools.partial(checked, batches_of, untouched, self._custom)
         progress, runs = schedule.begin()
         if lightning:  # which never peeks, and may stop after one batch
             schedule.finish()
@@ -436,10 +444,16 @@ class Loader(BaseLoader):
         pins = vars(self)["pin_memory"] and self._pins
         needs_indices = traced or deferred or pins or recorder is not None
         in_place = own and (not self._on_device or schedule.device == store.device)
+        changes, guard = None if traced else self._changes, None
+        if changes is not None and (changes.intact or changes.untouched):
+            guard = Guard(changes, functools.partial(self._snapshot, changes))
         if in_place and not needs_indices:
             # The kernels read each batch's indices where they were made: they need no tensor.
-            return (self._padder if self._shapes else engine_of(store)).batches
+            batches = (self._padder if self._shapes else engine_of(store)).batches
+            return batches if guard is None else functools.partial(guard.batches, batches, schedule)
         collate = self._collater()
+        if guard is not None:
+            collate = functools.partial(guard.collate, collate)
         if recorder is not None:
             collate = lightning_internals.recording(collate, recorder)
         if self._custom is not None:
@@ -450,12 +464,26 @@ class Loader(BaseLoader):
             return lambda run: (collate(indices) for indices in schedule.indices_of(run))
         return functools.partial(map if self._custom.draws is None else itertools.starmap, collate)
 
+    def _snapshot(self, changes: Changes) -> Collate:
+        """Return the collation of a copy of the dataset as it is now."""
+        changes.found()  # which raises if it cannot be read
+        placing = {"copy": True, "device": self.store.device}
+        clone, store = copy.copy(self), pack_split(changes.data, **{**changes.options, **placing})
+        if len(store) < len(self.store):
+            raise RuntimeError(
+                f"The dataset has shrunk from {len(self.store)} samples to {len(store)} during an "
+                "epoch. Remove samples between epochs, or pass copy=True to keep the old ones."
+            )
+        clone.store = store
+        return Loader._collater(clone)
+
     def _collate_samples(self, samples: Any) -> object:
         """See `CollateFn`."""
         own = self.store, vars(self)["dataset"]
-        if isinstance(samples, Requested) and any(samples.data is each for each in own):
-            asked: Any = samples.indices
-            batch = asked() if callable(asked) else self._collater()(asked)  # see `Deferred`
+        if isinstance(samples, Requested) and callable(samples.indices):  # see `Deferred`
+            batch = samples.indices()
+        elif isinstance(samples, Requested) and any(samples.data is each for each in own):
+            batch = self._collater()(samples.indices)
         elif self._shapes is not None:
             raise TypeError("A padded Loader cannot collate samples that were read one by one.")
         else:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base.libraries import is_of
 from ..kernels.cpu.digest import digest
+from ..kernels.torch_internals import sparse_parts
 from ..schema.containers import is_record, is_sequence, items_of
 from ..schema.graph_support import is_graph
 from ..schema.objects import ATOMS
@@ -19,8 +20,11 @@ from .pending import Pending
 _CONTAINERS = 64  # at most are opened; this also ends a cycle, which packing then reports
 
 
-def fingerprint(sample: object) -> object:
-    """Return a value that differs if the sample's numbers, strings or host tensors do."""
+def fingerprint(sample: object, whole: bool = False) -> object:
+    """Return a value that differs if the sample's numbers, strings or host tensors do.
+
+    With `whole`, it covers keys, any number of containers, and tensors that are sparse or on a GPU.
+    """
     opened: set[int] = set()
 
     def visit(value: Any) -> Any:
@@ -35,17 +39,21 @@ def fingerprint(sample: object) -> object:
         if isinstance(value, Pending):
             return visit(value.value), summary(value.steps)
         if isinstance(value, Tensor):
-            return _digest(value)
+            if whole and value.layout != torch.strided and not value.is_nested:
+                return value.shape, list(map(visit, sparse_parts(value)))
+            return _digest(value.cpu() if whole and value.is_cuda else value)
         if is_of(value, "PIL.Image", "Image"):
             return value.mode, value.size, hash(value.tobytes())
         is_container = (
             isinstance(value, Mapping) or is_sequence(value) or is_graph(value) or is_record(value)
         )
-        if not is_container or len(opened) > _CONTAINERS or id(value) in opened:
+        if not is_container or (len(opened) > _CONTAINERS and not whole) or id(value) in opened:
             return None
         opened.add(id(value))
         items = value.stores if is_graph(value) else items_of(value) if is_record(value) else value
-        return [visit(item) for item in (items.values() if isinstance(items, Mapping) else items)]
+        if isinstance(items, Mapping):
+            return [(visit(key) if whole else None, visit(item)) for key, item in items.items()]
+        return list(map(visit, items))
 
     return visit(sample)
 

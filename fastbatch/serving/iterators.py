@@ -19,6 +19,7 @@ from ..kernels.torch_internals import AnyLoader, MappedIterator, SamplerIterator
 from ..schema.containers import with_items
 from ..store import Store, engine_of
 from ..watching.parts import as_array
+from ..watching.wrappers import unmoved
 from .costs import TooCostlyError, Usage
 from .rules import NotServedError
 from .server import Request, Server
@@ -72,6 +73,7 @@ class StoreIterator(SamplerIterator):
         # A worker would have its own copy of the dataset, which no later edit reaches.
         leaves = [] if self.has_workers else request.leaves
         self._untouched = request.untouched() if leaves else None
+        self._unmoved = unmoved(request.dataset) if leaves else None
         self._notes = [(s.note_served, start, s.size) for s, start in leaves if s.note_served]
         self._copies = self.has_workers and engine_of(store).recipe.shares_objects
         self._each = cuda.pin if self.pins and store.device.type == "cpu" else None
@@ -107,7 +109,8 @@ class StoreIterator(SamplerIterator):
     def _is_untouched(self, indices: list[int]) -> bool:
         assert self._untouched is not None
         try:
-            return self._untouched(as_array(indices))
+            rows = as_array(indices)
+            return self._untouched(rows) and (self._unmoved is None or self._unmoved(rows))
         except (IndexError, TypeError, ValueError, OverflowError):  # the stock loader will say
             return False
 

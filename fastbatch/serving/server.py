@@ -63,6 +63,7 @@ class Request(NamedTuple):
     leaves: list[tuple[Source, int]]  # each wrapped dataset, and where its source starts
     places: list[Tensor | None]  # of each one's samples in the loader's dataset
     copy: bool  # whether the store must share no tensor
+    dataset: object
 
     def untouched(self) -> Untouched:
         """Return the check of a batch's indices."""
@@ -158,7 +159,7 @@ class Server:
             raise NotServedError(f"The dataset could not be examined: {error!r}.") from error
         key = *(source.versions for source in distinct), options, torch.get_default_dtype(), copy
         wrapped = list(zip(each, starts, strict=True))
-        return Request(key, distinct, rows, options, wrapped, places, copy)
+        return Request(key, distinct, rows, options, wrapped, places, copy, loader.dataset)
 
     def _usage(self, loader: AnyLoader) -> Usage:
         try:

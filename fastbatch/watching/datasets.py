@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import collections
+import functools
+from collections.abc import Callable, Set
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from ..base.arguments import is_pandas
 from ..kernels.cpu.checks import Chosen
 from . import frames
 from .parts import as_array
+from .record import Record
 from .watch import Watch
 
 
@@ -30,26 +34,55 @@ class Plain:
     def untouched(self, rows: Chosen) -> bool:
         return self._watch.untouched(self._data, rows)
 
+    @property
+    def head(self) -> Record:
+        return self._watch.head
+
 
 class Attributes(Plain):
-    """A dataset that reads its samples in a way of its own, as far as its attributes show."""
+    """A dataset that reads its samples in a way of its own, as far as its attributes show.
 
-    def __init__(self, data: Any, rows: Tensor | None) -> None:
+    Those that reading changes, such as a cache or a count, are left out. `read` reads samples by
+    their positions, and `skipped` has the ids of objects that need no watch.
+    """
+
+    def __init__(
+        self, data: Any, rows: Tensor | None, read: Callable[[int], object], skipped: Set[int]
+    ) -> None:
         # To compare all for a small part would cost more than to read that part.
         few = rows is not None and 2 * len(rows) < len(data)
         self._data, self._rows = data, as_array(rows) if few and rows is not None else None
+        self._skipped, self._ignored = skipped, collections.defaultdict[int, set[str]](set)
         self._watch, self.has_copies = self._record(), True
+        own = range(len(data)) if rows is None else as_array(rows)
+        first, last = (functools.partial(read, own[at]) for at in (0, -1))
+        first()
+        if not self.unchanged():
+            self._ignore_what_changes(last)
+            self._watch = self._record()
 
     def after_reading(self) -> None:
-        """Take on what reading has changed, such as a cache. That may change in mid-epoch too."""
+        """Take on what reading has changed all the same, as in the dataset's class."""
         if not self.unchanged():
-            self._watch, self.has_copies = self._record(), False
-
-    def untouched(self, rows: Chosen) -> bool:
-        return not self.has_copies or super().untouched(rows)
+            self._watch = self._record()
 
     def _record(self) -> Watch:
-        return Watch(self._data, len(self._data), rows=self._rows, opened=True)
+        options: dict[str, Any] = {"skipped": self._skipped, "ignored": self._ignored}
+        return Watch(self._data, len(self._data), rows=self._rows, opened=True, **options)
+
+    def _ignore_what_changes(self, read: Callable[[], object]) -> None:
+        owners, slots = [self._data], []
+        for owner in owners:
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if not isinstance(value, Dataset):
+                    watch = Watch(None, beside=[value], skipped=self._skipped)
+                    slots.append((owner, name, value, watch))
+                elif all(value is not other for other in owners):
+                    owners.append(value)
+        read()
+        for owner, name, value, watch in slots:
+            if vars(owner).get(name) is not value or not watch.unchanged(None):
+                self._ignored[id(owner)].add(name)
 
 
 class Polars:
@@ -61,7 +94,7 @@ class Polars:
         self._data, self._then = data, data.clone()
 
     def unchanged(self) -> bool:
-        return bool(self._data.equals(self._then))
+        return frames.same_polars(self._then, self._data)
 
     def untouched(self, rows: Chosen) -> bool:
         chosen = list(rows or ())

@@ -1,4 +1,4 @@
-"""Where pandas keeps a frame's or a series' values."""
+"""Where pandas keeps a frame's or a series' values, and whether those of polars are the same."""
 
 from __future__ import annotations
 
@@ -28,3 +28,9 @@ def arrays(frame: Any) -> list[Any]:
 def has_others(frame: Any) -> bool:
     """Whether it has columns that are no plain arrays, as those in Arrow's memory."""
     return not all(map(is_array, arrays_in(frame)))
+
+
+def same_polars(clone: Any, data: Any) -> bool:
+    """An edit copies the memory that the two share. `equals` alone passes over a cast."""
+    types = (each.dtypes if hasattr(each, "columns") else each.dtype for each in (clone, data))
+    return bool(next(types) == next(types) and clone.equals(data))

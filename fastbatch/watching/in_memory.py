@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..kernels import mapped
 from ..kernels.cpu.checks import Aspect, Chosen
 from ..schema.graph_support import graph_support
 from ..schema.objects import ATOMS, spread
@@ -73,7 +74,9 @@ class InMemory:
         if (graphs := self._support.graphs_of(self._dataset)) is not None:
             record.open(graphs)
             _open_all(record, [graphs[row] for row in self._probes[:1]])  # it has only views
-        if all(isinstance(data, Tensor) and data.is_cpu for data in flat):
+        if all(isinstance(data, Tensor) and data.is_cpu for data in flat) and not mapped.checks_of(
+            flat
+        ):
             for tensor in flat:
                 record.version(tensor)
                 for part in self._parts_of(tensor):

@@ -6,19 +6,21 @@ import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import cuda
+from ..base.addresses import is_backed
+from ..kernels import cuda, mapped
 from ..kernels.cpu.checks import Chosen, Rows
 from ..kernels.cpu.digest import digest, digest_at
 from ..kernels.hashes import mix
 from ..kernels.table import reach, span
 
 _PIECE_BYTES = 2**24  # that are summed on a GPU at once, which takes three times as many
+_RUNS = 4
 _MAPPED_BYTES = 2**28  # a larger file is not read for edits
 
 
@@ -94,24 +96,53 @@ def mapping_of(array: Any) -> mmap.mmap | None:
     return array if isinstance(array, mmap.mmap) else None
 
 
-def require_open(mapping: mmap.mmap) -> None:
+def file_size(mapping: mmap.mmap) -> int:
+    """Of the file behind a mapping; or -1 once that is closed."""
     if mapping.closed:
-        raise ValueError(
-            "A memmap of the dataset was closed, so the dataset cannot be read again. Keep it "
-            "open, or pass the loader fastbatch.pack(dataset, copy=True)."
-        )
+        return -1
+    try:
+        return mapping.size()
+    except OSError:  # it has no file
+        return len(mapping)
 
 
-def mapped_state(array: Any) -> object:
+def is_whole(mapping: mmap.mmap, size: int) -> bool:
+    return file_size(mapping) >= size
+
+
+def passes(check: mapped.Check) -> bool:
+    try:
+        return check()
+    except RuntimeError:
+        return False
+
+
+def mapped_state(array: Any, is_readable: Callable[[], bool]) -> object:
     """Differs once its file is written. The file may be far larger than the memory."""
+    if not is_readable():
+        return None
     state = None
     with contextlib.suppress(OSError, TypeError, AttributeError):  # it has no file, or none now
         status = os.stat(array.filename)
         state = status.st_size, status.st_mtime_ns
-        if status.st_size < array.offset + array.nbytes:
-            return state
-    small = array.flags.writeable and array.nbytes <= _MAPPED_BYTES
-    return state, small and digest_at(*range_of(array))
+    start, size = range_of(array)
+    return state, size <= _MAPPED_BYTES and digest_at(start, size)
+
+
+def runs_of(data: Any) -> list[tuple[int, int]] | None:
+    """The ranges that its values fill, if those are few: one, or two as in an `edge_index`."""
+    if (found := range_of(data))[1] <= 2 * data.nbytes:
+        return [found]
+    if len(data) <= _RUNS and data.ndim > 1 and range_of(data[0])[1] <= data[0].nbytes:
+        return [range_of(row) for row in data]
+    return None
+
+
+def values_of(data: Any) -> object:
+    """A digest of a tensor or an array, without what lies in its gaps."""
+    if isinstance(data, Tensor):
+        return is_backed(data) and digest(data.detach())
+    return hash(data.tobytes())
 
 
 class OnGpus:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import array
 import collections
+import contextlib
 import copy
+import functools
 import types
-from collections.abc import Callable, Iterable, Mapping, MutableSequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping, MutableSequence
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ..base.addresses import is_backed
@@ -30,6 +32,7 @@ from . import frames, memory
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 _LIBRARIES = "torch.", "torchvision.", "torch_geometric.", "builtins", "typing"
 _NAMESPACES = Dataset, BaseDataset, types.SimpleNamespace, argparse.Namespace
+Ignored: TypeAlias = Mapping[int, Container[str]]  # attributes, by their owner's id
 
 
 class Record:
@@ -38,9 +41,10 @@ class Record:
     The values in tensors and arrays are not part of that: `open` hands those to `dense`.
     """
 
-    def __init__(self, dense: Callable[[Any], None]) -> None:
+    def __init__(self, dense: Callable[[Any], None], ignored: Ignored | None = None) -> None:
+        self._ignored = ignored or {}
         self.checks, self.held, self._dense = Checks(), list[object](), dense
-        self._groups = 0
+        self.groups = 0
         # What C++ cannot compare, by group: a function, its argument, and what that gave.
         self._others: dict[int, list[tuple[Any, object, object]]] = collections.defaultdict(list)
 
@@ -49,7 +53,7 @@ class Record:
 
     def end_group(self) -> None:
         self.checks.end_group()
-        self._groups += 1
+        self.groups += 1
 
     def finish(self) -> None:
         del self._dense  # which refers to the owner of this record
@@ -58,7 +62,7 @@ class Record:
     def unchanged(self, rows: Chosen = None) -> bool:
         if others := self._others:
             for group in others if rows is None else rows:
-                for state_of, item, then in others.get(group % self._groups, ()):
+                for state_of, item, then in others.get(group % self.groups, ()):
                     if state_of(item) != then:
                         return False
         return self.checks.unchanged(rows)
@@ -74,7 +78,15 @@ class Record:
             self.attribute(tensor, VERSION_ATTRIBUTE)
 
     def state(self, state_of: Callable[[Any], object], item: object) -> None:
-        self._others[self._groups].append((state_of, item, state_of(item)))
+        self._others[self.groups].append((state_of, item, state_of(item)))
+
+    def guard(self, group: int, is_readable: Callable[[], bool]) -> None:
+        """Ask this before any of a group's memory is read."""
+        self._others[group].insert(0, (_call, is_readable, True))
+
+    def bound(self) -> Callable[[], bool]:
+        """`unchanged`, as cheap to call as it can be. It is valid while this record lives."""
+        return self.unchanged if self._others else self.checks.bound()
 
     def open(self, item: Any) -> Iterable[object]:
         """Watch an object itself, and return those that it holds."""
@@ -89,6 +101,8 @@ class Record:
             return () if ATOMS.issuperset(map(type, inner)) else inner
         if issubclass(kind, tuple):
             return tuple.__iter__(item)
+        if not _can_be_asked(item):
+            return ()
         if is_graph(item):  # which is kept alive only by what holds it
             for name in graph_support().state_names(item):
                 item = self.attribute(item, name, id(vars(item)))
@@ -103,7 +117,7 @@ class Record:
             self.held.append(frames.parts(item))
             return frames.arrays(item)
         if is_of(item, "polars", "DataFrame", "Series"):
-            self.state(item.clone().equals, item)  # an edit then copies the memory that they share
+            self.state(functools.partial(frames.same_polars, item.clone()), item)
         elif isinstance(item, set | bytearray):
             self.state(copy.copy, item)
         elif isinstance(item, collections.deque | types.MappingProxyType):
@@ -112,12 +126,19 @@ class Record:
             return inner
         elif isinstance(item, array.array):
             self.state(array.array.tobytes, item)
+        elif is_of(item, "PIL.Image", "Image"):
+            self.state(_pixels, item)
+            return self.attributes(item)
+        elif isinstance(item, nn.Module) and is_marked(item):
+            return [held for module in item.modules() for held in self.attributes(module)]
         elif _has_data(item):
             return self.attributes(item)
         return ()
 
     def attributes(self, item: Any) -> list[object]:
         """Watch which attributes an object has, whatever its class. Return what holds them."""
+        if ignored := self._ignored.get(id(item)):
+            return [self.attribute(item, name) for name in list(vars(item)) if name not in ignored]
         found = [self.attribute(item, "__dict__")] if hasattr(item, "__dict__") else []
         for cls in type(item).__mro__ if hasattr(type(item), "__slots__") else ():
             slots = (n for n, v in vars(cls).items() if type(v) is types.MemberDescriptorType)
@@ -170,13 +191,31 @@ def is_compared_whole(item: Any) -> bool:
     )
 
 
+def _can_be_asked(item: Any) -> bool:
+    """A dead proxy raises at any question, and so do some wrappers and lazy parameters."""
+    try:
+        return item.__class__ is not None and not nn.parameter.is_lazy(item)
+    except Exception:
+        return False
+
+
+def _call(function: Callable[[], object]) -> object:
+    return function()
+
+
+def _pixels(image: Any) -> object:
+    with contextlib.suppress(ValueError):  # it is closed
+        return None if getattr(image, "tile", None) else hash(image.tobytes())  # or not yet read
+    return None
+
+
 def _has_data(item: object) -> bool:
     """Whether its attributes are watched. Those of a model or a logger, say, are not."""
     return (
         isinstance(item, (*_NAMESPACES, Mapping, MutableSequence))
         or is_of(item, "datasets", "Dataset")
-        or is_of(item, "PIL.Image", "Image")
         or is_marked(item)
+        or type(item) is nn.Sequential
         or type(item).__module__.startswith(_OPENED)
         or is_record(item)
         or is_sparse_matrix(item)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import array
 import collections
-import mmap
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..base.arguments import is_array, is_pandas
+from ..kernels import mapped
 from ..kernels.cpu.checks import Aspect, Chosen, Rows, same_items
 from ..schema.graph_support import Cuts, is_graph
 from ..schema.objects import ATOMS
 from . import memory
 from .parts import as_array
-from .record import Record, is_compared_whole
+from .record import Ignored, Record, is_compared_whole
 
 _CONTAINERS: tuple[Any, ...] = dict, list, tuple, collections.deque
 _LONG = 256  # items of a container that is too long to compare for each batch
@@ -41,6 +42,7 @@ class Watch:
         skipped: By `id`, objects that another watch covers.
         is_shared: Whether edits of a tensor's or an array's values need not be seen.
         opened: Whether to watch the root's attributes and its class's, whatever that is.
+        ignored: Attributes that are left out.
     """
 
     def __init__(
@@ -50,21 +52,24 @@ class Watch:
         *,
         rows: Chosen = None,
         cuts: Cuts | None = None,
-        beside: Iterable[object] = (),
+        beside: Sequence[object] = (),
         skipped: Container[int] = (),
         is_shared: Callable[[Any], bool] | None = None,
         opened: bool = False,
+        ignored: Ignored | None = None,
     ) -> None:
-        walk = _Walk(root, size, rows, cuts, skipped, is_shared)
+        self._walk_again = functools.partial(_mappings_in, list(beside), skipped, opened)
+        walk = _Walk(root, size, rows, cuts, skipped, is_shared, ignored)
         walk.run(beside, opened)
+        walk.finish()
         self.nbytes = walk.nbytes  # of the tensors and arrays whose values are compared
         self.has_samples = bool(walk.nbytes or walk.lists)  # that are not shared
         self._root, self._rows, self._outdated = (id(root), type(root)), rows, False
-        self._lists, self._cut, self._mappings = walk.lists, walk.cut, walk.mappings.values()
-        self._head = walk.head
+        self._lists, self._cut, self._mappings = walk.lists, walk.cut, walk.mappings
+        self.head = walk.head  # all but what is long or large
         self._rest: list[Any] = [walk.rest] if walk.rest else []
         self._rest += [memory.OnGpus(walk.on_gpus)] if walk.on_gpus else []
-        self.is_empty = not (self._head or self._rest or self._lists)
+        self.is_empty = not (self.head or self._rest or self._lists)
 
     def unchanged(self, root: Any, rows: Chosen = None) -> bool:
         """Whether all is as it was. With `rows`, the insides of other samples are left out."""
@@ -77,6 +82,8 @@ class Watch:
         for record in self._rest:
             same = same and record.unchanged()
         self._outdated = not same
+        if not same and self._mappings:
+            self._require_readable(root)
         return same
 
     def untouched(self, root: Any, rows: Chosen) -> bool:
@@ -84,9 +91,7 @@ class Watch:
 
         Once either method has found an edit, both say no for good.
         """
-        for mapping in self._mappings:
-            memory.require_open(mapping)
-        same = not self._outdated and self._head.unchanged()
+        same = not self._outdated and self.head.unchanged()
         for own, ids, record in self._lists:
             items = root if own is None else own
             same = same and (isinstance(items, tuple) or same_items(items, ids, rows))
@@ -95,6 +100,23 @@ class Watch:
             same = same and cut.unchanged(rows)
         self._outdated = not same
         return same
+
+    def _require_readable(self, root: Any) -> None:
+        """To read the dataset again would end the process, unless it has let go of the mapping."""
+        broken = {mapping for mapping, is_readable in self._mappings.items() if not is_readable()}
+        if broken and not broken.isdisjoint(self._walk_again(root)):
+            raise ValueError(
+                "A file that the dataset has mapped was closed or cut short, so the dataset cannot "
+                "be read again. Map it anew, or pass the loader fastbatch.pack(dataset, copy=True)."
+            )
+
+
+def _mappings_in(
+    beside: list[object], skipped: Container[int], opened: bool, root: Any
+) -> Iterable[object]:
+    walk = _Walk(root, None, None, None, skipped, None, None, reads=False)
+    walk.run(beside, opened)
+    return walk.mappings
 
 
 class _Walk:
@@ -111,13 +133,18 @@ class _Walk:
         cuts: Cuts | None,
         skipped: Container[int],
         is_shared: Callable[[Any], bool] | None,
+        ignored: Ignored | None,
+        reads: bool = True,
     ) -> None:
+        self._reads = reads  # or else it only finds the mappings
         self._root, self._size, self._rows = root, size, rows
         self._cuts, self._skipped, self._is_shared = cuts, skipped, is_shared
-        self.head, self.rest, self.nbytes = Record(self._in_head), Record(self._in_rest), 0
+        self.head, self.rest = Record(self._in_head, ignored), Record(self._in_rest, ignored)
+        self.nbytes = 0
         self.lists: list[tuple[Any, array.array[int], Record]] = []  # with None for the root
         self.cut: list[Rows] = []
-        self.mappings: dict[int, mmap.mmap] = {}
+        self.mappings: dict[object, Callable[[], bool]] = {}  # and whether each can be read
+        self._foreign: list[tuple[Record, int, Tensor]] = []  # which may lie in one; with its group
         self.on_gpus: list[Tensor] = []
         self._later: list[object] = []  # for `rest`
         self._ranges: list[tuple[int, int]] = []  # likewise
@@ -131,12 +158,21 @@ class _Walk:
         self.head.held += roots
         self._walk(self.head, [*roots, root], self._is_for_head)
         self._walk(self.rest, self._later, lambda item: True)
+        mapped.checks_of(tensor for _, _, tensor in self._foreign)  # finds them all at once
+        for record, group, tensor in self._foreign:
+            for check in mapped.checks_of([tensor]):
+                is_readable = functools.partial(memory.passes, check)
+                record.guard(group, self.mappings.setdefault(check, is_readable))
+
+    def finish(self) -> None:
+        """Read the memory."""
         for address, size in memory.merged(self._ranges):
             self.rest.checks.add(Aspect.BYTES, address, size)
         for record in (self.head, self.rest):
             record.end_group()
+            record.held = [item for item in record.held if item is not self._root]
+        for record in (self.head, self.rest, *(record for _, _, record in self.lists)):
             record.finish()
-            record.held = [item for item in record.held if item is not root]
 
     def _walk(self, record: Record, roots: Iterable[object], takes: Callable[[Any], bool]) -> None:
         pending, seen = list(roots), {}
@@ -174,7 +210,6 @@ class _Walk:
             if not plain and (wanted is None or row in wanted):
                 self._walk(record, (item,), self._is_for_sample)
             record.end_group()
-        record.finish()
         own = given is self._root
         record.held.append([i for i in items if not is_graph(i)] if own and not plain else items)
         self.lists.append((None if own else given, array.array("Q", map(id, items)), record))
@@ -211,11 +246,10 @@ class _Walk:
     def _in_sample(self, data: Any) -> None:
         if not self._is_on_host(data, self._sample, self._sample):
             return
-        if (found := memory.range_of(data))[1] <= 4 * data.nbytes:
-            return self._sample.checks.add(Aspect.BYTES, *found)
-        self._ranges.append(found)  # other samples lie in its gaps
-        if isinstance(data, Tensor):
-            self._sample.version(data)
+        if (runs := memory.runs_of(data)) is None:  # other samples lie in its gaps
+            self._sample.state(memory.values_of, data)
+        for run in runs or ():
+            self._sample.checks.add(Aspect.BYTES, *run)
 
     def _in_rest(self, data: Any) -> None:
         if self._is_on_host(data, self.rest, self.rest):
@@ -228,14 +262,20 @@ class _Walk:
         self.nbytes += data.nbytes
         if isinstance(data, Tensor):
             if data.is_cpu:
-                return True
+                if not data.untyped_storage().resizable():
+                    self._foreign.append((record, record.groups, data))
+                return self._reads
             record.version(data)
             self.on_gpus += [data] if data.is_cuda else []
         elif (mapping := memory.mapping_of(data)) is not None:
-            memory.require_open(self.mappings.setdefault(id(mapping), mapping))
-            for_files.state(memory.mapped_state, data)
+            size = memory.file_size(mapping)
+            is_whole = functools.partial(memory.is_whole, mapping, size)
+            is_readable = self.mappings.setdefault(mapping, is_whole)
+            if size >= 0 and self._reads:  # one that is closed already is not in use
+                state_of = functools.partial(memory.mapped_state, is_readable=is_readable)
+                for_files.state(state_of, data)
         else:
-            return True
+            return self._reads
         return False
 
 

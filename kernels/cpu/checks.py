@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import array
 import enum
+import functools
+from collections.abc import Callable
 from typing import TypeAlias
 
 from ..extension import native
@@ -59,6 +61,12 @@ class Checks:
 
     def unchanged(self, rows: Chosen = None) -> bool:
         return native.same_checks(*self._addresses, *_span(rows, self._size), False)
+
+    def bound(self) -> Callable[[], bool]:
+        """`unchanged`, with no Python in between. It is valid while these checks live."""
+        return functools.partial(
+            native.same_checks, *self._addresses, *_span(None, self._size), False
+        )
 
 
 class Rows:

@@ -2,9 +2,14 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
+import os
 import pickle
+import sys
 import time
+import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -14,8 +19,10 @@ import scipy.sparse
 import torch
 import torch_geometric.transforms as T
 from oracle import assert_same
+from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader as GraphLoader
 
 import fastbatch
@@ -50,6 +57,33 @@ class Cached(Negatives):
     def __getitem__(self, i):
         self.latest = [i]
         return super().__getitem__(i)
+
+
+class Nested(Negatives):
+    def __getitem__(self, i):
+        return {"pairs": [[j, j] for j in range(70)], "last": {"y": outside["shift"]}}
+
+
+class Keyed(Negatives):
+    def __getitem__(self, i):
+        return {f"key {outside['shift']}": i}
+
+
+class Sparse(Negatives):
+    def __getitem__(self, i):
+        return Data(num_nodes=2, adj=(torch.eye(2) * (1 + outside["shift"])).to_sparse())
+
+
+class Chunked(Negatives):
+    """It keeps the last chunk that it has read."""
+
+    number = None
+
+    def __getitem__(self, i):
+        outside["reads"] += 1
+        if self.number != i // 10:
+            self.number, self.chunk = i // 10, self.items[0, i // 10 * 10 :].clone()
+        return self.chunk[i % 10]
 
 
 def put(target, key, value):
@@ -126,6 +160,9 @@ CHANGES = {
     "one item of its own is written": (Negatives, lambda d: put(d.items.numpy(), (0, 41), 1)),
     "its class is edited": (type("Own", (Negatives,), {}), lambda d: setattr(type(d), "shift", 1)),
     "a global is edited": (Negatives, lambda d: outside.update(["shift"])),
+    "a late part of all samples changes": (Nested, lambda d: outside.update(["shift"])),
+    "their key changes": (Keyed, lambda d: outside.update(["shift"])),
+    "their sparse tensors change": (Sparse, lambda d: outside.update(["shift"])),
     "one with a cache is written": (Cached, lambda d: d.items[0, 41].zero_()),
 }
 
@@ -163,6 +200,10 @@ COLUMNS = {
         lambda d: put(d[1].numpy(), 301, -1),
     ),
     "a transposed array is written": (lambda: np.zeros((3, 900)).T, lambda d: put(d, 433, 1)),
+    "strided arrays are written": (
+        lambda: [{"x": column} for column in np.zeros((40, 300), "f4").T],
+        lambda d: d[77]["x"].fill(1),
+    ),
     "a cell of pandas": (_frame, lambda d: put(d.loc, (301, "b"), 0.25)),
     "a string of pandas": (_frame, lambda d: put(d.loc, (301, "name"), "new")),
     "a frame is sorted": (_frame, lambda d: d.sort_values("name", inplace=True)),
@@ -180,6 +221,10 @@ COLUMNS = {
         lambda d: put(d["ids"][301], 0, 7),
     ),
     "a cell of polars": (lambda: _frame(pl), lambda d: put(d, (301, "b"), 0.25)),
+    "a cast of polars": (
+        lambda: _frame(pl),
+        lambda d: d.replace_column(0, d["a"].cast(pl.Float32)),
+    ),
     "a sparse matrix": (lambda: scipy.sparse.eye(600, format="csr"), lambda d: put(d.data, 301, 2)),
     "a sequence grows": (lambda: Ragged([[1], [2]]), lambda d: d.rows[1].append(3)),
     "a mean": (
@@ -240,36 +285,117 @@ def test_an_edited_transform_takes_effect(packed):
     assert_same(list(loader), list(GraphLoader(list(map(transform, graphs)), 64)))
 
 
-@pytest.mark.parametrize("shared", [torch.arange, np.arange])
-@pytest.mark.parametrize("options", [{}, {"sampler": range(600)}, {"pad": True}], ids=str)
-def test_a_batch_is_never_half_old_and_half_new(shared, options):
-    x, y = shared(600), list(range(600))
-    batches = iter(loader := Loader((x, y), 200, **options))
-    next(batches)
-    x[3] = y[3] = x[500] = y[500] = -1
-    next(batches)
-    with pytest.raises(RuntimeError, match=r"half old and half new.*between epochs"):
-        next(batches)
-    first, _, last = (batch[0] if options.get("pad") else batch for batch in loader)
-    assert [*(int(c[3]) for c in first), *(int(c[100]) for c in last)] == [-1] * 4
+@pytest.mark.parametrize("kind", [Cached, Chunked])
+def test_what_reading_changes_is_no_edit_for_any_split(kind):
+    parts = torch.utils.data.random_split(dataset := kind(), [60, 40])
+    loaders = [Loader(part, 16) for part in parts]
+    stores = [loader.store for loader in loaders]
+    for _ in range(3):
+        list(map(list, loaders)), dataset[7]
+    assert [loader.store for loader in loaders] == stores
+    dataset.items[0].add_(1), dataset[0], dataset[99]
+    assert_same(list(loaders[0]), list(DataLoader(parts[0], 16)))
 
 
-@pytest.mark.parametrize("names", [["a", "name"], ["a", "c", "name"], ["a", "c", "list"]], ids=str)
-def test_nor_is_one_of_a_frame_whose_numbers_are_shared(names):
-    frame = _frame().assign(c=1, list=[[0]] * 600)[names].copy()
-    next(batches := iter(Loader(frame, 200)))
-    frame.at[300, "a"], frame.at[300, names[-1]] = -1, "new" if "name" in names else [1]
-    with pytest.raises(RuntimeError, match="half old and half new"):
-        next(batches)
+@pytest.mark.filterwarnings("ignore:.*in Python")
+def test_a_transform_that_counts_its_calls_is_no_edit():
+    @dataclasses.dataclass
+    class Count:
+        calls: int = 0
+
+        def __call__(self, row):
+            self.calls += 1
+            return row
+
+    store = (loader := Loader(list(torch.rand(4, 2)), 2, transform=Count())).store
+    list(loader), list(loader)
+    assert loader.store is store
 
 
-def test_nor_one_of_a_tensor_beside_polars():
-    x, y = torch.arange(600), pl.Series(range(600))
-    next(batches := iter(Loader((x, y), 200)))
-    x[500] = y[500] = -1
-    next(batches)
-    with pytest.raises(RuntimeError, match="half old and half new"):
-        next(batches)
+def test_a_dataset_that_is_read_again_in_each_epoch_says_so_unless_frozen():
+    def epochs(**options):
+        loader = Loader(dataset := Negatives(), 200, **options)
+        for _ in range(5):
+            dataset.losses = torch.rand(100)
+            assert_same(list(loader), list(DataLoader(dataset, 200)))
+
+    with pytest.warns(UserWarning, match=r"last 3 epochs.*freeze=True") as caught:
+        epochs()
+    assert len(caught) == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        epochs(freeze=True)
+
+
+def test_the_weights_of_a_marked_transform_are_watched():
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False))
+    loader = Loader(rows := [torch.ones(2)], 1, transform=fastbatch.deterministic(layers))
+    layers[0].weight.zero_()
+    assert_same(list(loader), [layers(rows[0])[None]])
+
+
+def test_the_pixels_of_pil_images_are_watched():
+    images = [Image.new("L", (2, 2)) for _ in range(3)]
+    loader = Loader(images, 3, transform=fastbatch.deterministic(lambda image: np.array(image)))
+    images[1].putpixel((0, 0), 9)
+    assert next(iter(loader)).sum((1, 2)).tolist() == [0, 9, 0]
+
+
+def test_attributes_that_cannot_be_examined_are_passed_over(tmp_path):
+    np.savez(tmp_path / "all.npz", x=np.arange(3)), np.save(tmp_path / "x.npy", np.arange(3))
+    dataset = Negatives()
+    dataset.lazy, dataset.gone = torch.nn.UninitializedParameter(), weakref.proxy(Negatives())
+    dataset.closed = np.load(tmp_path / "x.npy", mmap_mode="r")
+    dataset.closed._mmap.close()
+    with np.load(tmp_path / "all.npz") as dataset.archive:
+        store = (loader := Loader(dataset, 64)).store
+        assert_same(list(loader), list(DataLoader(dataset, 64)))
+    assert loader.store is store
+
+
+class Mapped(Negatives):
+    def __getitem__(self, i):
+        return self.rows[i] + 0
+
+
+def _mapped(path, wrap=lambda rows: rows):
+    np.save(path, np.ones((100, 2_000), "f4"))
+    dataset = Mapped()
+    dataset.rows = wrap(array := np.load(path, mmap_mode="r+"))
+    return dataset, array
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a tensor's mapping is not known")
+@pytest.mark.parametrize("fate", ["closed", "cut"])
+@pytest.mark.parametrize("kind", ["an array", "a tensor", "samples"])
+def test_a_mapped_file_that_is_gone_gives_an_error_and_no_signal(tmp_path, kind, fate):
+    wrap = {"an array": np.asanyarray, "a tensor": torch.from_numpy}.get(kind)
+    dataset, array = _mapped(path := tmp_path / "x.npy", wrap or np.asanyarray)
+    data = dataset if wrap else list(map(torch.from_numpy, array))
+    loader, copied = Loader(data, 64), Loader(fastbatch.pack(data, copy=True), 64)
+    first = list(loader)
+    array._mmap.close() if fate == "closed" else os.truncate(path, 0)
+    with pytest.raises(ValueError, match=r"closed or cut short.*copy=True"):
+        list(loader)
+    assert_same(list(copied), first)
+    if wrap:
+        dataset.rows = _mapped(path, wrap)[0].rows
+        assert_same(list(loader), first)
+
+
+def test_a_file_that_is_written_through_another_mapping_is_read_again(tmp_path):
+    dataset, writable = _mapped(path := tmp_path / "x.npy")
+    writable[:], dataset.rows = 2, np.load(path, mmap_mode="r")
+    loader = Loader(dataset, 100)
+    writable[7] = 3
+    assert next(iter(loader))[7, 0] == 3
+
+
+def test_skipping_batches_works_in_a_pass_that_packs_again():
+    accelerate = pytest.importorskip("accelerate")
+    loader = Loader(pool := [0, 1, 2, 3], 2)
+    pool[3] = 7
+    assert [batch.tolist() for batch in accelerate.skip_first_batches(loader, 1)] == [[2, 7]]
 
 
 def test_a_worker_init_fn_that_would_edit_the_dataset_is_refused():
@@ -281,13 +407,6 @@ def test_a_worker_init_fn_that_would_edit_the_dataset_is_refused():
     stock = list(DataLoader(dataset := Negatives(), 64, num_workers=1, worker_init_fn=start))
     dataset.split = 1
     assert_same(list(Loader(dataset, 64)), stock)
-
-
-def test_a_copy_goes_on_as_it_was_until_its_pass_ends():
-    batches = iter(loader := Loader(pool := [0, 1, 2, 3], 2))
-    next(batches)
-    pool[2:] = 7, 8, 9
-    assert (len(loader), next(batches).tolist(), list(batches), len(loader)) == (2, [2, 3], [], 3)
 
 
 @pytest.mark.parametrize("option", ["freeze", "copy"])

@@ -12,6 +12,7 @@ import torch_geometric.transforms as T
 from oracle import assert_same, pyg_batch
 from registered import compare, run
 from torch.utils.data import ConcatDataset, Subset
+from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 import fastbatch
@@ -302,5 +303,61 @@ def test_a_write_outside_a_slice_that_is_later_undone_is_not_kept(cached):
         part = list(DataLoader(dataset[:3], 8, follow_batch=["x"]))
         dataset._data.y.data[7] = label
         return len(first), part, list(DataLoader(dataset, 8, follow_batch=["x"]))
+
+    assert compare(script) == []
+
+
+def _many():
+    return random_graphs(60, nodes=3, features=2)
+
+
+def _columns_of_a_table():
+    return [Data(x=part) for part in torch.rand(6, 120).split(2, 1)]
+
+
+IN_MID_EPOCH = {
+    "indices": (lambda: Subset(_many(), list(range(60))), lambda d: d.indices.reverse()),
+    "a tensor of them": (lambda: Subset(_many(), torch.arange(60)), lambda d: d.indices.zero_()),
+    "other indices": (
+        lambda: Subset(_many(), range(60)),
+        lambda d: setattr(d, "indices", [0] * 60),
+    ),
+    "another dataset": (
+        lambda: Subset(_many(), range(60)),
+        lambda d: setattr(d, "dataset", d.dataset[::-1]),
+    ),
+    "parts": (lambda: ConcatDataset([_many(), _many()[::-1]]), lambda d: d.datasets.reverse()),
+    "a part's indices": (
+        lambda: ConcatDataset([_many(), Subset(_many(), list(range(9)))]),
+        lambda d: d.datasets[1].indices.reverse(),
+    ),
+    "a slice's": (lambda: InMemory(_many())[list(range(60))], lambda d: d._indices.reverse()),
+    "views of edges": (lambda: list(InMemory(_many())), lambda d: d[41].edge_index.data.zero_()),
+    "strided features": (_columns_of_a_table, lambda d: d[41].x.numpy().fill(0)),
+}
+
+
+@pytest.mark.parametrize("name", IN_MID_EPOCH)
+def test_wrappers_and_strided_tensors_are_watched_in_mid_epoch(name):
+    make, edit = IN_MID_EPOCH[name]
+
+    def script():
+        first = list(loader := DataLoader(data := make(), 8))
+        served.append(status(loader).served)
+        next(batches := iter(loader))
+        edit(data)
+        return first, list(batches), list(loader)
+
+    served = []
+    assert (compare(script), served) == ([], [False, True])
+
+
+def test_a_strided_tensor_that_has_moved_is_not_read_where_it_was():
+    def script():
+        data = _many()
+        data[41].x = torch.rand(len(data[41].x), 4_000_000)[:, :2]  # its memory is unmapped
+        first = list(loader := DataLoader(data, 8))
+        data[41].share_memory_()
+        return first, list(loader)
 
     assert compare(script) == []
