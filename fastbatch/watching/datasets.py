@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -12,10 +11,13 @@ from torch.utils.data import Dataset
 
 from ..base.arguments import is_pandas
 from ..kernels.cpu.checks import Chosen
+from ..schema.objects import spread
 from . import frames
 from .parts import as_array
 from .record import Record
 from .watch import Watch
+
+_TRIED = 9  # samples, to learn what reading changes
 
 
 class Plain:
@@ -47,7 +49,7 @@ class Attributes(Plain):
     """
 
     def __init__(
-        self, data: Any, rows: Tensor | None, read: Callable[[int], object], skipped: Set[int]
+        self, data: Any, rows: Tensor | None, read: Callable[..., object], skipped: Set[int]
     ) -> None:
         # To compare all for a small part would cost more than to read that part.
         few = rows is not None and 2 * len(rows) < len(data)
@@ -55,10 +57,10 @@ class Attributes(Plain):
         self._skipped, self._ignored = skipped, collections.defaultdict[int, set[str]](set)
         self._watch, self.has_copies = self._record(), True
         own = range(len(data)) if rows is None else as_array(rows)
-        first, last = (functools.partial(read, own[at]) for at in (0, -1))
-        first()
+        tried = [own[at] for at in spread(len(own), _TRIED)]
+        read(*tried[1::2])
         if not self.unchanged():
-            self._ignore_what_changes(last)
+            self._ignore_what_changes(read, tried[::2])
             self._watch = self._record()
 
     def after_reading(self) -> None:
@@ -70,7 +72,7 @@ class Attributes(Plain):
         options: dict[str, Any] = {"skipped": self._skipped, "ignored": self._ignored}
         return Watch(self._data, len(self._data), rows=self._rows, opened=True, **options)
 
-    def _ignore_what_changes(self, read: Callable[[], object]) -> None:
+    def _ignore_what_changes(self, read: Callable[..., object], rows: list[int]) -> None:
         owners, slots = [self._data], []
         for owner in owners:
             for name, value in getattr(owner, "__dict__", {}).items():
@@ -79,10 +81,11 @@ class Attributes(Plain):
                     slots.append((owner, name, value, watch))
                 elif all(value is not other for other in owners):
                     owners.append(value)
-        read()
-        for owner, name, value, watch in slots:
-            if vars(owner).get(name) is not value or not watch.unchanged(None):
-                self._ignored[id(owner)].add(name)
+        for row in rows:
+            read(row)
+            for owner, name, value, watch in slots:
+                if vars(owner).get(name) is not value or not watch.unchanged(None):
+                    self._ignored[id(owner)].add(name)
 
 
 class Polars:

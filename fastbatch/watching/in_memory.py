@@ -10,10 +10,10 @@ from torch import Tensor
 from ..kernels import mapped
 from ..kernels.cpu.checks import Aspect, Chosen
 from ..schema.graph_support import graph_support
-from ..schema.objects import ATOMS, spread
+from ..schema.objects import spread
 from . import memory
 from .parts import as_array
-from .record import Record
+from .record import Record, can_be_opened
 from .watch import Watch
 
 _PROBES = 4  # graphs
@@ -97,6 +97,6 @@ class InMemory:
 def _open_all(record: Record, pending: list[object]) -> None:
     seen = {}
     while pending:
-        if type(item := pending.pop()) not in ATOMS and id(item) not in seen:
+        if id(item := pending.pop()) not in seen and can_be_opened(item):
             seen[id(item)] = item
             pending += record.open(item)

@@ -22,7 +22,7 @@ from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import tensor_layout
 from ..kernels.cpu.checks import Aspect, Checks, Chosen
 from ..kernels.torch_internals import VERSION_ATTRIBUTE, sparse_parts
-from ..packing.reading import is_store
+from ..packing.reading import is_map_style, is_store
 from ..schema.containers import is_record
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.objects import ATOMS
@@ -101,8 +101,6 @@ class Record:
             return () if ATOMS.issuperset(map(type, inner)) else inner
         if issubclass(kind, tuple):
             return tuple.__iter__(item)
-        if not _can_be_asked(item):
-            return ()
         if is_graph(item):  # which is kept alive only by what holds it
             for name in graph_support().state_names(item):
                 item = self.attribute(item, name, id(vars(item)))
@@ -191,10 +189,10 @@ def is_compared_whole(item: Any) -> bool:
     )
 
 
-def _can_be_asked(item: Any) -> bool:
-    """A dead proxy raises at any question, and so do some wrappers and lazy parameters."""
+def can_be_opened(item: Any) -> bool:
+    """Numbers and strings hold nothing. A dead proxy raises if it is asked, as some wrappers do."""
     try:
-        return item.__class__ is not None and not nn.parameter.is_lazy(item)
+        return type(item) not in ATOMS and bool(item.__class__) and not nn.parameter.is_lazy(item)
     except Exception:
         return False
 
@@ -213,7 +211,7 @@ def _has_data(item: object) -> bool:
     """Whether its attributes are watched. Those of a model or a logger, say, are not."""
     return (
         isinstance(item, (*_NAMESPACES, Mapping, MutableSequence))
-        or is_of(item, "datasets", "Dataset")
+        or (is_map_style(item) and not isinstance(item, nn.Module))
         or is_marked(item)
         or type(item) is nn.Sequential
         or type(item).__module__.startswith(_OPENED)

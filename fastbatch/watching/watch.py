@@ -17,7 +17,7 @@ from ..schema.graph_support import Cuts, is_graph
 from ..schema.objects import ATOMS
 from . import memory
 from .parts import as_array
-from .record import Ignored, Record, is_compared_whole
+from .record import Ignored, Record, can_be_opened, is_compared_whole
 
 _CONTAINERS: tuple[Any, ...] = dict, list, tuple, collections.deque
 _LONG = 256  # items of a container that is too long to compare for each batch
@@ -178,7 +178,7 @@ class _Walk:
         pending, seen = list(roots), {}
         while pending:
             item = pending.pop()
-            if type(item) not in ATOMS and id(item) not in seen and id(item) not in self._skipped:
+            if id(item) not in seen and id(item) not in self._skipped and can_be_opened(item):
                 seen[id(item)] = item
                 if takes(item):
                     pending += record.open(item)

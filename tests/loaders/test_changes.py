@@ -86,6 +86,37 @@ class Chunked(Negatives):
         return self.chunk[i % 10]
 
 
+class Recent(Negatives):
+    """It keeps the last few samples that it has read."""
+
+    def __getitem__(self, i):
+        kept = vars(self).setdefault("kept", {})
+        kept.setdefault(i, None)
+        if len(kept) > 8:
+            del kept[next(iter(kept))]
+        return super().__getitem__(i)
+
+
+class Labels:
+    def __init__(self):
+        self.labels = [0] * 100
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, i):
+        return self.labels[i]
+
+
+class Wrapping(Negatives):
+    def __init__(self):
+        super().__init__()
+        self.inner = Labels()
+
+    def __getitem__(self, i):
+        return self.inner[i]
+
+
 def put(target, key, value):
     target[key] = value
 
@@ -163,6 +194,7 @@ CHANGES = {
     "a late part of all samples changes": (Nested, lambda d: outside.update(["shift"])),
     "their key changes": (Keyed, lambda d: outside.update(["shift"])),
     "their sparse tensors change": (Sparse, lambda d: outside.update(["shift"])),
+    "what it wraps is no Dataset": (Wrapping, lambda d: put(d.inner.labels, 41, 7)),
     "one with a cache is written": (Cached, lambda d: d.items[0, 41].zero_()),
 }
 
@@ -285,7 +317,7 @@ def test_an_edited_transform_takes_effect(packed):
     assert_same(list(loader), list(GraphLoader(list(map(transform, graphs)), 64)))
 
 
-@pytest.mark.parametrize("kind", [Cached, Chunked])
+@pytest.mark.parametrize("kind", [Cached, Chunked, Recent])
 def test_what_reading_changes_is_no_edit_for_any_split(kind):
     parts = torch.utils.data.random_split(dataset := kind(), [60, 40])
     loaders = [Loader(part, 16) for part in parts]
