@@ -49,7 +49,7 @@ from .like_dataloader import (
     guarded,
     unwrapped,
 )
-from .mid_epoch import Guard
+from .mid_epoch import Guard, never
 from .repeatable import carry_generators, require_repeatable, steps_of
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
@@ -419,14 +419,18 @@ class Loader(BaseLoader):
             self._follow_edits()
         schedule = (self.sampler if self._custom is None else self._custom).__schedule__()
         schedule.undo_peek()
-        batches_of = self._batches_of(schedule, traced, deferred)
+        batches_of, guard = self._batches_of(schedule, traced, deferred)
         progress, runs = schedule.begin()
         if lightning:  # which never peeks, and may stop after one batch
             schedule.finish()
             if self._custom is not None:
                 progress.read_ahead = lightning_internals.reads_ahead()
         for run in runs:
+            is_whole, first = None if guard is None else guard.check_of(run), progress.done
             for batch in batches_of(run):
+                if is_whole is not None and not is_whole():
+                    assert guard is not None
+                    batch, is_whole = guard.instead(schedule, run, progress.done - first), never
                 if is_tracing():
                     raise RuntimeError(NO_TRACING)
                 if transform is not None:
@@ -437,8 +441,8 @@ class Loader(BaseLoader):
 
     def _batches_of(
         self, schedule: Any, traced: bool, deferred: bool
-    ) -> Callable[[Any], Iterable[object]]:
-        """Return the function from one of the schedule's runs to its batches."""
+    ) -> tuple[Callable[[Any], Iterable[object]], Guard | None]:
+        """Return the function from a run to its batches, and any guard that it does not ask."""
         store, recorder = self.store, self._recorder
         own = self._custom is None and schedule.store is store
         pins = vars(self)["pin_memory"] and self._pins
@@ -449,8 +453,7 @@ class Loader(BaseLoader):
             guard = Guard(changes, functools.partial(self._snapshot, changes))
         if in_place and not needs_indices:
             # The kernels read each batch's indices where they were made: they need no tensor.
-            batches = (self._padder if self._shapes else engine_of(store)).batches
-            return batches if guard is None else functools.partial(guard.batches, batches, schedule)
+            return (self._padder if self._shapes else engine_of(store)).batches, guard
         collate = self._collater()
         if guard is not None:
             collate = functools.partial(guard.collate, collate)
@@ -461,8 +464,9 @@ class Loader(BaseLoader):
         if deferred:
             collate = functools.partial(functools.partial, collate)
         if self._custom is None:
-            return lambda run: (collate(indices) for indices in schedule.indices_of(run))
-        return functools.partial(map if self._custom.draws is None else itertools.starmap, collate)
+            return lambda run: (collate(indices) for indices in schedule.indices_of(run)), None
+        each = map if self._custom.draws is None else itertools.starmap
+        return functools.partial(each, collate), None
 
     def _snapshot(self, changes: Changes) -> Collate:
         """Return the collation of a copy of the dataset as it is now."""

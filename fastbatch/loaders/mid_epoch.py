@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..base.arguments import Indices
 from ..kernels import cpu
 from ..kernels.draws import Draws
+from ..kernels.order import Run
 from ..watching.parts import as_array
 from .changes import Changes
 from .like_dataloader import Collate
@@ -25,6 +26,7 @@ class Guard:
         self._changes, self._snapshot = changes, snapshot  # which keeps the checks valid
         self._intact, self._untouched = changes.intact or (lambda: True), changes.untouched
         self._copy: Collate | None = None
+        self._rest: Iterator[Indices] | None = None  # of a run
 
     def collate(self, collate: Collate, indices: Indices, *draws: Draws) -> object:
         if self._copy is None:
@@ -33,19 +35,22 @@ class Guard:
             self._copy = self._snapshot()
         return self._copy(indices, *draws)
 
-    def batches(
-        self, batches_of: Callable[[Any], Iterable[object]], schedule: Any, run: Any
-    ) -> Iterator[object]:
-        """The same for a run whose batches are made with no tensors of indices."""
-        intact, untouched, done = self._intact, self._untouched, 0
-        if self._copy is None:
-            each = cpu.batches_of(run)
-            for batch in batches_of(run):
-                if not intact() or (untouched and not untouched(as_array(next(each)))):
-                    break
-                yield batch
-                done += 1
-            else:
-                return
-            self._copy = self._snapshot()
-        yield from map(self._copy, itertools.islice(schedule.indices_of(run), done, None))
+    def check_of(self, run: Run) -> Callable[[], bool]:
+        """For batches that are made with no tensors of indices: the check of each in turn."""
+        self._rest = None
+        if self._copy is not None:
+            return never
+        if (untouched := self._untouched) is None:
+            return self._intact
+        each = map(as_array, cpu.batches_of(run))
+        return lambda: self._intact() and untouched(next(each))
+
+    def instead(self, schedule: Any, run: Run, done: int) -> object:
+        """Return the run's next batch from the copy. Call it for all the run's others too."""
+        self._copy = self._copy or self._snapshot()
+        self._rest = self._rest or itertools.islice(schedule.indices_of(run), done, None)
+        return self._copy(next(self._rest))
+
+
+def never() -> bool:
+    return False

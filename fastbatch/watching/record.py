@@ -29,6 +29,7 @@ from ..schema.objects import ATOMS
 from ..transforms.known import is_marked
 from . import frames, memory
 
+_GRAD = "requires_grad"
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
 _LIBRARIES = "torch.", "torchvision.", "torch_geometric.", "builtins", "typing"
 _NAMESPACES = Dataset, BaseDataset, types.SimpleNamespace, argparse.Namespace
@@ -85,8 +86,8 @@ class Record:
         self._others[group].insert(0, (_call, is_readable, True))
 
     def bound(self) -> Callable[[], bool]:
-        """`unchanged`, as cheap to call as it can be. It is valid while this record lives."""
-        return self.unchanged if self._others else self.checks.bound()
+        """Return a cheap check that no object was replaced or moved. Keep this record alive."""
+        return self.unchanged if self._others else self.checks.bound(without=id(_GRAD))
 
     def open(self, item: Any) -> Iterable[object]:
         """Watch an object itself, and return those that it holds."""
@@ -151,7 +152,7 @@ class Record:
 
     def _tensor(self, tensor: Tensor) -> Iterable[object]:
         if tensor.is_floating_point() or tensor.is_complex():
-            self.attribute(tensor, "requires_grad")
+            self.attribute(tensor, _GRAD)
         if not memory.is_dense(tensor):
             self.version(tensor)  # an in-place operation may give it new parts
             if tensor.layout is not torch.strided and not tensor.is_nested:

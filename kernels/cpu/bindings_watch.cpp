@@ -1,6 +1,8 @@
 // The part of the Python module that looks for edits in a dataset. Its objects lie all over memory
 // and are cold after an epoch of training, so the cost is in cache misses, which Python cannot
 // hide.
+#include <cstring>
+
 #include "bindings.h"
 
 using namespace fastbatch;
@@ -85,6 +87,26 @@ u64 buffer(PyObject* object) {
   return state;
 }
 
+u64 state_of(const Check& check) {
+  auto* object = at<PyObject>(check.object);
+  return check.aspect == kContents    ? contents(object)
+         : check.aspect == kAttribute ? attribute(object, at<PyObject>(check.detail))
+         : check.aspect == kTensor    ? tensor(object)
+                                      : buffer(object);
+}
+
+// A builtin whose `self` is a table with no `kBytes`. It is called for each batch, for which
+// nanobind's own dispatch would take longer than the checks.
+PyObject* same_objects(PyObject* table, PyObject*) {
+  const char* bytes = PyBytes_AsString(table);
+  for (Py_ssize_t done = 0, size = PyBytes_Size(table); done < size; done += sizeof(Check)) {
+    Check check;
+    std::memcpy(&check, bytes + done, sizeof check);
+    if (state_of(check) != check.value) Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
 // Ranges of memory whose digests are wanted together, so that each prefetches the next.
 struct Ranges {
   std::vector<i64> addresses, sizes, found;
@@ -138,16 +160,10 @@ bool settle(const std::vector<Check*>& checks, bool record) {
     if (i + 2 * kAhead < checks.size()) FASTBATCH_PREFETCH(checks[i + 2 * kAhead]);
     if (i + kAhead < checks.size()) prefetch(*checks[i + kAhead]);
     Check& check = *checks[i];
-    auto* object = at<PyObject>(check.object);
     if (record) note_behind(check);
     if (check.aspect == kBytes) {
       ranges.add(check.object, check.detail);
-    } else if (!settle(check.value,
-                       check.aspect == kContents    ? contents(object)
-                       : check.aspect == kAttribute ? attribute(object, at<PyObject>(check.detail))
-                       : check.aspect == kTensor    ? tensor(object)
-                                                    : buffer(object),
-                       record)) {
+    } else if (!settle(check.value, state_of(check), record)) {
       return false;
     }
   }
@@ -221,6 +237,10 @@ bool same_items(const nb::list& items, Address ids, Address rows, i64 count, i64
 
 void fastbatch::bind_watch(nb::module_& m) {
   m.def("same_checks", &same_checks);
+  m.def("bound_checks", [](const nb::bytes& table) {
+    static PyMethodDef method{"same_objects", same_objects, METH_NOARGS, nullptr};
+    return nb::steal(PyCFunction_NewEx(&method, table.ptr(), nullptr));
+  });
   m.def("same_rows", &same_rows);
   m.def("same_items", &same_items);
   m.def("set_tensor_layout",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import array
 import enum
-import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -62,11 +61,11 @@ class Checks:
     def unchanged(self, rows: Chosen = None) -> bool:
         return native.same_checks(*self._addresses, *_span(rows, self._size), False)
 
-    def bound(self) -> Callable[[], bool]:
-        """`unchanged`, with no Python in between. It is valid while these checks live."""
-        return functools.partial(
-            native.same_checks, *self._addresses, *_span(None, self._size), False
-        )
+    def bound(self, without: int) -> Callable[[], bool]:
+        """Return the check of the objects alone: of no bytes, and no attribute of this name."""
+        rows = (self._table[at : at + 6] for at in range(0, len(self._table), 6))
+        kept = (row for row in rows if row[0] != Aspect.BYTES and row[2] != without)
+        return native.bound_checks(b"".join(map(bytes, kept)))
 
 
 class Rows:

@@ -9,7 +9,7 @@ from .columns import catch_bus_errors, extremes, narrow, prefer_huge_pages, rele
 from .launch import Kernel, Launch, Launches, Outputs, Storages
 from .plan import Plan, Planner
 from .sample import fill, sample
-from .watch import digests, same_checks, same_items, same_rows, set_tensor_layout
+from .watch import bound_checks, digests, same_checks, same_items, same_rows, set_tensor_layout
 
 __all__ = [
     "Kernel",
@@ -19,6 +19,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Storages",
+    "bound_checks",
     "catch_bus_errors",
     "digests",
     "extremes",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -77,6 +78,11 @@ def same_checks(table: int, offsets: int, rows: int, count: int, size: int, reco
         for row in _chosen(rows, count, size)
         for at in range(6 * bounds[row], 6 * bounds[row + 1], 6)
     )
+
+
+def bound_checks(table: bytes) -> Callable[[], bool]:
+    rows = list(struct.iter_unpack("6q", table))
+    return lambda: all(hash(_ASPECTS[row[0]](*row[1:3])) == row[3] for row in rows)
 
 
 def same_rows(fields: int, rows: int, count: int, size: int, record: bool) -> bool:
