@@ -9,7 +9,6 @@ from typing import Any
 from ..base.arguments import Indices
 from ..kernels import cpu
 from ..kernels.draws import Draws
-from ..kernels.order import Run
 from ..watching.parts import as_array
 from .changes import Changes
 from .like_dataloader import Collate
@@ -35,7 +34,7 @@ class Guard:
             self._copy = self._snapshot()
         return self._copy(indices, *draws)
 
-    def check_of(self, run: Run) -> Callable[[], bool]:
+    def check_of(self, run: Any) -> Callable[[], bool]:
         """For batches that are made with no tensors of indices: the check of each in turn."""
         self._rest = None
         if self._copy is not None:
@@ -45,7 +44,7 @@ class Guard:
         each = map(as_array, cpu.batches_of(run))
         return lambda: self._intact() and untouched(next(each))
 
-    def instead(self, schedule: Any, run: Run, done: int) -> object:
+    def instead(self, schedule: Any, run: Any, done: int) -> object:
         """Return the run's next batch from the copy. Call it for all the run's others too."""
         self._copy = self._copy or self._snapshot()
         self._rest = self._rest or itertools.islice(schedule.indices_of(run), done, None)
