@@ -39,6 +39,7 @@ TARGETS = [
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
     parser.addoption("--once", help="runs one case of each test that has this marker, or of all")
+    parser.addoption("--cases", type=int, help="runs at most N of each test outside tests/kernels")
 
 
 @pytest.hookimpl(trylast=True)
@@ -52,6 +53,12 @@ def pytest_collection_modifyitems(config, items):
             )
         # By the name, so that the backends take turns, and a new test changes no other's case.
         items[:] = [own[zlib.crc32(name.encode()) % len(own)] for name, own in cases.items()]
+    if most := config.getoption("cases"):
+        cases = {}
+        for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        chosen = {item for own in cases.values() for item in own[:most]}
+        items[:] = [item for item in items if item in chosen or item.path.parent.name == "kernels"]
     part, parts = map(int, config.getoption("part").split("/"))
     items[:] = items[part::parts]
 

@@ -172,6 +172,7 @@ def test_what_accelerate_leaves_is_the_rest_of_the_loaders_own_pass(order):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers refuses to resume there")
 def test_hugging_faces_trainer_resumes_a_later_epoch_in_that_epochs_order(tmp_path):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
