@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from ..base.addresses import held_elsewhere
-from ..base.arguments import is_array, is_stock
+from ..base.arguments import is_array, is_pandas, is_stock
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
 from ..kernels import cuda
 from ..packing import own_transforms, reading
@@ -74,6 +74,16 @@ class Changes:
             )
         if not self._copy:
             self._watch(store)
+
+    def should_copy(self) -> bool:
+        """Whether all beside a frame's matrix is small. To share that, each batch's rows of the
+        frame would have to be compared, which takes ten times as long as to gather them."""
+        if type(self.data) not in (tuple, dict) or len(self._columns) < 2:
+            return False
+        matrices = [c for c in self._columns if is_pandas(c) and c.ndim == 2]
+        others = [c for c in self._columns if not (is_pandas(c) and c.ndim == 2)]
+        small = all(_is_dense(c) or is_pandas(c) for c in others)
+        return bool(matrices and small) and sum(c.nbytes for c in others) <= 4 * matrices[0].size
 
     def found(self) -> bool:
         if self._copy or self._freeze:

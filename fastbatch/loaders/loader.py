@@ -340,7 +340,10 @@ class Loader(BaseLoader):
         changes = self._changes
         if store is None or (changes is None and self._owner is None):
             changes = Changes(data, options.packing)
-            changes.record(store := pack_split(data, **options.packing) if store is None else store)
+            if store is None:
+                copies = {"copy": True} if changes.should_copy() else {}
+                store = pack_split(data, **{**options.packing, **copies})
+            changes.record(store)
         if custom is not None and not engine_of(store).random and len(store):
             _refuse_beside_a_sampler(seed=ordering["seed"])
         pad, most = len(store) > 0 and options.pad, (options.max_nodes, options.max_edges)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..base.arguments import is_array, is_pandas
 from ..kernels import mapped
-from ..kernels.cpu.checks import Aspect, Chosen, Rows, same_items
+from ..kernels.cpu.checks import Aspect, Checks, Chosen, Rows, same_items
 from ..schema.graph_support import Cuts, is_graph
 from ..schema.objects import ATOMS
 from . import memory
@@ -66,6 +66,7 @@ class Watch:
         self.has_samples = bool(walk.nbytes or walk.lists)  # that are not shared
         self._root, self._rows, self._outdated = (id(root), type(root)), rows, False
         self._lists, self._cut, self._mappings = walk.lists, walk.cut, walk.mappings
+        self._uncut = walk.uncut
         self.head = walk.head  # all but what is long or large
         self._rest: list[Any] = [walk.rest] if walk.rest else []
         self._rest += [memory.OnGpus(walk.on_gpus)] if walk.on_gpus else []
@@ -78,7 +79,10 @@ class Watch:
             items = root if own is None else own
             items = items if isinstance(items, list) else list(tuple.__iter__(items))
             same = same and list.__len__(items) == len(ids) and same_items(items, ids, None)
-        same = same and self.untouched(root, self._rows if rows is None else rows)
+        if rows is None and self._uncut:  # which is quicker than the same bytes in short rows
+            same = same and self._same(root, None, ()) and self._uncut.unchanged()
+        else:
+            same = same and self.untouched(root, self._rows if rows is None else rows)
         for record in self._rest:
             same = same and record.unchanged()
         self._outdated = not same
@@ -91,12 +95,15 @@ class Watch:
 
         Once either method has found an edit, both say no for good.
         """
+        return self._same(root, rows, self._cut)
+
+    def _same(self, root: Any, rows: Chosen, cuts: Iterable[Rows]) -> bool:
         same = not self._outdated and self.head.unchanged()
         for own, ids, record in self._lists:
             items = root if own is None else own
             same = same and (isinstance(items, tuple) or same_items(items, ids, rows))
             same = same and record.unchanged(rows)
-        for cut in self._cut:
+        for cut in cuts:
             same = same and cut.unchanged(rows)
         self._outdated = not same
         return same
@@ -143,6 +150,8 @@ class _Walk:
         self.nbytes = 0
         self.lists: list[tuple[Any, array.array[int], Record]] = []  # with None for the root
         self.cut: list[Rows] = []
+        self.uncut = Checks()  # all that is cut, in whole ranges, if all samples count
+        self._cut_ranges: list[tuple[int, int]] = []
         self.mappings: dict[object, Callable[[], bool]] = {}  # and whether each can be read
         self._foreign: list[tuple[Record, int, Tensor]] = []  # which may lie in one; with its group
         self.on_gpus: list[Tensor] = []
@@ -166,6 +175,11 @@ class _Walk:
 
     def finish(self) -> None:
         """Read the memory."""
+        if self._rows is None and self.cut and len(self._cut_ranges) == len(self.cut):
+            for found in self._cut_ranges:
+                self.uncut.add(Aspect.BYTES, *found)
+            self.uncut.end_group()
+            self.uncut.record()
         for address, size in memory.merged(self._ranges):
             self.rest.checks.add(Aspect.BYTES, address, size)
         for record in (self.head, self.rest):
@@ -236,6 +250,8 @@ class _Walk:
             cut = memory.rows_of(data, dim, self._size, bounds, self._rows)
         if cut is not None:
             self.cut.append(cut)
+            if (found := memory.range_of(data))[1] <= data.nbytes:
+                self._cut_ranges.append(found)
         elif (found := memory.range_of(data))[1] <= _LARGE:
             return self.head.checks.add(Aspect.BYTES, *found)
         else:

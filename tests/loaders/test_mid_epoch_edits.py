@@ -114,6 +114,14 @@ def test_the_order_and_the_draws_go_on_in_the_snapshot():
         assert_same(epoch(True), epoch(False))
 
 
+def test_small_labels_beside_a_frames_matrix_are_copied_with_it():
+    x, y = frame(b=0.0), torch.zeros(N)
+    next(batches := iter(loader := Loader((x, y), 200)))
+    x.at[N - 1, "a"] = y[N - 1] = 1
+    for value, (*_, (matrix, labels)) in enumerate([batches, loader]):
+        assert (matrix[-1, 0], labels[-1]) == (value, value)
+
+
 def test_predictions_may_be_written_into_the_frame_batch_by_batch():
     data = frame(name="a", row=np.arange(N))
     for batch in Loader(data, 100):
