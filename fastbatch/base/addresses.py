@@ -28,6 +28,12 @@ def locate(tensor: Tensor) -> tuple[Hashable, int]:
     return storage, offset
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in memory of its own, by its strides."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not tensor.is_nested and not wraps
+
+
 def is_backed(tensor: Tensor) -> bool:
     """Whether the tensor's storage holds all of it, and has not been freed or shrunk."""
     return tensor.untyped_storage().nbytes() >= reach(tensor)

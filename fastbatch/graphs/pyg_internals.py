@@ -52,7 +52,7 @@ def state_names(graph: BaseData) -> tuple[str, ...]:
     """The chain of attributes that leads to all that decides how a graph is collated."""
     if type(graph) is not Data:
         return ("__dict__",)
-    # Asking for the storage's `__dict__` would make one, and PyG keeps caches there.
+    # Not the storage's whole `__dict__` if that can be helped, since PyG keeps caches there.
     counted = "num_nodes" in fields_of_data(graph) and node_counts(storage_of(graph)) is not None
     return "_store", "__dict__" if counted else "_mapping"
 

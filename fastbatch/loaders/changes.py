@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from ..base.addresses import held_elsewhere
+from ..base.addresses import held_elsewhere, is_dense
 from ..base.arguments import is_array, is_pandas, is_stock
 from ..base.libraries import is_frame, is_of, is_series, is_sparse_matrix
 from ..kernels import cuda
@@ -136,8 +136,8 @@ class Changes:
     def _watch(self, store: Store) -> None:
         columns = engine_of(store).source.table.columns
         self._unclaimed = collections.Counter(_place(c.data) for c in columns if c.data.numel())
-        covered, shared, self._count = set[int](), set[int](), len(columns)
-        self._count += len(engine_of(store).stores)
+        self._count = len(columns) + len(engine_of(store).stores)
+        covered, shared = set[int](), set[int]()
         for column in self._columns:
             parts = []
             for leaf in reading.leaves(_NAME, Leaf(column, None, None)):
@@ -147,12 +147,11 @@ class Changes:
                     covered.add(id(leaf.dataset))
                     parts.append(Part(self._watched(leaf), leaf.rows, leaf.places))
             self._parts += [parts] if any(part.untouched for part in parts) else []
-        self._around = around = Watch(
+        around = Watch(
             None, beside=[self.data], skipped=covered - shared, is_shared=lambda t: id(t) in shared
         )
         self._heads.append(around.head)
-        if around.is_empty:
-            self._around = None
+        self._around = None if around.is_empty else around
         if (transform := self.options.get("transform")) is not None:
             each = transform.values() if isinstance(transform, Mapping) else [transform]
             steps = Watch(None, beside=[transform], skipped=_run_live(known.steps_of(*each)))
@@ -219,7 +218,7 @@ def _place(data: Any) -> object:
 
 
 def _is_dense(data: object) -> bool:
-    return is_array(data) or (isinstance(data, Tensor) and memory.is_dense(data))
+    return is_array(data) or (isinstance(data, Tensor) and is_dense(data))
 
 
 def _is_constant(data: object) -> bool:

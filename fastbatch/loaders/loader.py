@@ -379,8 +379,8 @@ class Loader(BaseLoader):
             if engine_of(store).random:
                 custom.augment(ordering["seed"], ordering["generator"])
             custom.resize(len(store))
-            alone = custom.source is custom.batches
-            vars(self).setdefault("sampler", Beside(custom) if alone else custom.source)
+            batched = custom.source is custom.batches
+            vars(self).setdefault("sampler", Beside(custom) if batched else custom.source)
         elif old is None or is_adopted(old):
             vars(self)["sampler"] = adopted(sampler, old)
         elif (n := old.__schedule__().n) != len(store):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.addresses import is_dense
 from ..base.libraries import is_of
 from ..kernels.cpu.digest import digest
 from ..kernels.torch_internals import sparse_parts
@@ -59,7 +60,6 @@ def fingerprint(sample: object, whole: bool = False) -> object:
 
 
 def _digest(tensor: Tensor) -> object:
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if tensor.layout != torch.strided or not tensor.is_cpu or tensor.is_nested or wraps:
+    if not (is_dense(tensor) and tensor.is_cpu):
         return None
     return tensor.dtype, tensor.shape, digest(tensor.detach().resolve_conj().resolve_neg())

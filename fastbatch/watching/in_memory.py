@@ -13,7 +13,7 @@ from ..schema.graph_support import graph_support
 from ..schema.objects import spread
 from . import memory
 from .parts import as_array
-from .record import Record, can_be_opened
+from .record import Record
 from .watch import Watch
 
 _PROBES = 4  # graphs
@@ -34,10 +34,10 @@ class InMemory:
         self._dataset, size = dataset, dataset.len()
         self._parts = data, *others = support.dataset_parts(dataset)
         self._rows, self._places = support.rows_of(dataset, rows), support.rows_of(dataset, None)
-        own = range(size) if self._rows is None else as_array(self._rows)
+        chosen = None if self._rows is None else as_array(self._rows)
+        own = range(size) if chosen is None else chosen
         self._probes = [own[i] for i in spread(len(own), _PROBES)]
         self._cuts = support.cuts_of(dataset, max(_SMALL, _SMALL_ROW * size))
-        chosen = None if self._rows is None else as_array(self._rows)
         self._flat = Watch(data, size, rows=chosen, cuts=self._cuts, beside=others)
         self._edited: Watch | None = None  # the cached graphs, if they are not mere views
         if not support.agrees(dataset, self._rows):
@@ -69,14 +69,13 @@ class InMemory:
             return
         dense: list[Any] = []
         record = Record(dense.append)
-        _open_all(record, [record.attribute(self._dataset, name) for name in names][:-1])
+        record.walk([record.attribute(self._dataset, name) for name in names][:-1])
         flat = list(dense)
         if (graphs := self._support.graphs_of(self._dataset)) is not None:
             record.open(graphs)
-            _open_all(record, [graphs[row] for row in self._probes[:1]])  # it has only views
-        if all(isinstance(data, Tensor) and data.is_cpu for data in flat) and not mapped.checks_of(
-            flat
-        ):
+            record.walk([graphs[row] for row in self._probes[:1]])  # it has only views
+        on_host = all(isinstance(data, Tensor) and data.is_cpu for data in flat)
+        if on_host and not mapped.checks_of(flat):
             for tensor in flat:
                 record.version(tensor)
                 for part in self._parts_of(tensor):
@@ -92,11 +91,3 @@ class InMemory:
         bounds = (offsets[row : row + 2].tolist() for row in self._probes)
         parts = [tensor.narrow(dim, start, end - start) for start, end in bounds if end > start]
         return [row for part in parts for row in part] if dim else parts
-
-
-def _open_all(record: Record, pending: list[object]) -> None:
-    seen = {}
-    while pending:
-        if id(item := pending.pop()) not in seen and can_be_opened(item):
-            seen[id(item)] = item
-            pending += record.open(item)

@@ -53,12 +53,6 @@ class Layout(NamedTuple):
         return self._replace(shape=shape, strides=strides)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its values lie in memory of its own, by its strides."""
-    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return tensor.layout is torch.strided and not tensor.is_nested and not wraps
-
-
 def range_of(data: Any) -> tuple[int, int]:
     return (data.data_ptr(), span(data)) if isinstance(data, Tensor) else Layout.of(data).range()
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ..base.addresses import is_backed
+from ..base.addresses import is_backed, is_dense
 from ..base.arguments import BaseDataset, is_array, is_pandas
 from ..base.libraries import is_of, is_sparse_matrix
 from ..kernels.cpu import tensor_layout
@@ -27,7 +27,7 @@ from ..schema.containers import is_record
 from ..schema.graph_support import graph_support, is_graph
 from ..schema.objects import ATOMS
 from ..transforms.known import is_marked
-from . import frames, memory
+from . import frames
 
 _GRAD = "requires_grad"
 _OPENED = ("torch_geometric.transforms", "torchvision.transforms", "torch_sparse")
@@ -88,6 +88,21 @@ class Record:
     def bound(self) -> Callable[[], bool]:
         """Return a cheap check that no object was replaced or moved. Keep this record alive."""
         return self.unchanged if self._others else self.checks.bound(without=id(_GRAD))
+
+    def walk(
+        self,
+        roots: Iterable[object],
+        takes: Callable[[Any], bool] | None = None,
+        skipped: Container[int] = (),
+    ) -> None:
+        """Open these objects and all that they hold, as far as `takes` agrees."""
+        pending, seen = list(roots), {}
+        while pending:
+            item = pending.pop()
+            if id(item) not in seen and id(item) not in skipped and _can_be_opened(item):
+                seen[id(item)] = item
+                if takes is None or takes(item):
+                    pending += self.open(item)
 
     def open(self, item: Any) -> Iterable[object]:
         """Watch an object itself, and return those that it holds."""
@@ -153,7 +168,7 @@ class Record:
     def _tensor(self, tensor: Tensor) -> Iterable[object]:
         if tensor.is_floating_point() or tensor.is_complex():
             self.attribute(tensor, _GRAD)
-        if not memory.is_dense(tensor):
+        if not is_dense(tensor):
             self.version(tensor)  # an in-place operation may give it new parts
             if tensor.layout is not torch.strided and not tensor.is_nested:
                 return sparse_parts(tensor)
@@ -190,7 +205,7 @@ def is_compared_whole(item: Any) -> bool:
     )
 
 
-def can_be_opened(item: Any) -> bool:
+def _can_be_opened(item: Any) -> bool:
     """Numbers and strings hold nothing. A dead proxy raises if it is asked, as some wrappers do."""
     try:
         return type(item) not in ATOMS and bool(item.__class__) and not nn.parameter.is_lazy(item)

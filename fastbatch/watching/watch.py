@@ -17,7 +17,7 @@ from ..schema.graph_support import Cuts, is_graph
 from ..schema.objects import ATOMS
 from . import memory
 from .parts import as_array
-from .record import Ignored, Record, can_be_opened, is_compared_whole
+from .record import Ignored, Record, is_compared_whole
 
 _CONTAINERS: tuple[Any, ...] = dict, list, tuple, collections.deque
 _LONG = 256  # items of a container that is too long to compare for each batch
@@ -165,8 +165,8 @@ class _Walk:
             roots += self.head.attributes(root)
             self._later += self.rest.class_attributes(type(root))
         self.head.held += roots
-        self._walk(self.head, [*roots, root], self._is_for_head)
-        self._walk(self.rest, self._later, lambda item: True)
+        self.head.walk([*roots, root], self._is_for_head, self._skipped)
+        self.rest.walk(self._later, skipped=self._skipped)
         mapped.checks_of(tensor for _, _, tensor in self._foreign)  # finds them all at once
         for record, group, tensor in self._foreign:
             for check in mapped.checks_of([tensor]):
@@ -187,15 +187,6 @@ class _Walk:
             record.held = [item for item in record.held if item is not self._root]
         for record in (self.head, self.rest, *(record for _, _, record in self.lists)):
             record.finish()
-
-    def _walk(self, record: Record, roots: Iterable[object], takes: Callable[[Any], bool]) -> None:
-        pending, seen = list(roots), {}
-        while pending:
-            item = pending.pop()
-            if id(item) not in seen and id(item) not in self._skipped and can_be_opened(item):
-                seen[id(item)] = item
-                if takes(item):
-                    pending += record.open(item)
 
     def _has_samples(self, item: Any) -> bool:
         if not issubclass(type(item), list | tuple) or self._size is None:
@@ -222,7 +213,7 @@ class _Walk:
         plain = ATOMS.issuperset(map(type, items))
         for row, item in enumerate(items):
             if not plain and (wanted is None or row in wanted):
-                self._walk(record, (item,), self._is_for_sample)
+                record.walk((item,), self._is_for_sample, self._skipped)
             record.end_group()
         own = given is self._root
         record.held.append([i for i in items if not is_graph(i)] if own and not plain else items)
