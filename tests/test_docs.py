@@ -60,9 +60,15 @@ def test_the_page_of_tables_and_text_runs():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {link}#{anchor}"
 
 
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:Sparse")
@@ -78,21 +84,21 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
     readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/performance.md"))
 
     def column(title, header):
-        table = page.split(f"### {title}")[1].split("\n\n")[1]
-        head, _, *rows = (line.split(" | ") for line in table.replace(",", "").splitlines())
-        at = [cell.strip("| ") for cell in head].index(header)
-        return [float(re.match(r"[\d.]+", row[at])[0]) for row in rows]
+        section = page.split(f"\n## {title}\n")[1].split("\n## ")[0]
+        lines = re.findall(r"^\| (.*) \|$", section, re.MULTILINE)
+        head, *rows = (line.split(" | ") for line in lines)
+        return [float(re.match(r"[\d.]+", row[head.index(header)])[0]) for row in rows]
 
     def span(values):
         return f"{min(values):.0f} to {max(values):.0f}"
 
-    stock, ours = (column("A training epoch", name) for name in ("Stock no workers", "fastbatch"))
+    stock, ours = (column("A training epoch", name) for name in ("Stock, ms", "fastbatch, ms"))
     two, five, mlp = gains = [f"{a / b:.1f}" for a, b in zip(stock, ours, strict=True)]
-    loader = column("A shuffled epoch, in ms", "Gain on stock")
-    images = column("An epoch of 50,000 images", "Over fastbatch")[3]
-    registered = span(column("`register()`: the loader", "Gain"))
-    expected = [f"{two} or {five}", mlp, span(loader[:6]), f"{loader[6]:.0f}", f"{images:.0f}"]
+    *graphs, table = column("The loader alone", "Gain")
+    images = column("Augmentation", "Gain")[0]
+    registered = span(column("`register()`", "Gain"))
+    expected = [f"{two} or {five}", mlp, span(graphs), f"{table:.0f}", f"{images:.0f}"]
     assert re.findall(r"\| (\d[^|]*) \|$", readme, re.MULTILINE) == [*expected, registered]
     assert f"are {two}, {five} and {mlp} times faster" in page
     assert f"{min(gains)} to {max(gains)} times faster" in readme
-    assert f"{span(column('Compact storage against', 'Smaller'))} times less memory" in readme
+    assert f"{span(column('Compact storage', 'Times smaller'))} times less memory" in readme
