@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 import fastbatch
 from fastbatch.kernels.torch_internals import TAKES_MEMORY
@@ -41,6 +41,36 @@ def test_every_recipe_has_a_test():
     assert [title for title in SCRIPTS if f'"{title}"' not in source] == []
 
 
+def test_each_fold_trains_as_with_the_stock_loader(run, monkeypatch):
+    loaders, make = [], fastbatch.Loader
+
+    def recorded(*arguments, **options):
+        loaders.append(make(*arguments, **options))
+        return loaders[-1]
+
+    monkeypatch.setattr(fastbatch, "Loader", recorded)
+    scope = run("K-fold validation")
+    features, folds = scope["features"], [fold.tolist() for fold in scope["folds"]]
+    assert sorted(row for fold in folds for row in fold) == list(range(len(features)))
+
+    def rows(loader):
+        return sorted(row for x, _ in loader for row in x.tolist())
+
+    def on_device(samples):
+        return [tensor.to(scope["store"].device) for tensor in default_collate(samples)]
+
+    dataset, losses = TensorDataset(features, features.sum(1, keepdim=True)), []
+    for k, (fold, *ours) in enumerate(zip(folds, loaders[::2], loaders[1::2], strict=True)):
+        rest = [row for other in folds if other is not fold for row in other]
+        order = fastbatch.Sampler(len(rest), 32, shuffle=True, seed=k)
+        train = DataLoader(Subset(dataset, rest), batch_sampler=order, collate_fn=on_device)
+        val = DataLoader(Subset(dataset, fold), 32, collate_fn=on_device)
+        losses.append(scope["train_and_validate"](train, val))
+        assert list(map(rows, ours)) == [rows(train), rows(val)]
+    assert scope["losses"] == losses
+    assert len(set(losses)) == 5
+
+
 @pytest.mark.torchvision
 def test_images(run):
     pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
@@ -59,6 +89,34 @@ def test_images_of_other_forms_in_a_split(run, form):
     ((x, _),) = fastbatch.Loader(train, 15, seed=1, transform=v2.Compose([v2.ToImage(), augment]))
     (expected,) = fastbatch.Loader(images[train.indices], 15, seed=1, transform=augment)
     assert torch.equal(x, expected)
+
+
+@pytest.mark.torchvision
+def test_mixup_equals_the_stock_loaders_and_resumes(run):
+    pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
+    scope = run("MixUp")
+    loader, mixup = scope["loader"], scope["mixup"]
+    stock = DataLoader(
+        TensorDataset(scope["images"], scope["labels"]),
+        batch_sampler=fastbatch.Sampler(500, 64, shuffle=True, seed=loader.state_dict()["seed"]),
+        collate_fn=lambda samples: mixup(*default_collate(samples)),
+        generator=torch.Generator(),  # or it would draw its workers' seed from the global one
+    )
+    torch.manual_seed(0)
+    expected = list(stock)
+    labels = torch.cat([y for _, y in expected])
+    torch.testing.assert_close(labels.sum(1), torch.ones(500))
+    assert (labels.max(1).values < 0.9).any()
+
+    torch.manual_seed(0)
+    loader.set_epoch(0)
+    batches = iter(loader)
+    served = [next(batches) for _ in range(3)]
+    state, generator = loader.state_dict(), torch.get_rng_state()
+    loader = fastbatch.Loader(loader.dataset, 64, True, batch_transform=mixup, device="auto")
+    loader.load_state_dict(state)
+    torch.set_rng_state(generator)
+    torch.testing.assert_close([*served, *loader], expected, check_device=False)
 
 
 def test_frame(run):
