@@ -50,8 +50,8 @@ bench-images: $(CUDA_READY)
 
 # Offline, with the packages that PYTHON already has. Only if it lacks them is .venv made.
 gpu-check:
-	@if $(PYTHON) scripts/gpu_check.py --can-run; then $(PYTHON) scripts/gpu_check.py $(ARGS); \
-	else $(MAKE) venv && $(BIN)/python scripts/gpu_check.py $(ARGS); fi
+	@if $(PYTHON) tools/gpu_check.py --can-run; then $(PYTHON) tools/gpu_check.py $(ARGS); \
+	else $(MAKE) venv && $(BIN)/python tools/gpu_check.py $(ARGS); fi
 
 venv: $(READY)
 

@@ -14,7 +14,7 @@ from torch_geometric.data import InMemoryDataset
 import fastbatch
 from benchmarks.measure import drain, in_new_process, peak_extra_bytes, print_table, race
 from examples.data import InMemory, random_graphs
-from fastbatch.graphs.pyg_internals import set_cache
+from fastbatch.integrations.graphs.pyg_internals import set_cache
 
 BOTH = {"compact": True, "wide": False}
 

@@ -14,7 +14,7 @@ from torch_geometric.loader import DataLoader as GraphLoader
 import fastbatch
 from benchmarks.measure import REPORT, Timing, drain, print_table, race
 from examples.data import InMemory, random_graphs
-from fastbatch.graphs.pyg_internals import set_cache
+from fastbatch.integrations.graphs.pyg_internals import set_cache
 from fastbatch.kernels.cpu import HOST
 from fastbatch.schema.graph_support import is_graph
 

@@ -14,7 +14,7 @@ import torch
 
 import fastbatch
 from benchmarks.measure import drain, print_table, race
-from fastbatch.files import contents, writing
+from fastbatch.formats import contents, writing
 from fastbatch.kernels.cpu import HOST
 
 _BATCH = 256

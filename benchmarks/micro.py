@@ -17,7 +17,7 @@ import fastbatch
 from benchmarks import peers
 from benchmarks.measure import REPORT, drain, print_table, race
 from examples.data import InMemory
-from fastbatch.graphs.pyg_internals import flat_data
+from fastbatch.integrations.graphs.pyg_internals import flat_data
 
 HEADER = ["Case", "Batch, KB", "us", "GB/s", "Share of a copy", "On the fastest peer"]
 SMALL, LARGE = 2**21, 2**30  # bytes of a store: within the cache, and far beyond it

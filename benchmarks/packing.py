@@ -13,7 +13,7 @@ import fastbatch
 from benchmarks.measure import drain, peak_extra_bytes, print_table, race
 from benchmarks.peers import stock_loader
 from examples.data import InMemory, random_graphs
-from fastbatch.graphs.pyg_internals import set_cache
+from fastbatch.integrations.graphs.pyg_internals import set_cache
 
 
 def _cost(name: str, dataset: Any, device: torch.device, rounds: int) -> list[object]:

@@ -11,9 +11,9 @@ import torch
 import fastbatch
 from benchmarks.batches import CASES, Case, bytes_of
 from benchmarks.measure import REPORT, drain, print_table, race
-from fastbatch.engine import Engine
 from fastbatch.schema import cutting
-from fastbatch.store import engine_of
+from fastbatch.store.engine import Engine
+from fastbatch.store.store import engine_of
 
 BATCHES = 4  # in a store, so that a large batch has left the cache before it comes again
 LARGE = 2**27  # bytes of a batch that is bound by bandwidth, where a usual one is by latency

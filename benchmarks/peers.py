@@ -13,7 +13,7 @@ import torch_geometric.loader
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastbatch.graphs.pyg_internals import flat_data
+from fastbatch.integrations.graphs.pyg_internals import flat_data
 
 
 class ByHand:

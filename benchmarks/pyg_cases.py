@@ -22,7 +22,7 @@ from benchmarks.measure import Timing, drain, print_table, race
 from examples import neighbours
 from examples.data import InMemory, random_graphs, random_hetero_graphs
 from examples.models import GIN, train_epoch
-from fastbatch.graphs.pyg_internals import set_cache
+from fastbatch.integrations.graphs.pyg_internals import set_cache
 
 STEPS = 100
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from examples.data import random_graphs
 from examples.models import GIN
-from fastbatch.lightning import DataModule
+from fastbatch.integrations.lightning.datamodule import DataModule
 
 
 class Classifier(lightning.LightningModule):

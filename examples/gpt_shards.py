@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import fastbatch
-from fastbatch.lightning import DataModule
+from fastbatch.integrations.lightning.datamodule import DataModule
 
 VOCABULARY, CONTEXT, STRIDE, WINDOWS = 32, 16, 8, 500  # windows in a shard
 

@@ -4,21 +4,22 @@ import importlib
 import typing
 
 from . import compat as compat
-from .api import collate, load, pack, use
+from . import integrations as integrations
 from .base import backends as _backends
-from .loaders.loader import Loader
-from .loaders.profile import profile
-from .loaders.shards import ShardLoader
-from .loaders.suggest import suggest_budget
-from .packing.graph_dicts import Graphs
-from .packing.marking import deterministic
-from .packing.wrappers import Convert, Ragged
-from .padding.unpadding import unpad
-from .patch import register, status, unregister
-from .sampling.items import DistributedSampler, RandomSampler
-from .sampling.permutation import permutation
-from .sampling.sampler import Sampler
-from .store import Store
+from .epochs.items import DistributedSampler, RandomSampler
+from .epochs.permutation import permutation
+from .epochs.sampler import Sampler
+from .integrations.register import register, status, unregister
+from .pipeline.loader import Loader
+from .pipeline.profile import profile
+from .pipeline.shard_loader import ShardLoader
+from .pipeline.suggest import suggest_budget
+from .sources.graph_dicts import Graphs
+from .sources.marking import deterministic
+from .sources.wrappers import Convert, Ragged
+from .stages.padding.unpadding import unpad
+from .store.api import collate, load, pack, use
+from .store.store import Store
 
 __all__ = [
     "Convert",
@@ -44,6 +45,10 @@ __all__ = [
     "use",
 ]
 __version__ = "0.1.0"
+
+# A pickle names these by their public paths, which stay when the files move. compat/ has Store's.
+for _name in {*__all__} - {"Store"}:
+    globals()[_name].__module__ = __name__
 
 _backends.warn_of_no_extension()
 

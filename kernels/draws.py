@@ -10,16 +10,13 @@ Keys and words are int64 tensors here, whose products wrap round.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .hashes import GOLDEN, LOW_32, mix, mix32
-
-if TYPE_CHECKING:
-    from .order import Order, Run
 
 GOLDEN_32 = GOLDEN >> 32
 _SALT = 0x6175676D656E74  # keeps these keys apart from the shuffle's
@@ -36,11 +33,6 @@ class Draws(NamedTuple):
     @classmethod
     def of(cls, seed: int, epoch: int, start: int = 0, step: int = 1) -> Draws:
         return cls(_signed(mix(mix(mix(seed) + epoch) ^ _SALT)), start, step)
-
-    @classmethod
-    def at(cls, order: Order, start: int) -> Draws:
-        """Of the batch that begins at a position of `order`."""
-        return cls.of(order.seed, order.epoch, order.base + start, order.step)
 
     def branch(self, number: int) -> Draws:
         """Other draws for the same positions."""
@@ -62,14 +54,6 @@ class Draws(NamedTuple):
         x = (x ^ _shifted(x, 30)) * _signed(0xBF58476D1CE4E5B9)
         x = (x ^ _shifted(x, 27)) * _signed(0x94D049BB133111EB)
         return x ^ _shifted(x, 31)
-
-
-def draws_of(run: Run) -> Iterator[Draws]:
-    """Yield the draws of each batch."""
-    key, base, step, _ = Draws.at(run.order, 0)
-    for _, start, count, size, _ in run.chunks():
-        for made in range(0, count, size):
-            yield Draws(key, base + start + made * step, step)
 
 
 def word(keys: Tensor, number: Tensor | int) -> Tensor:

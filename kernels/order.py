@@ -11,12 +11,14 @@ its weight. An epoch draws so few of them that this is drawing with replacement.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .draws import Draws
 from .extension import native
 
 MAX_SAMPLES = 2**62  # both halves then fit 31 bits, so their sums fit 32
@@ -47,6 +49,10 @@ class Order(NamedTuple):
         """The last of `count` positions. It alone may pass `n`, as padding, and then wraps."""
         return (start + (count - 1) * self.step) % max(self.n, 1)
 
+    def draws(self, start: int) -> Draws:
+        """Of the batch that begins at this position."""
+        return Draws.of(self.seed, self.epoch, self.base + start, self.step)
+
     def holders(self, device: torch.device) -> tuple[int, int]:
         """The address and the length of the tickets on `device`, or zeros."""
         if self.tickets is None:
@@ -68,6 +74,17 @@ class Run(NamedTuple):
         sizes = list(map(len, spans))
         return cls(order, 0, sum(sizes), max(sizes, default=1), spans)
 
+    @property
+    def batches(self) -> int:
+        return len(self.spans) or -(-self.length // self.batch_size)
+
+    def sizes(self) -> Iterator[int]:
+        """Yield the samples of each batch."""
+        if self.spans:
+            return map(len, self.spans)
+        whole, rest = divmod(self.length, self.batch_size)
+        return itertools.chain(itertools.repeat(self.batch_size, whole), [rest] * (rest > 0))
+
     def chunks(self) -> Iterable[Run]:
         """Cut it into runs of whole batches that have no spans."""
         order, start, length, size, spans = self
@@ -78,6 +95,14 @@ class Run(NamedTuple):
         step = size * max(1, min(_CHUNK_BATCHES, CHUNK_INDICES // size))
         counts = ((made, min(step, length - made)) for made in range(0, length, step))
         return (Run(order, start + made * order.step, n, min(size, n)) for made, n in counts)
+
+
+def draws_of(run: Run) -> Iterator[Draws]:
+    """Yield the draws of each batch."""
+    key, base, step, _ = run.order.draws(0)
+    for _, start, count, size, _ in run.chunks():
+        for made in range(0, count, size):
+            yield Draws(key, base + start + made * step, step)
 
 
 def shuffled(n: int, seed: int, epoch: int) -> Order:

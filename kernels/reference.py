@@ -13,9 +13,9 @@ from torch import Tensor
 from . import backend, cpu, cuda, images, points
 from .augment import Images, Points
 from .backend import permute_from_host
-from .draws import Draws, draws_of
+from .draws import Draws
 from .hashes import permuted
-from .order import Order, Run
+from .order import Order, Run, draws_of
 from .python.plan import Plan, Planner
 from .table import DENSE, SPREAD_BITS, SPREAD_ROWS, Column, Kind, Spread, Table, strides
 from .words import as_words, select, values_of

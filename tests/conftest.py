@@ -17,8 +17,8 @@ from oracle import DEVICE
 import fastbatch
 from examples import data
 from fastbatch.base import backends
+from fastbatch.integrations.serving import costs
 from fastbatch.kernels.extension import WHY_ABSENT
-from fastbatch.serving import costs
 
 # transformers would take the checkout's folder `kernels` for the package of that name.
 sys.modules["kernels"] = None

@@ -1,7 +1,6 @@
 """The examples in the docstrings and in the README run as written."""
 
 import doctest
-import inspect
 import re
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def test_docstring_examples(name, tmp_path):
     scope = {"fastbatch": fastbatch, "torch": torch, "Data": Data, "DataLoader": DataLoader}
     scope["path"] = tmp_path / "store.safetensors"
     item, runner = PUBLIC[name], doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(item, name, inspect.getmodule(item), scope):
+    for test in doctest.DocTestFinder().find(item, name, False, scope):
         runner.run(test)
     assert runner.tries > 0
     assert runner.failures == 0

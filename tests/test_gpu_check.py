@@ -1,7 +1,7 @@
 import os
 import re
 
-from scripts.gpu_check import GRACE_SECONDS, Step, chosen, run, run_all, steps
+from tools.gpu_check import GRACE_SECONDS, Step, chosen, run, run_all, steps
 
 # A shell's background job starts with Ctrl-C ignored.
 HANG = """

@@ -18,11 +18,12 @@ from torch_geometric.data import Batch, Data, HeteroData
 
 import fastbatch
 from examples.data import InMemory
-from fastbatch.graphs import pyg_internals
+from fastbatch.integrations import accelerate_internals
+from fastbatch.integrations.graphs import pyg_internals
+from fastbatch.integrations.lightning import lightning_internals
 from fastbatch.kernels import torch_internals
 from fastbatch.kernels.cpu import tensor_layout
-from fastbatch.loaders import accelerate_internals, lightning_internals
-from fastbatch.packing import tables_internals
+from fastbatch.sources import tables_internals
 
 
 def test_torch_counts_versions_and_holders():
@@ -187,11 +188,14 @@ class Spy:
         self.size, self.seen = size, []
 
     def __iter__(self):
+        self.hook()
+        return self.batches()
+
+    def hook(self):
         recorder = lightning_internals.index_recorder()
         self.seen.append(
             (lightning_internals.is_lightning(), lightning_internals.cycles(), recorder)
         )
-        return self.batches()
 
     def batches(self):
         self.read_ahead = lightning_internals.reads_ahead()

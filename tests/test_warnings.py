@@ -6,18 +6,18 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Each function that warns, and what it costs the user. The batches are right in every case.
 WARNINGS = {
-    "adapter.py: drop_worker_options": "time: no workers are started",
+    "store/adapter.py: drop_worker_options": "time: no workers are started",
     "base/backends.py: start": "time: the torch backend stands in for Triton",
     "base/backends.py: warn_of_no_extension": "time: there is no C++ extension",
-    "building.py: warn_of_python": "time: a transform runs in Python",
-    "files/folders.py: checked": "memory: a save that was cut short has left files",
-    "loaders/loader.py: _follow_edits": "time: the dataset is packed again in each epoch",
-    "loaders/shard_draws.py: now": "time: the training waits for each shard",
-    "packing/map_style.py: _object": "memory: samples that overlap are stored one by one",
-    "serving/iterators.py: iterator_for": "time: the stock loader makes a pass",
-    "serving/iterators.py: _look": "time: the stock loader makes the rest of a pass",
-    "serving/iterators.py: _from_stock": "time: the stock loader makes a batch",
-    "serving/patch.py: _iterator": "time: the stock loader makes all passes",
+    "store/building.py: warn_of_python": "time: a transform runs in Python",
+    "formats/folders.py: checked": "memory: a save that was cut short has left files",
+    "pipeline/feed.py: follow_edits": "time: the dataset is packed again in each epoch",
+    "pipeline/shard_draws.py: now": "time: the training waits for each shard",
+    "sources/map_style.py: _object": "memory: samples that overlap are stored one by one",
+    "integrations/serving/iterators.py: iterator_for": "time: the stock loader makes a pass",
+    "integrations/serving/iterators.py: _look": "time: the stock loader makes the rest of a pass",
+    "integrations/serving/iterators.py: _from_stock": "time: the stock loader makes a batch",
+    "integrations/serving/patch.py: _iterator": "time: the stock loader makes all passes",
 }
 
 

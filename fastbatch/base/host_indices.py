@@ -53,7 +53,7 @@ class Chunk:
 
     def draws(self, first: int) -> Draws:
         """Of the batch that starts so many indices into the chunk."""
-        return Draws.at(self._run.order, self._run.start + first * self._run.order.step)
+        return self._run.order.draws(self._run.start + first * self._run.order.step)
 
     @functools.cached_property
     def on_host(self) -> Tensor:

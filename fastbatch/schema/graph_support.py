@@ -1,28 +1,26 @@
-"""All that the layers below `graphs` know of PyG. None of them imports it."""
+"""All that the layers below `integrations` know of PyG. None of them imports it."""
 
 from __future__ import annotations
 
-import importlib
 import sys
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
 
 from .nodes import Assemble, Node
 
-if TYPE_CHECKING:
-    from .builder import Builder
-    from .origin import Origin
-    from .recipe import Context, Packed
-
+# These classes use this module.
+Builder: TypeAlias = Any
+Context: TypeAlias = Any
+Origin: TypeAlias = Any
 Fields = dict[str, Any]  # of one storage of a graph
 # By `id`, tensors with several rows for each sample: the dimension of those, and the offsets.
 Cuts = dict[int, tuple[int, Tensor]]
 
 
 class GraphSupport(Protocol):
-    """What `graphs` provides. Its functions there say more."""
+    """What integrations/graphs provides. Its functions there say more."""
 
     @property
     def graph_classes(self) -> tuple[type, ...]: ...
@@ -51,7 +49,6 @@ class GraphSupport(Protocol):
         exclude_keys: Sequence[str] = (),
     ) -> object: ...
 
-    def upgraded(self, packed: Packed) -> Packed: ...
     def assembler(self, node: Node, context: Context) -> Assemble: ...
     def fields_by_type(self, graph: object) -> dict[Hashable, Fields]: ...
     def state_names(self, graph: object) -> tuple[str, ...]: ...
@@ -68,17 +65,20 @@ class GraphSupport(Protocol):
     def set_origin(self, graph: object, origin: Origin) -> None: ...
 
 
+_load: Callable[[], GraphSupport]
 _support: GraphSupport | None = None
 
 
-def graph_support() -> GraphSupport:
-    """Import `graphs`, and with it PyG, on first use.
+def register(load: Callable[[], GraphSupport]) -> None:
+    """`load` is called on first use, since it imports PyG."""
+    global _load
+    _load = load
 
-    It cannot register itself instead, since a store may be unpickled before anything imports it.
-    """
+
+def graph_support() -> GraphSupport:
     global _support
     if _support is None:
-        _support = importlib.import_module("..graphs", __package__).SUPPORT
+        _support = _load()
     return _support
 
 

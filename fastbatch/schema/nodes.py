@@ -281,7 +281,7 @@ _CHILDREN = {
     cls: [(k, r is Role.NODES) for k, r in reversed(roles.items()) if r in (Role.NODE, Role.NODES)]
     for cls, roles in _ROLES.items()
 }
-# Fields that format 1 lacks, and their defaults.
+# Fields that files and pickles leave out where they have these, their defaults.
 _UNSAID = ("left", False), ("summary", ()), ("labels", ()), ("padded", False), ("form", "")
 _KINDS = {cls.kind: cls for cls in _ROLES if cls is not CallNode}
 
@@ -332,14 +332,6 @@ def column_of(node: Node | None) -> int | None:
     """The output that a node stands for, also inside an `EdgeIndex`, if it is one."""
     node = node.value if isinstance(node, IndexNode) else node
     return node.column if isinstance(node, ColumnNode) else None
-
-
-def is_of_format_1(tree: Node) -> bool:
-    """Whether the first release knew all of its kinds and their fields."""
-    later = GraphDictNode, DenseNode, StackedNode, BlockDiagonalNode, TransformNode, StoreNode
-    return not any(
-        isinstance(n, (*later, ChoicesNode)) or getattr(n, "summary", ()) for n in walk(tree)
-    )
 
 
 def to_json(node: Node) -> Json:

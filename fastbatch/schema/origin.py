@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels import cpu
 from ..kernels.table import Column, Kind, Plan, Table
-from .nodes import AnyGraph, graphs_in
+from .nodes import AnyGraph, DenseNode, ObjectsNode, graphs_in, walk
 from .recipe import Context, Packed
 
 
@@ -37,6 +37,12 @@ class Origin:
     @functools.cached_property
     def graphs(self) -> list[AnyGraph]:
         return graphs_in(self.recipe.tree)
+
+    @functools.cached_property
+    def objects_of_graphs(self) -> set[ObjectsNode]:
+        """Those that a dummy graph has too. Dense batches have no dummy graph."""
+        graphs = (graph for graph in self.graphs if not isinstance(graph, DenseNode))
+        return {node for graph in graphs for node in walk(graph) if isinstance(node, ObjectsNode)}
 
     def plan(self, words: Tensor, padded: bool) -> Plan:
         """The host's plan of the samples in a padded batch's own."""

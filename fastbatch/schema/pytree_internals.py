@@ -1,7 +1,5 @@
 """The one use of torch's private pytrees. tests/test_internals.py says what it relies on."""
 
-# ruff: noqa: SLF001
-
 from __future__ import annotations
 
 from typing import Any

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu import HOST
-from ..kernels.table import DENSE, Padding, Plan, Table
+from ..kernels.table import DENSE, Plan, Table
 from . import nodes
 from .batches import FlatSequences, LeftSequences, Sequences, TextBatch
 from .containers import list_like, mapping_like
@@ -51,13 +51,6 @@ class Packed(NamedTuple):
     def planned(self) -> bool:
         """Whether a batch needs a plan: to size its tensors, or to pick its Python objects."""
         return self.recipe.per_sample or self.table.levels > 0 or bool(self.recipe.stores)
-
-    @property
-    def is_of_format_1(self) -> bool:
-        """Whether the first release could serve it."""
-        columns = self.table.columns
-        plain = all(c.padding == Padding() and c.row is None and c.compact is None for c in columns)
-        return plain and nodes.is_of_format_1(self.recipe.tree)
 
 
 class Context(NamedTuple):

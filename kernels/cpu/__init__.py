@@ -14,10 +14,10 @@ from torch import Tensor
 from .. import backend, mapped, torch_internals
 from ..augment import Images, Points
 from ..backend import Outputs, permute_from_host
-from ..draws import Draws, draws_of
+from ..draws import Draws
 from ..extension import native
 from ..hashes import ROUNDS
-from ..order import Order, Run
+from ..order import Order, Run, draws_of
 from ..python.memory import CONVERTED
 from ..python.memory import NUMBERS as NUMBERS
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
@@ -61,12 +61,12 @@ def fill(
     batch_size: int,
     costs: Tensor,
     budgets: list[int],
-    padded: bool = False,
+    padded: int = 0,
 ) -> list[int]:
     """Cut these positions into the longest batches within `budgets`. Return their bounds.
 
     `costs` is contiguous int64 `[samples, len(budgets)]`, and no row of it exceeds `budgets`.
-    If `padded`, each sample of a batch costs as much as its costliest.
+    `padded` has a bit for each budget at which a batch's samples cost as much as its costliest.
     """
     return native.fill(
         _fields(order), span.start, span.stop, batch_size, costs.data_ptr(), budgets, padded

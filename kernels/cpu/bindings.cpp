@@ -232,7 +232,7 @@ NB_MODULE(_fastbatch_cpu, m) {
   m.def("keys", &keys_of);
 
   m.def("fill", [](const OrderFields& order, i64 start, i64 end, i64 batch_size, Address costs,
-                   const std::vector<i64>& budgets, bool padded) {
+                   const std::vector<i64>& budgets, i64 padded) {
     std::vector<i64> bounds;
     run((end - start) * 8, [&] {
       bounds = fill(order_of(order), start, end, batch_size, at<i64>(costs), budgets, padded);

@@ -52,10 +52,10 @@ std::array<u32, 8> keys_of(std::uint64_t n, std::uint64_t seed, std::uint64_t ep
 void sample(const Order& order, i64 start, i64 count, i64* out);
 
 // Returns where each batch of positions `start` to `end` begins, and then `end`. `costs` is
-// [samples, budgets.size()], and no sample alone exceeds a budget. If `padded`, each sample of
-// a batch costs as much as its costliest.
+// [samples, budgets.size()], and no sample alone exceeds a budget. `padded` has a bit for each
+// budget at which each sample of a batch costs as much as its costliest.
 std::vector<i64> fill(const Order& order, i64 start, i64 end, i64 batch_size, const i64* costs,
-                      const std::vector<i64>& budgets, bool padded);
+                      const std::vector<i64>& budgets, i64 padded);
 
 // See Table in kernels/table.py.
 struct Offsets {

@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import cpu, cuda
 from ..backend import DeviceCollator, Outputs
-from ..draws import Draws, draws_of
+from ..draws import Draws
 from ..extension import native
-from ..order import Run
+from ..order import Run, draws_of
 from ..table import Plan, Table, plan_words
 from . import flags
 from .collate import CHECK_TILE
@@ -136,9 +136,10 @@ class Collator(DeviceCollator):
         return self._run(None, out, plan, count, plan, draws, polls=False), None
 
     def batches(self, run: Run) -> Iterator[Outputs]:
-        # The sample kernel knows neither padding nor budgets.
+        # The sample kernel knows no padding, no budget, and no order that the host has worked out.
         draws = draws_of(run) if self._augments else itertools.repeat(None)
-        return (self._uploaded if self.table.slots or run.spans else self._sampled)(run, draws)
+        by_host = self.table.slots or run.spans or run.order.samples is not None
+        return (self._uploaded if by_host else self._sampled)(run, draws)
 
     def check(self) -> None:
         cuda.synchronize(self.table.device)

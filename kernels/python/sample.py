@@ -33,17 +33,19 @@ def fill(
     batch_size: int,
     costs: int,
     budgets: list[int],
-    padded: bool,
+    padded: int,
 ) -> list[int]:
     bounds, kinds, taken = [], len(budgets), batch_size
+    stacked = [padded >> k & 1 for k in range(kinds)]
     used = [0] * kinds  # by the batch, or if it is padded, by each of its samples
     for first in range(start, end, _BLOCK):
         samples = _samples(order, first, min(_BLOCK, end - first))
         known = int(samples.max()) + 1
         each = at(costs, known * kinds).view(known, kinds)[samples].tolist()
         for position, cost in enumerate(each, first):
-            used, taken = list(map(max if padded else int.__add__, used, cost)), taken + 1
-            totals = [most * taken for most in used] if padded else used
+            parts, taken = zip(used, cost, stacked, strict=True), taken + 1
+            used = [max(a, b) if most else a + b for a, b, most in parts]
+            totals = [n * taken if most else n for n, most in zip(used, stacked, strict=True)]
             if taken > batch_size or any(map(int.__gt__, totals, budgets)):
                 bounds.append(position)
                 used, taken = cost, 1

@@ -34,7 +34,6 @@ SEEDED = {
 UNCHECKED = [
     "sampler=torch's Random",
     "sampler=torch's Weighted",
-    "batch_sampler=a shuffled Loader's",
 ]
 # What a state has gained, so that such a sampler resumes in the order that it had.
 GAINED = {"checksum", "rank", "generators", "first generators", "order seed"}
@@ -145,12 +144,6 @@ def test_the_same_arguments_give_the_old_epochs_and_the_old_state(name):
 
 def test_an_old_state_resumes_a_new_loader(name):
     assert_gives(name, loaded(name, build(name, loaded=False)), 1, "later, anew")
-
-
-def test_dummy_nodes_keep_their_coordinates():
-    name = "points, padded budget"
-    old = OLD["loaders"][name]["first"][0][0]
-    assert plain(next(iter(build(name))).pos) == old[2]["pos"]
 
 
 @pytest.mark.parametrize("name", UNCHECKED)

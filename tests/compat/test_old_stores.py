@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def test_a_store_that_was_pickled_in_format_2_loads():
 
 def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("fastbatch.schema.pickling._FORMAT", 99)
+        patch.setattr("fastbatch.formats.pickling._FORMAT", 99)
         pickled = pickle.dumps(fastbatch.pack(torch.ones(9).unfold(0, 4, 1)))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         pickle.loads(pickled)
@@ -82,13 +83,15 @@ def test_a_pickled_store_of_each_kind_gives_the_same_batches(kind):
     assert_same(store.collate([2, 0, 1]), packed_anew(kind).collate([2, 0, 1]))
 
 
-def test_a_file_of_each_kind_opens_and_is_still_written_byte_for_byte(kind, tmp_path):
+def test_a_file_of_each_kind_opens_and_is_saved_again_in_the_newest_format(kind, tmp_path):
     pytest.importorskip("safetensors")
     old, new, store = tmp_path / "old", tmp_path / "new", packed_anew(kind, compact=False)
     old.write_bytes(OLD["stores"][kind][1])
     assert_same(fastbatch.load(old, verify=True).collate([2, 0, 1]), store.collate([2, 0, 1]))
-    fastbatch.load(old).save(new)  # a store that is packed anew also notes what its samples were
-    assert new.read_bytes() == old.read_bytes()
+    fastbatch.load(old).save(new)
+    assert_same(fastbatch.load(new, verify=True).collate([2, 0, 1]), store.collate([2, 0, 1]))
+    formats = [re.search(rb'format\\": ?(\d+)', path.read_bytes())[1] for path in (old, new)]
+    assert formats == [b"1", b"2"]
 
 
 def test_old_and_new_shards_of_each_kind_go_together(kind, tmp_path):

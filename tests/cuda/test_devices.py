@@ -16,7 +16,7 @@ from torch_geometric.loader import DataLoader
 
 import fastbatch
 from examples.data import InMemory, random_rows
-from fastbatch.sampling import ranks
+from fastbatch.epochs import ranks
 
 pytestmark = pytest.mark.cuda
 DEVICES = list(dict.fromkeys(["cpu", "cuda:0", LAST_GPU]))

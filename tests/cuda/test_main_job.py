@@ -63,7 +63,7 @@ def test_a_loaders_epoch_costs_the_same(cudasim, make):
 
 def test_a_copy_of_a_sampler_still_plans_on_the_device(cudasim):
     sampler = fastbatch.Sampler(fastbatch.pack(graphs(), device="cuda"), 8)
-    store, sampler = copy.deepcopy((sampler._store, sampler))
+    store, sampler = copy.deepcopy((sampler.__sampling__.store, sampler))
     fastbatch.use(store)
     with cudasim.record() as record:
         batches = list(map(fastbatch.collate, sampler))

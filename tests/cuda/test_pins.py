@@ -17,7 +17,7 @@ from oracle import assert_same, pyg_batch
 
 import fastbatch
 from fastbatch.kernels import cuda, pins, runtime, torch_internals
-from fastbatch.store import engine_of
+from fastbatch.store.store import engine_of
 
 pytestmark = [
     pytest.mark.cuda,

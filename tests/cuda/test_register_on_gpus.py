@@ -62,7 +62,7 @@ def test_graphs_on_a_gpu_are_served_there_from_one_store(make):
 @ON_GPU
 @pytest.mark.parametrize("edit", [lambda x: x.add_(1), lambda x: x.data[-1, -1].add_(1)])
 def test_their_edits_are_seen(make, edit, monkeypatch):
-    monkeypatch.setattr("fastbatch.watching.memory._PIECE_BYTES", 1_000)
+    monkeypatch.setattr("fastbatch.sources.watching.memory._PIECE_BYTES", 1_000)
     loader = DataLoader(data := make(), 8)
     with register():
         list(loader)

@@ -18,7 +18,7 @@ from oracle import assert_owned, assert_same, tensors_of
 import fastbatch
 from examples.data import random_clouds, random_graphs
 from fastbatch.kernels import runtime
-from fastbatch.store import engine_of
+from fastbatch.store.store import engine_of
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:Sparse")]
 HOST = {"device": "cuda", "resident": "host"}

@@ -9,13 +9,13 @@ from torch_geometric.transforms import RandomRotate
 
 import fastbatch
 from examples.data import random_clouds
-from fastbatch.building import build
-from fastbatch.padding.batches import Padding
-from fastbatch.padding.refill import Contents
 from fastbatch.schema import nodes
 from fastbatch.schema.builder import Options
 from fastbatch.schema.recipe import Context, compile_node
-from fastbatch.store import engine_of
+from fastbatch.stages.padding.batches import Padding
+from fastbatch.stages.padding.contents import Contents
+from fastbatch.store.building import Target, build
+from fastbatch.store.store import engine_of
 
 
 def test_every_kind_of_node_survives_json():
@@ -25,7 +25,7 @@ def test_every_kind_of_node_survives_json():
     dicts = fastbatch.Graphs([{"z": [1], "i": [0], "j": [0]}], "z", ["i", "j"])
     stores += [fastbatch.pack(dicts), fastbatch.pack(dicts, dense=True)]
     stores.append(fastbatch.pack([Data(x=torch.eye(2).to_sparse())]))
-    stores.append(build([Data(y=1)], Options(stacks_graphs=True), None))
+    stores.append(fastbatch.Store(build([Data(y=1)], Options(stacks_graphs=True), Target())))
     stores.append(fastbatch.pack([{"ids": [[1], [2, 3]]}], pad_values={"ids": 0}))
     trees = [engine_of(store).source.recipe.tree for store in stores]
     for tree in trees:

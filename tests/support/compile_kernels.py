@@ -23,8 +23,8 @@ import fastbatch
 from examples.data import random_graphs, random_meshes
 from fastbatch.kernels.gpu.groups import Extents, grouped
 from fastbatch.kernels.table import Column, Table
-from fastbatch.transforms.boxes import boxes
-from fastbatch.transforms.fused import Fused
+from fastbatch.stages.transforms.boxes import boxes
+from fastbatch.stages.transforms.fused import Fused
 
 
 def augmented():
@@ -75,7 +75,7 @@ def variants():
     for table in augmented():
         yield variant(table)
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
-    table = loader.store._engine.padders.of(*loader._shapes).table
+    table = loader.store._engine.then(*loader._feed.stages).table
     yield variant(table, table.plan_shape[0])
 
 

@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from fastbatch.transforms import color, resampling
-from fastbatch.transforms.boxes import boxes
+from fastbatch.stages.transforms import color, resampling
+from fastbatch.stages.transforms.boxes import boxes
 
 GOLDEN = 0x9E3779B97F4A7C15
 CPU = torch.device("cpu")

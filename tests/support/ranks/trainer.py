@@ -9,7 +9,7 @@ from launch import report
 from recording import QUIET, model_class, saver
 
 import fastbatch
-from fastbatch.lightning import DataModule
+from fastbatch.integrations.lightning.datamodule import DataModule
 
 folder, count = Path(sys.argv[1]), int(sys.argv[2])
 rows, checkpoint, seen = torch.arange(47), folder / "killed.ckpt", {}

@@ -1,0 +1,1 @@
+"""Packs PyG's graphs, and builds its `Batch` objects."""

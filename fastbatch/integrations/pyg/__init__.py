@@ -1,0 +1,1 @@
+"""fastbatch inside PyG's and torch's own loaders."""

@@ -1,1 +1,0 @@
-"""Sampling joined to stores."""

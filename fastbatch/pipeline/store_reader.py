@@ -1,0 +1,75 @@
+"""Makes the batches of a pass from one store."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..base.arguments import Indices
+from ..epochs.cursor import Cursor
+from ..epochs.sampler import Sampler, indices_of
+from ..epochs.user import UserEpoch
+from ..kernels.draws import Draws
+from ..stages.stage import Each, Stage
+from ..store.store import Store, engine_of
+from ..store.watched import Watched
+from .base import Reader
+from .hooks import Consumer
+from .like_dataloader import Collate, guarded
+from .mid_epoch import Guard
+
+
+class Collation(NamedTuple):
+    """What a loader does with its store."""
+
+    stages: tuple[Stage, ...]
+    each: Each  # pins the tensors, if that is asked
+    order: Sampler | UserEpoch
+
+    def of(self, store: Store) -> Collate:
+        """Return the function from indices, and perhaps their draws, to a batch."""
+        engine, each = engine_of(store).then(*self.stages), self.each
+        paired = isinstance(self.order, UserEpoch) and self.order.draws is not None
+        if not (self.stages or each or engine.random or paired):
+            return store.collate  # which torch.compile can trace
+
+        def collate(indices: Indices, draws: Draws | None = None) -> object:
+            return engine.collate(indices, each, draws)
+
+        return collate
+
+    def reader(self, watched: Watched, cursor: Cursor, consumer: Consumer) -> Reader:
+        (data, _, store, changes), order, guard = watched, self.order, None
+        if not consumer.traced and changes is not None and (changes.intact or changes.untouched):
+            guard = Guard(changes, store, self.of)
+        needs_indices = consumer.traced or consumer.deferred or consumer.note or self.each
+        if isinstance(order, Sampler) and not needs_indices and order.__sampling__.store is store:
+            # The kernels read each batch's indices where they were made: they need no tensor.
+            batches = engine_of(store).then(*self.stages).batches
+            if guard is None:
+                return Reader(cursor, batches)
+            indices = functools.partial(indices_of, order)
+            return Reader(cursor, functools.partial(guard.batches, batches, indices, cursor))
+        collate = self.of(store)
+        if guard is not None:
+            collate = functools.partial(guard.collate, collate)
+        if consumer.note is not None:
+            collate = functools.partial(_noted, collate, consumer.note)
+        if isinstance(order, UserEpoch):
+            collate = guarded(collate, data, order.n)
+        if consumer.deferred:
+            collate = functools.partial(functools.partial, collate)
+        if isinstance(order, Sampler):
+            return Reader(cursor, lambda run: (collate(each) for each in indices_of(order, run)))
+        each = map if order.draws is None else itertools.starmap
+        return Reader(cursor, functools.partial(each, collate))
+
+
+def _noted(
+    collate: Collate, note: Callable[[Indices], None], indices: Indices, *draws: Draws
+) -> object:
+    batch = collate(indices, *draws)
+    note(indices)
+    return batch

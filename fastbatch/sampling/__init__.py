@@ -1,1 +1,0 @@
-"""Which indices come when."""

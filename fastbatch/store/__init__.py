@@ -1,0 +1,1 @@
+"""Stores: making them, and turning their indices into batches."""
