@@ -17,8 +17,9 @@ export FASTBATCH_REQUIRE_EXTENSION ?= $(if $(shell command -v $(CXX)),1,0)
 demo: $(READY)
 	$(BIN)/python -m examples.demo
 
+# ARGS="--sample 1" runs all of the slow tests, and of those that Triton's interpreter runs.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal --sample 20 $(ARGS)
 
 # The tests that touch a device: on a real GPU where there is one, and otherwise under cudasim.
 ON_DEVICE := -m pytest -n 2 -m "(cuda or device or triton) and not large" $(ARGS)

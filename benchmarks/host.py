@@ -75,7 +75,12 @@ def main() -> None:
     ptxsim = importlib.import_module("ptxsim")
     ptxsim.install(arch=90)
     torch.set_num_threads(1)
-    run({name: data.real(name) for name in ("NCI1", "letter")}, HOST, 33, ptxsim.skip_execution)
+    found = {name: data.real(name) for name in ("NCI1", "letter") if data.has_real(name)}
+    if len(found) < 2:
+        print("NCI1 or letter is not in FASTBATCH_DATA. Generated data stand in.")
+        graphs = data.InMemory(data.random_graphs(4_000, features=37))
+        found = {"generated graphs": graphs, "generated rows": data.random_rows(20_000)}
+    run(found, HOST, 33, ptxsim.skip_execution)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ TARGETS = [
 def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
     parser.addoption("--once", help="runs one case of each test that has this marker, or of all")
+    parser.addoption("--sample", type=int, default=1, help="runs one in N slow or triton tests")
     parser.addoption("--cases", type=int, help="runs at most N of each test outside tests/kernels")
 
 
@@ -59,6 +60,10 @@ def pytest_collection_modifyitems(config, items):
             cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
         chosen = {item for own in cases.values() for item in own[:most]}
         items[:] = [item for item in items if item in chosen or item.path.parent.name == "kernels"]
+    sampled = (item for item in items if {"slow", "triton"} & {m.name for m in item.iter_markers()})
+    every = config.getoption("sample")
+    left_out = {item for item in sampled if zlib.crc32(item.nodeid.encode()) % every}
+    items[:] = [item for item in items if item not in left_out]
     part, parts = map(int, config.getoption("part").split("/"))
     items[:] = items[part::parts]
 

@@ -10,6 +10,8 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 
 import fastbatch
+from fastbatch.pipeline import feed
+from fastbatch.sources import source
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
@@ -101,3 +103,50 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
     assert f"are {two}, {five} and {mlp} times faster" in page
     assert f"{min(gains)} to {max(gains)} times faster" in readme
     assert f"{span(column('Compact storage', 'Times smaller'))} times less memory" in readme
+
+
+def example_of(heading):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    code, scope = re.search(rf"## {heading}.*?```python\n(.*?)```", page, re.DOTALL)[1], {}
+    assert len(code.splitlines()) < 30
+    exec(code, scope)
+    return scope
+
+
+def test_the_source_that_the_architecture_adds_works_in_a_loader(monkeypatch):
+    monkeypatch.setattr(source, "_sources", list(source._sources))
+    scope = example_of("Adding a source")
+    assert scope["store"].collate([1, 0])["line"].padded.tolist() == [[99, 0], [97, 98]]
+    loader = fastbatch.Loader(lines := scope["Lines"]("abc\nd\ne"), max_tokens=3)
+    assert [batch.padded.tolist() for batch in loader] == [[[97, 98, 99]], [[100], [101]]]
+    lines.text = "f"
+    assert [batch.padded.tolist() for batch in loader] == [[[102]]]
+
+
+def test_the_stage_that_the_architecture_adds_resumes_in_a_loader(monkeypatch):
+    scope, fitted = example_of("Adding a stage"), feed.fitted
+    batch = scope["engine"].collate(scope["indices"])
+    assert 0.4 < batch.mean() < 0.6 and batch.std(1).max() == 0 and scope["store"][0].all()
+
+    def with_stage(*arguments):
+        fit = fitted(*arguments)
+        return fit._replace(stages=(*fit.stages, scope["DropRows"]()))
+
+    monkeypatch.setattr(feed, "fitted", with_stage)
+    first, second = (fastbatch.Loader(scope["store"], 500, True, seed=seed) for seed in (0, 1))
+    assert torch.equal(next(batches := iter(first)), batch)
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(next(iter(second)), rest := next(batches)) and not torch.equal(rest, batch)
+
+
+def test_the_files_that_the_developers_pages_name_exist():
+    pages = "".join(
+        (ROOT / "docs" / f"{n}.md").read_text() for n in ("architecture", "development")
+    )
+    files = [
+        path.as_posix()
+        for top in ("fastbatch", "kernels", "tests")
+        for path in (ROOT / top).rglob("*.py")
+    ]
+    names = re.findall(r"`([\w/]+\.py)`", pages)
+    assert names and [n for n in names if not any(f.endswith(f"/{n}") for f in files)] == []

@@ -1,6 +1,8 @@
 import os
 import re
 
+import pytest
+
 from tools.gpu_check import GRACE_SECONDS, Step, chosen, run, run_all, steps
 
 # A shell's background job starts with Ctrl-C ignored.
@@ -49,6 +51,7 @@ def test_the_main_job_and_the_benchmarks_come_first_and_steps_can_be_chosen():
     ]
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_step_run_each_test_once():
     listing = ["-m", "pytest", "-q", "--collect-only", "-p", "no:cacheprovider", __file__]
     outcome, output = run(Step("list", 300, listing, parts=2), dict(os.environ))

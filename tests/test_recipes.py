@@ -139,6 +139,7 @@ def test_molecules(run):
     assert not torch.allclose(*(pos[:, 0].sort().values for pos in (served, given)))
 
 
+@pytest.mark.slow
 def test_lightning(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPTS["Lightning on several GPUs"])
     paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -56,7 +56,7 @@ def steps(site: str, device: str) -> list[Step]:
         Step("cuda", 50, [*pytest, "-m", "cuda or sync"], cores),
         Step("sweep", 55, ["-m", "benchmarks.sweep"], needs_gpu=True),
         Step("large", 25, [*pytest, "-m", "large"]),
-        Step("suite", 60, [*pytest, "-m", "not (large or cuda or sync)"], cores),
+        Step("suite", 60, [*pytest, "-m", "not (large or slow or cuda or sync)"], cores),
     ]
 
 

@@ -237,6 +237,8 @@ def _is_plain(data: Any) -> bool:
         return _is_plain(data.column if isinstance(data, Convert) else data.samples)
     if is_in_memory(data):
         return graph_support().reads_as_stock(data)
+    if not reading.is_map_style(data):  # so only a source can read it
+        return True
     stock = is_stock(data, list) or is_stock(data, TensorDataset) or type(data) in (tuple, dict)
     table = is_series(data) or is_frame(data) or is_sparse_matrix(data)
     return (

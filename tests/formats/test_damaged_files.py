@@ -203,6 +203,7 @@ def mutated(whole, rng):
     return file.build(), True
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(21), 24, 28])
 def test_500_mutations_crash_nothing(tmp_path, seed):

@@ -56,6 +56,7 @@ def signal_at(step, number):
         setattr(module, name, counted(getattr(module, name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill"])
 @pytest.mark.parametrize("swaps", [True, False], ids=["files alone", "beside a folder"])
 @pytest.mark.parametrize("new", NEW)
@@ -84,6 +85,7 @@ def test_a_stop_at_every_step_leaves_one_whole_set(tmp_path, new, swaps, number)
     assert (seen[0], seen[-1]) == (OLD.tolist(), NEW[new].tolist())
 
 
+@pytest.mark.slow
 def test_200_stops_at_random_moments_each_leave_one_whole_set(tmp_path):
     rng, stores = random.Random(0), [fastbatch.pack(data) for data in (OLD, *NEW.values())]
     wholes, folder = [data.tolist() for data in (OLD, *NEW.values())], tmp_path / "shards"

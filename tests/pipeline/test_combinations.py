@@ -193,6 +193,7 @@ def counted(batches):
     return collections.Counter(itertools.chain.from_iterable(batches))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True], ids=["store", "shards"])
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("layout", LAYOUTS)

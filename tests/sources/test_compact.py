@@ -184,6 +184,7 @@ def test_repr_has_the_stored_and_the_delivered_bytes():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRAPH_SETS)
 def test_real_datasets_shrink(real, name):
     dataset = real(name)

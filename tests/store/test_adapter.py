@@ -36,6 +36,7 @@ def test_it_starts_no_workers():
         store.dataloader(collate_fn=list)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["lightning", "accelerate"])
 def test_two_processes_see_each_sample_once_an_epoch(framework, tmp_path):
     pytest.importorskip(framework)

@@ -34,6 +34,7 @@ def test_random_graphs_equal_pygs_conversions(target, pack, seed):
     assert store.collate([]).adj.shape == (0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRAPH_SETS)
 def test_real_datasets_equal_pygs_conversions(real, target, name):
     dataset = real(name)

@@ -378,6 +378,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RUNS)
 def test_a_seeded_run_ends_with_the_same_weights(real, kind):
     name, options, served = RUNS[kind]

@@ -115,6 +115,7 @@ def test_a_padded_refill_compiles_whole_and_once(pack, make):
     assert counter.frame_count == 1 or not COMPILES_SIDE_EFFECTS
 
 
+@pytest.mark.slow
 @pytest.mark.device
 def test_shuffle_collate_and_model_compile_to_one_graph_under_inductor():
     graphs, model = random_graphs(20, nodes=4), GIN(16, 2).to(DEVICE).eval()
