@@ -37,7 +37,8 @@ class ShardCursor(Cursor):
     batch_size: int  # of the largest
     own: RankSlice | None = None  # of the samples, where it deals those and knows their number
     sizes: list[int] | None = None  # of this rank's batches, where it deals those
-    note: Callable[[ShardPosition], None] | None = None  # must be told where each batch ends
+    # With unknown lengths, it must be told each batch's count, and the turn and position after it.
+    note: Callable[[tuple[int, tuple[int, int]]], None] | None = None
 
     @property
     def is_whole(self) -> bool:
@@ -141,12 +142,13 @@ class Contiguous(Split):
             )
         loads = [ShardLoad(part, turn, None) for turn, part in enumerate(parts)][start.shard :]
         loads[:1] = [load._replace(skipped=start.position) for load in loads[:1]]
-        ends = collections.deque([(0, start)], maxlen=4)  # of the last batches, by their counts
-        cursor = ShardCursor(
-            loads, None, lambda steps: dict(ends)[steps].state(), self.boundary(end=True)
-        )
-        cursor.state_at_start, cursor.batch_size = state, batch_size
-        cursor.note = lambda position: ends.append((ends[-1][0] + 1, position))
+        ends = collections.deque([(0, start[:2])], maxlen=4)
+
+        def after(steps: int) -> State:
+            return ShardPosition(*dict(ends)[steps]).state()
+
+        cursor = ShardCursor(loads, None, after, self.boundary(end=True))
+        cursor.state_at_start, cursor.batch_size, cursor.note = state, batch_size, ends.append
         return cursor
 
     def left(self, state: SavedState) -> Spans:

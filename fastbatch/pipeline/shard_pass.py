@@ -14,7 +14,6 @@ from torch import Tensor
 from ..base.arguments import as_indices
 from ..epochs.contiguous import ShardCursor, ShardLoad
 from ..epochs.orders import Part
-from ..epochs.spans import ShardPosition
 from ..formats import folders
 from ..kernels import cpu, cuda
 from ..kernels.draws import Draws
@@ -83,7 +82,6 @@ class ShardPass:
     def _batches(self, number: int, load: ShardLoad) -> Pass:
         prefetcher, reader, note = self._prefetcher, self._reader, self._cursor.note
         opened, freed = self._take(number, load), False
-        on_gpu = opened.engine is not None and opened.engine.device.type == "cuda"
         with contextlib.closing(_completed(opened, self._cursor, self._leftover)) as batches:
             del opened
             for batch, position in batches:
@@ -92,19 +90,18 @@ class ShardPass:
                     prefetcher.release()
                     freed = True
                 if note is not None:
-                    note(ShardPosition(load.turn + (position is None), position or 0))
+                    note((self._cursor.done + 1, (load.turn + (position is None), position or 0)))
                 yield batch
                 if cuda.is_capturing():
                     refuse_capture()
-                if on_gpu:
-                    prefetcher.use()
+                prefetcher.use()
         if not freed:
             prefetcher.release()
         if number + 1 == len(self._unchecked):
             reader.unchecked = sorted(set(reader.unchecked) - set(self._unchecked))
         # Only where the lengths are unknown can samples be left at the end.
         if note and number + 1 == len(self.runs) and self._leftover.size and not self._drop_last:
-            note(ShardPosition(len(reader.keys)))
+            note((self._cursor.done + 1, (len(reader.keys), 0)))
             yield self._leftover.collate()
 
     def _take(self, number: int, load: ShardLoad) -> Opened:

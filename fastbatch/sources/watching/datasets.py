@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ...base.arguments import is_pandas
+from ...base.arguments import BaseDataset, is_pandas
 from ...kernels.cpu.checks import Chosen
 from ...schema.objects import spread
+from ..reading import is_map_style
 from . import frames
 from .parts import as_array
 from .record import Record
@@ -27,7 +28,9 @@ class Plain:
         self, data: Any, size: int, rows: Tensor | None, is_shared: Callable[[Any], bool]
     ) -> None:
         chosen = None if rows is None else as_array(rows)
-        self._data, self._watch = data, Watch(data, size, rows=chosen, is_shared=is_shared)
+        opened = not (is_map_style(data) or isinstance(data, BaseDataset))  # only a source reads it
+        self._data = data
+        self._watch = Watch(data, size, rows=chosen, is_shared=is_shared, opened=opened)
         self.has_copies = self._watch.has_samples or (is_pandas(data) and frames.has_others(data))
 
     def unchanged(self) -> bool:
