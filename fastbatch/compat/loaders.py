@@ -15,7 +15,7 @@ from ..pipeline.loader import Loader
 from ..pipeline.shard_loader import ShardLoader
 from ..schema.recipe import Packed
 from ..sources.wrappers import Ragged
-from ..stages.padding.budget import Sizes, limits_of, measures_of
+from ..stages.padding.budget import Limit, Sizes, limits_of, measures_of
 from ..stages.padding.layout import Axis, Layout
 from ..store.store import Store, engine_of
 from . import samplers
@@ -23,9 +23,8 @@ from . import samplers
 Shapes = tuple[int, dict[Axis, int]] | None  # the slots and the capacities of a padded batch
 
 
-def converted(made: object, attributes: Saved) -> Saved:
-    """Any of the user's own stay. So do all, if a subclass has pickled today's as they are."""
-    old = dict(attributes)
+def converted(made: object, old: Saved) -> None:
+    """Replace our attributes, unless they are today's already. The user's own stay."""
     if isinstance(made, Ragged):
         saved: Saved = {"padding": tuple(old.pop("padding", Padding()))}
     elif isinstance(made, Loader) and "_shapes" in old:
@@ -39,8 +38,8 @@ def converted(made: object, attributes: Saved) -> Saved:
     elif "_training" in old and "_arguments" not in old:
         saved = _data_module(old)
     else:
-        return old
-    return {**old, KEY: {"format": FORMAT, **saved}}
+        return
+    old[KEY] = {"format": FORMAT, **saved}
 
 
 def _loader(old: Saved) -> Saved:
@@ -94,6 +93,7 @@ def _shard_loader(old: Saved) -> Saved:
         **{name: reader[name] for name in ("keys", "lengths", "unchecked")},
         **{name: reader[f"_{name}"] for name in ("load", "verify")},
         "device": old.pop("_device"),
+        "weights": None,
         "options": {**reader["_pack_options"], "backend": reader["_backend"]},
         "counted": reader.get("counted", False),
         "asked": asked._asdict(),
@@ -108,17 +108,30 @@ def _sizes(packed: Packed, budget: Budget | None, shapes: Shapes) -> Sizes:
     left = list(zip(budget.costs.unbind(1), budget.limits, strict=True)) if budget else []
     for unit in ("nodes", "edges"):
         kinds = dict.fromkeys(m.type for m in measures_of(packed) if m.unit == unit)
-        by_type = {}
-        for kind in [None, *filter(None, kinds)] if kinds else ():
-            asked = {f"max_{unit}": MAX_SAMPLES if kind is None else {kind: MAX_SAMPLES}}
-            limits = limits_of(packed, Sizes(pad=sizes.pad)._replace(**asked))  # type: ignore[arg-type]
-            costs = limits[0].costs
-            costs = costs.max().expand_as(costs) if sizes.pad and limits[0].stacked else costs
-            if left and None not in by_type and torch.equal(left[0][0], costs):
-                by_type[kind] = left[0][1] + limits[0].given - limits[0].most
-                del left[: len(limits)]
-        sizes = sizes._replace(**{f"max_{unit}": by_type.get(None, by_type or None)})  # type: ignore[arg-type]
+        found: dict[Any, int] = {}
+        for costs, most in list(left) if kinds else ():
+            each = {k: _limits(packed, unit, k, sizes.pad) for k in [None, *filter(None, kinds)]}
+            # Types that cost alike were bounded alike, whichever of them was named.
+            alike = [kind for kind, own in each.items() if _costs_are(own[0], costs, sizes.pad)]
+            if None in found or not alike:
+                continue
+            for kind in alike[:1] if alike[0] is None and not found else filter(None, alike):
+                given = most + each[kind][0].given - each[kind][0].most
+                found[kind] = min(given, found.get(kind, given))
+            del left[: len(each[alike[0]])]
+        sizes = sizes._replace(**{f"max_{unit}": found.get(None, found or None)})  # type: ignore[arg-type]
     return sizes
+
+
+def _limits(packed: Packed, unit: str, kind: object, pad: Any) -> list[Limit]:
+    asked: Saved = {f"max_{unit}": MAX_SAMPLES if kind is None else {kind: MAX_SAMPLES}}
+    return limits_of(packed, Sizes(pad=pad, **asked))
+
+
+def _costs_are(limit: Limit, costs: torch.Tensor, pad: object) -> bool:
+    """A padded dense graph used to cost as much as the largest."""
+    own = limit.costs.max().expand_as(costs) if pad and limit.stacked else limit.costs
+    return torch.equal(own, costs)
 
 
 def _with_units(sizes: Sizes, packed: Packed, shapes: Shapes) -> Sizes:

@@ -55,6 +55,7 @@ _MOVED: dict[str, dict[str, object]] = {
     "default": _named(api.collate, api.use),
     "files.reading": _named(api.load),
     "loaders.batch_transforms": _gone("Watch"),
+    "loaders.changes": _gone("Changes"),
     "loaders.dataloader": _named(adapter.Positions),
     "loaders.face": _named(*_LIKE_DATALOADER),
     "loaders.like_dataloader": _named(*_LIKE_DATALOADER),

@@ -1,4 +1,4 @@
-"""Samplers that were pickled with all their insides -> what today's `_saved` returns."""
+"""Samplers that were pickled with all their insides -> what today's `_to_pickle` returns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def of_sampler(old: Saved) -> Saved:
     sharded, budget = "_names" in old, _budget(old)
     ranks, tickets = vars(old.pop("_ranks")), old.pop("_tickets", None)
     rank, size = ranks["_given"] or (None, None)
-    lengths, draw = old.pop("lengths") if sharded else None, old.pop("_draw", None)
+    lengths, draw = old["lengths"] if sharded else None, old.pop("_draw", None)
     epochs, length = vars(old.pop("_epochs")), old.pop("_length", None)
     notes: Saved = {}
     if budget is not None and budget["grouped"]:

@@ -71,12 +71,9 @@ class ByBudget:
 
     suffix = ", under a budget"
 
-    def __init__(
-        self, batch_size: int, drop_last: bool, budget: Budget, counts: dict[object, int]
-    ) -> None:
-        """`counts` keeps the results of the trials."""
+    def __init__(self, batch_size: int, drop_last: bool, budget: Budget) -> None:
         self.batch_size, self.drop_last = min(batch_size, budget.batch_size), drop_last
-        self.budget, self._counts = budget, counts
+        self.budget, self._counts = budget, dict[int, int]()  # of `_most`, by the world size
 
     def notes_in(self, state: SavedState | None) -> State:
         return {"draw": number(state or {}, "draw", _REDRAWS)}
@@ -151,15 +148,14 @@ class ByBudget:
 
     def _most(self, split: Split) -> int:
         """The batches that any epoch may need, on all ranks together."""
-        samples = split.order.samples
-        settings = self.batch_size, self.drop_last, samples.name, split.ranks.place()[1]
-        if settings not in self._counts:
+        samples, ranks = split.order.samples, split.ranks.place()[1]
+        if ranks not in self._counts:
             epochs = trials(samples.length) if self._varies(samples) else range(1)
             most = max(len(self._whole(split, (0, epoch), None).bounds) - 1 for epoch in epochs)
             # Few trials say little, but so long an epoch varies by far less than this.
             margin = math.isqrt(most) if self._varies(samples) and len(epochs) < _TRIALS else 0
-            self._counts[settings] = min(most + margin, samples.length)
-        return self._counts[settings]
+            self._counts[ranks] = min(most + margin, samples.length)
+        return self._counts[ranks]
 
     def _for_ranks(self, fewest: int, samples: int, split: Split) -> int:
         """With `drop_last`, the batches that do not go round are dropped instead."""

@@ -55,14 +55,16 @@ class BaseEpoch(abc.ABC):
 
     def undo_peek(self) -> None:
         """Call this before `begin`, and `commit` once the pass is known to be no mere peek."""
-        self.progress.undo_peek(self.load_state)
+        if self.progress.saved is not None:
+            self.progress.undo_peek(self.load_state)
 
     def commit(self) -> None:
-        self.progress.commit()
+        if self.progress.cursor is not None:  # or else a state was loaded after the pass began
+            self.progress.saved = None
 
 
 class Epoch(BaseEpoch):
-    """A sampler makes one for each use, from its attributes as they are then."""
+    """A sampler makes another when its attributes change, with the same `progress`."""
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class Epoch(BaseEpoch):
     ) -> None:
         """`device` is this rank's. `asked_seed` is the user's, if the order depends on it."""
         self.progress, self.order, self.cut, self.split = progress, split.order, cut, split
-        self.device, self._asked_seed = device, asked_seed
+        self.device, self._asked_seed, self._start = device, asked_seed, split.boundary(end=False)
 
     def __len__(self) -> int:
         self.split.require_lengths()
@@ -90,16 +92,11 @@ class Epoch(BaseEpoch):
         self.split.require_lengths()
         return self.split.rank_slice(self.order.samples.length, 0, 1, False).count
 
-    def cursor(self, state: SavedState) -> Cursor:
-        """The rest of the state's epoch. It changes nothing."""
-        return self.cut.cursor(self.split, state)
-
     def begin(self) -> Cursor:
         if self.split.ranks.must_agree:
             self.agree()
-        start = self.split.boundary(end=False)
-        cursor = self.cursor(state := self.progress.upcoming(start))
-        if cursor.steps != 0 or any(state[key] != start[key] for key in start):
+        cursor = self.cut.cursor(self.split, state := self.progress.upcoming(self._start))
+        if cursor.steps != 0 or not self._start.items() <= state.items():
             self.progress.begin(cursor)  # which an epoch with no batch at all does not need
         return cursor
 
@@ -108,20 +105,20 @@ class Epoch(BaseEpoch):
         return {**identity, "order": identity["order"] + self.cut.suffix}
 
     def state(self, back: int = 0) -> State:
-        position = self.progress.position(self._start(), back)
+        position = self.progress.position(self._new_position(), back)
         return {"format": STATE_FORMAT, **self.identity(), **self.progress.seeds(), **position}
 
     def load_state(self, state: SavedState) -> None:
         same = self.identity()
         if None in same.values() or (isinstance(state, Mapping) and state.get("n", 0) is None):
             same = {key: same[key] for key in same if key not in ("n", "lengths")}  # of shards
-        check_state(state, same, ("seed", "epoch", *self._start()))
-        position, start = self.split.position_in(state), self.split.boundary(end=False)
-        finished = position == self.split.boundary(end=True) != start
+        check_state(state, same, ("seed", "epoch", *self._new_position()))
+        position = self.split.position_in(state)
+        finished = position == self.split.boundary(end=True) != self._start
         self.progress.load(state, state, {**position, **self.cut.notes_in(state)}, finished)
 
     def steps_left(self, state: SavedState) -> int:
-        return self.cursor(state).steps or 0
+        return self.cut.cursor(self.split, state).steps or 0
 
     def boundary(self, state: SavedState, end: bool) -> State:
         return {**state, **self.split.boundary(end)}
@@ -143,8 +140,8 @@ class Epoch(BaseEpoch):
         """Take rank 0's seed, the first time that there is a group to ask. A collective."""
         self.progress.seed = self.split.ranks.agreed(self.progress.seed, self.settings, self.device)
 
-    def _start(self) -> State:
-        return {**self.split.boundary(end=False), **self.cut.notes_in(None)}
+    def _new_position(self) -> State:
+        return {**self._start, **self.cut.notes_in(None)}
 
 
 class Resumable(Pickled):

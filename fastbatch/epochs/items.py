@@ -89,10 +89,10 @@ class _Items(Resumable):
     def _epoch_of(self, samples: Samples, ranks: Ranks, uneven: Uneven) -> Epoch:
         return Epoch(self._progress, ByCount(1, False), Interleaved(samples, ranks, uneven, False))
 
-    def _saved(self) -> Saved:
+    def _to_pickle(self) -> Saved:
         return {"progress": self._progress.pickled()}
 
-    def _restore(self, saved: Saved) -> None:
+    def _from_pickle(self, saved: Saved) -> None:
         self._progress = Progress.unpickled(saved["progress"])
 
 

@@ -30,7 +30,8 @@ class Part(NamedTuple):
 
     def drawn(self, state: SavedState) -> Order:
         """Its order, with the draws that transforms have in the state's epoch."""
-        order, seed = self.order, branch(state["seed"], state.get("draws", 0))
+        order, draws = self.order, state.get("draws")
+        seed = branch(state["seed"], draws) if draws else state["seed"]
         wanted = seed, state["epoch"], self.shard * _SHARD_POSITIONS
         if (order.seed, order.epoch, order.base) == wanted:
             return order
@@ -71,7 +72,7 @@ class Samples(NamedTuple):
     def parts(self, seed: int, epoch: int) -> list[Part]:
         if self.tickets is not None:
             order = shuffled(MAX_SAMPLES, seed, epoch)._replace(tickets=self.tickets)
-        elif self.is_random:
+        elif self.name != "sequential":
             order = shuffled(self.n, seed, epoch)
         else:
             order = Order(self.n, seed=seed, epoch=epoch)

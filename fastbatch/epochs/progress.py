@@ -63,11 +63,6 @@ class Progress:
         self.next, self.cursor = (self.next + 1) & MAX_SEED, cursor
         self._loaded = self._told = None
 
-    def commit(self) -> None:
-        """Note that the latest pass is no mere peek."""
-        if self.cursor is not None:  # or else a state was loaded after the pass began
-            self.saved = None
-
     def undo_peek(self, load_state: Callable[[SavedState], None]) -> None:
         """Load the state again if the pass that followed it was left at its first batch."""
         state, told, peeks = self.saved, self._told, self._peeks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -141,12 +142,12 @@ class Sampler(Resumable):
     def __epoch__(self) -> Epoch:
         return self.__sampling__.epoch(self.batch_size, self.shuffle, self.drop_last, self.device)
 
-    def _saved(self) -> Saved:
+    def _to_pickle(self) -> Saved:
         store = self.__sampling__.store
         with_store = store is not None and store.device == self.device  # wherever that is loaded
         return {"device": None if with_store else self.device, **self.__sampling__.pickled()}
 
-    def _restore(self, saved: Saved) -> None:
+    def _from_pickle(self, saved: Saved) -> None:
         fields = {name: saved[name] for name in saved.keys() - {"format", "device"}}
         self.device = saved["device"] or saved["store"].device
         self.__sampling__ = Sampling.unpickled(fields, self.device)
@@ -224,7 +225,7 @@ def continue_from(new: Sampler, old: Sampler) -> None:
     progress = old.__sampling__.progress
     if old.__epoch__().identity() != new.__epoch__().identity():
         progress.forget_position()
-    new.__sampling__.progress = progress
+    new.__sampling__ = dataclasses.replace(new.__sampling__, progress=progress)
 
 
 def one_pass(sampler: Sampler, batches: Callable[[Run], Iterable[T]]) -> Iterator[T]:

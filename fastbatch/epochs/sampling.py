@@ -40,11 +40,18 @@ class Sampling:
     role: Literal["alone", "given", "made"] = "alone"
     asked_seed: int | None = None
     progress: Progress = dataclasses.field(default_factory=Progress)
-    counts: dict[object, int] = dataclasses.field(
-        default_factory=dict, init=False
-    )  # see `ByBudget`
+    _latest: tuple[object, Epoch] | None = dataclasses.field(default=None, init=False)
 
     def epoch(self, batch_size: int, shuffle: bool, drop_last: bool, device: torch.device) -> Epoch:
+        """It is kept until these change. So replace a `Sampling` that was used, and edit none."""
+        settings = batch_size, shuffle, drop_last, device
+        if self._latest is None or self._latest[0] != settings:
+            self._latest = settings, self._epoch(*settings)
+        return self._latest[1]
+
+    def _epoch(
+        self, batch_size: int, shuffle: bool, drop_last: bool, device: torch.device
+    ) -> Epoch:
         name = "weighted" if self.tickets else "shuffled" if shuffle else "sequential"
         samples, budget = (
             Samples(self.n, self.num_samples or self.n, name, self.tickets),
@@ -52,9 +59,7 @@ class Sampling:
         )
         cut: Cut = ByCount(batch_size, drop_last)
         if budget is not None:
-            cut = (ByLength if budget.grouped else ByBudget)(
-                batch_size, drop_last, budget, self.counts
-            )
+            cut = (ByLength if budget.grouped else ByBudget)(batch_size, drop_last, budget)
         dealing = self.ranks, self.uneven, budget is not None
         split: Split = (
             Interleaved(samples, *dealing)

@@ -50,7 +50,7 @@ class BaseLoader(Resumable):
 
     def state_dict(self) -> State:
         """Return how far the latest pass has come. See `Sampler.state_dict`."""
-        return hooks.state(self) or self._state()
+        return hooks.state(self) or self._sampler_state()
 
     def load_state_dict(self, state: SavedState) -> None:
         """Make the next pass go on from `state`. See `Sampler.load_state_dict`."""
@@ -73,18 +73,18 @@ class BaseLoader(Resumable):
         batches = self._pass(transform, consumer)
         object.__setattr__(self, "_latest", weakref.ref(batches))
         batches = batches if consumer.wrap is None else consumer.wrap(batches)
-        return SizedIterator.of(cuda.unbroken(batches, self._home), self.__len__)
+        return SizedIterator.of(cuda.unbroken(batches, self._capture_device), self.__len__)
 
     def _pass(self, transform: Transform | None, consumer: Consumer) -> Pass:
         """Nothing is read or changed before the first `next`."""
-        self._prepare(consumer)
+        self._before_pass(consumer)
         (epoch := self.__epoch__()).undo_peek()
         cursor = epoch.begin()
         if not consumer.peeks:  # so that it may stop after one batch
             epoch.commit()
         if cursor.steps is None and not consumer.traced and hooks.reads_ahead():
             cursor.held = [None]
-        runs, batches, close = self._reader(cursor, consumer)
+        runs, batches, close = self._reader_of_pass(cursor, consumer)
         try:
             for run in runs:
                 for batch in batches(run):
@@ -103,19 +103,19 @@ class BaseLoader(Resumable):
     def __epoch__(self) -> BaseEpoch:
         return self.sampler.__epoch__()
 
-    def _state(self) -> State:
+    def _sampler_state(self) -> State:
         return self.sampler.state_dict()
 
     @property
-    def _home(self) -> torch.device:
+    def _capture_device(self) -> torch.device:
         """The device on which a pass must not cross the start or the end of a capture."""
         raise NotImplementedError
 
-    def _prepare(self, consumer: Consumer) -> None:
+    def _before_pass(self, consumer: Consumer) -> None:
         """Bring what the loader knows of its data up to date."""
         raise NotImplementedError
 
-    def _reader(self, cursor: Cursor, consumer: Consumer) -> Reader:
+    def _reader_of_pass(self, cursor: Cursor, consumer: Consumer) -> Reader:
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -39,8 +39,9 @@ class Feed:
     _weights_watch: Watch | None = None
     _repacked: int = 0  # before so many passes in a row
 
-    def follow_edits(self, order: Order) -> None:
-        if (watched := self.watched.current()) is self.watched:
+    def follow_edits(self, order: Order, of_data: bool) -> None:
+        """Of the weights; and `of_data`, unless a `DataModule` follows those."""
+        if not of_data or (watched := self.watched.current()) is self.watched:
             self._repacked = 0
         else:
             self._repacked += self.watched.changes is not None
@@ -50,8 +51,6 @@ class Feed:
                     f"The dataset has changed before each of the last {_OFTEN} epochs, so each has "
                     "read and packed it again. If its samples stay the same, pass freeze=True."
                 )
-
-    def follow_weights(self, order: Order) -> None:
         if self._weights_watch is not None and not self._weights_watch.unchanged(None):
             self.serve(order, self.watched, self.weights)
 

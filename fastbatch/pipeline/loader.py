@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -23,13 +24,14 @@ from ..formats.upgrades import Saved
 from ..kernels import cuda
 from ..stages.padding.budget import Most, Pad, Sizes
 from ..stages.transforms import attaching
+from ..stages.transforms.applying import steps_in
 from ..store.store import Store, engine_of
 from ..store.watched import Watched, pack_split
 from .base import FIXED, INSIDE, BaseLoader, Reader
 from .batch_transforms import Transform
 from .feed import Feed, Order, refuse_beside_a_sampler
 from .fitting import checked_size
-from .hooks import Consumer, hooks
+from .hooks import SCRIPT, Consumer, hooks
 from .like_dataloader import (
     DEFAULT_SIZE,
     Batches,
@@ -39,7 +41,7 @@ from .like_dataloader import (
     check_options,
     unwrapped,
 )
-from .repeatable import require_repeatable
+from .repeatable import carry_generators, require_repeatable
 from .store_reader import Collation
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
@@ -65,7 +67,8 @@ class Loader(BaseLoader):
             pass that. For `HeteroData`, an integer is the total, and a dict is by type. With
             `dense`, `max_nodes` bounds a batch's graphs times its longest.
         max_tokens: For sequences: the most that a batch's samples times their padded length may
-            come to, with at most `batch_size` samples. Flat sequences count by their sum.
+            come to, with at most `batch_size` samples. Flat sequences count by their sum. With
+            `pad`, the padded length is that of the longest of all.
         group_by_length: Put sequences of similar lengths in a batch, and shuffle the batches.
         pad: Give every batch the same shapes. Graphs get a dummy graph in one more slot, and
             `node_mask`, `edge_mask` and `graph_mask`; dense ones get only `graph_mask`. Any other
@@ -91,7 +94,7 @@ class Loader(BaseLoader):
     pin_memory_device = ""
 
     _FIXED = *FIXED, "store"
-    _INSIDE = *INSIDE, "sampler", "_dataset", "_pin_memory", "_feed", "_custom", "_owner"
+    _INSIDE = *INSIDE, "sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner"
     _custom: UserEpoch | None = None  # from sampler= or batch_sampler=
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
 
@@ -130,7 +133,7 @@ class Loader(BaseLoader):
         if batch_size is DEFAULT_SIZE:
             batch_size = None if sizes.limit else 1
         self.batch_transform, self.pin_memory = batch_transform, pin_memory
-        self._dataset = unwrapped(data_or_store)
+        self._given_dataset = unwrapped(data_or_store)
         if sampler is not None or batch_sampler is not None:
             ours = {**sizes._asdict(), "group_by_length": group_by_length or None, "pad": None}
             ours |= {"shuffle": shuffle or None, "uneven": None if uneven == "pad" else uneven}
@@ -141,7 +144,7 @@ class Loader(BaseLoader):
             batch_size = checked_size(batch_size, drop_last, sizes)
             sampling = Sampling(0, Ranks(distributed, rank, world_size), as_uneven(uneven))
         self._feed = feed = Feed(
-            Watched.of(self._dataset, pack_options), sizes, seed, generator, weights
+            Watched.of(self._given_dataset, pack_options), sizes, seed, generator, weights
         )
         if self._custom is None:
             size, device = feed.start(sampling, batch_size, num_samples)
@@ -155,18 +158,24 @@ class Loader(BaseLoader):
 
     @property
     def store(self) -> Store:
-        return self._feed.watched.store
+        return self._feed.watched.store if self._is_made else self._early_store
+
+    @store.setter
+    def store(self, store: Store) -> None:  # only before `__init__`, by a subclass
+        self._early_store = store
 
     @property
     def dataset(self) -> Any:
         if hooks.rebuilds():
             return self.store  # which, unlike the dataset, hands `collate_fn` the indices
         changes = self._feed.watched.changes
-        return as_dataset(self._dataset, len(self.store) if changes is None else changes.length())
+        return as_dataset(
+            self._given_dataset, len(self.store) if changes is None else changes.length()
+        )
 
     @dataset.setter
     def dataset(self, data: object) -> None:  # only before `__init__`, by a subclass
-        self._dataset = data
+        self._given_dataset = data
 
     @property
     def generator(self) -> torch.Generator | None:
@@ -255,7 +264,7 @@ class Loader(BaseLoader):
     def __epoch__(self) -> BaseEpoch:
         return self.sampler.__epoch__() if self._custom is None else self._custom
 
-    def _state(self) -> State:
+    def _sampler_state(self) -> State:
         return self.sampler.state_dict() if self._custom is None else self._custom.state()
 
     @property
@@ -267,37 +276,38 @@ class Loader(BaseLoader):
         return self.sampler if self._custom is None else self._custom.batches
 
     @property
-    def _home(self) -> torch.device:
-        return self.store.device
+    def _capture_device(self) -> torch.device:
+        return self._feed.watched.store.device
 
-    @property
-    def _collation(self) -> Collation:
-        if self._feed.stages is None:
-            self._follow_edits()
-        pins = self._pin_memory and self.store.device.type == "cpu" and cuda.available()
-        return Collation(self._feed.stages or (), cuda.pin if pins else None, self._order)
-
-    def _follow_edits(self) -> None:
-        if self._owner is None:
-            self._feed.follow_edits(self._order)
-        else:
+    def _follow_edits(self, consumer: Consumer = SCRIPT) -> None:
+        feed = self._feed
+        if consumer.traced and is_dynamo_compiling() and feed.stages is not None:
+            return
+        if self._owner is not None:
             self._owner(self)
-        self._feed.follow_weights(self._order)
+        feed.follow_edits(
+            self.sampler if self._custom is None else self._custom, self._owner is None
+        )
 
-    def _prepare(self, consumer: Consumer) -> None:
-        if self._feed.stages is None or not (consumer.traced and is_dynamo_compiling()):
-            self._follow_edits()
+    _before_pass = _follow_edits
 
-    def _reader(self, cursor: Cursor, consumer: Consumer) -> Reader:
-        return self._collation.reader(self._feed.watched, cursor, consumer)
+    def _collation(self) -> Collation:
+        pins = self._pin_memory and self.store.device.type == "cpu" and cuda.available()
+        order = self.sampler if self._custom is None else self._custom
+        return Collation(self._feed.stages or (), cuda.pin if pins else None, order)
+
+    def _reader_of_pass(self, cursor: Cursor, consumer: Consumer) -> Reader:
+        return self._collation().reader(self._feed.watched, cursor, consumer)
 
     def _collate_samples(self, samples: Any) -> object:
         """See `CollateFn`."""
-        collation = self._collation
+        if self._feed.stages is None:
+            self._follow_edits()
+        collation = self._collation()
         if isinstance(samples, Requested) and callable(samples.indices):  # see `Deferred`
             batch = samples.indices()
         elif isinstance(samples, Requested) and (
-            samples.data is self.store or samples.data is self._dataset
+            samples.data is self.store or samples.data is self._given_dataset
         ):
             batch = collation.of(self.store)(samples.indices)
         elif collation.stages:
@@ -308,31 +318,33 @@ class Loader(BaseLoader):
             batch = store.collate(range(len(samples)))
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
-    def _saved(self) -> Saved:
+    def _to_pickle(self) -> Saved:
         feed, custom = self._feed, self._custom
         arguments = {name: getattr(feed, name) for name in ("seed", "generator", "weights")}
         return {
             "arguments": {**arguments, **feed.sizes._asdict(), "pin_memory": self._pin_memory},
             "pack options": feed.watched.options,
-            "dataset": self._dataset,
+            "dataset": self._given_dataset,
             "packed from": feed.watched.data,
             "store": self.store,
             "fitting batch size": feed.fitting,
             "sampler": self.sampler if custom is None else custom.pickled(),
         }
 
-    def _restore(self, saved: Saved) -> None:
+    def _from_pickle(self, saved: Saved) -> None:
         given, sampler = saved["arguments"], saved["sampler"]
         watched = Watched(saved["packed from"], saved["pack options"], saved["store"], None)
         sizes = Sizes(*(given[name] for name in Sizes._fields))
         self._feed = Feed(watched, sizes, given["seed"], given["generator"], given["weights"])
         self._feed.fitting = saved["fitting batch size"]
-        self._dataset, self._pin_memory = saved["dataset"], given["pin_memory"]
+        self._given_dataset, self._pin_memory = saved["dataset"], given["pin_memory"]
         self._custom = UserEpoch.unpickled(sampler) if isinstance(sampler, dict) else None
         object.__setattr__(
             self, "sampler", sampler if self._custom is None else self._custom.sampler
         )
         self._is_made = True
+        with contextlib.suppress(AttributeError):  # in a cycle, these may be unfinished
+            carry_generators(self.__epoch__().progress, steps_in(self.store.__packed__().recipe))
 
 
 def manage(loader: Loader, watched: Watched, owner: Callable[[Loader], None]) -> Loader:
@@ -340,5 +352,5 @@ def manage(loader: Loader, watched: Watched, owner: Callable[[Loader], None]) ->
     feed, order = loader._feed, loader._order  # noqa: SLF001
     if watched.store is not loader.store:
         feed.serve(order, watched, feed.weights)
-    feed.watched, loader._dataset, loader._owner = watched, watched.store, owner  # noqa: SLF001
+    feed.watched, loader._given_dataset, loader._owner = watched, watched.store, owner  # noqa: SLF001
     return loader

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +16,7 @@ from ..epochs.contiguous import ShardCursor
 from ..epochs.cursor import Cursor
 from ..epochs.orders import Shards
 from ..epochs.ranks import Ranks
-from ..epochs.sampler import Sampler, made_by_loader
+from ..epochs.sampler import made_by_loader
 from ..epochs.sampling import Sampling
 from ..epochs.slices import Uneven, as_uneven
 from ..epochs.states import SavedState
@@ -23,6 +24,7 @@ from ..epochs.weights import Weights
 from ..formats.upgrades import Saved
 from ..kernels import cpu
 from ..kernels.order import MAX_SAMPLES
+from ..sources.watching.watch import Watch
 from ..stages.padding.budget import Most, Pad, Sizes
 from ..stages.transforms import attaching
 from .base import FIXED, INSIDE, BaseLoader, Reader
@@ -70,10 +72,9 @@ class ShardLoader(BaseLoader):
     """
 
     _FIXED = *FIXED, "shards"
-    _INSIDE = *INSIDE, "_shards", "_device", "_straggler", "shards"
-    _home = cpu.HOST  # since a pass refuses to run in any capture
+    _INSIDE = *INSIDE, "_shard_reader", "_device", "_straggler", "shards", "_weights"
+    _capture_device = cpu.HOST  # since a pass refuses to run in any capture
     _straggler: threading.Event | None = None  # is set once an earlier pass's last load has ended
-    sampler: Sampler
 
     def __init__(
         self,
@@ -119,7 +120,7 @@ class ShardLoader(BaseLoader):
         self.batch_transform, self._device = batch_transform, device
         sizes = Sizes(max_nodes, max_edges, max_tokens, bool(group_by_length), pad == {} or pad)
         reader = ShardReader.of(shards, load, lengths, verify, partial, sizes, pack_options)
-        self._shards, self.shards = reader, reader.keys
+        self._shard_reader, self.shards = reader, reader.keys
         ranks, size = (
             Ranks(distributed, rank, world_size),
             checked_size(batch_size, drop_last, sizes),
@@ -137,13 +138,14 @@ class ShardLoader(BaseLoader):
         augments = transform is not None or None
         order = size, shuffle, drop_last, home, seed, generator, augments
         self.sampler = made_by_loader(sampling, *order)
-        carry_generators(sampling.progress, [transform])
+        self.sampler.lengths = reader.lengths
+        self._watch_weights(weights)
         self._is_made = True
 
     @property
     def dataset(self) -> range | None:
         """For its `len()`, once that is known."""
-        return None if self._shards.lengths is None else range(self.sampler.__sampling__.n)
+        return None if self._shard_reader.lengths is None else range(self.sampler.__sampling__.n)
 
     @dataset.setter
     def dataset(self, data: object) -> None:  # only before `__init__`, by a subclass
@@ -172,43 +174,70 @@ class ShardLoader(BaseLoader):
         learn_lengths(self, always=isinstance(state, Mapping) and bool(state.get("cuts")))
         super().load_state_dict(state)
 
-    def _prepare(self, consumer: Consumer) -> None:
+    def _before_pass(self, consumer: Consumer) -> None:
         refuse_capture()
         learn_lengths(self)
+        weights, watch = self._weights
+        if weights is not None and (watch is None or not watch.unchanged(None)):
+            sampling = dataclasses.replace(self.sampler.__sampling__)
+            sampling.weigh(weights, sampling.num_samples, cpu.HOST)
+            _describe(self._shard_reader, self.sampler, sampling)
+            self._watch_weights(weights)
         if self._device is not None:
             self.sampler.device = as_device(self._device)  # by which the ranks talk
 
-    def _reader(self, cursor: Cursor, consumer: Consumer) -> Reader:
+    def _watch_weights(self, weights: Weights | None) -> None:
+        """Keep what shows an edit of the weights, and find the transform's generators."""
+        self._weights: tuple[Weights | None, Watch | None]
+        self._weights = weights, None if weights is None else Watch(None, beside=[weights])
+        carry_generators(self.__epoch__().progress, [self._shard_reader.options.get("transform")])
+
+    def _reader_of_pass(self, cursor: Cursor, consumer: Consumer) -> Reader:
         assert isinstance(cursor, ShardCursor)
         device = None if self._device is None else self.sampler.device
         place, options = self.sampler.__sampling__.ranks.place(), (self.prefetch, self.drop_last)
-        made = ShardPass(self._shards, cursor, device, place, *options, self._straggler)
+        made = ShardPass(self._shard_reader, cursor, device, place, *options, self._straggler)
 
         def close() -> None:
             self._straggler = made.close()
 
         return Reader(made.runs, made.batches, close)
 
-    def _saved(self) -> Saved:
-        return {"device": self._device, **self._shards.pickled()}
+    def _to_pickle(self) -> Saved:
+        return {"device": self._device, "weights": self._weights[0], **self._shard_reader.pickled()}
 
-    def _restore(self, saved: Saved) -> None:
-        self._device, self._shards = saved["device"], ShardReader.unpickled(saved)
-        self.shards, self._is_made = self._shards.keys, True
-        carry_generators(self.__epoch__().progress, [self._shards.options.get("transform")])
+    def _from_pickle(self, saved: Saved) -> None:
+        self._device, self._shard_reader = saved["device"], ShardReader.unpickled(saved)
+        self.shards, self._is_made = self._shard_reader.keys, True
+        with contextlib.suppress(AttributeError):  # in a cycle, the sampler may be unfinished
+            self._watch_weights(None)
+        self._weights = saved["weights"], None  # which may have been edited since the last pass
 
 
 def learn_lengths(loader: ShardLoader, always: bool = False) -> None:
     """Learn what the epochs need of the shards, as once a process group has started."""
-    reader, sampler = loader._shards, loader.sampler  # noqa: SLF001
-    sampling = sampler.__sampling__
-    if reader.learn(sampling.ranks, sampler.device, sampler.batch_size, sampling.draws, always):
-        sampler.__sampling__ = dataclasses.replace(sampling)
-        sampler.batch_size = reader.describe(sampler.__sampling__, sampler.batch_size)
+    reader, sampler = loader._shard_reader, loader.sampler  # noqa: SLF001
+    old = sampler.__sampling__
+    reader.learn(old.ranks, sampler.device, sampler.batch_size, old.draws, always)
+    budget = old.budget if reader.fit is None else reader.fit.budget
+    if old.shards and (old.shards.lengths is not reader.lengths or old.budget is not budget):
+        _describe(reader, sampler, dataclasses.replace(old))
+
+
+def _describe(reader: ShardReader, sampler: Any, sampling: Sampling) -> None:
+    """Give the sampler `sampling`, with what the reader knows; or raise and change nothing."""
+    size = reader.describe(sampling, sampler.batch_size)
+    sampler.__sampling__, sampler.batch_size, sampler.lengths = sampling, size, reader.lengths
 
 
 def arguments_of(loader: ShardLoader) -> dict[str, Any]:
     """Some of those that it was made with."""
-    reader, sampler, device = loader._shards, loader.sampler, loader._device  # noqa: SLF001
+    reader, sampler, device = loader._shard_reader, loader.sampler, loader._device  # noqa: SLF001
     own = {name: getattr(sampler, name) for name in ("batch_size", "shuffle", "seed", "drop_last")}
-    return {**reader.options, **own, "device": device, "uneven": sampler.__sampling__.uneven}
+    return {
+        **reader.options,
+        **reader.asked._asdict(),
+        **own,
+        "device": device,
+        "uneven": sampler.__sampling__.uneven,
+    }

@@ -149,8 +149,8 @@ class ShardReader:
         batch_size: int,
         draws: int | None,
         always: bool = False,
-    ) -> bool:
-        """Load the shards for their sizes or lengths, if those are needed. Say if any is new.
+    ) -> None:
+        """Load the shards for their sizes or lengths, if those are needed.
 
         A `batch_size` of MAX_SAMPLES is as many as fit. `draws` are an epoch's, if it has weights.
         """
@@ -161,12 +161,9 @@ class ShardReader:
                 self._take_outlines(outlines, batch_size, draws)
             else:
                 self.fit = self.sizes.fitted(self.asked, batch_size, draws)
-            return True
-        if self.lengths is None and (always or draws or (ranks.known and ranks.place()[1] > 1)):
+        elif self.lengths is None and (always or draws or (ranks.known and ranks.place()[1] > 1)):
             with shard_draws.seeded(0):
                 self.lengths, self.counted = ranks.shared(self._count, self.names, device), True
-            return True
-        return False
 
     def describe(self, sampling: Sampling, batch_size: int) -> int:
         """Tell `sampling` what is known of the shards, and return the batch size."""

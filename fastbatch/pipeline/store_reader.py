@@ -47,7 +47,8 @@ class Collation(NamedTuple):
         needs_indices = consumer.traced or consumer.deferred or consumer.note or self.each
         if isinstance(order, Sampler) and not needs_indices and order.__sampling__.store is store:
             # The kernels read each batch's indices where they were made: they need no tensor.
-            batches = engine_of(store).then(*self.stages).batches
+            engine = engine_of(store)
+            batches = (engine.then(*self.stages) if self.stages else engine).batches
             if guard is None:
                 return Reader(cursor, batches)
             indices = functools.partial(indices_of, order)

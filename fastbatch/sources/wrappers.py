@@ -65,10 +65,10 @@ class Ragged(BaseDataset, Pickled):
     def __getitems__(self, indices: list[int]) -> Requested:
         return Requested(self, indices)
 
-    def _saved(self) -> Saved:
+    def _to_pickle(self) -> Saved:
         return {"padding": tuple(self.padding)}
 
-    def _restore(self, saved: Saved) -> None:
+    def _from_pickle(self, saved: Saved) -> None:
         self.padding = Padding(*saved["padding"])
 
 

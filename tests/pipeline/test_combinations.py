@@ -157,6 +157,9 @@ class Cell:
         rows = [[check(batch, self.columns, options) for batch in own] for own in batches]
         if "pad" in options:
             assert len({shapes(batch) for own in batches for batch in own}) == 1
+            for value in batches[0][0].data:
+                tokens = value[0].numel() if isinstance(value, tuple) else 0
+                assert tokens <= options.get("max_tokens", tokens)
         assert uneven == "keep" or len(set(map(len, rows))) == 1
         epoch = self.check_samples(rows, order, ranks, uneven, states[0][-1].get("draw", 0))
 

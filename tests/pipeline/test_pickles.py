@@ -111,3 +111,50 @@ def test_a_pickle_from_a_newer_release_is_refused(monkeypatch):
         pickled = pickle.dumps(Loader(Y, 2))
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         pickle.loads(pickled)
+
+
+class Gets(Loader):
+    def __getstate__(self):
+        return {name: value for name, value in self.__dict__.items() if name != "log"}
+
+
+class Sets(Loader):
+    def __setstate__(self, state):
+        self.__dict__.update(state, log=None)
+
+
+class Both(Gets, Sets):
+    def __init__(self, data, *arguments):
+        self.store, self._state, self._dataset = fastbatch.pack(data), "its own", None
+        super().__init__(self.store, *arguments)
+
+
+class Slots(fastbatch.Sampler):
+    __slots__ = ("note",)
+
+
+@pytest.mark.parametrize("kind", [Gets, Sets, Both, Slots])
+def test_a_subclass_may_pickle_in_its_own_way(kind):
+    made = kind(9 if kind is Slots else Y, 2, True)
+    made.note = "kept"
+    next(iter(made))
+    clone = pickle.loads(pickle.dumps(made))
+    assert (type(clone), clone.note, clone.state_dict()) == (kind, "kept", made.state_dict())
+    assert_same(list(clone), list(made))
+
+
+class Noise:
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def __call__(self, row):
+        return row + torch.rand((), generator=self.generator)
+
+
+@pytest.mark.filterwarnings("ignore:Noise is no transform")
+@pytest.mark.parametrize("make", [Loader, shards])
+def test_an_unpickled_loaders_state_has_its_transforms_generator(make):
+    loader = make(Y.float(), transform=Noise())
+    loader.sampler.owner = loader
+    assert "transforms" in pickle.loads(pickle.dumps(loader)).state_dict()
+    assert len([*iter(pickle.loads(pickle.dumps(loader.sampler)).owner)]) == len([*iter(loader)])

@@ -298,3 +298,26 @@ def test_a_shard_must_keep_the_length_that_was_counted():
     shards.lengths = [5, 4]
     with pytest.raises(ValueError, match="5 samples, but 4 were counted before"):
         list(loader)
+
+
+def test_the_sampler_tells_the_lengths_once_they_are_known():
+    given, counted = (ShardLoader([2, 3], 2, load=range, lengths=n) for n in ([2, 3], None))
+    assert (given.sampler.lengths, counted.sampler.lengths) == ([2, 3], None)
+    counted.load_state_dict({**given.state_dict(), "cuts": [[1, 2]]})
+    assert counted.sampler.lengths == [2, 3]
+
+
+def test_an_edit_of_the_weights_shows_in_the_next_pass():
+    weights, loaded = torch.tensor([1.0, 0, 0, 0]), []
+    load = lambda first: loaded.append(first) or torch.arange(first, first + 2)  # noqa: E731
+    loader = ShardLoader([0, 2], 4, load=load, lengths=2, weights=weights, num_samples=3)
+    assert ([batch.tolist() for batch in loader], loaded) == ([[0, 0, 0]], [0])
+    weights[:] = weights.flip(0)
+    assert ([batch.tolist() for batch in loader], loaded) == ([[3, 3, 3]], [0, 2])
+
+
+def test_weights_that_do_not_fit_shards_that_are_counted_late_always_raise():
+    loader = ShardLoader([2, 3], 2, load=range, weights=[1] * 7, distributed=True)
+    for use in len, list, len:
+        with pytest.raises(ValueError, match=r"shape \[7\], but there are 5"):
+            use(loader)

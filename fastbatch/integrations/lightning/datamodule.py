@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -148,15 +150,15 @@ class DataModule(Pickled, _Base):
             **{"train_transform": train_transform, "batch_transform": batch_transform},
             "pack options": pack_options,
         }
-        self._restore({"arguments": arguments, "seed": seed, "splits": {}, "loader": None})
+        self._from_pickle({"arguments": arguments, "seed": seed, "splits": {}, "loader": None})
         if val is None and type(self).val_dataloader is DataModule.val_dataloader:
             self.val_dataloader = None  # type: ignore[assignment]  # so Lightning sees none
 
-    def _saved(self) -> Saved:
+    def _to_pickle(self) -> Saved:
         made = {"seed": self._seed, "splits": self._made, "loader": self._loader}
         return {"arguments": self._arguments, **made}
 
-    def _restore(self, saved: Saved) -> None:
+    def _from_pickle(self, saved: Saved) -> None:
         self._arguments = given = saved["arguments"]
         self._data: dict[str, Any] = given["data"]
         self._transforms = given["transform"], given["eval_transform"]
@@ -392,9 +394,9 @@ class DataModule(Pickled, _Base):
 
 def _steps(loader: Loader, rank: int, ranks: int) -> int:
     """The batches that another rank gets."""
-    epoch = loader.sampler.__epoch__()
-    epoch.split.ranks = Ranks(None, rank, ranks)
-    return len(epoch)
+    other = copy.copy(loader.sampler)
+    other.__sampling__ = dataclasses.replace(other.__sampling__, ranks=Ranks(None, rank, ranks))
+    return len(other.__epoch__())
 
 
 def _size(name: str, size: int | None) -> int | None:

@@ -20,6 +20,7 @@ from ...schema.nodes import (
     Role,
     SequencesNode,
     column_of,
+    graphs_in,
     referred,
     walk,
 )
@@ -122,7 +123,7 @@ def measures_of(packed: Packed) -> list[Measure]:
 def limits_of(packed: Packed, sizes: Sizes) -> list[Limit]:
     """Return the limits, of which that of tokens is the first, or raise if a sample exceeds one."""
     by_length = sizes.group_by_length or sizes.max_tokens is not None
-    limits = [_tokens(packed, sizes.max_tokens)] if by_length else []
+    limits = [_tokens(packed, sizes.max_tokens, bool(sizes.pad))] if by_length else []
     measures = measures_of(packed) if sizes.limit_graphs else []
     for unit, most in (("nodes", sizes.max_nodes), ("edges", sizes.max_edges)):
         own, name = [m for m in measures if m.unit == unit], f"max_{unit}"
@@ -151,7 +152,7 @@ def limits_of(packed: Packed, sizes: Sizes) -> list[Limit]:
     return limits
 
 
-def _tokens(packed: Packed, max_tokens: int | None) -> Limit:
+def _tokens(packed: Packed, max_tokens: int | None, pad: bool) -> Limit:
     """A sample costs its longest sequence, rounded up as in a batch."""
     table, tree = packed.table, packed.recipe.tree
     flat = (n.items[0].column for n in walk(tree) if isinstance(n, SequencesNode) and n.flat)
@@ -164,15 +165,18 @@ def _tokens(packed: Packed, max_tokens: int | None) -> Limit:
         )
     most = MAX_SAMPLES if max_tokens is None else integer("max_tokens", max_tokens, 1, MAX_SAMPLES)
     each, which = torch.stack([c.padding.length(counts_of(table, c.level)) for c in columns]).max(0)
-    if (longest := int(each.max())) > most:
+    longest, dummy = int(each.max()), any(not isinstance(g, DenseNode) for g in graphs_in(tree))
+    reserve = longest if pad and stacked and dummy and max_tokens is not None else 0
+    if longest + reserve > most:
         at = int(each.argmax())
         column = columns[int(which[at])]
         rounded = f" once it is padded to a multiple of {column.multiple}" * (column.multiple > 1)
+        padding = ", and the row of the dummy graph takes as many" * bool(reserve)
         raise ValueError(
-            f"{column.name} of sample {at} has {longest} tokens{rounded}, but max_tokens={most}. "
-            f"Raise it to {longest} or more, or truncate the samples."
+            f"{column.name} of sample {at} has {longest} tokens{rounded}{padding}, but "
+            f"max_tokens={most}. Raise it to {longest + reserve} or more, or truncate the samples."
         )
-    return Limit((), most, most, "max_tokens", each, bool(stacked))
+    return Limit((), most, most - reserve, "max_tokens", each, bool(stacked))
 
 
 def counts_of(table: Table, level: int) -> Tensor:
