@@ -154,8 +154,10 @@ class Engine:
         """The tensors that the recipe builds a batch of, for indices of any kind."""
         tensor, table = as_indices(indices), self.table
         shape, count = tensor.shape, tensor.numel()
-        self.require_shape(shape)
-        on_device, given = lie_on_device(indices, self.device), self._for_kernel(out, count)
+        if table.slots or len(shape) != 1:
+            self.require_shape(shape)
+        on_device = lie_on_device(indices, self.device)
+        given = self._for_kernel(out, count) if out is not None and self._steps else out
         if on_device and out is not None and not (table.slots and self.recipe.object_names):
             made = self.collator.gather(tensor.to(self.device).view(-1), given, draws)
         elif on_device and self.reads_device_indices and not table.slots:
@@ -204,10 +206,8 @@ class Engine:
             step(outputs, plan, request)
         return outputs, plan
 
-    def _for_kernel(self, out: list[Tensor] | None, count: int) -> list[Tensor] | None:
+    def _for_kernel(self, out: list[Tensor], count: int) -> list[Tensor]:
         """`out`, with new tensors where a step goes on from the kernel's result."""
-        if out is None or not self._steps:
-            return out
         table, given = for_kernel(self.table), list(out)
         for at, column in enumerate(table.columns):
             if column is not self.table.columns[at]:

@@ -49,7 +49,8 @@ def _dense(engine: Engine, indices: Indices, tensors: list[Tensor]) -> Plan | No
         raise TypeError(
             "Graphs and sequences differ in shape, so out must be from a Loader with pad=True."
         )
-    engine.require_shape(given.shape)
+    if given.dim() != 1:
+        engine.require_shape(given.shape)
     contents.require_tensors(table, tensors)
     wanted = [(name, dtype, (*given.shape, *row)) for name, dtype, row in engine.shapes]
     contents.check(table, tensors, wanted, given, engine.collator.alignment)
@@ -67,12 +68,11 @@ def _padded(engine: Engine, indices: Indices, tensors: list[Tensor]) -> Plan | N
     table, outputs = padded.table, tensors[: count + 1]
     wanted = [*padded.shapes, *[("The plan", torch.int64, table.plan_shape)] * plans]
     contents.check(table, tensors, wanted, given, engine.collator.alignment)
-    padded.require_shape(given.shape)
     if table.keeps_plan:
         if not plans:  # only a graph has somewhere to keep it
             outputs.append(torch.empty(table.plan_shape, dtype=torch.int64, device=table.device))
         if lie_on_device(indices, table.device) and cuda.is_capturing():
-            _require_room_for_any(table, len(given))
+            _require_room_for_any(table, given.numel())
     _, plan = padded.outputs(indices, engine.draws_for(indices), outputs)
     for other in tensors[count + 1 :]:
         other.copy_(tensors[count])
