@@ -88,7 +88,7 @@ class Contiguous(Split):
     def position_in(self, state: SavedState) -> State:
         if not self.of_batches:
             return self._position(state).state()
-        left, low, length = [], 0, self.order.samples.length
+        left, low, length = [], 0, self.order.length
         for start, stop in state["left"] or ():
             start = integer("The state's start of a span", start, low, length - 1)
             low = integer("The state's end of a span", stop, start + 1, length)
@@ -117,7 +117,7 @@ class Contiguous(Split):
         start = ShardPosition(state["shard"], state["position"], tuple(map(tuple, state["cuts"])))
         if self.order.shards.lengths is None:
             return self._of_unknown_lengths(parts, start, state, batch_size)
-        run, length = ShardSequence([part.length for part in parts]), self.order.samples.length
+        run, length = ShardSequence([part.length for part in parts]), self.order.length
         left = run.left(start)
         own = self.rank_slice(length, length - spans.size(left), batch_size, drop_last)
         # Ranks that go on with their own spans pad as they would have.
@@ -152,7 +152,7 @@ class Contiguous(Split):
         return cursor
 
     def left(self, state: SavedState) -> Spans:
-        whole = [(0, self.order.samples.length)]
+        whole = [(0, self.order.length)]
         return list(itertools.starmap(range, whole if state["left"] is None else state["left"]))
 
     def first_batch(self, batches: Batches, state: SavedState) -> int | None:

@@ -56,7 +56,7 @@ class ByCount(NamedTuple):
         return {"batch_size": self.batch_size, "drop_last": self.drop_last}
 
     def length(self, split: Split) -> int:
-        return len(split.rank_slice(split.order.samples.length, 0, self.batch_size, self.drop_last))
+        return len(split.rank_slice(split.order.length, 0, self.batch_size, self.drop_last))
 
     def cursor(self, split: Split, state: SavedState) -> Cursor:
         return split.samples(state, self.batch_size, self.drop_last)
@@ -86,7 +86,7 @@ class ByBudget:
         return {"batch_size": self.batch_size, "drop_last": self.drop_last, **sizes}
 
     def length(self, split: Split) -> int:
-        total = self._for_ranks(self._most(split), split.order.samples.length, split)
+        total = self._for_ranks(self._most(split), split.order.length, split)
         if not self.drop_last:
             split.rank_slice(total, 0, 1, False)  # raises if the ranks would drop them all
         return len(split.batch_slice(total, 0, self.drop_last))
@@ -119,7 +119,7 @@ class ByBudget:
     def _whole(self, split: Split, key: tuple[int, int], state: SavedState | None) -> Batches:
         """Those of the order with this seed and epoch, as they were cut before `state`."""
         nothing = Batches(split.order.parts(*key), [], [], {})
-        return ByBudget._rest(self, split, key, nothing, [range(split.order.samples.length)])
+        return ByBudget._rest(self, split, key, nothing, [range(split.order.length)])
 
     def _rest(self, split: Split, key: tuple[int, int], whole: Batches, left: Spans) -> Batches:
         """Cut what is left of that anew."""

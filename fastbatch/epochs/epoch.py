@@ -90,7 +90,7 @@ class Epoch(BaseEpoch):
                 "epoch. Count them in the loop. len(loader.dataset) is that of all ranks."
             )
         self.split.require_lengths()
-        return self.split.rank_slice(self.order.samples.length, 0, 1, False).count
+        return self.split.rank_slice(self.order.length, 0, 1, False).count
 
     def begin(self) -> Cursor:
         if self.split.ranks.must_agree:

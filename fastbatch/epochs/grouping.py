@@ -70,7 +70,7 @@ class ByLength(ByBudget):
 
     def _whole(self, split: Split, key: tuple[int, int], state: SavedState | None) -> Batches:
         """It has no bounds if the settings have changed since it was last grouped."""
-        now, whole = self._grouping(split, 0), [range(split.order.samples.length)]
+        now, whole = self._grouping(split, 0), [range(split.order.length)]
         groupings = [now] if state is None else list(map(_Grouping.of, state["groupings"]))
         if state is not None and split.takes_turns:
             groupings = [each for each in groupings if each.start < state["position"]]

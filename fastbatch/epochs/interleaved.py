@@ -14,10 +14,10 @@ class Interleaved(Split):
     takes_turns = True
 
     def boundary(self, end: bool) -> State:
-        return {"position": self.order.samples.length if end else 0}
+        return {"position": self.order.length if end else 0}
 
     def position_in(self, state: SavedState) -> State:
-        return {"position": number(state, "position", self.order.samples.length)}
+        return {"position": number(state, "position", self.order.length)}
 
     def samples(self, state: SavedState, batch_size: int, drop_last: bool) -> Cursor:
         (part,) = self.order.parts(state["seed"], state["epoch"])
@@ -26,7 +26,7 @@ class Interleaved(Split):
         return Cursor(runs, own.steps, lambda steps: {"position": own.position(steps)}, end)
 
     def left(self, state: SavedState) -> Spans:
-        return [range(state["position"], self.order.samples.length)]
+        return [range(state["position"], self.order.length)]
 
     def first_batch(self, batches: Batches, state: SavedState) -> int | None:
         bounds, start = batches.bounds, state["position"] - batches.spans[0].start

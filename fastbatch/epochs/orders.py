@@ -43,6 +43,10 @@ class Ordering(Protocol):
     def samples(self) -> Samples:
         """All samples together."""
 
+    @property
+    def length(self) -> int:
+        """Of an epoch."""
+
     def identity(self) -> State:
         """What a state must agree in, or else its position would mean other samples."""
 
@@ -99,6 +103,10 @@ class ByShard(NamedTuple):
 
     samples: Samples
     shards: Shards
+
+    @property
+    def length(self) -> int:
+        return self.samples.length
 
     def identity(self) -> State:
         (names, lengths, checksums), samples = self.shards, self.samples
