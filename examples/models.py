@@ -15,16 +15,25 @@ def mlp(inputs: int, outputs: int, hidden: int = 32) -> nn.Module:
 
 
 class GIN(nn.Module):
-    def __init__(self, features: int, classes: int, hidden: int = 32, layers: int = 2) -> None:
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        hidden: int = 32,
+        layers: int = 2,
+        batch_norm: bool = False,
+    ) -> None:
         super().__init__()
         sizes = [features, *[hidden] * (layers - 1)]
         self.convs = nn.ModuleList(GINConv(mlp(size, hidden)) for size in sizes)
+        norm = nn.BatchNorm1d if batch_norm else nn.Identity
+        self.norms = nn.ModuleList(norm(hidden) for _ in sizes)
         self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(hidden, classes))
 
     def forward(self, batch: Any) -> Tensor:
         x = batch.x
-        for conv in self.convs:
-            x = conv(x, batch.edge_index).relu()
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = norm(conv(x, batch.edge_index)).relu()
         return self.head(global_add_pool(x, batch.batch, size=batch.num_graphs))
 
 

@@ -6,6 +6,7 @@ import typing
 from . import compat as compat
 from . import integrations as integrations
 from .base import backends as _backends
+from .capturing.steps import capture
 from .epochs.items import DistributedSampler, RandomSampler
 from .epochs.permutation import permutation
 from .epochs.sampler import Sampler
@@ -31,6 +32,7 @@ __all__ = [
     "Sampler",
     "ShardLoader",
     "Store",
+    "capture",
     "collate",
     "deterministic",
     "load",

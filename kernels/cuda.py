@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -219,6 +220,70 @@ def unbroken(batches: Iterator[T], device: torch.device) -> Iterator[T]:
     return checked() if device.type == "cuda" else batches
 
 
+@contextlib.contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Go on with the current stream's work on one that can be captured, and then come back.
+
+    Each waits for the other, so both may use and free whatever either has allocated.
+    """
+    current, side = torch.cuda.current_stream(device), _capture_stream(device)
+    side.wait_stream(current)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        current.wait_stream(side)
+
+
+@contextlib.contextmanager
+def captured(beside: torch.cuda.CUDAGraph | None) -> Iterator[torch.cuda.CUDAGraph]:
+    """Capture the current stream, in the memory of another graph. Other threads are left alone."""
+    graph, pool = torch.cuda.CUDAGraph(), beside.pool() if beside else torch.cuda.graph_pool_handle()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        yield graph
+    except BaseException:
+        if not _ended(graph):
+            # Some releases of torch would go on as if in the capture, until another has ended.
+            torch_internals.stop_allocating_from(pool)
+            (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+            _ended(empty)
+        raise
+    if not _ended(graph):
+        raise RuntimeError("CUDA could not make a graph of these operators.")
+
+
+def _ended(graph: torch.cuda.CUDAGraph) -> bool:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        try:
+            graph.capture_end()
+        except torch.AcceleratorError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def no_waits(device: torch.device) -> Iterator[None]:
+    """Make an operator raise where it would wait for a GPU."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def same_draws_after(device: torch.device) -> AbstractContextManager[object]:
+    """Put the generators of the CPU and of this device back afterwards."""
+    return torch.random.fork_rng([device] * (device.type == "cuda"))
+
+
 class Fence:
     """Lets any stream use tensors that the current one has been told to fill."""
 
@@ -330,6 +395,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # torch hands out the same 32 streams of each priority again and again. One of the usual
     # priority might be the very stream that the caller captures on.
     return torch.cuda.Stream(device, priority=-1)
+
+
+@functools.cache  # one for each GPU, since cuBLAS keeps a workspace for each stream
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 from .hashes import GOLDEN, LOW_32, mix, mix32
 
 GOLDEN_32 = GOLDEN >> 32
+_INVERSE = pow(GOLDEN, -1, 2**64)
 _SALT = 0x6175676D656E74  # keeps these keys apart from the shuffle's
 
 
@@ -37,6 +38,10 @@ class Draws(NamedTuple):
     def branch(self, number: int) -> Draws:
         """Other draws for the same positions."""
         return self._replace(key=_signed(mix(self.key + number * _SALT & 2**64 - 1)))
+
+    def offset(self) -> int:
+        """What gives these draws as the one offset of a key and a start of zero."""
+        return _signed((self.key * _INVERSE + self.start) % 2**64)
 
     def fields(self) -> tuple[int, int, int, int, int]:
         """As the kernels take them: the offsets are an address, or 0, and a stride."""

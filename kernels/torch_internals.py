@@ -49,6 +49,12 @@ def allocator(device: torch.device) -> Callable[..., Tensor] | None:
     return getattr(getattr(torch._C._dynamo, "guards", None), f"_empty_strided_{device.type}", None)
 
 
+def stop_allocating_from(pool: object) -> None:
+    """Of a capture that has failed, if torch has not done so."""
+    with contextlib.suppress(RuntimeError):
+        _c["_cuda_endAllocateToPool"](current_device_index(), pool)
+
+
 def increment_versions(tensors: list[Tensor]) -> None:
     """Before torch 2.5, it takes one tensor at a time."""
     for each in (tensors,) if _TAKES_LISTS else tensors:

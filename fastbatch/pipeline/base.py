@@ -131,3 +131,12 @@ class BaseLoader(Resumable):
                 f"{name} cannot be set after a {type(self).__name__} is made. Make a new one"
                 f"{', or edit the dataset in place' * hasattr(self, 'refresh')}."
             )
+
+
+def pass_with(loader: BaseLoader, batches: Callable[[Any, Any], Iterator[object]]) -> Iterator[Any]:
+    """Return a pass in which `batches` stands in for `Engine.batches`, if nothing else sees them."""
+    if loader.batch_transform is not None or type(loader).__iter__ is not BaseLoader.__iter__:
+        return iter(loader)
+    made = loader._pass(None, Consumer(batches=batches))  # noqa: SLF001
+    loader._consumer, loader._latest = SCRIPT, weakref.ref(made)  # noqa: SLF001
+    return made

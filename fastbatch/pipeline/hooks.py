@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ..epochs.states import State
@@ -20,6 +20,7 @@ class Consumer(NamedTuple):
     batch_sampler: Any = None  # what it must find as the loader's
     deferred: bool = False  # whether it takes a function that makes each batch
     traced: bool = False  # by torch.compile
+    batches: Callable[[Any, Any], Iterator[object]] | None = None  # in place of `Engine.batches`
 
 
 SCRIPT = Consumer()

@@ -48,7 +48,9 @@ class Collation(NamedTuple):
         if isinstance(order, Sampler) and not needs_indices and order.__sampling__.store is store:
             # The kernels read each batch's indices where they were made: they need no tensor.
             engine = engine_of(store)
-            batches = (engine.then(*self.stages) if self.stages else engine).batches
+            batches = (engine := engine.then(*self.stages) if self.stages else engine).batches
+            if consumer.batches is not None:
+                batches = functools.partial(consumer.batches, engine)
             if guard is None:
                 return Reader(cursor, batches)
             indices = functools.partial(indices_of, order)

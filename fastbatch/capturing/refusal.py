@@ -1,0 +1,66 @@
+"""Why a step cannot be captured, and which of the user's lines is the cause."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterable
+from types import CodeType, FrameType
+from typing import TypeAlias
+
+Line: TypeAlias = tuple[CodeType, int] | None
+
+_TRUSTED = "torch", "torch_geometric", "torchvision", "fastbatch.capturing"
+
+
+class Refusal(BaseException):
+    """It is no `Exception`, so that neither the step nor PyG catches it."""
+
+    def __init__(self, cause: str, line: Line = None) -> None:
+        """`cause` goes on from "The step"."""
+        text = f"The step {cause}."
+        if (line := line or users_line()) is not None:
+            file, number = line[0].co_filename, line[1]
+            source = linecache.getline(file, number).strip()
+            text += f" See {file}, line {number}{': ' * bool(source)}{source}"
+        super().__init__(text)
+
+
+def is_trusted(module: str | None) -> bool:
+    """Whether that module's code does nothing but run operators and set attributes."""
+    return f"{module}.".startswith(tuple([f"{name}." for name in _TRUSTED]))
+
+
+def is_standard(module: str | None) -> bool:
+    return str(module).partition(".")[0] in sys.stdlib_module_names
+
+
+def module_of(frame: FrameType) -> str | None:
+    return frame.f_globals.get("__name__")
+
+
+def is_users(frame: FrameType) -> bool:
+    """The standard library's code counts as its caller's."""
+    while is_standard(module_of(frame)) and frame.f_back is not None:
+        frame = frame.f_back
+    return not is_trusted(module_of(frame))
+
+
+def last_users(frames: Iterable[tuple[FrameType, int]]) -> Line:
+    """Of frames from the outermost on. Those outside the step are passed over."""
+    line = None
+    for frame, number in frames:
+        module = str(module_of(frame))
+        if module == f"{__package__}.steps":
+            line = None
+        elif not (is_trusted(module) or is_standard(module) or module.endswith("_propagate")):
+            line = frame.f_code, number
+    return line
+
+
+def users_line() -> Line:
+    """The innermost line of the user's that is running."""
+    frames, frame = [], sys._getframe()  # noqa: SLF001
+    while frame.f_back is not None:
+        frames.append((frame := frame.f_back, frame.f_lineno))
+    return last_users(reversed(frames))
