@@ -22,7 +22,7 @@ EPOCH = "A shuffled epoch, in ms"
 PINNED = "Stock, with workers and pinned memory"
 
 
-def _moved(batch: Any, device: torch.device) -> Any:
+def moved(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, list):
         return [tensor.to(device, non_blocking=True) for tensor in batch]
     return batch.to(device, non_blocking=True)
@@ -31,7 +31,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
 def _check(dataset: Any, ours: fastbatch.Loader, by_hand: peers.ByHand) -> None:
     indices = next(iter(ours.sampler)).to(by_hand.device if by_hand.rows else "cpu")
     stock = peers.stock_loader(dataset, 1).collate_fn([dataset[i] for i in indices.tolist()])
-    expected, tensors = _moved(stock, by_hand.device), by_hand.collate(indices)
+    expected, tensors = moved(stock, by_hand.device), by_hand.collate(indices)
     for batch in (ours.store.collate(indices), tensors):
         for key in tensors if isinstance(tensors, dict) else range(len(tensors)):
             torch.testing.assert_close(batch[key], expected[key], rtol=0, atol=0, equal_nan=True)
@@ -55,7 +55,7 @@ def _molecules(count: int) -> Any:
     )
 
 
-def _best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Any]:
+def best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Any]:
     """The stock loader with the fastest number of workers, and for a GPU with pinned memory."""
     loaders = {
         count: peers.stock_loader(dataset, size, count, device.type == "cuda")
@@ -68,7 +68,7 @@ def _best_stock(dataset: Any, size: int, device: torch.device) -> tuple[int, Any
 
 
 def _epoch_of(loader: Iterable[Any], device: torch.device) -> Callable[[], None]:
-    return lambda: drain(loader if device.type == "cpu" else (_moved(b, device) for b in loader))
+    return lambda: drain(loader if device.type == "cpu" else (moved(b, device) for b in loader))
 
 
 def _library(name: str, ours: fastbatch.Loader, by_hand: peers.ByHand) -> tuple[str, Any]:
@@ -94,7 +94,7 @@ def _epoch(name: str, dataset: Any, device: torch.device, rounds: int) -> list[A
     size = 256 if by_hand.rows or name == "molecules" else 128
     ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
     _check(dataset, ours, by_hand)
-    workers, stock = _best_stock(dataset, size, device)
+    workers, stock = best_stock(dataset, size, device)
     contenders = {
         "stock": _epoch_of(stock, device),
         "ours": lambda: drain(ours),
@@ -160,7 +160,7 @@ def _training(
     ours = fastbatch.Loader(dataset, size, shuffle=True, device=device)
     # On the CPU, workers would take cores from the model.
     on_cpu, before = device.type == "cpu", list(ours)
-    stock = peers.stock_loader(dataset, size) if on_cpu else _best_stock(dataset, size, device)[1]
+    stock = peers.stock_loader(dataset, size) if on_cpu else best_stock(dataset, size, device)[1]
     tensors = [batch if dense else list(batch.values()) for batch in before]
 
     def cloning() -> Iterator[Any]:
@@ -169,7 +169,7 @@ def _training(
             yield batch
 
     contenders = {
-        "stock": lambda: train(stock if on_cpu else (_moved(b, device) for b in stock)),
+        "stock": lambda: train(stock if on_cpu else (moved(b, device) for b in stock)),
         "ours": lambda: train(ours),
         "before": lambda: train(before),
         "cloned": lambda: train(cloning()),

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    captured,
     compact,
     edits,
     epochs,
@@ -33,6 +34,7 @@ from examples import data
 GROUPS = (
     *("epochs", "micro", "paths", "host", "pyg", "edits", "layouts", "compact", "packing"),
     *("growth", "sampling", "shards", "files", "static", "tables", "transforms", "extension"),
+    "captured",
 )
 
 
@@ -69,6 +71,9 @@ def main() -> None:
         "micro": lambda: micro.run(device, rounds if quick else 2 * rounds - 1, quick),
         "paths": lambda: paths.run(device, rounds) if device.type == "cuda" else None,
         "host": lambda: host.run(datasets, device, rounds) if device.type == "cuda" else None,
+        "captured": lambda: (
+            captured.run(graphs, rows, device, rounds) if device.type == "cuda" else None
+        ),
         "pyg": lambda: pyg_cases.run(graphs, device, rounds, 256 if quick else 1_024),
         "edits": lambda: edits.run(graphs, rows, rounds, quick),
         "layouts": lambda: layouts.run(datasets, device, rounds),

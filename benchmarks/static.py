@@ -12,8 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastbatch
 from benchmarks.measure import print_table, race
-from examples.cuda_graph import masked_loss
 from examples.models import GIN
+
+
+def masked_loss(logits: torch.Tensor, batch: Any) -> torch.Tensor:
+    """Weighted by the mask: indexing by it would give a shape that the host must wait for."""
+    each = torch.nn.functional.cross_entropy(logits, batch.y, reduction="none")
+    return (each * batch.graph_mask).sum() / batch.graph_mask.sum().clamp(min=1)
 
 
 def _waste(name: str, dataset: Any) -> list[object]:

@@ -238,7 +238,10 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def captured(beside: torch.cuda.CUDAGraph | None) -> Iterator[torch.cuda.CUDAGraph]:
     """Capture the current stream, in the memory of another graph. Other threads are left alone."""
-    graph, pool = torch.cuda.CUDAGraph(), beside.pool() if beside else torch.cuda.graph_pool_handle()
+    graph, pool = (
+        torch.cuda.CUDAGraph(),
+        beside.pool() if beside else torch.cuda.graph_pool_handle(),
+    )
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         yield graph

@@ -10,6 +10,7 @@ WARNINGS = {
     "base/backends.py: start": "time: the torch backend stands in for Triton",
     "base/backends.py: warn_of_no_extension": "time: there is no C++ extension",
     "store/building.py: warn_of_python": "time: a transform runs in Python",
+    "capturing/steps.py: _give_up": "time: the step runs eagerly",
     "formats/folders.py: checked": "memory: a save that was cut short has left files",
     "pipeline/feed.py: follow_edits": "time: the dataset is packed again in each epoch",
     "pipeline/shard_draws.py: now": "time: the training waits for each shard",

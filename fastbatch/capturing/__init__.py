@@ -1,1 +1,1 @@
-"""`fastbatch.capture`: runs an ordinary step as a CUDA graph, or eagerly where that would differ."""
+"""`fastbatch.capture`: an ordinary step as a CUDA graph, or eagerly where that would differ."""

@@ -40,6 +40,18 @@ def is_pure(function: Any) -> bool:
     return kind is object or issubclass(kind, _PURE_OWNERS) or is_trusted(kind.__module__)
 
 
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """The garbage collector runs the code of others, which may even destroy a CUDA graph."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Calls:
     """Of one run."""
 
@@ -50,11 +62,6 @@ class Calls:
 
     def covers(self, other: Calls) -> bool:
         return other.library <= self.library and other.users.keys() <= self.users.keys()
-
-    def add(self, other: Calls) -> None:
-        self.library |= other.library
-        self.users |= other.users
-        self.standard |= other.standard
 
     @contextlib.contextmanager
     def noted(self, recorder: Recorder) -> Iterator[None]:
@@ -73,17 +80,13 @@ class Calls:
                 ):
                     recorder.refuse(f"calls {name}, which a replay would not")
 
-        # The collector would run the code of others, and autograd's threads have no profile.
-        collects = gc.isenabled()
-        gc.disable()
-        with torch.autograd.set_multithreading_enabled(False):
+        # Autograd's own threads would have no profile function.
+        with no_collection(), torch.autograd.set_multithreading_enabled(False):
             sys.setprofile(profile)
             try:
                 yield
             finally:
                 sys.setprofile(None)
-                if collects:
-                    gc.enable()
 
     def _note(self, frame: FrameType, recorder: Recorder) -> None:
         code, module = frame.f_code, str(module_of(frame))

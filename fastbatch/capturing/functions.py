@@ -6,7 +6,9 @@ Autograd sees the new form, so the backward pass needs nothing more.
 
 from __future__ import annotations
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,15 +17,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .axes import AS_NUMBER, Axes, Size, along
-from .recorder import Recorder
-from .refusal import Refusal
+from .recorder import WAITS, Recorder
+from .refusal import Refusal, module_of
 from .torch_internals import storage_of, tensors_in
 
 # They may be given a padded size.
-_SIZED = frozenset(
-    "view reshape expand broadcast_to repeat unflatten narrow zeros ones empty full arange "
-    "new_zeros new_ones new_empty new_full rand randn randint randperm repeat_interleave".split()
-)
+_SIZED = {
+    *("view", "reshape", "expand", "broadcast_to", "repeat", "unflatten", "narrow", "arange"),
+    *("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full"),
+    *("rand", "randn", "randint", "randperm", "repeat_interleave"),
+}
 _TO_NUMBER = "__int__", "__index__", "item"
 
 
@@ -41,6 +44,8 @@ class KnownMaxima(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         known = self._vectors if name == "max" else self._scalars if name in _TO_NUMBER else {}
         found = known.get(id(args[0])) if len(args) == 1 and not kwargs else None
+        if found is None and name in _TO_NUMBER and _is_counting_graphs():
+            self._recorder.refuse(f"{WAITS}, to count the graphs. Pass size=batch.num_graphs")
         if found is None or self._recorder.writes[storage_of(found[0])]:
             return func(*args, **kwargs or {})
         if name != "max":
@@ -48,6 +53,11 @@ class KnownMaxima(TorchFunctionMode):
         result = func(*args)
         self._scalars[id(result)] = result, found[1]
         return result
+
+
+def _is_counting_graphs() -> bool:
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(module_of(frame) == "torch_geometric.nn.pool.glob" for frame, _ in stack)
 
 
 class Padded(TorchFunctionMode):

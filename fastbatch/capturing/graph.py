@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import struct
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..kernels import cuda
 from ..kernels.torch_internals import increment_versions
 from .axes import Axes
 from .buffers import Inputs, Outputs
+from .calls import no_collection
 from .optimizers import Update
 from .pending import Collation, Pending
 from .recorder import Recorder, require_same_calls
@@ -27,6 +29,8 @@ _GRAD = operator.attrgetter("grad")
 class Graph:
     """Graphs share their memory, so whatever outlasts a replay is copied out of it."""
 
+    cuda_graph: torch.cuda.CUDAGraph
+
     def __init__(
         self, example: Example, pending: Pending | None, capacities: list[int], others: list[Graph]
     ) -> None:
@@ -36,8 +40,8 @@ class Graph:
         axes = Axes(device, taken)
         self.capacities = list(map(axes.free_size, capacities))
         self._inputs = Inputs(example.batch, example.shape, self.capacities)
-        shared = {id(leaf): grad for other in others for leaf, grad in other._after}
-        self._after: Grads = [
+        shared = {id(leaf): grad for other in others for leaf, grad in other.grads_after}
+        self.grads_after: Grads = [
             (leaf, None if grad is None else _buffer(leaf, shared.get(id(leaf))))
             for leaf, grad in trial.run.grads
         ]
@@ -48,7 +52,10 @@ class Graph:
         self._words = torch.zeros(self._plan_words + sum(lengths), dtype=torch.int64, device=device)
         parts = iter(self._words[self._plan_words :].view(torch.float64).split(lengths))
         recorder = Recorder(device, axes)
-        with cuda.captured(others[0]._graph if others else None) as self._graph:
+        with (
+            no_collection(),
+            cuda.captured(others[0].cuda_graph if others else None) as self.cuda_graph,
+        ):
             if self._collation:
                 self._collation.launch(self._words[: self._plan_words], self._inputs.leaves)
             for size, rows in zip(self.capacities, next(parts).long(), strict=True):
@@ -64,7 +71,7 @@ class Graph:
             require_same_calls(trial.recorder.calls, recorder.calls)
             made = [grad.detach() for _, grad in run.grads if grad is not None]
             if made:
-                foreach("copy_", [grad for _, grad in self._after if grad is not None], made)
+                foreach("copy_", [grad for _, grad in self.grads_after if grad is not None], made)
         self._outputs = Outputs(run.output, axes, self.capacities)
         self._outputs.require_same(trial.outputs)
         self._updates: list[Update] = run.updates
@@ -102,15 +109,14 @@ class Graph:
             address, numbers = staged.data_ptr(), [*rows, *numbers]
             if self._collation:
                 self._collation.write(batch, address)
-            (ctypes.c_double * len(numbers)).from_address(address + 8 * self._plan_words)[:] = (
-                numbers
-            )
+            rest = (ctypes.c_char * (8 * len(numbers))).from_address(address + 8 * self._plan_words)
+            struct.pack_into(f"{len(numbers)}d", rest, 0, *numbers)
             self._words.copy_(staged, non_blocking=True)
         self._inputs.fill(batch, rows)
-        self._graph.replay()
+        self.cuda_graph.replay()
         for update in self._updates:
             update.count()
-        for leaf, grad in self._after:
+        for leaf, grad in self.grads_after:
             if leaf.grad is not grad:
                 leaf.grad = grad
         increment_versions(self._written)

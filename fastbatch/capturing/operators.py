@@ -22,8 +22,16 @@ Rule: TypeAlias = Callable[[Axes, Operator, Arguments], Any]
 
 _RULES: dict[str, Rule] = {}
 # They may give a padded result with no padded input.
-_MAKERS = "zeros ones empty full empty_strided new_zeros new_ones new_empty new_full expand"
-_MAKERS += " new_empty_strided repeat arange"
+_MAKERS = {
+    *("zeros", "ones", "empty", "full", "empty_strided", "expand", "repeat", "arange"),
+    *("new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"),
+}
+_POINTWISE = {
+    *("to_copy", "copy", "fill", "zero", "zeros_like", "ones_like", "empty_like", "full_like"),
+    *("prelu_kernel", "threshold", "leaky_relu", "elu", "celu", "gelu", "silu", "mish", "softplus"),
+    *("hardtanh", "hardswish", "hardsigmoid", "log_sigmoid", "masked_fill", "floor_divide", "rsub"),
+    *("and", "or", "xor"),
+}
 
 
 def run(axes: Axes, op: Operator, given: Arguments) -> Any:
@@ -36,7 +44,7 @@ def run(axes: Axes, op: Operator, given: Arguments) -> Any:
         if any(map(axes.dims, tensors_in([result]))):
             if torch.Tag.nondeterministic_seeded in op.tags:
                 _refuse_draws()
-            if name not in _MAKERS.split() or (name == "arange" and given.get("start")):
+            if name not in _MAKERS or (name == "arange" and given.get("start")):
                 _refuse(op)
         return result
     if is_pointwise(op):
@@ -54,13 +62,6 @@ def is_pointwise(op: Operator) -> bool:
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
     tagged = any(torch.Tag.pointwise in each.tags for each in overloads)
     return tagged and name not in _RULES
-
-
-_POINTWISE = frozenset(
-    "to_copy copy fill zero masked_fill prelu_kernel threshold leaky_relu elu celu gelu silu mish "
-    "softplus hardtanh hardswish hardsigmoid log_sigmoid native_dropout floor_divide rsub and or "
-    "xor zeros_like ones_like empty_like full_like".split()
-)
 
 
 def _refuse(op: Operator) -> NoReturn:

@@ -16,6 +16,7 @@ from ..kernels.backend import DeviceCollator
 from ..kernels.draws import Draws
 from ..kernels.order import Run, draws_of
 from ..kernels.table import DENSE, FIXED, Kind
+from ..stages.padding.budget import counts_of
 from ..store.engine import Engine
 from .leaves import flatten
 from .shapes import Sizes, is_plain
@@ -45,7 +46,8 @@ class Columns:
     def _match(self) -> None:
         table, (outputs, plan) = self.engine.table, self.engine.outputs([0], Draws())
         flat = flatten(self.engine.finish(outputs, plan))
-        numbers, places, terms = {id(each): at for at, each in enumerate(outputs)}, {}, []
+        numbers = {id(each): at for at, each in enumerate(outputs)}
+        places, terms = dict[int, int](), list[tuple[int, int]]()
         for at, leaf in enumerate(flat.leaves):
             if type(leaf) is int and flat.keys[at] == "num_nodes" and "batch" in flat.keys[at:]:
                 leaf = flat.leaves[flat.keys.index("batch", at)]
@@ -69,6 +71,13 @@ class Pending(NamedTuple):
             size if extent == FIXED else size + totals[extent] for size, extent in columns.terms
         ]
         return Sizes((columns, self.draws.step), totals[DENSE], sizes, columns.engine.device)
+
+    def mean_sizes(self) -> list[float]:
+        """Of all batches with as many samples."""
+        table, count = self.columns.engine.table, len(self.indices)
+        rows = (counts_of(table, level).double().mean() for level in range(table.levels))
+        totals = [*(count * float(mean) for mean in rows), count]
+        return [size + (extent != FIXED and totals[extent]) for size, extent in self.columns.terms]
 
     def batch(self) -> Any:
         return self.columns.engine.collate(self.indices, None, self.draws)

@@ -120,7 +120,9 @@ class Recorder(DispatchMode):
             self.calls.append(Call(op, self._numbers(self.axes, op, given), line))
             result = operators.run(self.axes, op, given)
         outputs = [tensor for tensor in tensors_in([result]) if _is_dense(tensor)]
-        self._made.update({*map(storage_of, outputs)}.difference(storages))
+        for storage in {*map(storage_of, outputs)}.difference(storages):
+            self._made.add(storage)
+            del self.writes[storage]  # of a dead one that had this number
         if not self.paused:
             self._note(op, inputs, outputs)
         return result

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import sys
+import traceback
 from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import TypeAlias
@@ -32,7 +34,8 @@ def is_trusted(module: str | None) -> bool:
 
 
 def is_standard(module: str | None) -> bool:
-    return str(module).partition(".")[0] in sys.stdlib_module_names
+    name = str(module).partition(".")[0]
+    return name in sys.stdlib_module_names or name == "typing_extensions"
 
 
 def module_of(frame: FrameType) -> str | None:
@@ -60,7 +63,4 @@ def last_users(frames: Iterable[tuple[FrameType, int]]) -> Line:
 
 def users_line() -> Line:
     """The innermost line of the user's that is running."""
-    frames, frame = [], sys._getframe()  # noqa: SLF001
-    while frame.f_back is not None:
-        frames.append((frame := frame.f_back, frame.f_lineno))
-    return last_users(reversed(frames))
+    return last_users(reversed([*traceback.walk_stack(inspect.currentframe())]))

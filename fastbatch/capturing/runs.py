@@ -55,8 +55,7 @@ class Observer:
         with _modes(recorder, maxima(flat), groups, None), calls.noted(recorder):
             output = self._step(batch)
         known = self._calls.covers(calls) and [*map(id, groups)] == [*map(id, self._groups)]
-        self._calls.add(calls)
-        self._groups = groups
+        self._calls, self._groups = calls, groups
         if recorder.refusal is not None or not known:
             return output, recorder.refusal
         if isinstance(guards, Refusal):

@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, batch: Flat) -> Sizes:
-        kinds: list[Hashable] = []
+        kinds: list[object] = []
         sizes: list[int] = []
         for leaf in batch.leaves:
             if is_plain(leaf):
@@ -59,14 +59,21 @@ class Shapes:
         rows = seen.rows(samples, sizes)
         return Shape(structure, samples, seen.axes), rows
 
-    def capacities(self, shape: Shape, rows: list[int]) -> list[int]:
-        """Rows that hold this batch, and about 99 in 100 of its like."""
+    def capacities(self, shape: Shape, rows: list[int], means: list[float] | None) -> list[int]:
+        """Rows that hold this batch, and about 99 in 100 of its like.
+
+        `means` are those of each size in the whole dataset, if that is known.
+        """
         seen, spread = self._seen[shape.structure], _SPREAD / math.sqrt(shape.samples or 1)
         like = [sizes for samples, sizes in seen.batches if samples == shape.samples]
-        means = [sum(sizes[at] for sizes in like) / len(like) for at in seen.first_sizes]
+        means = means or [sum(sizes) / len(like) for sizes in zip(*like, strict=True)]
+        usual = (
+            min(means[at], own * (1 + spread))
+            for at, own in zip(seen.first_sizes, rows, strict=True)
+        )
         return [
-            math.ceil(max(mean * (1 + spread), own * (1 + spread / 2))) + 1
-            for mean, own in zip(means, rows, strict=True)
+            math.ceil(max(mean * (1 + spread), own * (1 + spread / 4))) + 1
+            for mean, own in zip(usual, rows, strict=True)
         ]
 
 

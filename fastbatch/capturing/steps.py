@@ -175,12 +175,14 @@ class Steps(Generic[T]):
         return output
 
     def _add(self, example: Example, pending: Pending | None) -> None:
-        capacities = self._shapes.capacities(shape := example.shape, example.rows)
+        shape, means = example.shape, pending.mean_sizes() if pending else None
+        capacities = self._shapes.capacities(shape, example.rows, means)
         graph = Graph(example, pending, capacities, [graph for _, graph in self._graphs])
         # Two states are kept for each shape, as for training and evaluation.
         outdated = [g for own, g in self._graphs if own == shape and not g.guards.hold()]
         kept = [each for each in self._graphs if each[1] not in outdated[:-2]]
-        self._graphs, self._refusals = [*kept, (shape, graph)], 0
+        self._graphs = sorted([*kept, (shape, graph)], key=lambda each: each[1].capacities)
+        self._refusals = 0
 
     def _give_up(self, reason: str) -> None:
         self._given_up, self._reason, self._graphs = True, reason, []

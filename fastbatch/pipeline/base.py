@@ -134,7 +134,7 @@ class BaseLoader(Resumable):
 
 
 def pass_with(loader: BaseLoader, batches: Callable[[Any, Any], Iterator[object]]) -> Iterator[Any]:
-    """Return a pass in which `batches` stands in for `Engine.batches`, if nothing else sees them."""
+    """Return a pass in which `batches` stands in for `Engine.batches`, unless others see them."""
     if loader.batch_transform is not None or type(loader).__iter__ is not BaseLoader.__iter__:
         return iter(loader)
     made = loader._pass(None, Consumer(batches=batches))  # noqa: SLF001

@@ -1,13 +1,14 @@
 """The parts of the benchmarks that only a GPU reaches. No test here looks at a time."""
 
 import itertools
+import os
 
 import pytest
 import torch
 from gpus import graphs
 from oracle import assert_same, pyg_batch
 
-from benchmarks import batches, epochs, host, measure, micro, paths, peers
+from benchmarks import batches, captured, epochs, host, measure, micro, paths, peers
 from benchmarks.measure import Timing
 from examples.data import InMemory, random_rows
 from fastbatch.kernels import reference
@@ -81,8 +82,14 @@ def test_the_stock_loader_has_workers_and_pinned_memory_if_those_are_faster(monk
     monkeypatch.setattr(
         epochs, "race", lambda runs, *_: {n: Timing.of([n != "1"] * 2) for n in runs}
     )
-    workers, loader = epochs._best_stock(random_rows(8), 4, GPU)
+    workers, loader = epochs.best_stock(random_rows(8), 4, GPU)
     assert (workers, loader.num_workers, loader.pin_memory) == (1, 1, True)
+
+
+def test_a_captured_epoch_is_checked_and_timed(capsys, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 0.5)  # so that the stock loader has no workers
+    captured.run(InMemory(graphs(512)), random_rows(1_024), GPU, 2)
+    assert capsys.readouterr().out.count("x |") == 6
 
 
 def test_the_sweep_checks_and_times_its_extremes(capsys, monkeypatch):

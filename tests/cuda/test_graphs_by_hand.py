@@ -8,8 +8,7 @@ from gpus import graphs, in_order
 from oracle import assert_same, pyg_batch, torch_batch
 
 import fastbatch
-from examples import cuda_graph
-from examples.data import random_graphs, random_rows
+from examples.data import random_rows
 
 pytestmark = pytest.mark.cuda
 
@@ -105,11 +104,22 @@ def test_setting_up_inside_a_capture_asks_for_a_warm_up():
     assert_same(fastbatch.unpad(batch), pyg_batch(graphs(), [1, 2]))
 
 
-def test_the_example_replays_the_steps_that_it_would_run(monkeypatch):
-    data = random_graphs(24, nodes=4)
-    replayed = cuda_graph.train(data, 8, 2)
-    monkeypatch.setattr(cuda_graph, "captured", lambda step: [step() for _ in range(3)] and step)
-    torch.testing.assert_close(replayed, cuda_graph.train(data, 8, 2), rtol=1e-3, atol=1e-4)
+def test_replays_that_shuffle_and_refill_give_the_loaders_batches():
+    loader = fastbatch.Loader(graphs(), 8, shuffle=True, seed=0, pad=True, device="cuda")
+    expected, number = [*loader, *loader], torch.zeros((), dtype=torch.int64, device="cuda")
+
+    def refill():
+        place = {"epoch": number // 3, "start": number % 3 * 8, "count": 8}
+        loader.store.collate(fastbatch.permutation(24, seed=0, device="cuda", **place), out=batch)
+        number.add_(1)
+
+    batch = expected[0].clone()
+    refill()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        refill()
+    for each in expected[1:]:
+        graph.replay()
+        assert_same(fastbatch.unpad(batch), fastbatch.unpad(each))
 
 
 def join_loads():

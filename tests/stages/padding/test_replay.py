@@ -8,7 +8,6 @@ from oracle import DEVICE, assert_same, pyg_batch
 from torch._dynamo.testing import CompileCounter
 
 import fastbatch
-from examples import cuda_graph
 from examples.data import random_graphs, random_hetero_graphs
 from examples.models import GIN
 from fastbatch.kernels.torch_internals import COMPILES_SIDE_EFFECTS
@@ -144,23 +143,6 @@ def test_a_gin_compiles_once_in_three_epochs(real):
         int(model(batch)[batch.graph_mask].shape[0]) for _ in range(3) for batch in loader
     ) == 3 * len(store)
     assert counter.frame_count == 1
-
-
-@pytest.mark.device
-def test_the_example_trains_as_a_loader_would():
-    """On a GPU this captures and replays the step."""
-    graphs = random_graphs(64, nodes=5)
-    ours, expected = cuda_graph.train(graphs, 16, epochs=2), []
-    torch.manual_seed(0)
-    model, optimizer = cuda_graph.new_model(torch.device(DEVICE))
-    loader = fastbatch.Loader(graphs, 16, shuffle=True, seed=0, device=DEVICE)
-    for batch in [*loader, *loader]:
-        loss = torch.nn.functional.cross_entropy(model(batch), batch.y)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        expected.append(loss.item())
-    assert ours == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_nodes": 20}, {"pad": True}], ids=str)
