@@ -141,7 +141,7 @@ class Size(int):
     def __int__(self) -> int:
         _refuse()
 
-    __rmul__, __radd__, __hash__ = __mul__, __add__, int.__hash__
+    __rmul__, __radd__ = __mul__, __add__
 
 
 for _name in "eq", "ne", "lt", "le", "gt", "ge":
@@ -149,5 +149,15 @@ for _name in "eq", "ne", "lt", "le", "gt", "ge":
 for _name in "sub", "truediv", "floordiv", "mod", "divmod", "pow", "lshift", "rshift", "and", "or":
     setattr(Size, f"__{_name}__", _refuse)
     setattr(Size, f"__r{_name}__", _refuse)
-for _name in "float", "neg", "pos", "abs", "round", "format", "str":
+for _name in "float", "neg", "pos", "abs", "round", "format", "str", "repr", "hash":
     setattr(Size, f"__{_name}__", _refuse)
+
+
+class PaddedShape(tuple[int, ...]):
+    """Stands for a `torch.Size`, whose `numel` and text would let a padded size out."""
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    def __getitem__(self, at: Any) -> Any:
+        return PaddedShape(found) if isinstance(found := super().__getitem__(at), tuple) else found

@@ -65,14 +65,19 @@ class Inputs:
 
 
 class Outputs:
-    def __init__(self, output: object, axes: Axes | None, sizes: list[int]) -> None:
+    def __init__(
+        self, output: object, axes: Axes | None, sizes: list[int], lasting: Container[int] = ()
+    ) -> None:
+        """A tensor in a `lasting` storage, such as a running total, is returned as it is."""
         flat = flatten(output)
         if any(hasattr(kind, "stores") for _, kind, _ in flat.containers):
             raise Refusal("returns a graph. Return its tensors")
-        self._leaves, self._cuts = list[Any](), list[_Cut]()
+        self._leaves, self._cuts, self._lasting = list[Any](), list[_Cut](), set[int]()
         for leaf in flat.leaves:
             if isinstance(leaf, Tensor):
-                leaf, own = leaf.detach(), list(leaf.shape)
+                if lasts := storage_of(leaf) in lasting:
+                    self._lasting.add(len(self._leaves))
+                leaf, own = leaf if lasts and leaf.is_leaf else leaf.detach(), list(leaf.shape)
             elif isinstance(leaf, _Absent):
                 raise Refusal("returns a part of the batch that is no plain tensor")
             elif isinstance(leaf, int | float | str | list | None):
@@ -92,16 +97,17 @@ class Outputs:
 
     def copied(self, rows: list[int]) -> Any:
         """The step's output, in new tensors."""
-        sources = self.tensors(rows)
-        copies = list(map(torch.empty_like, sources))
+        leaves, sources, copies = [], [], []
+        for at, (leaf, cut) in enumerate(zip(self._leaves, self._cuts, strict=True)):
+            if not isinstance(leaf, Tensor):
+                leaf = _number(leaf, cut, rows)
+            elif at not in self._lasting:
+                sources.append(_real(leaf, cut, rows))
+                copies.append(leaf := torch.empty_like(sources[-1]))
+            leaves.append(leaf)
         if copies:
             foreach("copy_", copies, sources)
-        tensors = iter(copies)
-        leaves = (
-            next(tensors) if isinstance(leaf, Tensor) else _number(leaf, cut, rows)
-            for leaf, cut in zip(self._leaves, self._cuts, strict=True)
-        )
-        return rebuilt(self._like, leaves)
+        return rebuilt(self._like, iter(leaves))
 
     def require_same(self, other: Outputs) -> None:
         if self.constants != other.constants:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .recorder import WAITS, Recorder
-from .refusal import is_standard, is_trusted, is_users, module_of
+from .refusal import Line, Refusal, is_standard, is_trusted, is_users, module_of, users_line
 
 _PURE_MODULES = {"builtins", "math", "_operator", "itertools", "_functools", "_abc", "_collections"}
 _IMPURE = {"print", "open", "input", "exec", "eval", "breakpoint", "globals"}
@@ -37,12 +37,13 @@ def is_pure(function: Any) -> bool:
         )
         return is_trusted(module) or (module in _PURE_MODULES and function.__name__ not in _IMPURE)
     kind = owner if isinstance(owner, type) else type(owner)
-    return kind is object or issubclass(kind, _PURE_OWNERS) or is_trusted(kind.__module__)
+    torchs = is_trusted(kind.__module__) or issubclass(kind, torch.autograd.Function)
+    return kind is object or torchs or issubclass(kind, _PURE_OWNERS)
 
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    """The garbage collector runs the code of others, which may even destroy a CUDA graph."""
+    """The garbage collector runs others' code. A graph that dies in a capture crashes torch."""
     collects = gc.isenabled()
     gc.disable()
     try:
@@ -56,12 +57,15 @@ class Calls:
     """Of one run."""
 
     def __init__(self) -> None:
-        self.library: set[CodeType] = set()
+        self.refusal: Refusal | None = None
+        self.library: dict[CodeType, Line] = {}  # with the user's line that first led there
         self.users: dict[CodeType, dict[str, Any]] = {}  # with their globals
         self.standard: set[CodeType] = set()  # those of `users` that are the standard library's
 
     def covers(self, other: Calls) -> bool:
-        return other.library <= self.library and other.users.keys() <= self.users.keys()
+        return (
+            other.library.keys() <= self.library.keys() and other.users.keys() == self.users.keys()
+        )
 
     @contextlib.contextmanager
     def noted(self, recorder: Recorder) -> Iterator[None]:
@@ -69,16 +73,16 @@ class Calls:
             if recorder.paused or recorder.dispatching:
                 return
             if event == "call":
-                self._note(frame, recorder)
+                self._note(frame)
             elif event == "c_call" and (name := function.__name__) != "setprofile":
                 owner = type(getattr(function, "__self__", None))
                 torchs = owner is ModuleType or is_trusted(owner.__module__)
                 if name in _TO_HOST and torchs:
-                    recorder.refuse(WAITS)
+                    self._refuse(WAITS)
                 elif (name in _OF_STREAMS and torchs) or (
                     is_users(frame) and not is_pure(function)
                 ):
-                    recorder.refuse(f"calls {name}, which a replay would not")
+                    self._refuse(f"calls {name}, which a replay would not")
 
         # Autograd's own threads would have no profile function.
         with no_collection(), torch.autograd.set_multithreading_enabled(False):
@@ -88,12 +92,15 @@ class Calls:
             finally:
                 sys.setprofile(None)
 
-    def _note(self, frame: FrameType, recorder: Recorder) -> None:
+    def _note(self, frame: FrameType) -> None:
         code, module = frame.f_code, str(module_of(frame))
         if module.startswith(_DISTRIBUTED):
-            recorder.refuse("runs a model that other ranks take part in")
+            self._refuse("runs a model that other ranks take part in")
         if is_users(frame):
             self.users[code] = frame.f_globals
             self.standard.update([code] * is_standard(module))
-        elif not module.startswith(str(__package__)):
-            self.library.add(code)
+        elif code not in self.library and not module.startswith(str(__package__)):
+            self.library[code] = users_line()
+
+    def _refuse(self, cause: str) -> None:
+        self.refusal = self.refusal or Refusal(cause)

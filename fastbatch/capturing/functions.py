@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .axes import AS_NUMBER, Axes, Size, along
+from .axes import AS_NUMBER, Axes, PaddedShape, Size, along
 from .recorder import WAITS, Recorder
 from .refusal import Refusal, module_of
 from .torch_internals import storage_of, tensors_in
@@ -94,13 +94,11 @@ class Padded(TorchFunctionMode):
         if kwargs.get("reduction") in ("mean", "sum", "batchmean"):
             return self._loss(func, args, kwargs)
         result = func(*args, **kwargs)
-        if isinstance(result, torch.Size):
-            return torch.Size(list(map(axes.size, result)))
-        if name in ("size", "numel", "nelement", "__len__"):
-            if name == "__len__" and axes.of(result):  # which Python would make a plain integer
-                raise Refusal(f"{AS_NUMBER}. Unlike len(x), x.size(0) can size a tensor")
-            return axes.size(result)
-        return result
+        if isinstance(result, tuple) and all(type(each) is int for each in result):
+            return PaddedShape(map(axes.size, result))  # sizes, or strides
+        if name == "__len__" and axes.of(result):  # which Python would make a plain integer
+            raise Refusal(AS_NUMBER)
+        return axes.size(result) if type(result) is int and name != "data_ptr" else result
 
     def _count(self, tensor: Tensor, dims: Sequence[int]) -> Any:
         with self._recorder.pause():

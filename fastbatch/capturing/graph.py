@@ -15,15 +15,16 @@ from ..kernels.torch_internals import increment_versions
 from .axes import Axes
 from .buffers import Inputs, Outputs
 from .calls import no_collection
+from .gradients import Gradients
+from .leaves import flatten
 from .optimizers import Update
 from .pending import Collation, Pending
 from .recorder import Recorder, require_same_calls
-from .runs import Grads, rehearse
+from .refusal import Refusal
+from .runs import rehearse
 from .shapes import LEAST_ROWS
-from .torch_internals import foreach, storage_of
+from .torch_internals import storage_of
 from .trial import Example, padded_trial
-
-_GRAD = operator.attrgetter("grad")
 
 
 class Graph:
@@ -40,11 +41,7 @@ class Graph:
         axes = Axes(device, taken)
         self.capacities = list(map(axes.free_size, capacities))
         self._inputs = Inputs(example.batch, example.shape, self.capacities)
-        shared = {id(leaf): grad for other in others for leaf, grad in other.grads_after}
-        self.grads_after: Grads = [
-            (leaf, None if grad is None else _buffer(leaf, shared.get(id(leaf))))
-            for leaf, grad in trial.run.grads
-        ]
+        self.gradients: Gradients = Gradients(trial.run.grads, (each.gradients for each in others))
         self._collation = pending and Collation(pending, self._inputs.leaves)
         # All that the host sends: the plan, the rows of each axis, and each update's options.
         lengths = [len(capacities), *(len(each.numbers() or ()) for each in trial.run.updates)]
@@ -69,29 +66,30 @@ class Graph:
                 lambda update: update.apply(next(parts)),
             )
             require_same_calls(trial.recorder.calls, recorder.calls)
-            made = [grad.detach() for _, grad in run.grads if grad is not None]
-            if made:
-                foreach("copy_", [grad for _, grad in self.grads_after if grad is not None], made)
-        self._outputs = Outputs(run.output, axes, self.capacities)
+            read = {*recorder.read, *(storage_of(g) for u in run.updates for g in u.grads)}
+            own = [leaf for leaf in self._inputs.leaves if isinstance(leaf, Tensor)]
+            outputs = [leaf for leaf in flatten(run.output).leaves if isinstance(leaf, Tensor)]
+            read.update(map(storage_of, outputs))
+            self.gradients.capture(before, run.grads, read)
+        lasting = {s for s in read if not recorder.has_made(s)}.difference(map(storage_of, own))
+        self._outputs = Outputs(run.output, axes, self.capacities, lasting)
         self._outputs.require_same(trial.outputs)
+        self._inputs.keep(() if pending else read)
         self._updates: list[Update] = run.updates
-        used = {*recorder.read, *map(storage_of, self._outputs.tensors(example.rows))}
-        used |= {storage_of(grad) for update in run.updates for grad in update.grads}
-        self._inputs.keep(() if pending else used)
-        self._before = [each for each in before if each[1] is None or storage_of(each[1]) in used]
-        self._leaves = [leaf for leaf, _ in self._before]
-        self._grads = [grad for _, grad in self._before]
-        self._written = [t for t in recorder.written.values() if not t.is_inference()]
-        self._read = [tensor.detach() for tensor, _ in recorder.read.values()]  # keeps their memory
+        for update in run.updates:
+            update.grads = []
+        # These keep the memory that it uses, but for gradients, which stay their leaves' alone.
+        grads = {storage_of(grad) for _, grad in before if grad is not None}
+        self._read = [t.detach() for s, (t, _) in recorder.read.items() if s not in grads]
+        written = (t for t in recorder.written.values() if storage_of(t) not in grads)
+        self._written = [tensor for tensor in written if not tensor.is_inference()]
 
     def fits(self, rows: list[int]) -> bool:
         return all(map(operator.lt, rows, self.capacities))
 
     def numbers(self) -> list[float] | None:
         """The optimizers' for a replay now, or None if the step would now run other operators."""
-        if not (
-            self.guards.hold() and all(map(operator.is_, map(_GRAD, self._leaves), self._grads))
-        ):
+        if not (self.guards.hold() and self.gradients.are_as_before()) or self.gradients.are_kept():
             return None
         if self._collation and not self._collation.is_current():
             return None
@@ -116,13 +114,15 @@ class Graph:
         self.cuda_graph.replay()
         for update in self._updates:
             update.count()
-        for leaf, grad in self.grads_after:
-            if leaf.grad is not grad:
-                leaf.grad = grad
+        self.gradients.assign()
         increment_versions(self._written)
         return self._outputs.copied(rows)
 
-
-def _buffer(leaf: Tensor, shared: Tensor | None) -> Tensor:
-    fits = shared is not None and (shared.shape, shared.dtype) == (leaf.shape, leaf.dtype)
-    return shared if shared is not None and fits else torch.zeros_like(leaf)
+    def why_outdated(self) -> Refusal:
+        if self.guards.hold():
+            cause = "finds gradients from an earlier step that your loop has kept. Keep clones"
+            return Refusal(
+                cause if self.gradients.are_kept() else "finds other gradients each time"
+            )
+        name, line = self.guards.changed()
+        return Refusal(f"reads {name}, which changes too often between steps", line)

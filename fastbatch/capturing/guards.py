@@ -31,7 +31,7 @@ from .torch_internals import HOOKS
 MAX_OBJECTS = 100_000
 _VALUES = (type(None), numbers.Number, str, bytes, range, enum.Enum, torch.dtype, torch.device)
 _CONSTANTS = (slice, type(...), type(NotImplemented), CodeType, types.GenericAlias, types.UnionType)
-_BY_ANY_NAME = {"getattr", "vars", "__dict__"}
+_BY_ANY_NAME = {"getattr", "hasattr", "vars", "__dict__", "format", "attrgetter"}
 _PARTS = {
     types.MethodType: ("__self__", "__func__"),
     staticmethod: ("__func__",),
@@ -134,7 +134,7 @@ class Guards:
             self._add_namespace(value)
         elif isinstance(value, types.BuiltinFunctionType):
             if not is_pure(value):
-                raise Refusal(f"uses {label}, which a replay would not call", self._line(label))
+                raise Refusal(f"calls {label}, which a replay would not", self._line(label))
             self._pending.append((value.__self__, label))
         elif isinstance(value, weakref.ref):
             self._pending.append((value(), label))
@@ -163,10 +163,12 @@ class Guards:
         if isinstance(space, types.ModuleType):
             if not is_trusted(space.__name__):
                 self._add_items(vars(space), _names(self._calls.users))
+                self._sized.append((vars(space), space.__name__))
         elif not is_trusted(space.__module__) and space.__module__ != "builtins":
             special = [name for name in vars(space) if name.startswith("__")]
             methods = [n for n in special if isinstance(vars(space)[n], types.FunctionType)]
-            self._add_items(vars(space), {*self._names.difference(special), *methods})
+            names = set(vars(space)) if self._all_names else self._names
+            self._add_items(vars(space), {*names.difference(special, ["_abc_impl"]), *methods})
             self._pending += [(base, base.__name__) for base in space.__bases__]
 
     def _add_object(self, value: Any, label: str) -> None:
@@ -185,12 +187,13 @@ class Guards:
             self._add_items(own, list(own) if every else self._names)
             self._sized.append((own, label))
         elif hasattr(kind, "__slots__"):
-            slots = [n for n in self._names if isinstance(getattr(kind, n, 0), _SLOT)]
+            slots = [
+                n for n in dir(kind) if isinstance(getattr(kind, n, 0), _SLOT) and n[:2] != "__"
+            ]
             self._add_attributes(value, slots)
         elif not (known or is_trusted(kind.__module__) or kind.__name__ in _STATELESS):
-            raise Refusal(
-                f"uses {label}, a {kind.__name__} whose changes cannot be seen", self._line(label)
-            )
+            cause = f"uses {label}, and changes of that {kind.__name__} cannot be seen"
+            raise Refusal(cause, self._line(label))
         self._pending.append((kind, kind.__name__))
 
     def _add_items(self, mapping: Mapping[str, Any], keys: Iterable[str]) -> None:
@@ -212,13 +215,16 @@ class Guards:
             for each, number in _instructions(code)
             if each.argval == name and each.opname not in ("MAKE_CELL", "COPY_FREE_VARS")
         ]
-        return (min(found)[3], min(found)[1]) if found else None
+        if found:
+            return min(found)[3], min(found)[1]
+        lines = (line for code, line in self._calls.library.items() if _stores(code, name))
+        return next(lines, None)
 
 
 _SLOT = types.MemberDescriptorType
 _STATELESS = {
     *("object", "ufunc", "member_descriptor", "getset_descriptor", "_tuplegetter", "Pattern"),
-    *("method_descriptor", "wrapper_descriptor", "attrgetter", "itemgetter"),
+    *("method_descriptor", "wrapper_descriptor", "itemgetter", "ContextVar"),
 }
 
 
@@ -226,6 +232,11 @@ def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, int]]:
     starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
     for each in dis.get_instructions(code):
         yield each, (number := starts.get(each.offset) or number)
+
+
+def _stores(code: CodeType, name: str | None) -> bool:
+    each = dis.get_instructions(code) if name in code.co_names else ()
+    return any(one.opname.startswith("STORE") and one.argval == name for one in each)
 
 
 def _names(codes: Iterable[CodeType]) -> set[str]:

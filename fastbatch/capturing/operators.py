@@ -146,6 +146,8 @@ def _pad(axes: Axes, op: Operator, given: Arguments) -> Any:
 def _reduction(axes: Axes, op: Operator, given: Arguments) -> Any:
     name, tensor = name_of(op), given["self"]
     dims, neutral = _dims(tensor, given), float(name in ("prod", "all"))
+    if name.startswith("arg") and given["dim"] is None and axes.dims(tensor) != [0]:
+        _refuse(op)  # the flat index would count padding
     if name.endswith(("max", "min", "logsumexp")):
         highest = name.endswith("min")
         if tensor.is_floating_point():

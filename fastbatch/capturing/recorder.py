@@ -71,9 +71,12 @@ class Recorder(DispatchMode):
             self.paused -= 1
 
     def refuse(self, cause: str) -> None:
-        self.refusal = self.refusal or Refusal(cause)
         if not self._real:
-            raise self.refusal
+            raise Refusal(cause)
+        self.refusal = self.refusal or Refusal(cause)
+
+    def has_made(self, storage: int) -> bool:
+        return storage in self._made
 
     def undo(self) -> None:
         with torch.no_grad():

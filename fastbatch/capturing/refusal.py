@@ -20,12 +20,18 @@ class Refusal(BaseException):
 
     def __init__(self, cause: str, line: Line = None) -> None:
         """`cause` goes on from "The step"."""
-        text = f"The step {cause}."
-        if (line := line or users_line()) is not None:
-            file, number = line[0].co_filename, line[1]
-            source = linecache.getline(file, number).strip()
-            text += f" See {file}, line {number}{': ' * bool(source)}{source}"
-        super().__init__(text)
+        self.cause, self.line = cause, line or users_line()
+
+    def text(self, step: object = None) -> str:
+        """If it is no single line's fault, it names the step's first."""
+        code = getattr(inspect.unwrap(step), "__code__", None) if callable(step) else None
+        if (line := self.line or (code and (code, code.co_firstlineno))) is None:
+            return f"The step {self.cause}."
+        file, number = line[0].co_filename, line[1]
+        source = linecache.getline(file, number).strip()
+        return f"The step {self.cause}. See {file}, line {number}{': ' * bool(source)}{source}"
+
+    __str__ = text
 
 
 def is_trusted(module: str | None) -> bool:
@@ -57,7 +63,8 @@ def last_users(frames: Iterable[tuple[FrameType, int]]) -> Line:
         if module == f"{__package__}.steps":
             line = None
         elif not (is_trusted(module) or is_standard(module) or module.endswith("_propagate")):
-            line = frame.f_code, number
+            installed = "site-packages" in frame.f_code.co_filename
+            line = line if installed and line else (frame.f_code, number)
     return line
 
 

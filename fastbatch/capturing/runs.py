@@ -56,13 +56,13 @@ class Observer:
             output = self._step(batch)
         known = self._calls.covers(calls) and [*map(id, groups)] == [*map(id, self._groups)]
         self._calls, self._groups = calls, groups
-        if recorder.refusal is not None or not known:
-            return output, recorder.refusal
+        if (refused := recorder.refusal or calls.refusal) is not None or not known:
+            return output, refused
         if isinstance(guards, Refusal):
             return output, guards
         if not guards.hold():
             name, line = guards.changed()
-            return output, Refusal(f"changes {name}, which a replay would not", line)
+            return output, Refusal(f"changes {name} in Python, which a replay would not", line)
         tensors = [*guards.tensors, *(grad for _, grad in grads), *flat.leaves]
         return output, _unguarded(guards, calls, recorder, tensors) or Observed(guards, grads)
 

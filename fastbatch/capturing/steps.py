@@ -116,22 +116,23 @@ class Steps(Generic[T]):
                 self._give_up(_NO_GPU)
             elif not IS_RECENT:
                 self._give_up("A capture needs torch 2.8 or newer.")
-        if self._given_up or device is None:
+        if self._given_up or device is None or cuda.is_capturing():
             return self._step(pending.batch() if pending else batch)
         (shape, rows), outdated = self._shapes.of(sizes), None
-        if min(rows, default=LEAST_ROWS) >= LEAST_ROWS and not cuda.is_capturing():
-            with cuda.guard(device):
-                for own, graph in self._graphs:
-                    if own == shape and graph.fits(rows):
-                        if (numbers := graph.numbers()) is not None:
-                            self._refusals, self._debt, self._unlike = 0, max(self._debt - 1, 0), 0
-                            return graph.replay(flat.leaves if flat else batch, rows, numbers)
-                        outdated = graph
-                if sys.getprofile() is None and self._is_worth_watching(outdated):
-                    batch = pending.batch() if pending else batch
-                    with cuda.on_capture_stream(device):
-                        return self._watched(batch, pending, shape, rows, device)
-        return self._step(pending.batch() if pending else batch)
+        can_pad = min(rows, default=LEAST_ROWS) >= LEAST_ROWS
+        for own, graph in self._graphs if can_pad else ():
+            if own == shape and graph.fits(rows):
+                if (numbers := graph.numbers()) is not None:
+                    self._refusals, self._debt, self._unlike = 0, max(self._debt - 1, 0), 0
+                    with cuda.guard(device):
+                        return graph.replay(flat.leaves if flat else batch, rows, numbers)
+                outdated = graph
+        batch = pending.batch() if pending else batch
+        # Eager steps too, since a loss that is kept ties the next backward pass to its stream.
+        with cuda.on_capture_stream(device):
+            if can_pad and sys.getprofile() is None and self._is_worth_watching(outdated):
+                return self._watched(batch, pending, shape, rows, device)
+            return self._step(batch)
 
     def _is_worth_watching(self, outdated: Graph | None) -> bool:
         if outdated is None:
@@ -141,10 +142,7 @@ class Steps(Generic[T]):
             return not self._given_up and len(self._graphs) < MAX_GRAPHS
         self._debt += _CAPTURE_COST
         if self._debt > _CAPTURE_COST**2:
-            name, line = outdated.guards.changed()
-            self._give_up(
-                str(Refusal(f"reads {name}, which changes too often between steps", line))
-            )
+            self._give_up(outdated.why_outdated().text(self._step))
         return not self._given_up
 
     def _watched(
@@ -164,12 +162,12 @@ class Steps(Generic[T]):
             example = Example(self._step, before, shape, rows, device, maxima, found)
             try:
                 self._add(example, pending)
-            except Refusal as refusal:
-                found = refusal
+            except Refusal as refusal:  # whose traceback would keep the trial's tensors
+                found = Refusal(refusal.cause, refusal.line)
             except torch.OutOfMemoryError:
                 found = Refusal("leaves too little memory for a CUDA graph")
         if isinstance(found, Refusal):
-            self._reason, self._refusals = str(found), self._refusals + 1
+            self._reason, self._refusals = found.text(self._step), self._refusals + 1
             if self._refusals == _TRIES:
                 self._give_up(self._reason)
         return output
@@ -181,6 +179,7 @@ class Steps(Generic[T]):
         # Two states are kept for each shape, as for training and evaluation.
         outdated = [g for own, g in self._graphs if own == shape and not g.guards.hold()]
         kept = [each for each in self._graphs if each[1] not in outdated[:-2]]
+        kept = [each for each in kept if len(kept) < MAX_GRAPHS or each[0] != shape]
         self._graphs = sorted([*kept, (shape, graph)], key=lambda each: each[1].capacities)
         self._refusals = 0
 

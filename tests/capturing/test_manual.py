@@ -79,7 +79,18 @@ def rmsprop(advised):
     return lambda: training(mlp(), lambda p: torch.optim.RMSprop(p, capturable=advised))
 
 
+def keeping(advised):
+    def program():
+        made, kept = training(mlp()), []
+        weight = made.model[0].weight
+        made.between = lambda done: kept.append(weight.grad.clone() if advised else weight.grad[0])
+        return made
+
+    return program
+
+
 ADVICE = {
+    "clones": (keeping, row_loader, "Keep clones"),
     "fill_": (lambda advised: weighted(random.random, advised), row_loader, "changes too often"),
     "mean": (averaged, graph_loader, "as a number"),
     "capturable": (rmsprop, row_loader, "on cpu"),
@@ -90,8 +101,8 @@ ADVICE = {
 @pytest.mark.parametrize("name", ADVICE)
 def test_advice_has_the_step_captured_and_trains_the_same(name):
     program, loader, reason = ADVICE[name]
-    before, _, eager = run(program(False), loader, 3, True)
-    after, _, replayed = run(program(True), loader, 3, True)
+    before, _, eager = run(program(False), loader, 4, True)
+    after, _, replayed = run(program(True), loader, 4, True)
     assert reason in before.reason and after.captured
     torch.testing.assert_close(replayed[0], eager[0], rtol=1e-4, atol=1e-4)
 
@@ -139,5 +150,4 @@ def test_padding_adds_at_most_15_percent_to_the_nodes_of_nci1(real, monkeypatch)
         counts.clear()
         nodes = sum(steps)
     assert len(counts) >= len(steps) - 1 and nodes == real("NCI1").x.size(0)
-    print(sum(size - rows for size, rows in counts) / nodes)
     assert 0 < sum(size - rows for size, rows in counts) <= 0.15 * nodes

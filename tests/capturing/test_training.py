@@ -289,6 +289,16 @@ def test_a_capture_that_fails_leaves_the_run_whole(monkeypatch):
     assert not compared(program).captured
 
 
+def test_no_old_graph_is_collected_during_a_capture(monkeypatch):
+    """That would corrupt torch's allocator."""
+    captured, collects = cuda.captured, []
+    monkeypatch.setattr(
+        cuda, "captured", lambda *a: collects.append(gc.isenabled()) or captured(*a)
+    )
+    assert compared(lambda: training(mlp()), row_loader, epochs=1).captured
+    assert collects and not any(collects) and gc.isenabled()
+
+
 def test_its_memory_goes_with_it():
     made, loader = training(mlp()), row_loader()
     steps = fastbatch.capture(made.step, loader)
