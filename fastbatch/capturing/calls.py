@@ -31,6 +31,8 @@ _DISTRIBUTED = "torch.nn.parallel.", "torch.distributed.fsdp"
 def is_pure(function: Any) -> bool:
     """Of a function that is not written in Python."""
     owner = getattr(function, "__self__", None)
+    if is_trusted(getattr(function, "__module__", None)):
+        return True
     if owner is None or isinstance(owner, ModuleType):
         module = (
             getattr(owner, "__name__", None) or getattr(function, "__module__", None) or "torch"

@@ -30,8 +30,8 @@ _SIZED = {
 _TO_NUMBER = "__int__", "__index__", "item"
 
 
-class KnownMaxima(TorchFunctionMode):
-    """Answers `int(batch.max())` with no wait. PyG counts a batch's graphs in that way."""
+class WithoutWaits(TorchFunctionMode):
+    """For `int(batch.max())`, by which PyG counts graphs, and for a tensor of one number."""
 
     def __init__(self, recorder: Recorder, maxima: list[tuple[Tensor, int]]) -> None:
         super().__init__()
@@ -42,6 +42,9 @@ class KnownMaxima(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        on_gpu = kwargs and str(kwargs.get("device")).startswith("cuda")
+        if on_gpu and name in ("tensor", "as_tensor") and [*map(type, args)] in ([int], [float]):
+            return torch.full((), *args, **kwargs)
         known = self._vectors if name == "max" else self._scalars if name in _TO_NUMBER else {}
         found = known.get(id(args[0])) if len(args) == 1 and not kwargs else None
         if found is None and name in _TO_NUMBER and _is_counting_graphs():

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from .calls import Calls, is_pure
 from .optimizers import SCHEDULED
-from .refusal import Line, Refusal, is_trusted
+from .refusal import Line, Refusal, is_standard, is_trusted
 from .torch_internals import HOOKS
 
 MAX_OBJECTS = 100_000
@@ -41,6 +41,7 @@ _PARTS = {
 }
 _TENSOR = Tensor.data_ptr, operator.attrgetter("requires_grad"), Tensor.numel
 _MISSING = object()
+_IMMUTABLE = 1 << 8  # among the flags of a class that is written in C
 
 
 class Guards:
@@ -135,7 +136,8 @@ class Guards:
         elif isinstance(value, types.BuiltinFunctionType):
             if not is_pure(value):
                 raise Refusal(f"calls {label}, which a replay would not", self._line(label))
-            self._pending.append((value.__self__, label))
+            if not is_trusted(value.__module__):
+                self._pending.append((value.__self__, label))
         elif isinstance(value, weakref.ref):
             self._pending.append((value(), label))
         elif type(value) in _PARTS:
@@ -164,10 +166,11 @@ class Guards:
             if not is_trusted(space.__name__):
                 self._add_items(vars(space), _names(self._calls.users))
                 self._sized.append((vars(space), space.__name__))
-        elif not is_trusted(space.__module__) and space.__module__ != "builtins":
+        elif not (is_trusted(space.__module__) or space.__flags__ & _IMMUTABLE):
             special = [name for name in vars(space) if name.startswith("__")]
             methods = [n for n in special if isinstance(vars(space)[n], types.FunctionType)]
-            names = set(vars(space)) if self._all_names else self._names
+            every = self._all_names and not is_standard(space.__module__)
+            names = set(vars(space)) if every else self._names
             self._add_items(vars(space), {*names.difference(special, ["_abc_impl"]), *methods})
             self._pending += [(base, base.__name__) for base in space.__bases__]
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .axes import Axes, along
-from .refusal import Refusal
+from .refusal import Refusal, in_pyg
 from .torch_internals import Arguments, Operator, name_of, tensors_in
 
 Rule: TypeAlias = Callable[[Axes, Operator, Arguments], Any]
@@ -65,7 +65,7 @@ def is_pointwise(op: Operator) -> bool:
 
 
 def _refuse(op: Operator) -> NoReturn:
-    raise Refusal(f"runs {op} over rows whose number varies from batch to batch")
+    raise Refusal(f"runs {op} over rows whose number varies from batch to batch{in_pyg()}")
 
 
 def _refuse_draws() -> NoReturn:

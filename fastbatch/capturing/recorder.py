@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import operators
 from .axes import AS_NUMBER, Axes
-from .refusal import Line, Refusal, users_line
+from .refusal import Line, Refusal, in_pyg, users_line
 from .torch_internals import (
     Arguments,
     DispatchMode,
@@ -138,7 +138,7 @@ class Recorder(DispatchMode):
             self.refuse(f"uses a tensor on {away[0].device}")
         elif _WAITING & {*op.tags} and name != "index" and given.get("output_size") is None:
             if not is_composite(op) or name in ("item", "is_nonzero"):
-                self.refuse(WAITS)
+                self.refuse(WAITS + in_pyg())
         elif given.get("generator") is not None:
             self.refuse("draws from a generator of its own")
 
@@ -176,7 +176,7 @@ _SIZES = "end", "N", "output_size"
 
 def require_same_calls(first: list[Call], second: list[Call]) -> None:
     """Of two runs with different padding. A size that has become a number shows here."""
-    for one, other in zip(first, second, strict=False):
+    for one, other in zip(*sorted([first, second], key=len, reverse=True), strict=False):
         if one[:2] != other[:2]:
             raise Refusal(AS_NUMBER, one.line)
     if len(first) != len(second):

@@ -71,3 +71,11 @@ def last_users(frames: Iterable[tuple[FrameType, int]]) -> Line:
 def users_line() -> Line:
     """The innermost line of the user's that is running."""
     return last_users(reversed([*traceback.walk_stack(inspect.currentframe())]))
+
+
+def in_pyg() -> str:
+    """Words that name the innermost function of PyG's that is running, if there is one."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (module := str(module_of(frame))).startswith("torch_geometric."):
+            return f", in {module}.{frame.f_code.co_name}"
+    return ""

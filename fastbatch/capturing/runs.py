@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import optimizers
 from .calls import Calls
-from .functions import KnownMaxima, Padded
+from .functions import Padded, WithoutWaits
 from .guards import Guards
 from .leaves import Flat, flatten
 from .optimizers import Update
@@ -136,6 +136,6 @@ def _modes(
         stack.enter_context(optimizers.intercepted(recorder, groups, instead))
         if recorder.axes is not None:
             stack.enter_context(Padded(recorder, recorder.axes))
-        stack.enter_context(KnownMaxima(recorder, maxima))
+        stack.enter_context(WithoutWaits(recorder, maxima))
         stack.enter_context(recorder)
         yield

@@ -8,7 +8,7 @@ from torch import nn
 from torch_geometric import utils
 
 from fastbatch.capturing.axes import Axes
-from fastbatch.capturing.functions import KnownMaxima, Padded
+from fastbatch.capturing.functions import Padded, WithoutWaits
 from fastbatch.capturing.recorder import Recorder, require_same_calls
 from fastbatch.capturing.refusal import Refusal
 from fastbatch.capturing.torch_internals import IS_RECENT
@@ -54,7 +54,7 @@ def outcome(make, padding=None, like=None):
             axes.add(sizes[at], torch.tensor(rows), 2)
     graphs, recorder = Graphs(*sizes), Recorder(HOST, axes, real=not padding)
     mode = Padded(recorder, axes) if padding else torch.enable_grad()
-    with mode, KnownMaxima(recorder, [(graphs.batch, GRAPHS - 1)]), recorder:
+    with mode, WithoutWaits(recorder, [(graphs.batch, GRAPHS - 1)]), recorder:
         result = function(module, graphs)
         if result.requires_grad:
             result.sin().sum().backward()

@@ -207,6 +207,35 @@ def test_each_kind_of_loader(name, tmp_path_factory):
     assert compared(sized, lambda: LOADERS[name](tmp_path_factory.mktemp("shards"))).captured
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return -grad
+
+
+class Unusual(Net):
+    def forward(self, batch):
+        x = getattr(self, "CONV".lower())(batch.x, batch.edge_index)
+        x = Reversed.apply(x) * torch.tensor(0.5, device=x.device)
+        return self.head(self.pool(x, batch.batch))
+
+
+def test_attributes_by_name_an_autograd_function_and_a_constant():
+    assert compared(lambda: training(Unusual())).captured
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model():
+    def program():
+        return training(torch.compile(mlp(), backend="aot_eager"))
+
+    assert compared(program, row_loader).captured
+
+
 def test_heterogeneous_graphs():
     def program():
         conv = gnn.HeteroConv(
