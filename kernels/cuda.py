@@ -242,18 +242,28 @@ def captured(beside: torch.cuda.CUDAGraph | None) -> Iterator[torch.cuda.CUDAGra
         torch.cuda.CUDAGraph(),
         beside.pool() if beside else torch.cuda.graph_pool_handle(),
     )
+    _capture_nothing()
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         yield graph
-    except BaseException:
-        if not _ended(graph):
-            # Some releases of torch would go on as if in the capture, until another has ended.
+    finally:
+        if not (ended := _ended(graph)):
             torch_internals.stop_allocating_from(pool)
-            (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
-            _ended(empty)
-        raise
-    if not _ended(graph):
+        _capture_nothing()
+    if not ended:
         raise RuntimeError("CUDA could not make a graph of these operators.")
+
+
+def _capture_nothing() -> None:
+    """Clear what torch keeps for the current stream.
+
+    Some releases free the stream's cuBLAS workspace with any of its graphs, though others use it.
+    There this frees it now, so that the next capture has one in its own memory. Other releases go
+    on as if in a capture that has failed, until another has ended.
+    """
+    (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+    _ended(empty)
+    empty.reset()
 
 
 def _ended(graph: torch.cuda.CUDAGraph) -> bool:
@@ -261,7 +271,7 @@ def _ended(graph: torch.cuda.CUDAGraph) -> bool:
         warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         try:
             graph.capture_end()
-        except torch.AcceleratorError:
+        except RuntimeError:
             return False
     return True
 

@@ -48,8 +48,9 @@ class Inputs:
             self.leaves.append(leaf)
 
     def batch(self) -> object:
-        """In new containers, which the step may edit."""
-        return rebuilt(self._like, iter(self.leaves))
+        """In new containers and views, which the step may edit."""
+        views = (leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves)
+        return rebuilt(self._like, views)
 
     def holds(self, tensor: Tensor) -> bool:
         return any(storage_of(own) == storage_of(tensor) for _, own, _ in self._tensors)

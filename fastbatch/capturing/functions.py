@@ -73,7 +73,7 @@ class Padded(TorchFunctionMode):
         self._rewrites: dict[str, Callable[..., Any]] = {
             "mean": self._mean,
             "var": self._var,
-            "std": lambda *args, **kwargs: self._var(*args, **kwargs).sqrt(),
+            "std": lambda *args, **kwargs: _root(self._var(*args, **kwargs)),
             "cat": self._cat,
             "concat": self._cat,
         }
@@ -130,7 +130,7 @@ class Padded(TorchFunctionMode):
         dims, values = _listed(dim, input), _exact(input)
         total = (values - self._mean(values, dims, True)).square().sum(dims, keepdim)
         count = self._count(input, dims) - (int(unbiased) if correction is None else correction)
-        return (total / count).to(input.dtype)
+        return (total / (count * (count > 0))).to(input.dtype)
 
     def _batch_norm(
         self,
@@ -221,6 +221,11 @@ class Padded(TorchFunctionMode):
                 axes.add(len(wanted), counts[-1], 0)
             self._positions[key] = mask, tuple(reversed(places))
         return self._positions[key][1]
+
+
+def _root(var: Tensor) -> Tensor:
+    """As with torch's `std`, the gradient at zero is zero."""
+    return var.where(var > 0, 1).sqrt().where(var > 0, var)
 
 
 def _listed(dim: Any, tensor: Tensor) -> list[int]:

@@ -14,6 +14,7 @@ import functools
 import itertools
 import numbers
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +27,7 @@ from torch import Tensor
 from .calls import Calls, is_pure
 from .optimizers import SCHEDULED
 from .refusal import Line, Refusal, is_standard, is_trusted
-from .torch_internals import HOOKS
+from .torch_internals import HOOKS, global_hooks
 
 MAX_OBJECTS = 100_000
 _VALUES = (type(None), numbers.Number, str, bytes, range, enum.Enum, torch.dtype, torch.device)
@@ -53,6 +54,8 @@ class Guards:
         self._names = own | _names(calls.library) | {"state", "param_groups", "__call__"}
         self._all_names = bool(_BY_ANY_NAME & _names(calls.users.keys() - calls.standard))
         self._groups = set() if "param_groups" in own else set(map(id, groups))
+        strings = {c for code in calls.users for c in code.co_consts if isinstance(c, str)}
+        self._unguarded = SCHEDULED - strings
         self.tensors: list[Tensor] = []
         self.functions: set[CodeType] = set()
         self._items: list[tuple[Mapping[Any, Any], Any]] = []
@@ -64,11 +67,18 @@ class Guards:
         self._pending: list[tuple[object, str]] = [(step, "step")]
         for code, scope in calls.users.items():
             self._add_items(scope, code.co_names)
+            imports = (
+                each.argval for each, _ in _instructions(code) if each.opname == "IMPORT_NAME"
+            )
+            self._pending += [(sys.modules.get(name), name) for name in imports]
+        self._pending += [(hooks, "hooks") for hooks in global_hooks()]
         while self._pending:
             self._visit(*self._pending.pop())
         self._readers = [list(each) for each in _columns(self._items, 2)]
         self._readers += [list(each) for each in _columns(self._attributes, 2)]
-        self._views = [c.values() if isinstance(c, dict) else c for c, _ in self._containers]
+        values = [(c.values(), label) for c, label in self._containers if isinstance(c, dict)]
+        self._labelled = self._containers + values
+        self._views = [each for each, _ in self._labelled if each]  # the others' lengths tell
         self._owners = [each for each, _ in self._sized]
         self._then, self._numbers = list(self._objects()), self._measures()
         self._copies = [each.copy() for each, _ in self._containers]
@@ -87,7 +97,7 @@ class Guards:
         pairs = zip(labels, self._measures(), self._numbers, strict=False)
         name = next((label for label, now, then in pairs if now != then), None)
         labels = [str(key) for _, key in self._items] + [each[2] for each in self._attributes]
-        labels += [label for each, label in self._containers for _ in each]
+        labels += [label for each, label in self._labelled for _ in each]
         with contextlib.suppress(LookupError, AttributeError, ValueError):
             pairs = zip(labels, self._objects(), self._then, strict=False)
             name = name or next((label for label, *both in pairs if not _is_same(*both)), None)
@@ -149,6 +159,8 @@ class Guards:
         if tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor):
             self.tensors.append(tensor)
             self._labels.append(label)
+        self._add_items(vars(tensor), list(vars(tensor)) if self._all_names else self._names)
+        self._sized.append((vars(tensor), label))
         if tensor.requires_grad:
             self._add_attributes(tensor, HOOKS, label)
 
@@ -178,7 +190,7 @@ class Guards:
         kind = type(value)
         known = isinstance(value, dict | list | set | collections.deque | tuple | frozenset)
         if id(value) in self._groups:
-            self._add_items(value, value.keys() - SCHEDULED)
+            self._add_items(value, value.keys() - self._unguarded)
         elif known:
             if not isinstance(value, tuple | frozenset):
                 self._containers.append((value, label))

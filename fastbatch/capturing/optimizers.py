@@ -5,6 +5,7 @@ torch's own steps take those options as numbers, and a CUDA graph would keep the
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -34,7 +35,17 @@ class Update:
         self._states = [optimizer.state.get(param, {}) for param in self.params]
         self._steps = [] if self._is_sgd else self._state("step")
         self._on_host = all(step.is_cpu for step in self._steps)
+        self._options = {key: group[key] for key in group.keys() & SCHEDULED}
+        self.follow([])
+
+    def follow(self, earlier: list[Update]) -> None:
+        """Those are the updates before this one, in the same run of the step."""
+        done = collections.Counter(id(param) for update in earlier for param in update.params)
+        self._ahead = [done[id(param)] + 1 for param in self.params]
         self._form = self._form_of(self._counts())
+
+    def has_its_options(self) -> bool:
+        return all(self.group[key] is value for key, value in self._options.items())
 
     def numbers(self) -> list[float] | None:
         """Those of the next step, or None if that would take other operators."""
@@ -72,9 +83,14 @@ class Update:
         if not self.group["momentum"]:
             return grads
         buffers = _blend(self._state("momentum_buffer"), momentum, grads, share)
-        if self.group["nesterov"]:
+        if not self.group["nesterov"]:
+            return buffers
+        if self.group["foreach"] is False or self.group["fused"]:
             return foreach("add", grads, foreach("mul", buffers, momentum))
-        return buffers
+        foreach(
+            "add_", grads, foreach("mul", buffers, momentum)
+        )  # torch's default edits `.grad` too
+        return grads
 
     def _adam(self, grads: list[Tensor], numbers: Tensor, *options: Tensor) -> list[Tensor]:
         first, rest_of_first, second, rest_of_second, eps = options
@@ -101,7 +117,8 @@ class Update:
         return [state[name] for state in self._states]
 
     def _counts(self) -> list[float]:
-        return [step.item() + 1 for step in self._steps] if self._on_host else []
+        pairs = zip(self._steps, self._ahead, strict=False) if self._on_host else ()
+        return [step.item() + ahead for step, ahead in pairs]
 
     def _form_of(self, counts: list[float]) -> tuple[bool, ...]:
         group = self.group

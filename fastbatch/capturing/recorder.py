@@ -79,8 +79,8 @@ class Recorder(DispatchMode):
         return storage in self._made
 
     def undo(self) -> None:
-        with torch.no_grad():
-            for tensor, before in reversed(self._before):
+        for tensor, before in reversed(self._before):
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(before)
 
     def __torch_dispatch__(

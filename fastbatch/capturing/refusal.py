@@ -34,6 +34,11 @@ class Refusal(BaseException):
     __str__ = text
 
 
+def summary(error: Exception) -> str:
+    first, _, _ = str(error).partition("\n")
+    return f"{type(error).__name__}: {first.rstrip('.')}"
+
+
 def is_trusted(module: str | None) -> bool:
     """Whether that module's code does nothing but run operators and set attributes."""
     return f"{module}.".startswith(tuple([f"{name}." for name in _TRUSTED]))

@@ -18,7 +18,7 @@ from .guards import Guards
 from .leaves import Flat, flatten
 from .optimizers import Update
 from .recorder import Recorder
-from .refusal import Refusal, last_users
+from .refusal import Refusal, last_users, summary
 from .torch_internals import storage_of
 
 Step: TypeAlias = Callable[[Any], Any]
@@ -31,6 +31,14 @@ class Observed(NamedTuple):
 
     guards: Guards
     grads: Grads  # from before it
+
+    def require_guarded(self, recorder: Recorder, batch: list[Any]) -> None:
+        """Raise if a run has read a tensor that the guards have not come upon."""
+        found = *self.guards.tensors, *(grad for _, grad in self.grads), *batch
+        dense = (t for t in found if isinstance(t, Tensor) and t.layout == torch.strided)
+        for storage in recorder.read.keys() - set(map(storage_of, dense)):
+            if recorder.read[storage][0].numel():
+                raise Refusal("reads a tensor that cannot be watched", recorder.read[storage][1])
 
 
 class Observer:
@@ -63,18 +71,15 @@ class Observer:
         if not guards.hold():
             name, line = guards.changed()
             return output, Refusal(f"changes {name} in Python, which a replay would not", line)
-        tensors = [*guards.tensors, *(grad for _, grad in grads), *flat.leaves]
-        return output, _unguarded(guards, calls, recorder, tensors) or Observed(guards, grads)
+        if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
+            return output, Refusal(
+                "runs inside an autocast, which keeps its casts. Move that into the step"
+            )
+        return output, _unguarded(guards, calls) or Observed(guards, grads)
 
 
-def _unguarded(
-    guards: Guards, calls: Calls, recorder: Recorder, found: list[Any]
-) -> Refusal | None:
-    """What the step has used, though the guards have not come upon it."""
-    dense = (t for t in found if isinstance(t, Tensor) and t.layout == torch.strided)
-    for storage in recorder.read.keys() - set(map(storage_of, dense)):
-        if recorder.read[storage][0].numel():
-            return Refusal("reads a tensor that cannot be watched", recorder.read[storage][1])
+def _unguarded(guards: Guards, calls: Calls) -> Refusal | None:
+    """A closure that the step has called, though the guards have not come upon it."""
     inner = {each for code in calls.users for each in code.co_consts if isinstance(each, CodeType)}
     for code in calls.users.keys() - calls.standard - guards.functions - inner:
         if set(code.co_freevars) - {"__class__"}:
@@ -97,9 +102,10 @@ def rehearse(
     update: Callable[[Update], None],
 ) -> Run:
     """Run the step, and put all of Python back as it was. `update` stands in for an optimizer."""
-    now, updates = [(leaf, leaf.grad) for leaf, _ in observed.grads], []
+    now, updates = [(leaf, leaf.grad) for leaf, _ in observed.grads], list[Update]()
 
     def instead(each: Update) -> None:
+        each.follow(updates)
         updates.append(each)
         update(each)
 
@@ -107,12 +113,13 @@ def rehearse(
     try:
         with _modes(recorder, maxima(flatten(batch)), [], instead):
             output = step(batch)
+        if not all(each.has_its_options() for each in updates):
+            raise Refusal("changes an optimizer's options for a while")
         grads = [(leaf, leaf.grad) for leaf, grad in observed.grads if leaf.grad is not grad]
         return Run(output, grads, updates)
     except Exception as error:
-        text = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
         line = last_users(traceback.walk_tb(error.__traceback__))
-        raise Refusal(f"fails with fixed shapes ({text})", line) from error
+        raise Refusal(f"fails with fixed shapes ({summary(error)})", line) from error
     finally:
         _assign(now)
         if not observed.guards.hold():

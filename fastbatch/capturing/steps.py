@@ -23,7 +23,7 @@ from ..store.store import Store, engine_of
 from .graph import Graph
 from .leaves import Flat, flatten, rebuilt
 from .pending import Columns, Pending
-from .refusal import Refusal
+from .refusal import Refusal, summary
 from .runs import Observed, Observer
 from .shapes import LEAST_ROWS, Shape, Shapes, Sizes, is_plain
 from .torch_internals import IS_RECENT
@@ -164,8 +164,8 @@ class Steps(Generic[T]):
                 self._add(example, pending)
             except Refusal as refusal:  # whose traceback would keep the trial's tensors
                 found = Refusal(refusal.cause, refusal.line)
-            except torch.OutOfMemoryError:
-                found = Refusal("leaves too little memory for a CUDA graph")
+            except Exception as error:  # such as a lack of memory. The real step is done.
+                found = Refusal(f"could not be captured ({summary(error)})")
         if isinstance(found, Refusal):
             self._reason, self._refusals = found.text(self._step), self._refusals + 1
             if self._refusals == _TRIES:

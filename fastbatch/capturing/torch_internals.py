@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -58,6 +59,15 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 def storage_of(tensor: Tensor) -> int:
     """A number that only tensors with this storage share, for as long as it lives."""
     return tensor.untyped_storage()._cdata
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    """Those of all modules, and of all optimizers."""
+    spaces = vars(torch.nn.modules.module), vars(sys.modules["torch.optim.optimizer"])
+    items = (item for space in spaces for item in space.items())
+    return [
+        value for name, value in items if name.startswith("_global_") and name.endswith("hooks")
+    ]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -73,6 +73,8 @@ def _trial(example: Example, axes: Axes | None, sizes: list[int]) -> Trial:
         run = rehearse(
             example.step, inputs.batch(), recorder, example.maxima, example.observed, note
         )
+        if axes is None:
+            example.observed.require_guarded(recorder, inputs.leaves)
         outputs = Outputs(run.output, axes, sizes)
         grads += [grad.clone() for _, grad in run.grads if grad is not None]
         state = [t for _, t in sorted(recorder.written.items()) if not inputs.holds(t)]
@@ -100,7 +102,7 @@ def _require_close(plain: Trial, padded: Trial, tolerance: float) -> None:
 
 def _numbers(trial: Trial) -> list[Tensor]:
     each = (t if t.is_complex() else t.double() for t in (*trial.grads, *trial.values))
-    return [tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in each]
+    return [tensor.nan_to_num(1e30, 2e30, -2e30) for tensor in each]
 
 
 def _flat(tensor: Tensor) -> Tensor:

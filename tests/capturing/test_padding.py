@@ -138,6 +138,8 @@ RIGHT = {
     "degree": lambda g: utils.degree(g.edge_index[0], g.x.size(0)),
     "mean": lambda g: g.x.mean(0) + torch.mean(g.x) + g.x.mean(1).sum(),
     "std": lambda g: g.x.std(0) + g.x.var(unbiased=False) + torch.var(g.x, dim=0, correction=2),
+    "std of a constant": lambda g: g.x / ((g.x * 0).std(0) + 0.1),
+    "var of no rows": lambda g: g.x.detach()[g.y > 9].var(0).isnan(),
     "extremes": lambda g: g.x.amax(0) + (g.x + 9).min() + g.x.max(0).values + g.y.max(),
     "argmin": lambda g: (g.x + 9).argmin(0),
     "norm": lambda g: g.x.norm() + g.x.norm(dim=1).sum() + g.x.logsumexp(0),
