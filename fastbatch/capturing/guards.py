@@ -128,7 +128,7 @@ class Guards:
         )
 
     def _measures(self) -> list[object]:
-        of_tensors = (value for read in _TENSOR for value in map(read, self.tensors))
+        of_tensors = itertools.chain(*(map(read, self.tensors) for read in _TENSOR))
         return [*map(len, self._owners), *of_tensors, *_modes()]
 
     def _visit(self, value: Any, label: str) -> None:

@@ -22,6 +22,7 @@ from .recorder import Recorder
 from .torch_internals import foreach, has_step_hooks
 
 SCHEDULED = frozenset({"lr", "betas", "eps", "weight_decay", "momentum", "dampening"})
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Update:
@@ -62,7 +63,7 @@ class Update:
     def count(self) -> None:
         """Do the host's part of a step."""
         if self._steps and self._on_host:
-            foreach("add_", self._steps, 1)
+            foreach("add_", self._steps, _ONE, alpha=1)  # a number would be wrapped for each
 
     def apply(self, numbers: Tensor) -> None:
         """Do the device's part. `numbers` are float64."""

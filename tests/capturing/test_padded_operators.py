@@ -214,4 +214,6 @@ def test_what_would_show_the_padding_is_refused_by_its_line(name):
     function, cause = REFUSED[name]
     with pytest.raises(Refusal, match=cause) as caught:
         both_paddings(function)
-    assert f"test_padding.py, line {function.__code__.co_firstlineno}:" in str(caught.value)
+    assert f"test_padded_operators.py, line {function.__code__.co_firstlineno}:" in str(
+        caught.value
+    )
