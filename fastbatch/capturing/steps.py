@@ -193,8 +193,8 @@ class Steps(Generic[T]):
         store = getattr(self.loader, "store", None)
         if not isinstance(store, Store) or self.loader.batch_transform is not None:
             return False
-        table = engine_of(store).table
-        levels = {column.level for column in table.columns if column.kind == Kind.BATCH}
+        table, in_python = (engine := engine_of(store)).table, engine.per_sample
+        levels = {c.level for c in table.columns if c.kind == Kind.BATCH and not in_python}
         return bool(levels) and all(bool(counts_of(table, level).all()) for level in levels)
 
 

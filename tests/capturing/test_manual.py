@@ -108,8 +108,10 @@ def test_advice_has_the_step_captured_and_trains_the_same(name):
 
 
 @gpu
-def test_pooling_asks_for_a_size_where_a_graph_may_be_empty():
-    steps = compared(lambda: training(Net()), lambda: graph_loader(batch_transform=lambda b: b))
+@pytest.mark.parametrize("option", ["batch_transform", "transform"])
+@pytest.mark.filterwarnings("ignore:<lambda> is no transform")
+def test_pooling_asks_for_a_size_where_a_graph_may_be_empty(option):
+    steps = compared(lambda: training(Net()), lambda: graph_loader(**{option: lambda data: data}))
     assert "size=batch.num_graphs" in steps.reason
 
 
