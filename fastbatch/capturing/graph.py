@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import cuda
+from ..kernels import cuda, cuda_graphs
 from ..kernels.torch_internals import increment_versions
 from .axes import Axes
 from .buffers import Inputs, Outputs
@@ -51,7 +51,7 @@ class Graph:
         recorder = Recorder(device, axes)
         with (
             no_collection(),
-            cuda.captured(others[0].cuda_graph if others else None) as self.cuda_graph,
+            cuda_graphs.captured(others[0].cuda_graph if others else None) as self.cuda_graph,
         ):
             if self._collation:
                 self._collation.launch(self._words[: self._plan_words], self._inputs.leaves)

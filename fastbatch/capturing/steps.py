@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..base.arguments import warn
 from ..epochs.states import SavedState, State
-from ..kernels import cuda
+from ..kernels import cuda, cuda_graphs
 from ..kernels.order import Run
 from ..kernels.table import Kind
 from ..pipeline.base import BaseLoader, pass_with
@@ -129,7 +129,7 @@ class Steps(Generic[T]):
                 outdated = graph
         batch = pending.batch() if pending else batch
         # Eager steps too, since a loss that is kept ties the next backward pass to its stream.
-        with cuda.on_capture_stream(device):
+        with cuda_graphs.on_capture_stream(device):
             if can_pad and sys.getprofile() is None and self._is_worth_watching(outdated):
                 return self._watched(batch, pending, shape, rows, device)
             return self._step(batch)

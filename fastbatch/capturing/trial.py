@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import cuda
+from ..kernels import cuda_graphs
 from .axes import Axes
 from .buffers import Inputs, Outputs
 from .leaves import flatten
@@ -67,9 +67,9 @@ def _trial(example: Example, axes: Axes | None, sizes: list[int]) -> Trial:
 
     with contextlib.ExitStack() as stack:
         stack.callback(recorder.undo)
-        stack.enter_context(cuda.same_draws_after(example.device))
+        stack.enter_context(cuda_graphs.same_draws_after(example.device))
         if axes is not None:  # which is better found now, since a failed capture is hard to leave
-            stack.enter_context(cuda.no_waits(example.device))
+            stack.enter_context(cuda_graphs.no_waits())
         run = rehearse(
             example.step, inputs.batch(), recorder, example.maxima, example.observed, note
         )

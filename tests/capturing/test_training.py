@@ -18,7 +18,7 @@ import fastbatch
 from examples import models
 from examples.data import InMemory, random_hetero_graphs
 from fastbatch.capturing.torch_internals import IS_RECENT
-from fastbatch.kernels import cuda
+from fastbatch.kernels import cuda_graphs
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.8")]
 
@@ -314,15 +314,15 @@ def test_a_capture_that_fails_leaves_the_run_whole(monkeypatch):
         made.step = lambda batch: step(batch) + torch.histc(batch.y.float(), 2).sum()
         return made
 
-    monkeypatch.setattr(cuda, "no_waits", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(cuda_graphs, "no_waits", contextlib.nullcontext)
     assert not compared(program).captured
 
 
 def test_no_old_graph_is_collected_during_a_capture(monkeypatch):
     """That would corrupt torch's allocator."""
-    captured, collects = cuda.captured, []
+    captured, collects = cuda_graphs.captured, []
     monkeypatch.setattr(
-        cuda, "captured", lambda *a: collects.append(gc.isenabled()) or captured(*a)
+        cuda_graphs, "captured", lambda *a: collects.append(gc.isenabled()) or captured(*a)
     )
     assert compared(lambda: training(mlp()), row_loader, epochs=1).captured
     assert collects and not any(collects) and gc.isenabled()
