@@ -14,6 +14,7 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_fastbatch_cpu NOMINSIZE STABLE_ABI
   kernels/cpu/bindings.cpp
   kernels/cpu/bindings_launch.cpp
+  kernels/cpu/bindings_neighbors.cpp
   kernels/cpu/bindings_watch.cpp
   kernels/cpu/budget.cpp
   kernels/cpu/collate.cpp
@@ -22,6 +23,7 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE STABLE_ABI
   kernels/cpu/extremes.cpp
   kernels/cpu/images.cpp
   kernels/cpu/narrow.cpp
+  kernels/cpu/neighbors.cpp
   kernels/cpu/plan.cpp
   kernels/cpu/points.cpp
   kernels/cpu/sample.cpp

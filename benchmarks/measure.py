@@ -180,6 +180,7 @@ _PACKAGES = (
     "fastbatch",
     "torch",
     "torch_geometric",
+    "pyg_lib",
     "triton",
     "torchvision",
     "kornia",

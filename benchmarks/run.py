@@ -20,6 +20,7 @@ from benchmarks import (
     host,
     layouts,
     micro,
+    neighbors,
     packing,
     paths,
     pyg_cases,
@@ -34,7 +35,7 @@ from examples import data
 GROUPS = (
     *("epochs", "micro", "paths", "host", "pyg", "edits", "layouts", "compact", "packing"),
     *("growth", "sampling", "shards", "files", "static", "tables", "transforms", "extension"),
-    "captured",
+    *("captured", "neighbors"),
 )
 
 
@@ -87,6 +88,7 @@ def main() -> None:
         "tables": lambda: importlib.import_module("benchmarks.tables").run(
             rows, graphs, device, rounds, quick
         ),
+        "neighbors": lambda: neighbors.run(device, min(rounds, 5), quick),
         "extension": lambda: extension.run(rounds),
         "transforms": lambda: transforms.run(device, rounds, quick),
     }

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
-from torch_geometric.datasets import MoleculeNet, TUDataset
+from torch_geometric.datasets import MoleculeNet, Planetoid, TUDataset
 
 # Laid out as NAME/raw/..., as PyG reads them offline. docs/development.md lists them.
 ROOT = Path(os.environ.get("FASTBATCH_DATA", Path(__file__).parents[2] / "shared" / "data"))
@@ -57,6 +57,16 @@ def random_hetero_graphs(count: int, seed: int = 0) -> list[Any]:
     return graphs
 
 
+def skewed_graph(nodes: int, degree: int = 15, features: int = 100, seed: int = 0) -> Any:
+    """One graph in no order, whose degrees follow a power law with the exponent 3."""
+    generator = torch.Generator().manual_seed(seed)
+    ranks = torch.rand(2, nodes * degree, generator=generator).square_().mul_(nodes - 1).long()
+    x = torch.randn(nodes, features, generator=generator)
+    edge_index, is_test = torch.randperm(nodes, generator=generator)[ranks], x[:, -1] > 0
+    y = x[:, :4].argmax(1)
+    return Data(x=x, edge_index=edge_index, y=y, train_mask=~is_test, test_mask=is_test)
+
+
 def random_clouds(count: int, points: int = 1_024, dims: int = 3, seed: int = 0) -> list[Any]:
     """Point clouds of about `points` points."""
     generator = torch.Generator().manual_seed(seed)
@@ -85,7 +95,7 @@ def has_real(name: str) -> bool:
 
 
 def real(name: str, **options: Any) -> Any:
-    """Load one of `GRAPH_SETS`, or "letter"."""
+    """Load one of `GRAPH_SETS`, "Cora" or "letter"."""
     if not has_real(name):
         raise FileNotFoundError(f"{ROOT / name / 'raw'} is missing. Set FASTBATCH_DATA.")
     if name == "letter":
@@ -98,7 +108,7 @@ def real(name: str, **options: Any) -> Any:
         (root / name / "raw").mkdir(parents=True)
         for file_path in (ROOT / name / "raw").iterdir():
             shutil.copyfile(file_path, root / name / "raw" / file_path.name)
-    kind = MoleculeNet if name in ("esol", "lipo") else TUDataset
+    kind = {"esol": MoleculeNet, "lipo": MoleculeNet, "Cora": Planetoid}.get(name, TUDataset)
     return kind(str(root), name, **options)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import cuda
 from .draws import Draws
+from .neighbors import NeighborSampler
 from .order import Order, Run, shuffled
 from .table import Plan, Table
 
@@ -23,6 +24,9 @@ class Backend(Protocol):
 
     @property
     def Collator(self) -> type[Collator]: ...
+
+    @property
+    def NeighborSampler(self) -> type[NeighborSampler]: ...
 
     def sample(self, order: Order, start: int, count: int, device: torch.device) -> Tensor:
         """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""

@@ -66,6 +66,11 @@ def is_current(index: int | None) -> bool:
     return index is None or index == torch_internals.current_device_index()
 
 
+def stream_number(device: torch.device) -> int:
+    """Tells the device's current stream from its others."""
+    return torch_internals.current_raw_stream(device.index) if device.type == "cuda" else 0
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

@@ -39,6 +39,11 @@ class Draws(NamedTuple):
         """Other draws for the same positions."""
         return self._replace(key=_signed(mix(self.key + number * _SALT & 2**64 - 1)))
 
+    def of_batch(self) -> Draws:
+        """Draws of the whole batch's own, with positions from 0. Its first sample keys them."""
+        first = self.start + (0 if self.offsets is None else int(self.offsets[0]))
+        return Draws(_signed(mix(self.key + first * GOLDEN)))
+
     def offset(self) -> int:
         """What gives these draws as the one offset of a key and a start of zero."""
         return _signed((self.key * _INVERSE + self.start) % 2**64)

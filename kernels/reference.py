@@ -17,6 +17,7 @@ from .draws import Draws
 from .hashes import permuted
 from .order import Order, Run, draws_of
 from .python.plan import Plan, Planner
+from .reference_neighbors import NeighborSampler as NeighborSampler
 from .table import DENSE, SPREAD_BITS, SPREAD_ROWS, Column, Kind, Spread, Table, strides
 from .words import as_words, select, values_of
 

@@ -264,6 +264,8 @@ class Table(NamedTuple):
     guard: Callable[[Plan], None] | None = None
     on_host: bool = False  # whether the data stay there, for a GPU to read
     pins: tuple[Pin, ...] = ()  # keep those pinned
+    # If not, and it has no plan: on a device, an index out of range is no error, and gives zeros.
+    checked: bool = True
 
     @property
     def data_device(self) -> torch.device:

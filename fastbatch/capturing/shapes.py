@@ -110,6 +110,8 @@ def is_plain(leaf: object) -> bool:
 
 
 def _samples(batch: Flat) -> int:
+    if "batch_size" in batch.keys and "input_id" in batch.keys:  # of sampled neighbours
+        return seeds if type(seeds := batch.leaves[batch.keys.index("batch_size")]) is int else 0
     for key in _OFFSETS:
         if key in batch.keys and is_plain(offsets := batch.leaves[batch.keys.index(key)]):
             return offsets.numel() - 1

@@ -177,12 +177,13 @@ def _start(
     generator: torch.Generator | None,
     augments: bool | None = None,
 ) -> None:
-    """`augments` says whether transforms need the seed, where there is no store to tell."""
+    """`augments` says whether stages need the seed, besides any of the store's."""
     sampler.batch_size = integer("batch_size", batch_size, 1, MAX_SAMPLES)
     sampler.shuffle, sampler.drop_last, sampler.device = bool(shuffle), bool(drop_last), device
     sampler.__sampling__, ranks, progress = sampling, sampling.ranks, sampling.progress
     random = sampler.shuffle or sampling.tickets is not None
-    augments = augments if sampling.store is None else engine_of(sampling.store).random
+    if sampling.store is not None:
+        augments = augments or engine_of(sampling.store).random
     progress.seed = ranks.first_seed(seed, generator, random)
     if seed is None and ranks.are_apart and augments is not False:
         # Where there may be no transform, the script's random numbers are left as they are.

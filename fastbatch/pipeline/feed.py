@@ -34,6 +34,7 @@ class Feed:
     seed: int | None
     generator: torch.Generator | None
     weights: Weights | None
+    last_stages: tuple[Stage, ...] = ()  # the loader's own, which draw, and follow all others
     fitting: int | None = None  # the batch size, if a budget alone has given it
     stages: tuple[Stage, ...] | None = None  # None until they have been fitted to the store
     _weights_watch: Watch | None = None
@@ -75,14 +76,13 @@ class Feed:
         """
         engine, n = engine_of(watched.store), len(watched.store)
         if isinstance(order, UserEpoch):
-            refuse_beside_a_sampler(
-                weights=weights, seed=None if engine.random or not n else self.seed
-            )
+            random = engine.random or bool(self.last_stages)
+            refuse_beside_a_sampler(weights=weights, seed=None if random or not n else self.seed)
             size = getattr(order.batches, "batch_size", None)
             if size is None and self.sizes.pad and n:
                 raise ValueError("pad=True needs a batch sampler that has a batch_size.")
             fit = Fit(1) if size is None else self._fit(engine, size, None, repeats=True)
-            if engine.random:
+            if random:
                 order.augment(self.seed, self.generator)
             order.resize(n)
             return self._take(order, watched, engine, fit, weights)
@@ -138,7 +138,7 @@ class Feed:
         fit: Fit,
         weights: Weights | None,
     ) -> None:
-        self.watched, self.stages, self.weights = watched, fit.stages, weights
+        self.watched, self.stages, self.weights = watched, fit.stages + self.last_stages, weights
         self._weights_watch = None if weights is None else Watch(None, beside=[weights])
         carry_generators(order.progress, steps_in(engine.source.recipe))
 

@@ -23,6 +23,7 @@ from ..epochs.weights import Weights
 from ..formats.upgrades import Saved
 from ..kernels import cuda
 from ..stages.padding.budget import Most, Pad, Sizes
+from ..stages.stage import Stage
 from ..stages.transforms import attaching
 from ..stages.transforms.applying import steps_in
 from ..store.store import Store, engine_of
@@ -97,6 +98,7 @@ class Loader(BaseLoader):
     _INSIDE = *INSIDE, "sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner"
     _custom: UserEpoch | None = None  # from sampler= or batch_sampler=
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
+    _last_stages: tuple[Stage, ...] = ()  # see `Feed`
 
     def __init__(
         self,
@@ -143,13 +145,12 @@ class Loader(BaseLoader):
         else:
             batch_size = checked_size(batch_size, drop_last, sizes)
             sampling = Sampling(0, Ranks(distributed, rank, world_size), as_uneven(uneven))
-        self._feed = feed = Feed(
-            Watched.of(self._given_dataset, pack_options), sizes, seed, generator, weights
-        )
+        watched = Watched.of(self._given_dataset, pack_options)
+        self._feed = feed = Feed(watched, sizes, seed, generator, weights, self._last_stages)
         if self._custom is None:
             size, device = feed.start(sampling, batch_size, num_samples)
             self.sampler = made_by_loader(
-                sampling, size, shuffle, drop_last, device, seed, generator
+                sampling, size, shuffle, drop_last, device, seed, generator, bool(feed.last_stages)
             )
         else:
             feed.serve(self._custom, feed.watched, None)
@@ -336,7 +337,7 @@ class Loader(BaseLoader):
         watched = Watched(saved["packed from"], saved["pack options"], saved["store"], None)
         sizes = Sizes(*(given[name] for name in Sizes._fields))
         self._feed = Feed(watched, sizes, given["seed"], given["generator"], given["weights"])
-        self._feed.fitting = saved["fitting batch size"]
+        self._feed.last_stages, self._feed.fitting = self._last_stages, saved["fitting batch size"]
         self._given_dataset, self._pin_memory = saved["dataset"], given["pin_memory"]
         self._custom = UserEpoch.unpickled(sampler) if isinstance(sampler, dict) else None
         object.__setattr__(

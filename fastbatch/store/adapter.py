@@ -12,7 +12,7 @@ from ..base.arguments import integer, warn
 from ..kernels.order import MAX_SAMPLES
 
 # DataLoader's arguments about workers, with the defaults that ask for none.
-_WORKER_OPTIONS = {
+WORKER_OPTIONS = {
     "num_workers": 0,
     "prefetch_factor": None,
     "persistent_workers": False,
@@ -33,7 +33,7 @@ def drop_worker_options(options: dict[str, object]) -> None:
             "worker_init_fn uses a worker's dataset, but fastbatch has no workers that would call "
             "it. Do the same to the dataset before you pass it, and leave worker_init_fn out."
         )
-    if asked := [name for name, off in _WORKER_OPTIONS.items() if options.pop(name, off) != off]:
+    if asked := [name for name, off in WORKER_OPTIONS.items() if options.pop(name, off) != off]:
         warn(f"fastbatch needs no workers, and ignores {', '.join(asked)}.")
 
 

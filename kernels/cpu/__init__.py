@@ -21,6 +21,7 @@ from ..order import Order, Run, draws_of
 from ..python.memory import CONVERTED
 from ..python.memory import NUMBERS as NUMBERS
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
+from .neighbors import NeighborSampler as NeighborSampler
 
 HOST = torch.device("cpu")
 

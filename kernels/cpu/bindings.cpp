@@ -304,5 +304,6 @@ NB_MODULE(_fastbatch_cpu, m) {
       .def("collate_at", &Columns::collate_at);
 
   bind_launch(m);
+  bind_neighbors(m);
   bind_watch(m);
 }

@@ -88,6 +88,7 @@ struct Outputs {
 };
 
 void bind_launch(nb::module_& m);
+void bind_neighbors(nb::module_& m);
 void bind_watch(nb::module_& m);
 
 }  // namespace fastbatch

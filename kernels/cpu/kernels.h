@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -234,7 +235,11 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples);
 // A smaller batch is never worth a second thread.
 constexpr i64 kParallelBytes = 1 << 18;
 
-// Does all tasks, which come to `bytes`, on up to `threads` threads, this one among them.
+// Calls `work(part, parts)` for each part of a job that takes as long as moving `bytes`, on up to
+// `threads` threads, this one among them. There are no more parts than threads. It must not throw.
+void in_parallel(i64 bytes, i64 threads, const std::function<void(i64, i64)>& work);
+
+// Does all tasks, which come to `bytes`, in parallel.
 void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads);
 
 // From now on, `collate_all` throws if it reads past the end of a mapped file.

@@ -101,16 +101,26 @@ bool completes(Work work) {
 }
 #endif
 
-// A batch in parts of equal bytes, each of which goes to the next thread that is free.
+// Each part goes to the next thread that is free.
 struct Job {
+  const std::function<void(i64, i64)>& each;
+  i64 parts;
+  std::atomic<i64> taken{0};
+
+  void work() {
+    for (i64 k; (k = taken++) < parts;) each(k, parts);
+  }
+};
+
+// A batch in parts of equal bytes.
+struct Batch {
   const Plan& plan;
   const std::vector<Task>& tasks;
-  i64 bytes, parts;
-  std::atomic<i64> taken{0};
+  i64 bytes;
   std::atomic<bool> failed{false};
 
   // The first sample of part `k`.
-  i64 bound(i64 k) const {
+  i64 bound(i64 k, i64 parts) const {
     if (k == 0 || k == parts) return k ? plan.real() : 0;
     i64 found = 0;
     for (i64 span = plan.real() + 1; span > 1; span -= span / 2) {
@@ -119,20 +129,12 @@ struct Job {
     return found;
   }
 
-  void work() {
-    for (i64 k; (k = taken++) < parts;) {
-      const Part part{bound(k), bound(k + 1), k + 1 == parts};
-      const auto all = [&] {
-        for (const Task& task : tasks) collate(plan, part, task);
-      };
-      if (!completes(all)) failed = true;
-    }
-  }
-
-  void check() const {
-    if (!failed) return;
-    throw std::runtime_error(
-        "A mapped file was cut short, or failed, while a batch was read from it. Open it again.");
+  void operator()(i64 k, i64 parts) {
+    const Part part{bound(k, parts), bound(k + 1, parts), k + 1 == parts};
+    const auto all = [&] {
+      for (const Task& task : tasks) collate(plan, part, task);
+    };
+    if (!completes(all)) failed = true;
   }
 };
 
@@ -162,14 +164,14 @@ i64 bytes_before(const Plan& plan, const std::vector<Task>& tasks, i64 samples) 
   return bytes;
 }
 
-void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads) {
+void in_parallel(i64 bytes, i64 threads, const std::function<void(i64, i64)>& work) {
   const Pool pool = threads > 1 && bytes >= threads * kWakeBytes ? torchs_pool() : nullptr;
   const i64 parts = std::clamp<i64>(bytes / (pool ? kPoolBytes : kThreadBytes), 1, threads);
-  Job job{plan, tasks, bytes, parts};
-  if (parts > 1 && pool) {
+  if (parts == 1) return work(0, 1);
+  Job job{work, parts};
+  if (pool) {
     // All of them, as torch does: asked for fewer, the runtime would end the others.
-    pool([](void* job) { static_cast<Job*>(job)->work(); }, &job, unsigned(threads), 0);
-    return job.check();
+    return pool([](void* job) { static_cast<Job*>(job)->work(); }, &job, unsigned(threads), 0);
   }
   std::vector<std::thread> helpers;
   helpers.reserve(parts - 1);
@@ -180,7 +182,14 @@ void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i6
   }
   job.work();
   for (std::thread& helper : helpers) helper.join();
-  job.check();
+}
+
+void collate_all(const Plan& plan, const std::vector<Task>& tasks, i64 bytes, i64 threads) {
+  Batch batch{plan, tasks, bytes};
+  in_parallel(bytes, threads, std::ref(batch));
+  if (!batch.failed) return;
+  throw std::runtime_error(
+      "A mapped file was cut short, or failed, while a batch was read from it. Open it again.");
 }
 
 }  // namespace fastbatch

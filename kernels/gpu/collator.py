@@ -244,7 +244,7 @@ def _launch(
         list(map(stride_of, columns)),
         places,
         tilings,
-        CHECK_TILE.value if planned or not columns else 0,
+        CHECK_TILE.value if planned or (table.checked and not columns) else 0,
         kept,
         any(column.tables for column in columns),
     )

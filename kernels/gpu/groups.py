@@ -33,7 +33,7 @@ class Extents:
     """
 
     def __init__(self, table: Table) -> None:
-        self._table = table
+        self._table, self.checked = table, table.checked
         self.stacks = any(column.stacked_level is not None for column in table.columns)
         sizes = [column.capacity for column in table.columns if column.capacity is not None]
         sizes += [spread.stop for column in table.columns for spread in column.spread]
@@ -73,7 +73,7 @@ def grouped(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
     for code, own in members.items():
         group = _with_columns(code, [columns[i] for i in own], extents)
         along = tuple([order.index(batches[i]) if i in batches else -1 for i in own])
-        checks = not planned and not groups
+        checks = extents.checked and not planned and not groups
         groups.append(dataclasses.replace(group, first=len(tilings), batches=along, checks=checks))
         tilings += _tilings(group, extents)
     each = ("i64",) * len(columns)

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 import fastbatch
 from examples.data import random_graphs, random_meshes
+from fastbatch.kernels.gpu import neighbors
 from fastbatch.kernels.gpu.groups import Extents, grouped
 from fastbatch.kernels.table import Column, Table
 from fastbatch.stages.transforms.boxes import boxes
@@ -77,6 +78,7 @@ def variants():
     loader = fastbatch.Loader(random_graphs(2, features=37), pad=True)
     table = loader.store._engine.then(*loader._feed.stages).table
     yield variant(table, table.plan_shape[0])
+    yield from (neighbors.COUNT, neighbors.EXPAND, neighbors.WRITE)
 
 
 def usage(kernel):

@@ -44,6 +44,8 @@ def results(folder):
         "text": epochs(texts, pad_values={"ids": -1}, max_tokens=99, group_by_length=True),
         "compact": epochs(narrow, copy=True),
     }
+    links = fastbatch.pyg.LinkNeighborLoader(graphs[0], [1, 2], neg_sampling="binary", seed=1)
+    made["neighbours"] = [batch.to_dict() for batch in links]
     paths = fastbatch.pack(graphs).save_shards(folder / "shards", max_bytes=8_000)
     made["files"] = [Path(path).stat().st_size for path in paths]
     made["shards"] = [b.to_dict() for b in fastbatch.ShardLoader(paths, 7, shuffle=True, seed=1)]

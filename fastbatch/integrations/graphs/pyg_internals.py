@@ -62,6 +62,11 @@ def types_of(graph: HeteroData) -> tuple[Hashable, ...]:
     return None, *graph._node_store_dict, *graph._edge_store_dict
 
 
+def canonical_type(graph: HeteroData, names: Sequence[str]) -> Hashable:
+    """The edge type that PyG takes these for, which may leave its relation out, or its ends."""
+    return graph._to_canonical(*names)
+
+
 def storages_of(graphs: Sequence[HeteroData], key: Hashable) -> list[BaseStorage]:
     """Each graph's storage of one type, or None. Unlike `graph[key]`, it adds none."""
     if key is None:

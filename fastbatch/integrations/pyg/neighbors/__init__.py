@@ -1,0 +1,1 @@
+"""`NeighborLoader` and `LinkNeighborLoader`: a `Loader` of seeds, with a stage that samples."""

@@ -1,0 +1,158 @@
+"""The fields of a graph's nodes and edges, in stores from which the collate kernel gathers them."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Container, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.loader.utils import index_select
+
+from ....base import addresses
+from ....base.arguments import is_array
+from ....kernels import cuda
+from ....kernels.neighbors import Sampled
+from ....kernels.words import as_words
+from ....schema.graph_support import Fields
+from ....sources.tensors import from_array
+from ....stages.stage import Staged
+from ....store.store import engine_of
+from ....store.watched import Watched
+from ...graphs.pyg_internals import fields_by_type
+from .structure import Placement, Structure, name_of
+
+
+class _Unchecked(NamedTuple):
+    """The stage that lets a device's indices stand for padding."""
+
+    def apply(self, staged: Staged) -> Staged:
+        table = staged.packed.table._replace(checked=False)
+        return staged._replace(packed=staged.packed._replace(table=table))
+
+
+class _Packed:
+    """The loaders of one graph share it, so that a GPU holds the features once."""
+
+    def __init__(self, watched: Watched) -> None:
+        self.watched = watched
+
+
+_shared: weakref.WeakValueDictionary[Hashable, _Packed] = weakref.WeakValueDictionary()
+
+
+class Rows:
+    """The fields that have a row for each node of one type, or for each edge."""
+
+    def __init__(self, placement: Placement, padded: bool) -> None:
+        self._placement, self._padded = placement, padded
+        self.keys: Container[str] = ()
+        self._key: Hashable = None
+        self._packed: _Packed | None = None
+        self._dims: dict[str, int] = {}
+        self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
+
+    def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]]) -> None:
+        """Serve these from now on, each with the dimension of its rows."""
+        columns, others = {}, {}
+        for key, (value, dim) in fields.items():
+            value = from_array(name_of(kind, key), value) if is_array(value) else value
+            if _is_plain(value) and value.shape[dim]:
+                columns[key] = value.detach().movedim(dim, 0)
+            elif self._padded and not _is_plain(value):
+                raise TypeError(
+                    f"pad=True needs dense tensors with no gradient, and {name_of(kind, key)} is "
+                    "none. Take it out of the graph, and index it by the batch's n_id or e_id."
+                )
+            else:
+                others[key] = value, dim
+        views = [(key, addresses.view_of(column)) for key, column in columns.items()]
+        key, shared = (*views, self._placement), {} if self._placement.copy else _shared
+        packed = self._packed if key == self._key else shared.get(key)
+        if packed is not None:
+            packed.watched = packed.watched.current()
+        elif columns:
+            packed = shared[key] = _Packed(Watched.of(columns, self._placement._asdict()))
+        if packed is not None:
+            stages = [_Unchecked()] * self._padded
+            self._engine = engine_of(packed.watched.store).then(*stages)
+        self.keys, self._key, self._packed, self._others = {*fields}, key, packed, others
+        self._dims = {key: fields[key][1] for key in columns}
+
+    def gathered(self, sampled: Sampled) -> Fields:
+        made: Any = {} if self._packed is None else self._engine.collate(sampled.indices)
+        if made and sampled.mask is not None and not self._engine.reads_device_indices:
+            padding = (~sampled.mask).nonzero().view(-1)
+            for rows in made.values():
+                as_words(rows).index_fill_(0, padding, 0)
+        for key, dim in self._dims.items():
+            if dim % made[key].dim():
+                made[key] = made[key].movedim(0, dim).contiguous()
+        for key, (value, dim) in self._others.items():
+            rows = index_select(value, sampled.ids.to(value.device), dim)
+            made[key] = rows.to(self._placement.device)
+        return made
+
+
+class Features:
+    """All fields of a graph. As in PyG, they may be edited, added or removed between passes."""
+
+    def __init__(self, structure: Structure, placement: Placement, padded: bool) -> None:
+        self._structure, self._device = structure, placement.device
+        self.nodes = [Rows(placement, padded) for _ in structure.node_types]
+        self.edges = [Rows(placement, padded) for _ in structure.edge_types]
+        self.template: Any = None  # the graph, with None for each field that a batch has anew
+
+    def follow(self, data: Any, replaced: Container[tuple[Hashable, str]]) -> None:
+        """`replaced` are the types and keys of the fields that the loader itself sets."""
+        structure, template = self._structure, copy.copy(data)
+        stores = dict(zip(typed := fields_by_type(template), template.stores, strict=True))
+        graph, taken = structure.graph, set[tuple[Hashable, str]]()
+        sizes = *graph.num_nodes, *(len(each.csc.row) for each in graph.edge_types)
+        kinds, found = [*structure.node_types, *structure.edge_types], []
+        every = [*self.nodes, *self.edges]
+        for at, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
+            if (store := stores.get(kind)) is None:
+                raise ValueError(f"The graph has lost its type {kind!r}. Make a new loader.")
+            unit = "nodes" if at < len(self.nodes) else "edges"
+            has_rows = store.is_node_attr if unit == "nodes" else store.is_edge_attr
+            keys = [key for key in store if key != "edge_index" and (kind, key) not in replaced]
+            keys = [key for key in keys if (kind, key) not in taken]
+            keys = [key for key in keys if key in every[at].keys or has_rows(key)]
+            found.append({key: _with_dim(template, kind, store, key, size, unit) for key in keys})
+            taken.update((kind, key) for key in keys)
+        for rows, kind, fields in zip(every, kinds, found, strict=True):
+            rows.follow(kind, fields)
+        for kind, fields in typed.items():
+            for key, value in fields.items():
+                if key == "edge_index" or (kind, key) in taken or (kind, key) in replaced:
+                    fields[key] = None
+                elif _is_plain(value):
+                    fields[key] = cuda.uploaded(value, self._device)
+        self.template = template
+
+
+def _with_dim(
+    data: Any, kind: Hashable, store: Any, key: str, size: int, unit: str
+) -> tuple[Any, int]:
+    name, value = name_of(kind, key), store[key]
+    if isinstance(value, list | tuple):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} with an item for each of the {unit}. Make it a "
+            f"tensor, or take it out of the graph and index it by the batch's {unit[0]}_id."
+        )
+    dim = data.__cat_dim__(key, value, store) if hasattr(value, "shape") else 0
+    if (rows := value.shape[dim] if hasattr(value, "shape") else len(value)) != size:
+        raise ValueError(
+            f"{name} has {rows:,} rows, but the graph had {size:,} {unit} when the loader was "
+            "made. Make a new loader."
+        )
+    return value, dim
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.requires_grad

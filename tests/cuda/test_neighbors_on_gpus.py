@@ -1,0 +1,143 @@
+"""Neighbour sampling on a device: its launches and waits, streams, host memory and capture."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from captures import compared
+from gpus import LAST_GPU, alternately, assert_on
+from oracle import assert_same
+from sampled import graph, hetero_graph
+from torch_geometric.nn import GraphSAGE, to_hetero
+
+from fastbatch.pyg import LinkNeighborLoader, NeighborLoader
+
+pytestmark = pytest.mark.cuda
+CASES = {
+    "nodes": lambda **o: NeighborLoader(graph(), [3, 2], batch_size=16, seed=0, **o),
+    "hetero": lambda **o: NeighborLoader(hetero_graph(), [2, 2], "a", batch_size=8, seed=0, **o),
+    "links": lambda **o: LinkNeighborLoader(
+        graph(), [3], neg_sampling="binary", batch_size=64, seed=0, **o
+    ),
+}
+each_case = pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+padded_or_not = pytest.mark.parametrize("pad", [False, True])
+
+
+@padded_or_not
+@pytest.mark.parametrize("cls", [NeighborLoader, LinkNeighborLoader])
+@pytest.mark.parametrize("fanouts", [[3], [-1, -1], [3, 2, 2]], ids=str)
+def test_a_batch_takes_four_launches_a_hop_and_two_more(cudasim, cls, fanouts, pad):
+    options = {"batch_size": 16, "shuffle": True, "pad": pad, "device": "cuda"}
+    batches = iter(cls(graph(), fanouts, **options))
+    next(batches)
+    with cudasim.record() as record:
+        next(batches)
+    assert (len(record.launches), record.aten_kernels) == (4 * len(fanouts) + 2, 0)
+    assert (record.syncs, record.d2d_copies) == (0 if pad else 1, 0)
+
+
+@each_case
+@pytest.mark.sync
+@pytest.mark.parametrize("resident", ["device", "host"])
+def test_padded_epochs_wait_for_nothing(make, resident):
+    loader = make(pad=True, device="cuda", resident=resident)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batches = [*loader, *loader]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    on_host = make(pad=True)
+    assert_same(batches, [*on_host, *on_host])
+
+
+@each_case
+@padded_or_not
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("resident", ["device", "host"])
+def test_any_gpu_and_any_stream_give_the_same_batches(make, pad, backend, resident):
+    loader = make(pad=pad, device=LAST_GPU, backend=backend, resident=resident)
+    batches = alternately(loader, [torch.cuda.Stream(LAST_GPU) for _ in range(2)])
+    torch.cuda.synchronize(LAST_GPU)
+    assert_on(batches, LAST_GPU)
+    assert_same(batches, list(make(pad=pad)))
+
+
+@pytest.mark.parametrize("keys", [(), ("x", "y")])
+def test_a_graph_on_the_gpu_is_sampled_there(keys):
+    data = graph()
+    options = {"input_nodes": data.train_mask.cuda(), "batch_size": 8, "seed": 0}
+    expected = list(NeighborLoader(data, [3, 2], **options))
+    batches = list(NeighborLoader(data.to("cuda", *keys), [3, 2], **options))
+    assert_on(batches, "cuda:0")
+    assert_same(batches, expected)
+
+
+def test_a_default_device_changes_nothing():
+    data, options = graph(), {"neg_sampling": "binary", "batch_size": 100, "seed": 0}
+    expected = list(LinkNeighborLoader(data, [2], **options))
+    with torch.device("cuda"):
+        for device in "cpu", "cuda":
+            batches = list(LinkNeighborLoader(data, [2], **options, device=device))
+            assert_same(batches, expected)
+
+
+def test_the_gpu_holds_a_graph_once_and_compactly_or_not_at_all():
+    data, held = graph(4_000, 40_000), []
+    data.x = (torch.rand(4_000, 256) < 0.1).float()
+
+    def added(**options):
+        before = torch.cuda.memory_allocated()
+        held.append(NeighborLoader(data, [3], device="cuda", **options))
+        return torch.cuda.memory_allocated() - before
+
+    assert added(resident="host") < 2**14
+    assert data.x.nbytes / 4 < added() < data.x.nbytes / 2
+    assert added(input_nodes=data.train_mask) < 2**14
+
+
+def test_batches_on_the_host_can_be_pinned():
+    batch = next(iter(CASES["nodes"](pin_memory=True)))
+    assert batch.x.is_pinned() and batch.edge_index.is_pinned() and batch.input_id.is_pinned()
+    assert next(iter(CASES["nodes"](pin_memory=True, device="cuda"))).x.is_cuda
+
+
+@pytest.mark.parametrize("name", [*CASES, "trimmed"])
+def test_capture_runs_graphsage(name):
+    def loss_of(model, batch):
+        if name == "hetero":
+            seeds = batch["a"]
+            out = model({"a": seeds.x, "c": batch["c"].x}, {k: batch[k].edge_index for k in kinds})
+            return F.cross_entropy(out["a"][: seeds.batch_size], seeds.y[: seeds.batch_size])
+        counts = (batch.num_sampled_nodes, batch.num_sampled_edges) * (name == "trimmed")
+        out = model(batch.x, batch.edge_index, None, None, None, None, *counts)
+        if name != "links":
+            return F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
+        scores = out[batch.edge_label_index].prod(0).sum(1)
+        each = F.binary_cross_entropy_with_logits(scores, batch.edge_label, reduction="none")
+        return (each * batch.edge_label_mask).sum() / batch.edge_label_mask.sum()
+
+    def program():
+        model = GraphSAGE(-1 if name == "hetero" else 3, 8, 2, 3, dropout=0.2)
+        model = (to_hetero(model, (["a", "c"], kinds)) if name == "hetero" else model).cuda()
+        with torch.no_grad():
+            loss_of(model, next(iter(loader())))  # which sizes any lazy layers
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(batch):
+            optimizer.zero_grad()
+            (loss := loss_of(model, batch)).backward()
+            optimizer.step()
+            return loss.detach()
+
+        parts = {"between": lambda done: None, "effects": list}
+        return types.SimpleNamespace(model=model, optimizer=optimizer, step=step, **parts)
+
+    def loader():
+        return CASES.get(name, CASES["nodes"])(pad=True, shuffle=True, device="cuda")
+
+    kinds = [kind for kind in hetero_graph().edge_types if "b" not in kind]
+    steps = compared(program, loader, epochs=4)
+    assert steps.captured
+    assert len(steps._graphs) == (1 if name == "links" else 2)  # the last has fewer seeds
