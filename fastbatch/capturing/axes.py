@@ -36,6 +36,7 @@ class Axes:
         self._axes: list[Axis] = []
         self._found: dict[int, Axis | None] = {}
         self._masks: dict[int, Tensor] = {}
+        self.unchecked: set[int] = set()  # the storages of our own indices, which reach the padding
 
     def free_size(self, least: int) -> int:
         """Return a prime of at least this size, which no other call returns."""

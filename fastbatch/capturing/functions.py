@@ -191,6 +191,7 @@ class Padded(TorchFunctionMode):
             places, rows = torch.arange(axes.free_size(sum(sizes)), device=axes.device), 0
             for size in sizes:
                 found.append(((places - rows) % size, places >= rows))
+                axes.unchecked.add(storage_of(found[-1][0]))
                 rows = rows + axes.rows(size)
         axes.add(len(places), torch.as_tensor(rows), sum(map(axes.least, sizes)))
         return found

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .axes import Axes, along
 from .refusal import Refusal, in_pyg
-from .torch_internals import Arguments, Operator, name_of, tensors_in
+from .torch_internals import Arguments, Operator, name_of, storage_of, tensors_in
 
 Rule: TypeAlias = Callable[[Axes, Operator, Arguments], Any]
 
@@ -217,8 +217,11 @@ def _unexpanded(index: Tensor, axes: Axes, change: Callable[[Tensor], Tensor]) -
     return change(small).expand(index.shape)
 
 
-def _in_range(axes: Axes, index: Tensor) -> Tensor:
-    return _unexpanded(index, axes, lambda small: axes.filled(small, 0))
+def _checked(axes: Axes, index: Tensor, size: int) -> Tensor:
+    """Move an index past the real rows past the padding too, so that the operator still raises."""
+    if not axes.of(size) or storage_of(index) in axes.unchecked:
+        return index
+    return torch.where(index < axes.rows(size), index, size)
 
 
 @_rule("index_select gather embedding")
@@ -226,7 +229,13 @@ def _gather(axes: Axes, op: Operator, given: Arguments) -> Any:
     key = "index" if "index" in given else "indices"
     if name_of(op) == "gather":
         _require_aligned(axes, op, given)
-    return op(**{**given, key: _in_range(axes, given[key])})
+    size = len(given["weight"]) if "weight" in given else _size_along(given["self"], given["dim"])
+    index = _unexpanded(given[key], axes, lambda small: axes.filled(_checked(axes, small, size), 0))
+    return op(**{**given, key: index})
+
+
+def _size_along(tensor: Tensor, dim: int) -> int:
+    return tensor.shape[dim] if tensor.dim() else 1
 
 
 def _require_aligned(axes: Axes, op: Operator, given: Arguments) -> None:
@@ -239,14 +248,19 @@ def _require_aligned(axes: Axes, op: Operator, given: Arguments) -> None:
                     _refuse(op)
 
 
+def _from_the_start(axes: Axes, index: Tensor, size: int) -> Tensor:
+    """A negative index counts from the end of the real rows. One before their start stays bad."""
+    index = torch.where(index < 0, index + axes.rows(size), index)
+    return torch.where(index < 0, size, index)
+
+
 def _indices(axes: Axes, op: Operator, given: Arguments) -> list[Tensor | None]:
-    """A negative index counts from the end of the real rows."""
     found: list[Tensor | None] = []
     for index, size in zip(given["indices"], given["self"].shape, strict=False):
         if index is not None and index.dtype in (torch.bool, torch.uint8):
             raise Refusal("indexes by a mask in a way that waits for the GPU")
         if index is not None and (axes.of(size) or axes.dims(index)):
-            index = axes.filled(torch.where(index < 0, index + axes.rows(size), index), 0)
+            index = axes.filled(_checked(axes, _from_the_start(axes, index, size), size), 0)
         found.append(index)
     return found
 
@@ -277,7 +291,10 @@ def _scatter(axes: Axes, op: Operator, given: Arguments) -> Any:
 
     if name_of(op).startswith("scatter"):
         _require_aligned(axes, op, given)
-    return _diverted(axes, given["self"], given["dim"], given["index"], scatter)
+    target, dim, index = given["self"], given["dim"], given["index"]
+    if name_of(op) == "index_fill":  # the only one of these that takes negative indices
+        index = _from_the_start(axes, index, _size_along(target, dim))
+    return _diverted(axes, target, dim, index, scatter)
 
 
 def _diverted(
@@ -287,16 +304,21 @@ def _diverted(
 
     They are spread over all of those, or else their atomic adds would contend for one.
     """
+    size = _size_along(target, dim)
     if not (dims := axes.dims(index)):
-        return write(target, index)
-    size = target.shape[dim]
+        return write(target, _unexpanded(index, axes, lambda small: _checked(axes, small, size)))
     wider = target if axes.of(size) else torch.cat([target, target], dim)
-    real = axes.rows(size)
+    real, is_ours = axes.rows(size), storage_of(index) in axes.unchecked
     spare = (
         torch.arange(index.shape[dims[0]], device=index.device) % (wider.shape[dim] - real) + real
     )
     spare = along(spare.to(index.dtype), dims[0], index.dim())
-    index = _unexpanded(index, axes, lambda small: torch.where(axes.mask(small), small, spare))  # type: ignore[arg-type]
+
+    def diverted(small: Tensor) -> Tensor:
+        own = small if is_ours else torch.where(small < real, small, wider.shape[dim])
+        return torch.where(axes.mask(small), own, spare)  # type: ignore[arg-type]
+
+    index = _unexpanded(index, axes, diverted)
     result = write(wider, index)
     if wider is target:
         return result

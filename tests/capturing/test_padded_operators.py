@@ -217,3 +217,40 @@ def test_what_would_show_the_padding_is_refused_by_its_line(name):
     assert f"test_padded_operators.py, line {function.__code__.co_firstlineno}:" in str(
         caught.value
     )
+
+
+def at(index):
+    """One index, and one for each node."""
+    return [lambda g: g.y.new_full((2,), index), lambda g: torch.full_like(g.y, index)]
+
+
+INDEXING = {
+    "index": lambda x, i: x[i],
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x[:, 0].gather(0, i),
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index_add": lambda x, i: x[:, 0].index_add(0, i, i.double()),
+    "index_fill": lambda x, i: x.index_fill(0, i, 1),
+    "index_put": lambda x, i: x[:, 0].index_put((i,), i.double(), accumulate=True),
+    "scatter_add": lambda x, i: x[:, 0].scatter_add(0, i, i.double()),
+    "into graphs": lambda x, i: x.new_zeros(NODES).index_add(0, i, i.double()),
+}
+
+
+@pytest.mark.parametrize("name", INDEXING)
+@pytest.mark.parametrize("index", [*at(NODES), *at(-NODES - 1)])
+def test_an_index_past_the_real_rows_raises_as_without_padding(name, index):
+    def function(index):
+        return lambda g: INDEXING[name](g.x.detach(), index(g))
+
+    _, recorder = outcome(function(lambda g: index(g) * 0))
+    for padding in None, 40:
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (DATA )?(range|bounds)"):
+            outcome(function(index), padding, recorder)
+
+
+@pytest.mark.parametrize("name", ["index", "index_fill", "index_put"])
+@pytest.mark.parametrize("index", at(-2))
+def test_a_negative_index_counts_from_the_last_real_row(name, index):
+    plain, *padded = both_paddings(lambda g: INDEXING[name](g.x.detach(), index(g)))
+    torch.testing.assert_close(padded, [plain] * 2)
