@@ -100,7 +100,7 @@ def _accuracy_rows(seeds: int) -> Iterator[list[object]]:
 
 def run(device: torch.device, rounds: int, quick: bool, nodes: int = 200_000) -> None:
     sizes, batches = [nodes] if quick else [nodes, 10 * nodes], 8 if quick else 20
-    cores = os.cpu_count() or 1
+    cores = min(os.cpu_count() or 1, 16)
     threads = [cores] if device.type == "cuda" else [1] if quick else sorted({1, cores})
     rows = [
         epoch_row(graph, batches, count, device, rounds)

@@ -51,7 +51,7 @@ def indices(vector: Tensor | None) -> Indices:
 
 
 def to_csc(row: Tensor, col: Tensor, sources: int, targets: int) -> CSC:
-    """The rows of `edge_index` are in range, and of `INDEX_TYPES`. The result is on their device."""
+    """`row` and `col` are in range, and of `INDEX_TYPES`. The result is on their device."""
     build = _by_counting if row.is_cpu and not WHY_ABSENT else _by_sorting
     colptr, row, perm = build(row, col, targets, narrowest(len(row)), narrowest(sources - 1))
     degrees, nodes = colptr.diff().unique(return_counts=True)

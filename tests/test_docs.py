@@ -81,6 +81,12 @@ def test_the_page_of_graph_layouts_runs():
     assert scope["batch"]["node_mask"].shape == (64,)
 
 
+def test_the_page_of_neighbours_runs():
+    page = (ROOT / "docs" / "neighbours.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope := {})
+    assert scope["batch"].edge_label.unique().tolist() == [0, 1]
+
+
 def test_the_readmes_figures_are_those_of_the_performance_page():
     readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/performance.md"))
 
@@ -99,6 +105,7 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
     images = column("Augmentation", "Gain")[0]
     registered = span(column("`register()`", "Gain"))
     expected = [f"{two} or {five}", mlp, span(graphs), f"{table:.0f}", f"{images:.0f}"]
+    expected.append(" to ".join(map(str, sorted(column("Sampling neighbours", "Gain")))))
     assert re.findall(r"\| (\d[^|]*) \|$", readme, re.MULTILINE) == [*expected, registered]
     assert f"are {two}, {five} and {mlp} times faster" in page
     assert f"{min(gains)} to {max(gains)} times faster" in readme

@@ -133,6 +133,12 @@ def test_pyg_keeps_fields_in_dicts_by_type():
     assert list(map(id, found)) == list(map(id, hetero.stores))
 
 
+def test_pyg_completes_the_name_of_an_edge_type():
+    (graph := HeteroData())["a", "likes", "b"].edge_index = torch.zeros(2, 1)
+    for names in ["likes"], ["a", "b"], ["a", "likes", "b"]:
+        assert pyg_internals.canonical_type(graph, names) == ("a", "likes", "b")
+
+
 def test_pyg_cuts_a_datasets_graphs_from_flat_tensors_and_caches_them():
     dataset = InMemory([Data(x=torch.full((n,), n), num_nodes=n) for n in (1, 2)])
     flat = pyg_internals.flat_data(dataset)

@@ -207,3 +207,10 @@ def test_the_advice_of_the_table():
     for refused in {"batch_size": None}, {"collate_fn": list}, {"data": Stream()}:
         with pytest.raises(TypeError):
             epoch(**refused)
+
+
+@pytest.mark.device
+def test_graphsage_learns_on_one_large_graph(run):
+    scope = run("One large graph")
+    assert scope["losses"][-1] < 0.8 * scope["losses"][0]
+    assert scope["steps"].captured == torch.cuda.is_available()

@@ -46,17 +46,21 @@ def steps(site: str, device: str) -> list[Step]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"]
     bench = ["-m", "benchmarks.run", "--quick", "--device", device]
     out = os.environ.get("OUT") or "results"
-    paths, captured = (os.path.join(out, f"{name}.json") for name in ("paths", "captured"))
+
+    def alone(group: str) -> list[str]:
+        return [*bench, "--only", group, "--json", os.path.join(out, f"{group}.json")]
+
     cores = min(os.cpu_count() or 1, 12)  # compiling is most of the tests' time, on one core each
     return [
         Step("build", 45, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
         Step("job", 25, ["-m", "examples.demo"]),
-        Step("paths", 55, [*bench, "--only", "paths", "--json", paths], needs_gpu=True),
-        Step("bench", 75, [*bench, "--only", "epochs", "micro", "host"]),
-        Step("graph", 40, [*bench, "--only", "captured", "--json", captured], needs_gpu=True),
+        Step("paths", 55, alone("paths"), needs_gpu=True),
+        Step("bench", 65, [*bench, "--only", "epochs", "micro", "host"]),
+        Step("graph", 40, alone("captured"), needs_gpu=True),
+        Step("neighbors", 25, alone("neighbors"), needs_gpu=True),
         Step("cuda", 50, [*pytest, "-m", "cuda or sync"], cores),
-        Step("sweep", 45, ["-m", "benchmarks.sweep"], needs_gpu=True),
-        Step("large", 25, [*pytest, "-m", "large"]),
+        Step("sweep", 35, ["-m", "benchmarks.sweep"], needs_gpu=True),
+        Step("large", 21, [*pytest, "-m", "large"]),
         Step("suite", 60, [*pytest, "-m", "not (large or slow or cuda or sync)"], cores),
     ]
 

@@ -45,7 +45,7 @@ def capture(step: Callable[[Any], T], loader: BaseLoader) -> Steps[T]:
 
     Args:
         step: Takes a batch. It may train or evaluate, and it need not know of padding.
-        loader: A `Loader` or a `ShardLoader`.
+        loader: A `Loader`, a `ShardLoader`, or a padded loader of neighbours.
 
     >>> steps = fastbatch.capture(torch.sum, fastbatch.Loader(torch.arange(4), 2))
     >>> list(steps), steps.captured, steps.reason

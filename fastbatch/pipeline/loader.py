@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -94,8 +94,11 @@ class Loader(BaseLoader):
     in_order = True
     pin_memory_device = ""
 
-    _FIXED = *FIXED, "store"
-    _INSIDE = *INSIDE, "sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner"
+    _FIXED: ClassVar[tuple[str, ...]] = *FIXED, "store"
+    _INSIDE: ClassVar[tuple[str, ...]] = (
+        *INSIDE,
+        *("sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner"),
+    )
     _custom: UserEpoch | None = None  # from sampler= or batch_sampler=
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
     _last_stages: tuple[Stage, ...] = ()  # see `Feed`

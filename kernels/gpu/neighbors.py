@@ -57,7 +57,8 @@ def _count(address: tl.tensor) -> tl.tensor:
 @triton.jit
 def _part(begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's beginning and end, and the size of a whole part."""
-    size = tl.maximum((end - begin + tl.num_programs(0) - 1) // tl.num_programs(0), 1)
+    parts = tl.num_programs(0).to(tl.uint32)  # a division of 64 bits is a long subroutine
+    size = tl.maximum(((end - begin).to(tl.uint32) + parts - 1) // parts, 1).to(tl.int64)
     own = begin + tl.program_id(0) * size
     return own, tl.minimum(own + size, end), size
 
@@ -277,7 +278,9 @@ def write_kernel(
 
 
 def _variant(kernel: triton.JITFunction, *sizes: int) -> Variant:
-    return Variant(kernel, tuple([("i64",) * size if size > 1 else "i64" for size in sizes]))
+    """An item to a thread, since each waits for several loads in turn."""
+    types = tuple([("i64",) * size if size > 1 else "i64" for size in sizes])
+    return Variant(kernel, types, warps=BLOCK.value // 32)
 
 
 COUNT = _variant(count_kernel, 6, 2, 1, 2, *[1] * 6)

@@ -8,7 +8,7 @@ import torch
 from gpus import graphs
 from oracle import assert_same, pyg_batch
 
-from benchmarks import batches, captured, epochs, host, measure, micro, paths, peers
+from benchmarks import batches, captured, epochs, host, measure, micro, neighbors, paths, peers
 from benchmarks.measure import Timing
 from examples.data import InMemory, random_rows
 from fastbatch.kernels import reference
@@ -90,6 +90,12 @@ def test_a_captured_epoch_is_checked_and_timed(capsys, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 0.5)  # so that the stock loader has no workers
     captured.run(InMemory(graphs(512)), random_rows(1_024), GPU, 2)
     assert capsys.readouterr().out.count("x |") == 6
+
+
+def test_sampling_is_checked_and_timed_against_the_cpu(capsys, monkeypatch):
+    monkeypatch.setattr(neighbors, "BATCH_SIZE", 64)
+    neighbors.run(GPU, 2, quick=True, nodes=128)
+    assert "| pad=True | Gain on fastbatch on the CPU |" in capsys.readouterr().out
 
 
 def test_the_sweep_checks_and_times_its_extremes(capsys, monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Rows:
     def __init__(self, placement: Placement, padded: bool) -> None:
         self._placement, self._padded = placement, padded
         self.keys: Container[str] = ()
-        self._key: Hashable = None
+        self._identity: Hashable = None
         self._packed: _Packed | None = None
         self._dims: dict[str, int] = {}
         self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
@@ -69,16 +69,16 @@ class Rows:
             else:
                 others[key] = value, dim
         views = [(key, addresses.view_of(column)) for key, column in columns.items()]
-        key, shared = (*views, self._placement), {} if self._placement.copy else _shared
-        packed = self._packed if key == self._key else shared.get(key)
+        identity, shared = (*views, self._placement), {} if self._placement.copy else _shared
+        packed = self._packed if identity == self._identity else shared.get(identity)
         if packed is not None:
             packed.watched = packed.watched.current()
         elif columns:
-            packed = shared[key] = _Packed(Watched.of(columns, self._placement._asdict()))
+            packed = shared[identity] = _Packed(Watched.of(columns, self._placement._asdict()))
         if packed is not None:
             stages = [_Unchecked()] * self._padded
             self._engine = engine_of(packed.watched.store).then(*stages)
-        self.keys, self._key, self._packed, self._others = {*fields}, key, packed, others
+        self.keys, self._identity, self._packed, self._others = {*fields}, identity, packed, others
         self._dims = {key: fields[key][1] for key in columns}
 
     def gathered(self, sampled: Sampled) -> Fields:
@@ -105,29 +105,26 @@ class Features:
         self.edges = [Rows(placement, padded) for _ in structure.edge_types]
         self.template: Any = None  # the graph, with None for each field that a batch has anew
 
-    def follow(self, data: Any, replaced: Container[tuple[Hashable, str]]) -> None:
+    def follow(self, data: Any, replaced: Iterable[tuple[Hashable, str]]) -> None:
         """`replaced` are the types and keys of the fields that the loader itself sets."""
-        structure, template = self._structure, copy.copy(data)
+        structure, graph, template = self._structure, self._structure.graph, copy.copy(data)
         stores = dict(zip(typed := fields_by_type(template), template.stores, strict=True))
-        graph, taken = structure.graph, set[tuple[Hashable, str]]()
+        kinds, every = [*structure.node_types, *structure.edge_types], [*self.nodes, *self.edges]
         sizes = *graph.num_nodes, *(len(each.csc.row) for each in graph.edge_types)
-        kinds, found = [*structure.node_types, *structure.edge_types], []
-        every = [*self.nodes, *self.edges]
-        for at, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
+        anew, found = {*replaced, *((kind, "edge_index") for kind in kinds)}, []
+        for kind, rows, size in zip(kinds, every, sizes, strict=True):
             if (store := stores.get(kind)) is None:
                 raise ValueError(f"The graph has lost its type {kind!r}. Make a new loader.")
-            unit = "nodes" if at < len(self.nodes) else "edges"
+            unit = "nodes" if rows in self.nodes else "edges"
             has_rows = store.is_node_attr if unit == "nodes" else store.is_edge_attr
-            keys = [key for key in store if key != "edge_index" and (kind, key) not in replaced]
-            keys = [key for key in keys if (kind, key) not in taken]
-            keys = [key for key in keys if key in every[at].keys or has_rows(key)]
+            keys = [k for k in store if (kind, k) not in anew and (k in rows.keys or has_rows(k))]
             found.append({key: _with_dim(template, kind, store, key, size, unit) for key in keys})
-            taken.update((kind, key) for key in keys)
-        for rows, kind, fields in zip(every, kinds, found, strict=True):
-            rows.follow(kind, fields)
+            anew.update((kind, key) for key in keys)
+        for kind, rows, own in zip(kinds, every, found, strict=True):
+            rows.follow(kind, own)
         for kind, fields in typed.items():
             for key, value in fields.items():
-                if key == "edge_index" or (kind, key) in taken or (kind, key) in replaced:
+                if (kind, key) in anew:
                     fields[key] = None
                 elif _is_plain(value):
                     fields[key] = cuda.uploaded(value, self._device)

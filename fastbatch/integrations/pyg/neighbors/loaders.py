@@ -91,7 +91,7 @@ class _SeedLoader(Loader):
         return self._last_stages[0].backend
 
     def __call__(self, index: Indices) -> Any:
-        """Return the batch around these positions of the input, with new draws. It is a pass too."""
+        """Return the batch around these positions of the input, with new draws."""
         self._before_pass()
         return self._collation().of(self.store)(index)
 
@@ -150,9 +150,9 @@ class NeighborLoader(_SeedLoader):
         device, backend, resident, compact, copy: As for `pack`.
         pad: Give every batch the shapes of the largest that is possible, with `node_mask` and
             `edge_mask`. Nothing then waits for the GPU.
-        **kwargs: `input_id`; and `batch_size`, `shuffle`, `seed` and the other arguments of `Loader`
-            that decide the order. `is_sorted` and the arguments for workers are accepted, and
-            ignored. Any other of PyG's raises a `NotImplementedError`.
+        **kwargs: `input_id`; and `batch_size`, `shuffle`, `seed` and the other arguments of
+            `Loader` that decide the order. `is_sorted` and the arguments for workers are accepted,
+            and ignored. Any other of PyG's raises a `NotImplementedError`.
 
     >>> from torch_geometric.data import Data
     >>> path = Data(edge_index=torch.tensor([[1, 2, 3], [0, 1, 2]]), num_nodes=4)
@@ -284,4 +284,5 @@ def _placement(name: str, data: Any, options: dict[str, Any]) -> Placement:
     if given["device"] is None:
         tensors = (v for store in data.stores for v in store.values() if isinstance(v, Tensor))
         given["device"] = next((tensor.device for tensor in tensors if not tensor.is_cpu), HOST)
-    return Placement(**given | {"device": as_device(given["device"])})
+    given["device"] = as_device(given["device"])
+    return Placement(**given)

@@ -70,7 +70,7 @@ class NodeSeeds(NamedTuple):
         """Of the fields that a batch has anew, or has not."""
         return [(self.kind, key) for key in ("input_id", "seed_time", "batch_size")]
 
-    def most(self, samples: int, structure: Structure) -> dict[int, int]:
+    def most(self, samples: int) -> dict[int, int]:
         """The most seeds of each node type in a batch."""
         return {self.number: samples}
 
@@ -98,7 +98,8 @@ class LinkSeeds(NamedTuple):
         sizes = structure.graph.num_nodes[source], structure.graph.num_nodes[target]
         src, dst = (row.to(HOST).long() for row in pairs("edge_label_index", given, *sizes))
         columns = {"src": src, "dst": dst, "input_id": _input_id(input_id, len(src))}
-        mode, amount, tickets = None, 0.0, (None, None)
+        mode, amount = None, 0.0
+        tickets: tuple[Tensor | None, ...] = None, None
         if (negatives := NegativeSampling.cast(negatives)) is not None:
             mode, amount = negatives.mode.value, negatives.amount
             if not math.isfinite(amount):
@@ -126,11 +127,11 @@ class LinkSeeds(NamedTuple):
         found += (src, "src_index"), (dst, "dst_pos_index"), (dst, "dst_neg_index")
         return [*found, (src, "seed_time"), (dst, "seed_time")]
 
-    def most(self, samples: int, structure: Structure) -> dict[int, int]:
+    def most(self, samples: int) -> dict[int, int]:
         negatives, found = math.ceil(samples * self.amount), dict.fromkeys(self.ends, 0)
         found[self.ends[0]] += samples + negatives * (self.mode == "binary")
         found[self.ends[1]] += samples + negatives
-        return {end: min(count, structure.graph.num_nodes[end]) for end, count in found.items()}
+        return {end: min(found[end], size) for end, size in zip(self.ends, self.sizes, strict=True)}
 
     def made(self, rows: Columns, draws: Draws, room: Room | None) -> tuple[dict[int, Tensor], Own]:
         src, dst, label, count = rows["src"], rows["dst"], rows.get("label"), len(rows["src"])

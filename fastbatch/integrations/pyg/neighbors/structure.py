@@ -179,11 +179,11 @@ def _num_nodes(kind: Hashable, store: Any) -> int:
 
 
 def _edges(kind: Hashable, store: Any, sources: int, targets: int, placement: Placement) -> _Edges:
-    for key in "adj", "adj_t":
-        if key in store:
+    for sparse in "adj", "adj_t":
+        if sparse in store:
             raise NotImplementedError(
-                f"{name_of(kind, key)} is not served. Keep the edges in edge_index alone, and pass "
-                "ToSparseTensor() as the loader's transform."
+                f"{name_of(kind, sparse)} is not served. Keep the edges in edge_index alone, and "
+                "pass ToSparseTensor() as the loader's transform."
             )
     name = name_of(kind, "edge_index")
     index = as_tensor(name, store["edge_index"] if "edge_index" in store else [])  # noqa: SIM401

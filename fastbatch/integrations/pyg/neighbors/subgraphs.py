@@ -52,7 +52,7 @@ class Subgraphs:
     def fix_shapes(self, samples: int, repeats: int) -> None:
         """Pad to the most that so many samples can come to, with so many repeats of a seed."""
         most, kinds = (
-            self.seeds.most(samples, self.structure),
+            self.seeds.most(samples),
             range(len(self.structure.node_types)),
         )
         seeds = [most.get(kind, 0) for kind in kinds]
