@@ -12,7 +12,9 @@ find_package(Threads REQUIRED)
 # The module takes addresses and does not link to torch, so one build serves every torch version.
 # From Python 3.12 on it keeps to the stable ABI, and so serves every later Python too.
 nanobind_add_module(_fastbatch_cpu NOMINSIZE STABLE_ABI
+  kernels/cpu/adjust.cpp
   kernels/cpu/bindings.cpp
+  kernels/cpu/bindings_images.cpp
   kernels/cpu/bindings_launch.cpp
   kernels/cpu/bindings_neighbors.cpp
   kernels/cpu/bindings_watch.cpp
@@ -26,6 +28,7 @@ nanobind_add_module(_fastbatch_cpu NOMINSIZE STABLE_ABI
   kernels/cpu/neighbors.cpp
   kernels/cpu/plan.cpp
   kernels/cpu/points.cpp
+  kernels/cpu/resize.cpp
   kernels/cpu/sample.cpp
   kernels/cpu/threads.cpp
   kernels/cpu/widen.cpp)
@@ -34,7 +37,8 @@ if(NOT MSVC)
   # Fused multiply-adds round differently from torch.
   target_compile_options(_fastbatch_cpu PRIVATE -Wall -Wextra -ffp-contract=off)
   # Or a conversion after a comparison is not vectorized. It changes no value.
-  set_source_files_properties(kernels/cpu/narrow.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+  set_source_files_properties(kernels/cpu/adjust.cpp kernels/cpu/narrow.cpp kernels/cpu/resize.cpp
+    PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
 
 # At the top level, where a checkout's source folder cannot shadow it.

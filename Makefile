@@ -47,7 +47,7 @@ bench: $(READY)
 
 bench-images: $(CUDA_READY)
 	$(CUDA_BIN)/python $(INSTALL) --constraint constraints-cuda.txt kornia
-	$(CUDA_BIN)/python -m benchmarks.run --only transforms $(ARGS)
+	$(CUDA_BIN)/python -m benchmarks.run --only transforms recipes own_steps $(ARGS)
 
 # Offline, with the packages that PYTHON already has. Only if it lacks them is .venv made.
 gpu-check:

@@ -43,7 +43,7 @@ class _Tensors(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return self.transform(self.images[i]), i % 10
 
 
-def _normalized(*steps: Any) -> Any:
+def normalized(*steps: Any) -> Any:
     return v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])
 
 
@@ -89,7 +89,7 @@ def _kornia(images: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _crop_and_flip(images: Tensor, device: torch.device, rounds: int) -> None:
-    transform = _normalized(v2.RandomCrop(32, 4), v2.RandomHorizontalFlip())
+    transform = normalized(v2.RandomCrop(32, 4), v2.RandomHorizontalFlip())
     there = images.to(device)
     contenders = {
         "fastbatch": _ours(images, device, transform=transform),
@@ -113,8 +113,8 @@ def _others(images: Tensor, device: torch.device, rounds: int) -> Iterator[list[
     steps = v2.RandomErasing(), v2.RandomResizedCrop(32), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
     for step in (*steps, v2.RandomGrayscale(), v2.RandomAffine(15, (0.1, 0.1))):
         contenders = {
-            "v2": _stock(_Tensors(images, _normalized(step)), device),
-            "ours": _ours(images, device, transform=_normalized(step)),
+            "v2": _stock(_Tensors(images, normalized(step)), device),
+            "ours": _ours(images, device, transform=normalized(step)),
         }
         theirs, own = race(contenders, device, rounds).values()
         yield [f"`{type(step).__name__}`", theirs, own, f"{theirs.over(own).median:.0f}x"]

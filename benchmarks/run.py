@@ -21,6 +21,7 @@ from benchmarks import (
     layouts,
     micro,
     neighbors,
+    own_steps,
     packing,
     paths,
     pyg_cases,
@@ -35,7 +36,7 @@ from examples import data
 GROUPS = (
     *("epochs", "micro", "paths", "host", "pyg", "edits", "layouts", "compact", "packing"),
     *("growth", "sampling", "shards", "files", "static", "tables", "transforms", "extension"),
-    *("captured", "neighbors"),
+    *("captured", "neighbors", "recipes", "own_steps"),
 )
 
 
@@ -90,6 +91,8 @@ def main() -> None:
         ),
         "neighbors": lambda: neighbors.run(device, min(rounds, 5), quick),
         "extension": lambda: extension.run(rounds),
+        "recipes": lambda: transforms.recipes(device, min(rounds, 5), quick),
+        "own_steps": lambda: own_steps.run(device, rounds, quick),
         "transforms": lambda: transforms.run(device, rounds, quick),
     }
     for name in options.only:

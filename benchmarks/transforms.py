@@ -44,3 +44,10 @@ def run(device: torch.device, rounds: int, quick: bool) -> None:
         print("\ntorchvision is not installed, so no images are timed: make bench-images")
     else:
         importlib.import_module("benchmarks.images").run(device, rounds, quick)
+
+
+def recipes(device: torch.device, rounds: int, quick: bool) -> None:
+    if importlib.util.find_spec("torchvision") is None:
+        print_table("Recipes for images", ["Not timed"], [["torchvision is not installed"]])
+    else:
+        importlib.import_module("benchmarks.recipes").run(device, rounds, quick)

@@ -19,6 +19,7 @@ from .sources.graph_dicts import Graphs
 from .sources.marking import deterministic
 from .sources.wrappers import Convert, Ragged
 from .stages.padding.unpadding import unpad
+from .stages.transforms.views import Views
 from .store.api import collate, load, pack, use
 from .store.store import Store
 
@@ -32,6 +33,7 @@ __all__ = [
     "Sampler",
     "ShardLoader",
     "Store",
+    "Views",
     "capture",
     "collate",
     "deterministic",

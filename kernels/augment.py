@@ -112,11 +112,10 @@ class Points(NamedTuple):
 
 
 class Batched(NamedTuple):
-    """For a `DENSE` column: torch's operators go on where the kernel has ended."""
+    """For a `DENSE` column: other kernels go on where the collate kernel has ended."""
 
     first: Images | None
-    function: Callable[[Tensor, Draws], Tensor]
-    constants: tuple[Tensor, ...]  # that the function reads
+    function: Callable[[Tensor, Draws], Tensor]  # which may overwrite its batch
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool = False

@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from . import cuda
+from .adjust import Adjust
 from .draws import Draws
 from .neighbors import NeighborSampler
 from .order import Order, Run, shuffled
-from .table import Plan, Table
+from .resize import Resize
+from .table import Column, Plan, Table
 
 Outputs: TypeAlias = tuple[list[Tensor], Plan | None]  # the plan is there if the table is `planned`
 Counter: TypeAlias = int | Tensor  # an int64 of one element
+# A `Column` has `Images`, and data of one row: those steps are done to each row of a batch.
+ImageStep: TypeAlias = Column | Resize | Adjust
+Operator: TypeAlias = Callable[[Tensor, Draws], Tensor]
 
 
 class Backend(Protocol):
@@ -27,6 +32,12 @@ class Backend(Protocol):
 
     @property
     def NeighborSampler(self) -> type[NeighborSampler]: ...
+
+    def operator(self, step: ImageStep, dtype: torch.dtype, device: torch.device) -> Operator:
+        """Return what does a step to a batch that is contiguous, new and not empty.
+
+        Only a `Column` takes images of another dtype than uint8 or float32.
+        """
 
     def sample(self, order: Order, start: int, count: int, device: torch.device) -> Tensor:
         """Return `count` positions of `order`, from `start` on, as int64 `[count]`."""

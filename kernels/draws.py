@@ -95,10 +95,14 @@ def gate(number: int, probability: float) -> tuple[int, int]:
 
 
 def passes(keys: Tensor, gates: tuple[int, ...]) -> Tensor:
-    """Which samples pass all `gates`, each of which is a word's number and then its threshold."""
+    """Which samples pass all `gates`, each of which is a word's number and then its threshold.
+
+    `~threshold` passes the samples that `threshold` does not.
+    """
     passed = torch.ones_like(keys, dtype=torch.bool)
     for number, threshold in zip(gates[::2], gates[1::2], strict=True):
-        passed &= word(keys, number) >> 1 < threshold
+        drawn = word(keys, number) >> 1
+        passed &= drawn < threshold if threshold >= 0 else drawn >= ~threshold
     return passed
 
 

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from . import backend, cpu, cuda, images, points
+from .adjust import Adjust, adjusted
 from .augment import Images, Points
-from .backend import permute_from_host
+from .backend import ImageStep, Operator, permute_from_host
 from .draws import Draws
 from .hashes import permuted
 from .order import Order, Run, draws_of
 from .python.plan import Plan, Planner
 from .reference_neighbors import NeighborSampler as NeighborSampler
+from .resize import Resize, resized
 from .table import DENSE, SPREAD_BITS, SPREAD_ROWS, Column, Kind, Spread, Table, strides
 from .words import as_words, select, values_of
 
@@ -32,6 +34,20 @@ def sample(order: Order, start: int, count: int, device: torch.device) -> Tensor
 
 
 permute = functools.partial(permute_from_host, sample)
+
+
+def operator(step: ImageStep, dtype: torch.dtype, device: torch.device) -> Operator:
+    """See `Backend`. It takes float64 too."""
+    if isinstance(step, Adjust):
+        function = functools.partial(adjusted, step)
+    elif isinstance(step, Resize):
+        function = functools.partial(resized, step)
+    else:
+        if (convert := step.convert) is not None and convert.moments is not None:
+            convert = convert._replace(moments=cuda.uploaded(convert.moments, device))
+        assert isinstance(step.augment, Images)
+        function = functools.partial(images.augmented, step.augment, convert)
+    return lambda batch, draws: function(batch, draws.keys(len(batch), batch.device))
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

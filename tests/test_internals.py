@@ -24,6 +24,7 @@ from fastbatch.integrations.lightning import lightning_internals
 from fastbatch.kernels import torch_internals
 from fastbatch.kernels.cpu import tensor_layout
 from fastbatch.sources import tables_internals
+from fastbatch.stages.transforms import torchvision_internals
 
 
 def test_torch_counts_versions_and_holders():
@@ -293,3 +294,15 @@ def test_a_hugging_face_dataset_keeps_its_order_apart_from_its_table():
     assert tables_internals.indices_of(data) is None
     assert tables_internals.indices_of(data.select([2, 0])).to_pylist() == [2, 0]
     assert data.select([2, 0]).data.table["a"].to_pylist() == [5, 6, 7]
+
+
+@pytest.mark.torchvision
+@pytest.mark.parametrize("module", ["torchvision.transforms", "torchvision.transforms.v2"])
+def test_torchvisions_policies_keep_their_operations_where_we_look(module):
+    T = pytest.importorskip(module)
+    for policy in T.RandAugment(), T.TrivialAugmentWide(), T.AutoAugment():
+        space = torchvision_internals.operations_of(policy, 3, (8, 8))
+        assert space["Equalize"] == ([], False) and space["Posterize"][0][0] == 8
+        assert len(space["Rotate"][0]) == 3 and space["Rotate"][1] is True
+        assert any(hasattr(policy, name) for name in torchvision_internals.POLICY_PARTS)
+    assert torchvision_internals.policy_of(policy)[0] == (("Posterize", 0.4, 8), ("Rotate", 0.6, 9))

@@ -6,7 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Each function that warns, and what it costs the user. The batches are right in every case.
 WARNINGS = {
-    "store/adapter.py: drop_worker_options": "time: no workers are started",
+    "store/adapter.py: ignore_workers": "time: no workers are started",
+    "pipeline/workers.py: batches": "time: no workers are started",
     "base/backends.py: start": "time: the torch backend stands in for Triton",
     "base/backends.py: warn_of_no_extension": "time: there is no C++ extension",
     "store/building.py: warn_of_python": "time: a transform runs in Python",

@@ -54,14 +54,15 @@ def steps(site: str, device: str) -> list[Step]:
     return [
         Step("build", 45, ["-m", "pip", "install", "--quiet", *offline, "--target", site, "."]),
         Step("job", 25, ["-m", "examples.demo"]),
-        Step("paths", 55, alone("paths"), needs_gpu=True),
-        Step("bench", 65, [*bench, "--only", "epochs", "micro", "host"]),
-        Step("graph", 40, alone("captured"), needs_gpu=True),
+        Step("paths", 50, alone("paths"), needs_gpu=True),
+        Step("bench", 55, [*bench, "--only", "epochs", "micro", "host"]),
+        Step("graph", 35, alone("captured"), needs_gpu=True),
         Step("neighbors", 25, alone("neighbors"), needs_gpu=True),
-        Step("cuda", 50, [*pytest, "-m", "cuda or sync"], cores),
-        Step("sweep", 35, ["-m", "benchmarks.sweep"], needs_gpu=True),
+        Step("recipes", 30, alone("recipes"), needs_gpu=True),
+        Step("cuda", 45, [*pytest, "-m", "cuda or sync"], cores),
+        Step("sweep", 30, ["-m", "benchmarks.sweep"], needs_gpu=True),
         Step("large", 21, [*pytest, "-m", "large"]),
-        Step("suite", 60, [*pytest, "-m", "not (large or slow or cuda or sync)"], cores),
+        Step("suite", 57, [*pytest, "-m", "not (large or slow or cuda or sync)"], cores),
     ]
 
 

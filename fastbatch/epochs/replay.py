@@ -19,6 +19,7 @@ from ..base.generators import forked, global_generators, own_generators, set_sta
 from .states import SavedState, State
 
 KEYS = "checksum", "rank", "first generators", "order seed"  # that a state has in mid-epoch
+MOST_AHEAD = 4_096  # batches that workers may have begun
 
 
 class Record:
@@ -26,7 +27,9 @@ class Record:
 
     def __init__(self) -> None:
         self._first: dict[str, Any] = {}
-        self._checksums = collections.deque([(0, 0)], maxlen=3)  # each after so many batches
+        self._checksums = collections.deque(
+            [(0, 0)], maxlen=MOST_AHEAD + 3
+        )  # each after so many batches
 
     def state(self, done: int) -> State | None:
         """None if the pass has not come so far."""

@@ -18,7 +18,7 @@ from ..kernels.draws import Draws
 from ..kernels.torch_internals import hidden_from_compiler
 from ..schema.containers import is_record
 from ..sources.reading import is_columns, is_map_style, is_store
-from ..store.adapter import drop_worker_options
+from ..store.adapter import worker_options
 from ..store.api import pack
 from . import batch_transforms
 
@@ -201,14 +201,15 @@ def guarded(collate: Collate, data: object, n: int) -> Collate:
     return checked
 
 
-def check_options(name: str, transform: object, options: dict[str, Any]) -> None:
-    """Leave only `pack`'s in `options`. None that would change a batch is ignored."""
+def check_options(name: str, transform: object, options: dict[str, Any]) -> dict[str, Any]:
+    """Leave only `pack`'s in `options`, and return those about workers."""
     if options.pop("collate_fn", None) is not None:
         raise TypeError(NO_COLLATE_FN.format(name))
     batch_transforms.check(transform)
-    drop_worker_options(options)
+    workers = worker_options(options)
     if unknown := sorted(options.keys() - set(pack.__kwdefaults__ or ())):
         raise TypeError(f"{name} got unexpected arguments: {', '.join(unknown)}.")
     for key in ("follow_batch", "exclude_keys", "pairwise"):  # they are read again later
         if isinstance(options.get(key), Iterator):
             options[key] = list(options[key])
+    return workers

@@ -26,6 +26,7 @@ from ..stages.padding.budget import Most, Pad, Sizes
 from ..stages.stage import Stage
 from ..stages.transforms import attaching
 from ..stages.transforms.applying import steps_in
+from ..store.adapter import ignore_workers
 from ..store.store import Store, engine_of
 from ..store.watched import Watched, pack_split
 from .base import FIXED, INSIDE, BaseLoader, Reader
@@ -44,8 +45,10 @@ from .like_dataloader import (
 )
 from .repeatable import carry_generators, require_repeatable
 from .store_reader import Collation
+from .workers import Workers
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
+_UNUSED = "in_order", "pin_memory_device"  # of the options for workers
 _PROGRESS = "epoch", "position", "batches", "samples"  # in a state, all are 0 at the very start
 
 
@@ -79,7 +82,8 @@ class Loader(BaseLoader):
         transform: For each sample, as for `pack`. Its draws depend only on the seed, the epoch and
             the sample's position in the epoch.
         batch_transform: Runs on each whole batch, on the device; what it returns is yielded.
-        **pack_options: Those of `pack`. `num_workers` and its like are accepted and ignored.
+        **pack_options: Those of `pack`; and `num_workers` and its like, as for `DataLoader`.
+            Workers run only the transforms that fastbatch does not know, and change no batch.
 
     >>> list(fastbatch.Loader({"x": torch.arange(3)}, batch_size=2))
     [{'x': tensor([0, 1])}, {'x': tensor([2])}]
@@ -97,9 +101,10 @@ class Loader(BaseLoader):
     _FIXED: ClassVar[tuple[str, ...]] = *FIXED, "store"
     _INSIDE: ClassVar[tuple[str, ...]] = (
         *INSIDE,
-        *("sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner"),
+        *("sampler", "_given_dataset", "_pin_memory", "_feed", "_custom", "_owner", "_workers"),
     )
     _custom: UserEpoch | None = None  # from sampler= or batch_sampler=
+    _workers: Workers | None = None
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
     _last_stages: tuple[Stage, ...] = ()  # see `Feed`
 
@@ -132,7 +137,7 @@ class Loader(BaseLoader):
     ) -> None:
         if data_or_store is None:
             data_or_store = pack_options.pop("dataset", None)  # DataLoader's name for it
-        check_options("Loader", batch_transform, pack_options)
+        workers = check_options("Loader", batch_transform, pack_options)
         pack_options |= {} if transform is None else {"transform": transform}
         sizes = Sizes(max_nodes, max_edges, max_tokens, bool(group_by_length), pad == {} or pad)
         if batch_size is DEFAULT_SIZE:
@@ -158,7 +163,17 @@ class Loader(BaseLoader):
         else:
             feed.serve(self._custom, feed.watched, None)
             self.sampler = self._custom.sampler
+        self._hire(workers)
         self._is_made = True
+
+    def _hire(self, options: dict[str, Any]) -> None:
+        """Workers serve only steps in Python, and must read the sampler ahead."""
+        if not options.get("num_workers") or not engine_of(self._feed.watched.store).per_sample:
+            ignore_workers(options)
+        elif self._custom is not None and self._custom.stateful is not None:
+            ignore_workers(options, "To resume exactly, a sampler with a state of its own gets")
+        else:
+            self._workers = Workers({k: v for k, v in options.items() if k not in _UNUSED})
 
     @property
     def store(self) -> Store:
@@ -298,7 +313,7 @@ class Loader(BaseLoader):
     def _collation(self) -> Collation:
         pins = self._pin_memory and self.store.device.type == "cpu" and cuda.available()
         order = self.sampler if self._custom is None else self._custom
-        return Collation(self._feed.stages or (), cuda.pin if pins else None, order)
+        return Collation(self._feed.stages or (), cuda.pin if pins else None, order, self._workers)
 
     def _reader_of_pass(self, cursor: Cursor, consumer: Consumer) -> Reader:
         return self._collation().reader(self._feed.watched, cursor, consumer)
@@ -332,6 +347,7 @@ class Loader(BaseLoader):
             "packed from": feed.watched.data,
             "store": self.store,
             "fitting batch size": feed.fitting,
+            "workers": self._workers and self._workers.options,
             "sampler": self.sampler if custom is None else custom.pickled(),
         }
 
@@ -342,6 +358,7 @@ class Loader(BaseLoader):
         self._feed = Feed(watched, sizes, given["seed"], given["generator"], given["weights"])
         self._feed.last_stages, self._feed.fitting = self._last_stages, saved["fitting batch size"]
         self._given_dataset, self._pin_memory = saved["dataset"], given["pin_memory"]
+        self._workers = Workers(saved["workers"]) if saved.get("workers") else None
         self._custom = UserEpoch.unpickled(sampler) if isinstance(sampler, dict) else None
         object.__setattr__(
             self, "sampler", sampler if self._custom is None else self._custom.sampler

@@ -27,6 +27,7 @@ from ..kernels.order import MAX_SAMPLES
 from ..sources.watching.watch import Watch
 from ..stages.padding.budget import Most, Pad, Sizes
 from ..stages.transforms import attaching
+from ..store.adapter import ignore_workers
 from .base import FIXED, INSIDE, BaseLoader, Reader
 from .batch_transforms import Transform
 from .fitting import checked_size
@@ -106,7 +107,9 @@ class ShardLoader(BaseLoader):
         batch_transform: Transform | None = None,
         **pack_options: Any,
     ) -> None:
-        check_options("ShardLoader", batch_transform, pack_options)
+        ignore_workers(
+            check_options("ShardLoader", batch_transform, pack_options), "A ShardLoader has"
+        )
         pack_options |= {} if transform is None else {"transform": transform}
         if pack_options.get("freeze"):
             raise ValueError(

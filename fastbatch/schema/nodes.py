@@ -240,6 +240,17 @@ class SparseStartsNode(Node):
 
 
 @dataclass(frozen=True)
+class OriginalsNode(Node):
+    """Images that differ in size. It is always below a `TransformNode` that gives them one."""
+
+    kind = "originals"
+    pixels: Annotated[ColumnNode, Role.NODE]  # uint8, with each image's channels first
+    sizes: Annotated[ColumnNode, Role.NODE]  # its height and its width
+    channels: tuple[int, ...]  # none for a mask or an array of two dimensions
+    form: str
+
+
+@dataclass(frozen=True)
 class TransformNode(Node):
     """A value whose samples each go through the user's transforms. No file has one."""
 

@@ -29,7 +29,7 @@ def samples_in(node: Node, batch: Any, objects: Objects) -> list[Any]:
             case nodes.ColumnNode():
                 return [restored(row, node.form) for row in value.cpu()]
             case nodes.GraphNode():
-                return _as_packed(node, _on_host(value).to_data_list(), objects, restored)
+                return _as_packed(node, on_host(value).to_data_list(), objects, restored)
             case nodes.ListNode(items) if items:
                 rows = zip(*map(split, items, value), strict=False)
                 return [_like(value, list(row), node.form) for row in rows]
@@ -46,14 +46,14 @@ def samples_in(node: Node, batch: Any, objects: Objects) -> list[Any]:
     return list(split(node, batch))
 
 
-def _on_host(value: Any) -> Any:
+def on_host(value: Any) -> Any:
     """A new batch, edited in place. PyG's own `cpu` would make a list of every tuple."""
     if is_graph(value):
         for fields in graph_support().fields_by_type(value).values():
-            _on_host(fields)
+            on_host(fields)
     elif type(value) in (list, dict):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _on_host(value[key])
+            value[key] = on_host(value[key])
     elif hasattr(type(value), "cpu"):
         return value.cpu()
     return value

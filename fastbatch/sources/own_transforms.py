@@ -17,6 +17,7 @@ from ..schema.objects import MAX_DEPTH
 from ..stages.transforms import known
 from ..stages.transforms.applying import steps_in as steps_of_store
 from ..stages.transforms.generators import generators_kept
+from .joint import DeferredOwn, Joint
 from .pending import Deferred, Pending
 
 _ATTRIBUTES = "transform", "target_transform", "transforms"
@@ -107,7 +108,7 @@ def require_deterministic(name: str, dataset: object, options: Options) -> None:
     if (odd := unknown_of(dataset)) is not None:
         raise ValueError(
             f"{name} has the transform {known.describe(odd)}, which may give another result each "
-            "time, and does more with it than pass it one value and return the result. Packing "
+            "time, and does more with it than pass it values and return the result. Packing "
             "would run it only once. If it is not random, say so by fastbatch.deterministic(t). "
             f"{advice(options)}"
         )
@@ -154,7 +155,7 @@ def deferred(dataset: Any) -> Any:
         return (
             transform
             if all(map(known.is_deterministic, known.steps_of(transform)))
-            else Deferred(transform)
+            else DeferredOwn(transform)
         )
 
     return replaced(dataset, change)
@@ -169,11 +170,13 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
     if options.augment != "all":  # a shard is read beside training, whose generators are not ours
         return dataset
     calls: list[tuple[object, object, object]] = []  # the generators before and after; the result
+    joint: list[tuple[int, Any]] = []  # of calls with several values: how many, and the result
 
     def record(transform: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
             before, result = _generators(), transform(*arguments, **keywords)
             calls.append((before, _generators(), result))
+            joint[:] = [(len(arguments), result)] if len(arguments) > 1 else joint
             return result
 
         return transform if all(map(known.is_deterministic, known.steps_of(transform))) else call
@@ -183,18 +186,25 @@ def taken_out(dataset: Any, options: Options, read: Callable[[Any], object]) -> 
         read(recording)
         count, earlier = len(calls), [before for before, after, _ in calls if before != after]
         calls.clear()
-        returned = list(map(id, leaves_of(read(recording))))  # again, since it may keep the first
+        sample = read(recording)  # again, since it may keep the first
+        made = Joint(deferred(dataset)) if joint else deferred(dataset)
         try:
-            pending = sum(isinstance(leaf, Pending) for leaf in leaves_of(read(deferred(dataset))))
-        except Exception:  # it passes more than a value, or works on the result
+            pending = sum(isinstance(leaf, Pending) for leaf in leaves_of(read(made)))
+        except Exception:  # it passes keywords, or works on the result
             return dataset
+    returned = list(map(id, leaves_of(sample)))
+    for given, result in joint:  # which it may have unpacked
+        if is_sequence(result) and len(result) == given and {*map(id, result)} <= {*returned}:
+            returned.append(id(result))
     starts = [before for before, after, _ in calls if before != after]
     # It sets the generators: for an image and its mask, or to give a sample the same draws always.
     paired = any(start in (*earlier, *starts[:i]) for i, start in enumerate(starts))
     same = 0 < count == len(calls) == pending and all(
         id(result) in returned for *_, result in calls
     )
-    return deferred(dataset) if same and not paired else dataset
+    if not same or paired:
+        return dataset
+    return Joint(deferred(dataset)) if joint else deferred(dataset)  # with none of its caches
 
 
 def _generators() -> object:

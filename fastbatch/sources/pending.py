@@ -18,6 +18,8 @@ from ..stages.transforms import forms, geometry, known, samples
 from ..stages.transforms.attaching import Transform, by_key, node_of
 from ..stages.transforms.forms import WHOLE
 from ..stages.transforms.samples import OwnTransforms, Pending
+from .originals import add_originals, are_originals
+from .with_masks import add_whole, shows_pillow
 
 __all__ = ["Deferred", "Pending", "add_pending", "all_steps", "can_fuse", "deferring", "split"]
 __all__ += ["steps_of_value", "with_steps"]
@@ -144,21 +146,19 @@ def add_pending(
         form = forms.expected(name, values[0][None], steps)
     if not packs and is_graph(values[0]) and not builder.options.share_objects:
         values = list(map(samples.copied, values))
-    value = add(values) if packs else builder.objects(name, values)
+    if form == WHOLE and (whole := add_whole(builder, name, values, steps, add)) is not None:
+        value = whole
+    elif not packs and are_originals(values, form, steps):
+        value = add_originals(builder, name, values, form)
+    else:
+        value = add(values) if packs else builder.objects(name, values)
     form = form if form in (*_IN_COLUMNS, WHOLE) else "object"
     node = with_steps(builder, name, value, steps, form)
-    if kinds == {"PIL"} and _shows_pillow(steps):
+    if kinds == {"PIL"} and shows_pillow(steps):
         builder.per_sample = True
         notes = builder.keep([each.metadata for each in every])
         return dataclasses.replace(node, notes=notes)  # type: ignore[call-arg]
     return node
-
-
-def _shows_pillow(steps: list[Any]) -> bool:
-    """Whether a step that may read an image's metadata gets it before it becomes a tensor."""
-    ends = "ToTensor", "PILToTensor", "ToImage"
-    before = itertools.takewhile(lambda step: known.name_of(step) not in ends, steps)
-    return not all(map(known.is_known, before))
 
 
 class _SharedSteps:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
@@ -24,6 +24,14 @@ class Request(NamedTuple):
     samples: int  # of which a padded batch has fewer than rows
     out: Sequence[Tensor] | None = None  # the tensors that the caller wants the batch in
     each: Each = None  # which the engine applies to the table's columns, and to nothing else
+    ahead: bool = False  # whether a value that takes Python may be a `Later`
+
+
+class Later(NamedTuple):
+    """A value that is only begun, since other processes may do its slow part."""
+
+    jobs: list[tuple[Callable[[Any], Any], Any]]  # functions with their arguments, all on the host
+    finish: Callable[[Iterator[Any]], object]  # it takes their results from the iterator
 
 
 # What the kernel cannot do. It edits the list of a batch's outputs, which has one for each column.

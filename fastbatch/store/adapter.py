@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,17 +24,22 @@ WORKER_OPTIONS = {
 }
 
 
-def drop_worker_options(options: dict[str, object]) -> None:
-    """Take the options about workers out of `options`, with one note if any asks for something."""
+def worker_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the options about workers out of `options`, and return those that ask for something."""
     start = options.get("worker_init_fn") if options.get("num_workers") else None
     code = getattr(getattr(start, "func", start), "__code__", None)
     if {"get_worker_info", "dataset"} <= set(getattr(code, "co_names", ())):
         raise ValueError(
-            "worker_init_fn uses a worker's dataset, but fastbatch has no workers that would call "
-            "it. Do the same to the dataset before you pass it, and leave worker_init_fn out."
+            "worker_init_fn uses a worker's dataset, but fastbatch has no workers that read it. "
+            "Do the same to the dataset before you pass it, and leave worker_init_fn out."
         )
-    if asked := [name for name, off in WORKER_OPTIONS.items() if options.pop(name, off) != off]:
-        warn(f"fastbatch needs no workers, and ignores {', '.join(asked)}.")
+    given = {name: options.pop(name, off) for name, off in WORKER_OPTIONS.items()}
+    return {name: value for name, value in given.items() if value != WORKER_OPTIONS[name]}
+
+
+def ignore_workers(asked: Iterable[str], who: str = "fastbatch needs") -> None:
+    if names := ", ".join(asked):
+        warn(f"{who} no workers here, and ignores {names}.")
 
 
 class Positions(Dataset[int]):
@@ -64,7 +69,7 @@ def dataloader(
     """See `Store.dataloader`."""
     if options.pop("collate_fn", None) is not None:
         raise TypeError("The store collates this DataLoader's batches, so it takes no collate_fn.")
-    drop_worker_options(options)
+    ignore_workers(worker_options(options), "A store's DataLoader has")
     if device.type != "cpu":
         options.pop("pin_memory", None)  # torch raises on what is on a GPU already
     size = integer("batch_size", batch_size, 1, MAX_SAMPLES)

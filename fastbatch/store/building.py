@@ -214,5 +214,5 @@ def warn_of_python(engine: Engine) -> None:
         ) * (not reason)
         warn(
             f"{name} {why}. It runs on each sample in Python, which is right, but about as slow as "
-            f"the stock loader.{advice}"
+            f"the stock loader. A Loader's num_workers can share the work.{advice}"
         )

@@ -30,7 +30,7 @@ from ..schema.recipe import Packed, Recipe, assembler
 from ..schema.samples import first_sample
 from ..schema.trimming import trimmed
 from ..stages.padding.layout import Layout
-from ..stages.stage import Each, Request, Stage, Staged, in_python
+from ..stages.stage import Each, Later, Request, Stage, Staged, in_python
 from ..stages.transforms.applying import Transforms
 from ..stages.transforms.batched import for_kernel
 
@@ -54,7 +54,7 @@ class Engine:
         with torch.inference_mode(False):
             if parent is None:
                 self.stores: list[Engine] = [Engine(each, backend) for each in source.recipe.stores]
-                staged = _Stores(self.stores).apply(Transforms().apply(Staged(source)))
+                staged = _Stores(self.stores).apply(Transforms(backend).apply(Staged(source)))
             else:
                 self.stores, staged = parent.stores, parent.staged
             packed = staged.packed
@@ -141,6 +141,21 @@ class Engine:
         draws = (draws or self.draws_for(indices)) if self.random else None
         return self.finish(*self.outputs(indices, draws, None, each))
 
+    def begin(self, indices: Indices, each: Each = None, draws: Draws | None = None) -> Later:
+        """The same, but for the steps that workers can do. It may be finished on any stream."""
+        draws = (draws or self.draws_for(indices)) if self.random else None
+        outputs, plan = self.outputs(indices, draws, None, each, ahead=True)
+        fence = cuda.Fence(self.device, [value for value in outputs if isinstance(value, Tensor)])
+        values: list[Any] = outputs
+
+        def finish(results: Iterator[Any]) -> object:
+            fence.join()
+            for at, value in enumerate(values):  # in place, since a later step reads this list
+                values[at] = value.finish(results) if isinstance(value, Later) else value
+            return self.finish(values, plan)
+
+        return Later([job for v in values if isinstance(v, Later) for job in v.jobs], finish)
+
     def sample(self, row: int) -> Any:
         return first_sample(self.source, row, self.collate([row]))
 
@@ -150,6 +165,7 @@ class Engine:
         draws: Draws | None,
         out: list[Tensor] | None = None,
         each: Each = None,
+        ahead: bool = False,
     ) -> Outputs:
         """The tensors that the recipe builds a batch of, for indices of any kind."""
         tensor, table = as_indices(indices), self.table
@@ -168,7 +184,7 @@ class Engine:
             made = self.collator.collate(tensor.cpu().view(-1), given, draws)
         (outputs, plan), columns = made, len(made[0])
         if self._steps:
-            outputs, _ = self._stepped(made, Request(draws or Draws(), count, out, each))
+            outputs, _ = self._stepped(made, Request(draws or Draws(), count, out, each, ahead))
         if table.slots and not count and table.size:  # the store's first sample stands in
             first, _ = self.outputs([0], None)
             for column, output, rows in zip(table.columns, outputs, first, strict=False):
@@ -179,7 +195,8 @@ class Engine:
                 sizes = *shape, *output.shape[1:]
                 output.as_strided_(sizes, strides(sizes, column.channels_last))
         if each is not None:
-            outputs = [*map(each, outputs[:columns]), *outputs[columns:]]
+            outputs = outputs if self._steps else list(outputs)
+            outputs[:columns] = map(each, outputs[:columns])
         return outputs, plan
 
     def require_shape(self, shape: tuple[int, ...]) -> None:
@@ -290,7 +307,8 @@ class _Stores(NamedTuple):
 
 
 def _part(engine: Engine, branch: int, outputs: list[Any], plan: Plan, request: Request) -> object:
-    return engine.collate(plan.samples(), request.each, request.draws.branch(branch))
+    make = engine.begin if request.ahead else engine.collate
+    return make(plan.samples(), request.each, request.draws.branch(branch))
 
 
 def _checked(assemble: Assemble, limits: list[overflow.Limit]) -> Assemble:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import backend, mapped, torch_internals
+from ..adjust import Adjust
 from ..augment import Images, Points
-from ..backend import Outputs, permute_from_host
+from ..backend import ImageStep, Operator, Outputs, permute_from_host
 from ..draws import Draws
 from ..extension import native
 from ..hashes import ROUNDS
@@ -21,6 +22,7 @@ from ..order import Order, Run, draws_of
 from ..python.memory import CONVERTED
 from ..python.memory import NUMBERS as NUMBERS
 from ..table import DENSE, FIXED, Column, Plan, Table, reach
+from . import images
 from .neighbors import NeighborSampler as NeighborSampler
 
 HOST = torch.device("cpu")
@@ -207,6 +209,25 @@ class Collator(backend.Collator):
             addresses = itertools.count(indices.data_ptr(), 8 * size)
             whole, rest = divmod(count, size)
             yield map(self._collate_at, addresses, [size] * whole + [rest] * (rest > 0), planned)
+
+
+def operator(step: ImageStep, dtype: torch.dtype, device: torch.device) -> Operator:
+    """See `Backend`."""
+    if isinstance(step, Adjust):
+        return functools.partial(images.adjust, step)
+    if not isinstance(step, Column):
+        return functools.partial(images.resize, step)
+    table = Table((step,), torch.empty(1, 0, device=HOST), HOST)
+    fields, outputs = [_describe(step)], allocator(table)
+
+    def collate(batch: Tensor, draws: Draws) -> Tensor:
+        count, every = len(batch), torch.arange(len(batch), device=HOST)
+        plans = native.Planner(count, None, table.offsets, 0, 0)  # `table` keeps the step's tables
+        rest = native.Storages([]), outputs, plans, torch.get_num_threads
+        plan = plans.at(every.data_ptr(), count)
+        return native.Columns(fields, [batch], *rest).collate(plan, None, draws.fields())[0]
+
+    return collate
 
 
 def _describe(column: Column) -> tuple[object, ...]:

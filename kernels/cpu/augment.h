@@ -22,9 +22,14 @@ struct Key {
     return T(int(word(number) >> 8)) * T(0x1p-24);
   }
 
-  bool passes(const std::vector<u32>& gates) const {
+  bool passes(i64 number, i64 threshold) const {
+    const i64 drawn = word(u32(number)) >> 1;
+    return threshold >= 0 ? drawn < threshold : drawn >= ~threshold;
+  }
+
+  bool passes(const std::vector<i64>& gates) const {
     for (std::size_t k = 0; k < gates.size(); k += 2) {
-      if (word(gates[k]) >> 1 >= gates[k + 1]) return false;
+      if (!passes(gates[k], gates[k + 1])) return false;
     }
     return true;
   }
@@ -63,7 +68,7 @@ struct Step {
 
   Op op;
   u32 word;
-  std::vector<u32> gates;
+  std::vector<i64> gates;
   int axis;
   Pair size, corner, corners;
   Padding padding;

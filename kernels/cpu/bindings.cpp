@@ -19,7 +19,7 @@ namespace {
 
 using OrderFields = std::tuple<i64, u32, u32, std::array<u32, 8>, i64, Address, i64>;
 using ConversionFields = std::tuple<int, Address, i64>;  // the type or -1; the moments' bytes
-using StepFields = std::tuple<int, u32, std::vector<u32>, int, Step::Pair, Step::Pair, Step::Pair,
+using StepFields = std::tuple<int, u32, std::vector<i64>, int, Step::Pair, Step::Pair, Step::Pair,
                               int, Step::Pair, Step::Pair, bool>;
 using AugmentFields =
     std::tuple<std::vector<StepFields>, Address, Address, i64, std::array<i64, 3>,
@@ -303,6 +303,7 @@ NB_MODULE(_fastbatch_cpu, m) {
       .def("collate", &Columns::collate, nb::arg(), nb::arg().none(), nb::arg().none())
       .def("collate_at", &Columns::collate_at);
 
+  bind_images(m);
   bind_launch(m);
   bind_neighbors(m);
   bind_watch(m);

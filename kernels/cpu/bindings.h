@@ -87,6 +87,7 @@ struct Outputs {
   }
 };
 
+void bind_images(nb::module_& m);
 void bind_launch(nb::module_& m);
 void bind_neighbors(nb::module_& m);
 void bind_watch(nb::module_& m);

@@ -2,7 +2,8 @@
 
 from .collator import Collator
 from .neighbor_sampler import NeighborSampler
+from .operators import operator
 from .permute import permute
 from .sample import probe, sample
 
-__all__ = ["Collator", "NeighborSampler", "permute", "probe", "sample"]
+__all__ = ["Collator", "NeighborSampler", "operator", "permute", "probe", "sample"]

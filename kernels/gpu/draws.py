@@ -58,5 +58,16 @@ def uniform(key: tl.tensor, number: tl.tensor, FLOAT: tl.constexpr) -> tl.tensor
 def passes(key: tl.tensor, S: tl.constexpr) -> tl.tensor:
     passed = key == key
     for k in tl.static_range(0, len(S.gates), 2):
-        passed &= (word(key, S.gates[k]) >> 1) < tl.full([], S.gates[k + 1], tl.uint32)
+        drawn = word(key, S.gates[k]) >> 1
+        if S.gates[k + 1] >= 0:
+            passed &= drawn < tl.full([], S.gates[k + 1], tl.uint32)
+        else:
+            passed &= drawn >= tl.full([], -1 - S.gates[k + 1], tl.uint32)
     return passed
+
+
+@triton.jit
+def passes_gate(key: tl.tensor, number: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """One gate that is no constant."""
+    drawn = (word(key, number) >> 1).to(tl.int64)
+    return tl.where(threshold >= 0, drawn < threshold, drawn >= -1 - tl.cast(threshold, tl.int64))

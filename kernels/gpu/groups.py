@@ -55,7 +55,13 @@ class Grouped(NamedTuple):
     tilings: list[Tiling]  # of those that have tiles of their own, which come first
 
 
-def grouped(columns: Sequence[Column], extents: Extents, planned: bool, kept: int = 0) -> Grouped:
+def grouped(
+    columns: Sequence[Column],
+    extents: Extents,
+    planned: bool,
+    kept: int = 0,
+    in_order: bool = False,
+) -> Grouped:
     """Return the collate kernel for these columns. It depends on no count of samples or rows.
 
     `kept` is how many lines of the plan it copies to an output.
@@ -74,7 +80,8 @@ def grouped(columns: Sequence[Column], extents: Extents, planned: bool, kept: in
         group = _with_columns(code, [columns[i] for i in own], extents)
         along = tuple([order.index(batches[i]) if i in batches else -1 for i in own])
         checks = extents.checked and not planned and not groups
-        groups.append(dataclasses.replace(group, first=len(tilings), batches=along, checks=checks))
+        group = dataclasses.replace(group, first=len(tilings), batches=along, checks=checks)
+        groups.append(dataclasses.replace(group, in_order=in_order))
         tilings += _tilings(group, extents)
     each = ("i64",) * len(columns)
     draws = ("i64",) * 5 * any(column.tables for column in columns)

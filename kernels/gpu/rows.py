@@ -38,7 +38,7 @@ def sample_at(batch: Batch, slot: tl.tensor, wanted: tl.tensor, G: tl.constexpr)
     Such an index is flagged here, where it is read anyway.
     """
     size = batch.size
-    index = tl.load(batch.samples_ptr + slot, wanted, ABSENT)
+    index = slot if G.in_order else tl.load(batch.samples_ptr + slot, wanted, ABSENT)
     sample = tl.where(index < 0, index + size, index)
     valid = sample.to(tl.uint64) < size.to(tl.uint64)
     if G.checks:

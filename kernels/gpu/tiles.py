@@ -59,6 +59,7 @@ class Group:
     multiple: int
     augment: Code | None = None
     checks: bool = False  # whether it flags indices that are out of range
+    in_order: bool = False  # whether there are no indices, and each slot is its own sample
     tile: int = 0  # the most items of a program
     rows: int = 0  # the most rows that those touch
     first: int = 0  # the place of its first column among the arguments; the others follow

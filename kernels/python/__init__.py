@@ -1,8 +1,8 @@
 """The C++ extension's twin in Python, for installs that had no compiler.
 
-It has the same names and gives the same results, more slowly. Only collating and neighbour sampling
-are left out, since the torch backend does those. cpu/bindings.cpp and cpu/kernels.h describe the
-arguments.
+It has the same names and gives the same results, more slowly. Collating, sampling neighbours and
+changing images are left out, since the torch backend does those. cpu/bindings.cpp and
+cpu/kernels.h describe the arguments.
 """
 
 from ..hashes import keys_of as keys

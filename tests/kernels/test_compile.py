@@ -18,4 +18,4 @@ def test_the_kernels_compile_with_no_spills(arch):
     command = [sys.executable, TESTS / "support/compile_kernels.py", arch]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == [[0, 0]] * 17
+    assert json.loads(result.stdout) == [[0, 0]] * 21

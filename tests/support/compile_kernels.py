@@ -21,8 +21,10 @@ from triton.backends.compiler import GPUTarget
 
 import fastbatch
 from examples.data import random_graphs, random_meshes
-from fastbatch.kernels.gpu import neighbors
+from fastbatch.kernels.adjust import Adjust, Change, Choice, Choices
+from fastbatch.kernels.gpu import neighbors, operators
 from fastbatch.kernels.gpu.groups import Extents, grouped
+from fastbatch.kernels.resize import Mode, Resize
 from fastbatch.kernels.table import Column, Table
 from fastbatch.stages.transforms.boxes import boxes
 from fastbatch.stages.transforms.fused import Fused
@@ -79,6 +81,12 @@ def variants():
     table = loader.store._engine.then(*loader._feed.stages).table
     yield variant(table, table.plan_shape[0])
     yield from (neighbors.COUNT, neighbors.EXPAND, neighbors.WRITE)
+    for dtype, mode in (torch.uint8, Mode.BILINEAR), (torch.float32, Mode.BICUBIC):
+        every = Choices([[Choice(change) for change in Change]])
+        yield operators.adjust_variant(Adjust.of((3, 32, 32), [every], torch.clone), dtype)
+        pixels = halves if dtype == torch.uint8 else None  # only that there are some counts
+        step = Resize(3, (32, 32), (224, 224), mode, True, 0, (), halves, pixels)
+        yield operators.resize_variant(step, dtype)
 
 
 def usage(kernel):

@@ -4,16 +4,15 @@ The draws are worked out here from their definition in docs/architecture.md, in 
 """
 
 import copy
+import itertools
 import math
 from unittest import mock
 
 import torch
 
-from fastbatch.stages.transforms import color, resampling
 from fastbatch.stages.transforms.boxes import boxes
 
 GOLDEN = 0x9E3779B97F4A7C15
-CPU = torch.device("cpu")
 
 
 def mix(x):
@@ -60,7 +59,7 @@ class Key:
         return torch.tensor([self.key - 2**64 * (self.key >> 63)])
 
 
-def image(transform, sample, key):
+def image(transform, sample, key, originals=False):
     """torchvision's result. A step that is skipped keeps its words."""
     from torchvision.transforms.v2 import functional
 
@@ -68,31 +67,47 @@ def image(transform, sample, key):
     if name in ("Compose", "RandomApply"):
         applies, result = name == "Compose" or key.of_next_step().passes(transform.p), sample
         for step in transform.transforms:
-            result = image(step, result, key)
+            result = image(step, result, key, originals)
+            originals &= type(step).__name__ != "RandomResizedCrop"
         return result if applies else sample
-    if not name.startswith(("Random", "ColorJitter")):
+    if name == "Views":
+        return [image(each, sample, key, originals) for each in transform.transforms]
+    if name == "RandomChoice":
+        weights, drawn = transform.p or [1] * len(transform.transforms), key.of_next_step()
+        results = [image(each, sample, key) for each in transform.transforms]
+        ends = (total / sum(weights) for total in itertools.accumulate(weights))
+        return next(result for result, end in zip(results, ends, strict=True) if drawn.passes(end))
+    if name.endswith(("Augment", "AugmentWide")):
+        for operation, magnitude in operations(transform, functional.get_size(sample), key):
+            sample = operated(transform, sample, operation, magnitude)
+        return sample
+    if not name.startswith(("Random", "ColorJitter", "GaussianBlur")):
         return transform(sample)
-    own, shape = key.of_next_step(), functional.get_dimensions(sample)
-    if name.endswith(("Flip", "Grayscale")):
-        certain = type(transform)(1)
+    own, shape = key.of_next_step(), [None, *functional.get_size(sample)]
+    if name == "GaussianBlur":
+        (low, high), share = transform.sigma, (own.below(0, 1_024) + 0.5) / 1_024
+        return functional.gaussian_blur(sample, transform.kernel_size, low + (high - low) * share)
+    if hasattr(transform, "p") and name != "RandomErasing":
+        (certain := copy.copy(transform)).p = 1
         return certain(sample) if own.passes(transform.p) else sample
     if name == "RandomCrop":
         return _cropped(copy.copy(transform), sample, own, functional.get_size)
     if name == "RandomErasing":
         return _erased(transform, sample, own, functional.erase)
     if name == "RandomResizedCrop":
-        drawn = resampling.Resize(transform, shape, False, own.first, CPU).draw(own.tensor)
-        (top, height), (left, width) = (map(int, span) for span in drawn)
+        top, left, height, width = box(transform, shape[1:], own, originals)
         options = transform.size, transform.interpolation, transform.antialias
         return functional.resized_crop(sample, top, left, height, width, *options)
     if name == "ColorJitter":
-        for change in color.ORDERS[own.below(0, 24)]:
+        for change in list(itertools.permutations(range(4)))[own.below(0, 24)]:
             which = ("brightness", "contrast", "saturation", "hue")[change]
             if (bounds := getattr(transform, which)) is not None:
                 adjust = getattr(functional, f"adjust_{which}")
                 sample = adjust(sample, own.between(1 + change, *bounds))
         return sample
     options = {name: getattr(transform, name) for name in ("interpolation", "fill", "center")}
+    if isinstance(fill := options["fill"], dict):
+        options["fill"] = fill[type(sample)]
     if name == "RandomRotation":
         return functional.rotate(sample, own.between(0, *transform.degrees), **options)
     shares, shear = transform.translate or (0, 0), [*(transform.shear or ()), 0, 0, 0, 0]
@@ -104,6 +119,62 @@ def image(transform, sample, key):
         [own.between(4, *shear[:2]), own.between(5, *shear[2:4])],
         **options,
     )
+
+
+def box(step, size, key, is_original):
+    """`RandomResizedCrop`'s top, left, height and width."""
+    (height, width), found = size, None
+    if not is_original:
+        sizes, chance = boxes(height * width, step.scale, step.ratio, 1, (width, height))
+        found = sizes[key.below(0, len(sizes))].tolist()[::-1] if key.passes(chance) else None
+    for k in range(10 * is_original):
+        shares = [(each + 0.5) / 256 for each in divmod(key.below(3 + k, 2**16), 256)]
+        area = height * width * (step.scale[0] + (step.scale[1] - step.scale[0]) * shares[0])
+        ratio = step.ratio[0] * (step.ratio[1] / step.ratio[0]) ** shares[1]
+        tall, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        found = found or (0 < tall <= height and 0 < wide <= width and (tall, wide))
+    if found:
+        return key.below(1, height - found[0] + 1), key.below(2, width - found[1] + 1), *found
+    tall, wide = (
+        min(height, round(width / min(step.ratio))),
+        min(width, round(height * max(step.ratio))),
+    )
+    return (height - tall) // 2, (width - wide) // 2, tall, wide
+
+
+def operations(policy, size, key):
+    """Yield the name and the magnitude of each that a policy applies."""
+    from torchvision.transforms import v2
+
+    name, bins = type(policy).__name__, getattr(policy, "num_magnitude_bins", 10)
+    space, own = getattr(v2, name)._AUGMENTATION_SPACE, key.of_next_step()
+
+    def signed(operation, number, negative):
+        magnitudes, has_sign = space[operation][0](bins, *size), space[operation][1]
+        magnitude = 0.0 if magnitudes is None else float(magnitudes[number])
+        return operation, -magnitude if has_sign and negative else magnitude
+
+    if name == "TrivialAugmentWide":
+        yield signed(list(space)[own.below(0, len(space))], *divmod(own.below(1, 2 * bins), 2))
+    elif name == "RandAugment":
+        for each in [own, *(key.of_next_step() for _ in range(policy.num_ops - 1))][
+            : policy.num_ops
+        ]:
+            yield signed(list(space)[each.below(0, len(space))], policy.magnitude, each.below(1, 2))
+    else:
+        chosen = v2.AutoAugment(policy.policy)._policies[own.below(0, 25)]
+        for k, (operation, chance, number) in enumerate(chosen):
+            if own.word(2 + 2 * k) >> 1 < round(chance * 2**31):
+                yield signed(operation, number, own.below(1 + 2 * k, 2))
+
+
+def operated(policy, sample, operation, magnitude):
+    """By v2's own code."""
+    from torchvision.transforms import v2
+
+    own = v2.RandAugment(interpolation=policy.interpolation, fill=policy.fill)
+    arguments = sample, operation, magnitude, own.interpolation, own._fill
+    return own._apply_image_or_video_transform(*arguments)
 
 
 def _cropped(step, sample, key, size_of):

@@ -26,8 +26,9 @@ from ...pipeline.shard_loader import ShardLoader, arguments_of, learn_lengths
 from ...sources.reading import is_map_style
 from ...stages.padding.budget import Most, Pad, Sizes
 from ...stages.transforms import attaching
+from ...store.adapter import ignore_workers
 from ...store.changes import Changes
-from ...store.store import Store
+from ...store.store import Store, engine_of
 from ...store.watched import Watched, pack_split
 from . import lightning_internals, resume
 from .evaluation import require_prepared
@@ -133,8 +134,8 @@ class DataModule(Pickled, _Base):
         **pack_options: Any,
     ) -> None:
         super().__init__()
-        for each in (train_transform, batch_transform):
-            check_options("DataModule", each, pack_options)
+        workers = check_options("DataModule", train_transform, pack_options)
+        check_options("DataModule", batch_transform, pack_options)
         attaching.check(transform)
         attaching.check(eval_transform, "eval_transform")
         self.batch_size: Any = _size("batch_size", batch_size)  # the Tuner sets it
@@ -148,7 +149,7 @@ class DataModule(Pickled, _Base):
             "eval_uneven": None if eval_uneven is None else as_uneven(eval_uneven),
             **{"transform": transform, "eval_transform": eval_transform},
             **{"train_transform": train_transform, "batch_transform": batch_transform},
-            "pack options": pack_options,
+            **{"pack options": pack_options, "workers": workers},
         }
         self._from_pickle({"arguments": arguments, "seed": seed, "splits": {}, "loader": None})
         if val is None and type(self).val_dataloader is DataModule.val_dataloader:
@@ -321,6 +322,8 @@ class DataModule(Pickled, _Base):
             )
 
     def _check_shards(self, split: str, shards: ShardLoader) -> None:
+        if split == "train":
+            ignore_workers(self._arguments.get("workers", {}), "A ShardLoader has")
         learn_lengths(shards, always=split == "train")  # an exact resume needs them
         size = self.batch_size if split == "train" else self.eval_batch_size
         asked = {**(self._training if split == "train" else self._every), "batch_size": size}
@@ -360,6 +363,7 @@ class DataModule(Pickled, _Base):
         ):
             return old
         options = {**self._training, **self._place(), "seed": self._seed}
+        options |= self._arguments.get("workers", {})
         if self.trainer is not None and self.trainer.overfit_batches:
             options.update(shuffle=False, weights=None, num_samples=None)
         self._loader = loader = self._watching("train", Loader(made, self.batch_size, **options))
@@ -378,6 +382,7 @@ class DataModule(Pickled, _Base):
         # With a seed, so that the run's random numbers do not depend on when this is called.
         options = {"seed": 0, "uneven": uneven, **self._every, **place}
         options |= {"group_by_length": False} if split == "predict" else {}
+        options |= self._arguments.get("workers", {}) if engine_of(made).per_sample else {}
         loader = Loader(made, size, **options)
         if self._eval_uneven is None and ranks > 1:
             first, last = (_steps(loader, rank, ranks) for rank in (0, ranks - 1))

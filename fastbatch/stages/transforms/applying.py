@@ -5,22 +5,40 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import torch
+
+from ...kernels import cuda
 from ...kernels.cpu import HOST
-from ...kernels.table import DENSE
+from ...kernels.table import DENSE, Column
 from ...kernels.words import widened
 from ...schema import nodes
-from ...schema.forms import with_form
-from ...schema.nodes import ColumnNode, DenseNode, GraphNode, Node, Role, TransformNode
-from ...schema.recipe import Context, Packed, Recipe, compile_node
+from ...schema.forms import PICTURES, is_tv_form, with_form
+from ...schema.nodes import (
+    ColumnNode,
+    DenseNode,
+    DictNode,
+    GraphNode,
+    ListNode,
+    Node,
+    OriginalsNode,
+    Role,
+    TransformNode,
+)
+from ...schema.recipe import Context, Packed, Recipe
 from ..stage import Staged, Step, in_python
-from . import batched, images, points
+from . import batched, columns, points
+from .chain import Place
+from .columns import Result, Source
 from .forms import WHOLE
 from .graph import Draft, Graph
 from .known import Words, describe, is_for_graphs, is_known, is_random
 from .per_sample import PerSample
+from .resizing import Originals
 from .samples import OwnTransforms, opened
+from .segments import Kind
 
 
 def transforms_in(tree: Node) -> list[TransformNode]:
@@ -32,15 +50,17 @@ def steps_in(recipe: Recipe) -> list[Any]:
     return [*own, *(step for store in recipe.stores for step in steps_in(store.recipe))]
 
 
-class Transforms:
+class Transforms(NamedTuple):
     """Does what the recipe's `TransformNode`s say."""
+
+    backend: str | None = None
 
     def apply(self, staged: Staged) -> Staged:
         """Raise if a transform does not fit the data, as far as that shows without running it."""
         source = staged.packed
         if not transforms_in(source.recipe.tree):
             return staged
-        work = _Work(source)
+        work = _Work(source, Place(source.table.device, self.backend))
         with HOST:  # whatever the default device is
             tree = nodes.mapped(source.recipe.tree, work.apply)
         draft, used = work.draft, sorted(set(nodes.referred(tree, Role.COLUMN)))
@@ -51,10 +71,14 @@ class Transforms:
                 return node
             return dataclasses.replace(node, column=places[node.column])
 
-        columns = tuple([draft.columns[i] for i in used])
-        table = source.table._replace(columns=columns, offsets=draft.offsets)
+        kept, offsets = tuple([draft.columns[i] for i in used]), draft.offsets
+        if all(c.level == DENSE for c in kept) and not nodes.referred(
+            tree, Role.LEVEL, Role.LEVELS
+        ):
+            offsets = offsets[:, :0]  # those of originals, which their own kernel reads
+        table = source.table._replace(columns=kept, offsets=offsets)
         steps = [*staged.steps, *batched.steps_of(table)]
-        compile = functools.partial(work.compile, steps, len(columns))
+        compile = functools.partial(work.compile, steps, kept)
         tree = nodes.mapped(nodes.mapped(tree, renumbered), compile)
         recipe = source.recipe._replace(tree=tree, objects=draft.objects)
         random = any(map(is_random, steps_in(source.recipe))) or bool(work.per_sample)
@@ -70,60 +94,142 @@ def not_dense(transform: str, reason: str = "") -> TypeError:
 
 
 class _Work:
-    def __init__(self, source: Packed) -> None:
-        self.draft, self._words, self._device = Draft(source), Words(), source.table.device
+    def __init__(self, source: Packed, place: Place) -> None:
+        self.draft, self._words, self._place = Draft(source), Words(), place
         self.per_sample: list[tuple[str, str]] = []
 
     def apply(self, node: Node) -> Node:
         """Return a `TransformNode` only with the steps that are left to Python."""
         if not isinstance(node, TransformNode):
             return node
-        draft, value, form = self.draft, node.value, node.form
-        rest: list[Any] = draft.objects[node.steps]
-        culprit, reason = next((s for s in rest if not is_known(s)), rest[0] if rest else None), ""
-        if isinstance(value, ColumnNode) and draft.columns[value.column].level == DENSE:
-            given = widened(draft.columns[value.column]), form, rest, self._words, self._device
-            draft.columns[value.column], form, rest, reason = images.transformed(
-                *given, node.channels_last
-            )
-            if node.summary:  # or else it only has a memory format
-                value = with_form(value, form)
-            elif node.channels_last and reason:
+        value, steps = node.value, self.draft.objects[node.steps]
+        if (source := self._source(value, node.form)) is not None:
+            return self._images(node, source, steps)
+        if node.form == WHOLE and (found := self._pictures_and_masks(value)):
+            return self._together(node, found, steps)
+        culprit, reason = _culprit(steps), ""
+        if isinstance(value, GraphNode | DenseNode) and all(map(is_known, steps)):
+            trial = copy.copy(self.draft)
+            try:
+                value = points.transformed(trial, node.name, value, steps, self._words)
+                self.draft = trial
+                return value
+            except points.LeftToPythonError as error:
+                culprit, reason = error.args
+        elif steps:
+            reason = _why_objects(node, culprit)
+        return self._in_python(node, steps, culprit, reason)
+
+    def _source(self, node: Node, form: str) -> Source | None:
+        every = self.draft.columns
+        if isinstance(node, ColumnNode) and every[node.column].level == DENSE:
+            return Source(widened(every[node.column]), form)
+        if not isinstance(node, OriginalsNode):
+            return None
+        flat, sizes = every[node.pixels.column], widened(every[node.sizes.column]).data
+        starts = cuda.uploaded(self.draft.offsets[:-1, flat.level], sizes.device)
+        row = Column(flat.name, torch.empty(1, *node.channels, 1, 1, dtype=torch.uint8))
+        return Source(row, form, Originals(flat.data, starts, sizes))
+
+    def _placed(self, result: Result, node: Node, is_first: bool = True) -> ColumnNode:
+        """Put a column in the place of the node's, or beside it."""
+        if is_first and isinstance(node, ColumnNode):
+            self.draft.columns[node.column] = result.column
+            return node
+        self.draft.columns.append(result.column)
+        return ColumnNode(len(self.draft.columns) - 1)
+
+    def _images(self, node: TransformNode, source: Source, steps: list[Any]) -> Node:
+        results = columns.transformed(source, steps, self._words, self._place, node.channels_last)
+        made = []
+        for at, result in enumerate(results if isinstance(results, list) else [results]):
+            (_, form, rest, reason), value = result, self._placed(result, node.value, not at)
+            if not node.summary and node.channels_last and reason:  # it only has a memory format
                 raise ValueError(
                     f"memory_format cannot lay out {node.name}: {reason}. Leave it out."
                 )
-            culprit = next(
-                (s for s in rest if reason or not is_known(s)), rest[0] if rest else None
-            )
-        elif isinstance(value, GraphNode | DenseNode) and all(map(is_known, rest)):
-            trial = copy.copy(draft)
-            try:
-                value, rest = points.transformed(trial, node.name, value, rest, self._words), []
-                self.draft = trial
-            except points.LeftToPythonError as error:
-                culprit, reason = error.args
-        elif rest:
-            reason = _why_objects(node, culprit)
-        if not rest:
-            return value
-        if isinstance(value, DenseNode):
+            own = with_form(value, form) if node.summary else value
+            left = dataclasses.replace(node, value=own, form=form)
+            made.append(self._in_python(left, rest, _culprit(rest, reason), reason))
+        return ListNode(tuple(made), form="list") if isinstance(results, list) else made[0]
+
+    def _pictures_and_masks(self, tree: Node) -> dict[Node, Source]:
+        """Of a sample, if those are all that torchvision's v2 would change."""
+        leaves = list(_leaves(tree, self.draft.objects))
+        forms = [getattr(leaf, "form", "") or "tensor" for leaf in leaves]
+        tensors = [i for i, leaf in enumerate(leaves) if forms[i] == "tensor" and _has_rows(leaf)]
+        pictures = [i for i, form in enumerate(forms) if form in PICTURES] or tensors[:1]
+        wanted = [*pictures, *(i for i, form in enumerate(forms) if form == "Mask")]
+        others = {forms[i] for i in range(len(leaves)) if i not in wanted}
+        if len(pictures) != 1 or any(map(is_tv_form, others)) or "array" in others:
+            return {}
+        if None in leaves or pictures[0] > min(tensors, default=len(leaves)):
+            return {}  # a later step might take another tensor for the image
+        found: Any = {leaves[i]: self._source(leaves[i], forms[i]) for i in wanted}
+        sizes = {s and s.column.data.shape[-2:] for s in found.values()}
+        return found if len(sizes) == 1 and None not in sizes else {}
+
+    def _together(self, node: TransformNode, found: dict[Node, Source], steps: list[Any]) -> Node:
+        given = list(found.values()), steps, self._words, self._place, node.channels_last
+        results = columns.together(*given)
+        made = {
+            own: with_form(self._placed(result, own), result.form)
+            for own, result in zip(found, results, strict=True)
+        }
+        left = dataclasses.replace(node, value=_replaced(node.value, made))
+        _, _, rest, reason = results[0]
+        culprit = _culprit(rest, reason)
+        return self._in_python(left, rest, culprit, reason or _why_objects(node, culprit))
+
+    def _in_python(self, node: TransformNode, steps: list[Any], culprit: Any, reason: str) -> Node:
+        if not steps:
+            return node.value
+        if isinstance(node.value, DenseNode):
             raise not_dense(describe(culprit), reason if is_known(culprit) else "")
         has_reason = is_known(culprit) or isinstance(culprit, OwnTransforms)
         self.per_sample.append((describe(culprit), reason if has_reason else ""))
-        draft.objects.append((rest, self._words.take()))
-        return dataclasses.replace(node, value=value, form=form, steps=len(draft.objects) - 1)
+        self.draft.objects.append((steps, self._words.take()))
+        return dataclasses.replace(node, steps=len(self.draft.objects) - 1)
 
-    def compile(self, after: list[Step], columns: int, node: Node) -> Node:
+    def compile(self, after: list[Step], kept: tuple[Column, ...], node: Node) -> Node:
         if not isinstance(node, TransformNode):
             return node
-        value = compile_node(node.value, Context(self.draft.objects, self._device))
-        follow = Graph(self.draft, node.value).followed if isinstance(node.value, GraphNode) else []
-        keys = [*dict.fromkeys([*follow, *node.follow_batch])], list(node.exclude_keys)
-        objects = self.draft.objects
-        (steps, word), notes = objects[node.steps], node.notes
-        samples = value, node.value, objects, node.form, None if notes is None else objects[notes]
-        run = PerSample(node.name, *samples, steps, word, self._device, node.channels_last, *keys)
-        return in_python(after, columns, run.batch)
+        value, kind = node.value, None
+        if isinstance(value, ColumnNode) and (column := kept[value.column]).level == DENSE:
+            kind = Kind(node.form, tuple(column.shape[1:]), column.dtype)
+        follow = Graph(self.draft, value).followed if isinstance(value, GraphNode) else []
+        context = Context(self.draft.objects, self._place.device)
+        return in_python(
+            after, len(kept), PerSample(node, context, self._place, kind, follow).batch
+        )
+
+
+def _culprit(steps: list[Any], reason: str = "") -> Any:
+    """The step to name for running these in Python."""
+    return next((s for s in steps if reason or not is_known(s)), steps[0] if steps else None)
+
+
+def _has_rows(node: Node | None) -> bool:
+    return isinstance(node, ColumnNode | OriginalsNode)
+
+
+def _leaves(node: Node, objects: nodes.Objects) -> Iterator[Any]:
+    """What torchvision's v2 finds in a sample, in its order; or None for what may be anything."""
+    if isinstance(node, ListNode | DictNode):
+        like = node.type if isinstance(node, ListNode) else node.like
+        is_plain = like is None or (isinstance(node, ListNode) and isinstance(objects[like], type))
+        for item in node.items if is_plain and getattr(node, "orders", None) is None else [None]:
+            yield from _leaves(item, objects) if item else [None]
+    elif isinstance(node, nodes.ObjectsNode):
+        yield None if node.mutable else node
+    else:
+        yield node if _has_rows(node) or isinstance(node, nodes.NoneNode) else None
+
+
+def _replaced(node: Node, made: Mapping[Node, Node]) -> Node:
+    if isinstance(node, ListNode | DictNode):
+        return dataclasses.replace(node, items=tuple([_replaced(i, made) for i in node.items]))
+    return made.get(node, node)
 
 
 def _why_objects(node: TransformNode, step: object) -> str:
@@ -131,7 +237,7 @@ def _why_objects(node: TransformNode, step: object) -> str:
     if isinstance(step, OwnTransforms):
         return f"the samples of {node.name} differ in their transforms, or have several"
     if node.form == WHOLE:
-        return f"the samples of {node.name} have masks, boxes or keypoints that move with the image"
+        return f"the samples of {node.name} have boxes, keypoints, or masks that do not fit"
     if node.form != "object":
         return (
             f"the samples of {node.name} differ in shape. Start with Resize((h, w)) or CenterCrop"

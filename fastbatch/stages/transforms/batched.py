@@ -1,12 +1,12 @@
-"""Where the kernel does only the first transforms of a column, torch's operators do the rest."""
+"""Where the collate kernel does only the first transforms of a column, a step does the rest."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
-from ...kernels import cuda
 from ...kernels.augment import Batched
 from ...kernels.table import Plan, Table, strides
 from ..stage import Request, Step
@@ -25,30 +25,31 @@ def for_kernel(table: Table) -> Table:
 
 def steps_of(table: Table) -> list[Step]:
     each = enumerate(column.augment for column in table.columns)
-    return [
-        _step(at, augment, table.device) for at, augment in each if isinstance(augment, Batched)
-    ]
+    return [_step(at, augment) for at, augment in each if isinstance(augment, Batched)]
 
 
-def _step(at: int, batched: Batched, device: torch.device) -> Step:
-    fence = cuda.Fence(device, batched.constants)
-
+def _step(at: int, batched: Batched) -> Step:
     def step(outputs: list[Any], plan: Plan | None, request: Request) -> None:
-        fence.join()
-        given, (draws, count, out, _) = outputs[at], request
-        shape = len(given), *batched.shape
-        if out is None:
-            steps = strides(shape, batched.channels_last)
-            outputs[at] = given.new_empty_strided(shape, steps, dtype=batched.dtype)
-        else:
-            outputs[at] = out[at]
-        made = outputs[at].view(shape)
-        if not count:
-            made.zero_()
-            return
+        given, draws, count, out = outputs[at], *request[:3]
+        device, shape = given.device, (len(given), *batched.shape)
         with torch.autocast(device.type, enabled=False):
-            made[:count] = batched.function(given[:count], draws)
-        if count < len(made):  # padding repeats the batch's rows
-            made[count:] = made[torch.arange(count, len(made), device=device) % count]
+            result = (
+                batched.function(given if count == len(given) else given[:count].clone(), draws)
+                if count
+                else None
+            )
+        if out is None and 0 < count == len(given):
+            outputs[at] = result
+            return
+        steps = strides(shape, batched.channels_last)
+        new = functools.partial(given.new_empty_strided, shape, steps, dtype=batched.dtype)
+        outputs[at] = new() if out is None else out[at]
+        made = outputs[at].view(shape)
+        if result is None:
+            made.zero_()
+        elif count == len(made):
+            made.copy_(result)
+        else:  # padding repeats the batch's rows
+            made.copy_(result[torch.arange(len(made), device=device) % count])
 
     return step

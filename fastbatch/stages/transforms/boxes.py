@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.cpu import HOST
+from ...kernels.resize import TRIES
 
 _GRID = 256  # areas, and as many ratios
-_TRIES = 10
 
 
 class Boxes(NamedTuple):
@@ -26,11 +26,16 @@ def boxes(
     area: int, scale: Sequence[float], ratio: Sequence[float], least: int, most: Sequence[int]
 ) -> Boxes:
     """A box's first side is `ratio` times its second. Both are from `least` to `most`."""
+    sizes = sides_of(area, scale, ratio).round().long()
+    sizes = sizes[((sizes >= least) & (sizes <= sizes.new_tensor(most))).all(1)]
+    return Boxes(sizes, 1 - (1 - len(sizes) / _GRID**2) ** TRIES)
+
+
+def sides_of(area: float, scale: Sequence[float], ratio: Sequence[float]) -> Tensor:
+    """Float64 `[boxes, 2]`, for an even grid of areas and ratios."""
     areas = area * midpoints(scale[0], scale[1], _GRID)[:, None]
     ratios = midpoints(math.log(ratio[0]), math.log(ratio[1]), _GRID).exp()
-    sizes = torch.stack([areas * ratios, areas / ratios], 2).sqrt().round().long().view(-1, 2)
-    sizes = sizes[((sizes >= least) & (sizes <= sizes.new_tensor(most))).all(1)]
-    return Boxes(sizes, 1 - (1 - len(sizes) / _GRID**2) ** _TRIES)
+    return torch.stack([areas * ratios, areas / ratios], 2).sqrt().view(-1, 2)
 
 
 def midpoints(low: float, high: float, count: int) -> Tensor:

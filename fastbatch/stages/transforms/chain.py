@@ -1,83 +1,156 @@
-"""What follows the kernel on a whole batch of images. None of it waits for the device."""
+"""What follows the collate kernel on a whole batch of images. None of it waits for the device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ...base import backends
-from ...kernels import cpu, cuda, images
-from ...kernels.augment import Images
+from ...base.pinning import pinned
+from ...kernels import cuda, reference
+from ...kernels.adjust import Adjust, Choices
+from ...kernels.backend import Backend, ImageStep, Operator
+from ...kernels.cpu import HOST
 from ...kernels.draws import Draws, passes
-from ...kernels.table import Column, Conversion, Table
-
-# Of a batch and its samples' keys. It leaves the batch as it is.
-Operator: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-
-
-class Pass(NamedTuple):
-    """Steps that the kernel could have done, had they come first."""
-
-    images: Images
-    convert: Conversion | None
-
-    @classmethod
-    def of(cls, steps: Images, convert: Conversion | None) -> Pass:
-        if convert is not None and convert.moments is not None:
-            convert = convert._replace(moments=cuda.uploaded(convert.moments, steps.values.device))
-        return cls(steps, convert)
-
-    def run(self, batch: Tensor, keys: Tensor, draws: Draws) -> Tensor:
-        batch = batch.contiguous()
-        if not batch.is_cpu:
-            return images.augmented(*self, batch, keys)
-        column = Column("images", batch, convert=self.convert, augment=self.images)
-        table = Table((column,), keys.new_empty(len(batch) + 1, 0), cpu.HOST)
-        every = torch.arange(len(batch), device=cpu.HOST)
-        (made,), _ = backends.host_collator(table).collate(every, None, draws)
-        return made
+from ...kernels.pins import Pin
+from ...kernels.resize import Resize
+from ...kernels.table import Column, Table
+from .fused import Fused, Gates
 
 
-class Gated(NamedTuple):
-    """For only the samples that pass the gates."""
-
-    chain: Chain
-    gates: tuple[int, ...]
-
-    def run(self, batch: Tensor, keys: Tensor, draws: Draws) -> Tensor:
-        passed = passes(keys, self.gates).view(-1, *[1] * (batch.dim() - 1))
-        return torch.where(passed, self.chain.run(batch, keys, draws), batch)
+class Place(NamedTuple):
+    device: torch.device
+    backend: str | None
 
 
-class Chain(NamedTuple):
-    stages: list[Stage]
+class Adjusting(NamedTuple):
+    steps: tuple[Choices, ...]
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
 
-    def constants(self) -> Iterator[Tensor]:
-        for stage in self.stages:
-            if isinstance(stage, Gated):
-                yield from stage.chain.constants()
-            elif isinstance(stage, Pass):
-                yield from _tensors([*stage.images, *(stage.convert or ())])
+
+class Resizing(NamedTuple):
+    step: Resize
+    shape: tuple[int, ...]  # of a result, which for a mask may lack the channel
+    dtype: torch.dtype
+
+
+class Chosen(NamedTuple):
+    """Each option runs on all samples, and its result is kept for those that pass its gates."""
+
+    options: list[tuple[Gates, list[Link]]]
+    keeps_shape: bool  # so that a sample may pass none
+
+
+Link: TypeAlias = Fused | Adjusting | Resizing | Chosen | Callable[[Tensor], Tensor]
+
+
+def chain_of(links: Sequence[Link], place: Place, channels_last: bool = False) -> Operator:
+    """With `channels_last`, the last link is `Fused`."""
+
+    def make(kernels: Backend) -> Operator:
+        compiler = _Compiler(kernels, place.device)
+        run = compiler.chain(links, channels_last)
+        fence = cuda.Fence(place.device, (), compiler.tables, [p.readers for p in compiler.pins])
+
+        def chain(batch: Tensor, draws: Draws, pins: object = compiler.pins) -> Tensor:
+            fence.join()
+            return run(batch, draws)
+
+        return chain
+
+    return backends.start(place.backend, place.device, make)[1]
+
+
+class _Compiler:
+    def __init__(self, kernels: Backend, device: torch.device) -> None:
+        self._kernels, self._device = kernels, device
+        self.tables: list[Tensor] = []  # that the operators read
+        self.pins: list[Pin] = []
+
+    def chain(self, links: Sequence[Link], channels_last: bool = False) -> Operator:
+        return functools.partial(_in_turn, list(self._operators(links, channels_last)))
+
+    def _operators(self, links: Sequence[Link], channels_last: bool) -> Iterator[Operator]:
+        for at, link in enumerate(links, 1):
+            if isinstance(link, Fused):
+                if (last := channels_last and at == len(links)) or not link.does_nothing:
+                    yield self._fused(link, last)
+            elif isinstance(link, Adjusting):
+                upload = functools.partial(cuda.uploaded, device=self._device)
+                step = Adjust.of(link.shape, link.steps, upload)
+                self.tables += step.steps, step.choices, step.values
+                yield functools.partial(_adjusted, self._typed(step, link.dtype), link.shape)
+            elif isinstance(link, Resizing):
+                yield self._resizing(link)
+            elif isinstance(link, Chosen):
+                options = [(gates, self.chain(own)) for gates, own in link.options]
+                yield functools.partial(_chosen, options, link.keeps_shape)
             else:
-                yield from _tensors(vars(stage).values())
+                yield functools.partial(_mapped, link)
 
-    def apply(self, batch: Tensor, draws: Draws) -> Tensor:
-        return self.run(batch, draws.keys(len(batch), batch.device), draws)
+    def _fused(self, fused: Fused, channels_last: bool) -> Operator:
+        (images, convert), (shape, dtype) = fused.finish(self._device, channels_last), fused.given
+        row = torch.empty(1, *shape, dtype=dtype, device=HOST)
+        column = Column("images", row, convert=convert, augment=images)
+        self.tables += column.tables
+        return self._kernels.operator(column, dtype, self._device)
 
-    def run(self, batch: Tensor, keys: Tensor, draws: Draws) -> Tensor:
-        for stage in self.stages:
-            if isinstance(stage, Pass | Gated):
-                batch = stage.run(batch, keys, draws)
-            else:
-                batch = stage(batch, keys)
-        return batch
+    def _resizing(self, link: Resizing) -> Operator:
+        step = link.step
+        if step.pixels is not None:
+            table = pinned(Table((Column("images", step.pixels),), step.sizes, self._device))
+            step = step._replace(pixels=table.columns[0].data)
+            self.pins += table.pins
+        self.tables += [table for table in (step.sizes, step.pixels) if table is not None]
+        return functools.partial(_resized, self._typed(step, link.dtype), step, link.shape)
+
+    def _typed(self, step: ImageStep, dtype: torch.dtype) -> Operator:
+        """As in torchvision, other integers are worked on as float32. So are narrower floats."""
+        if dtype in (torch.uint8, torch.float32, torch.float64):
+            kernels: Backend = reference if dtype == torch.float64 else self._kernels
+            return kernels.operator(step, dtype, self._device)
+        operator = self._kernels.operator(step, torch.float32, self._device)
+        return lambda batch, draws: operator(batch.float(), draws).to(dtype)
 
 
-Stage: TypeAlias = Operator | Pass | Gated
+def _in_turn(operators: list[Operator], batch: Tensor, draws: Draws) -> Tensor:
+    for operator in operators:
+        batch = operator(batch, draws)
+    return batch
 
 
-def _tensors(values: Iterable[object]) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor)]
+def _adjusted(operator: Operator, shape: tuple[int, ...], batch: Tensor, draws: Draws) -> Tensor:
+    if (own := batch.shape)[1:] == shape:
+        return operator(batch, draws)
+    return operator(batch.resize_(len(batch), *shape), draws).resize_(
+        own
+    )  # a view would not own it
+
+
+def _resized(
+    operator: Operator, step: Resize, shape: tuple[int, ...], batch: Tensor, draws: Draws
+) -> Tensor:
+    given = batch.view(-1, step.channels, *step.given) if step.pixels is None else batch
+    made = operator(given, draws)
+    return made if len(shape) == 3 else made.resize_(len(batch), *shape)
+
+
+def _mapped(function: Callable[[Tensor], Tensor], batch: Tensor, draws: Draws) -> Tensor:
+    return function(batch)
+
+
+def _chosen(
+    options: list[tuple[Gates, Operator]], keeps_shape: bool, batch: Tensor, draws: Draws
+) -> Tensor:
+    keys, made = draws.keys(len(batch), batch.device), batch if keeps_shape else None
+    for gates, operator in options:
+        own = operator(batch.clone(), draws)
+        passed = passes(keys, gates).view(-1, *[1] * (own.dim() - 1))
+        made = own if made is None else torch.where(passed, own, made)
+    assert made is not None
+    return made

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...kernels import cuda
 from ...kernels.augment import Images, Op, Padding, Step
 from ...kernels.cpu import HOST
+from ...kernels.reference import same_bits
 from ...kernels.table import Conversion
 from ...kernels.words import WORDS, as_words
 from .boxes import Boxes, midpoints
@@ -34,6 +35,7 @@ class Fused:
         self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()
     ) -> None:
         self.shape, self.steps = tuple(shape), list[Step]()
+        self.given = self.shape, dtype  # of the images that it reads
         self._strides = tuple(strides) or (shape[-2] * shape[-1], shape[-1], 1)
         self._lookups = 256**dtype.itemsize if dtype.itemsize <= 2 else 0
         bits = torch.arange(self._lookups, device=HOST).to(WORDS[dtype.itemsize])
@@ -60,7 +62,15 @@ class Fused:
     @property
     def does_nothing(self) -> bool:
         plain = self._strides[1:] == (self.shape[-1], 1) or math.prod(self.shape[:-2]) == 1
-        return plain and not self.steps and not self._mapped
+        same = math.prod(self.shape) == math.prod(self.given[0])
+        return plain and same and not self.steps and not self._mapped
+
+    @classmethod
+    def of_first_channel(cls, shape: Sequence[int], dtype: torch.dtype, channels: int) -> Fused:
+        """Each of so many channels is the first of the images that it reads."""
+        made = cls((channels, *shape[1:]), dtype, (0, shape[2], 1))
+        made.given = tuple(shape), dtype
+        return made
 
     def add_channel(self) -> None:
         """Make `[H, W]` into `[1, H, W]`."""
@@ -118,6 +128,8 @@ class Fused:
         It is a change of dtype; or with `moments`, which are `[2, channels]`, it normalizes.
         """
         values = tried(function, self._values)
+        if moments is None and values.dtype == self.dtype and same_bits(values, self._values):
+            return True
         if not self._lookups and (moments is not None or values.dtype != self.dtype):
             exact = torch.promote_types(values.dtype, torch.float32)
             if not (self.dtype.is_floating_point and values.dtype.is_floating_point):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ...base.reachable import reachable
 from .known import is_known
 
+T = TypeVar("T")
 _LOCK = threading.RLock()
 
 
@@ -30,13 +32,42 @@ def generators_of(steps: Iterable[object]) -> dict[str, Any]:
     return {f"{number} {type(g).__name__}": g for number, g in enumerate(own)}
 
 
-def seed(key: int) -> None:
-    """Seed the global generators of Python, NumPy and torch's CPU, each in its own way."""
-    low, high = key & 2**32 - 1, key >> 32 & 2**32 - 1
-    random.seed(key % 2**64)
-    torch.default_generator.manual_seed(low)  # it uses 32 bits
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(high)
+def seed(key: int, python: bool = True, numpy: bool = True) -> None:
+    """Seed the global generators of torch's CPU, Python and NumPy, each in its own way."""
+    torch.default_generator.manual_seed(key & 2**32 - 1)  # it uses 32 bits
+    if python:
+        random.seed(key % 2**64)
+    if numpy and (library := sys.modules.get("numpy")):
+        library.random.seed(key >> 32 & 2**32 - 1)
+
+
+class Seeding:
+    """Seeds Python's and NumPy's generators only once the steps are seen to draw from them.
+
+    That takes longer than a cheap step does. The batch that shows it is made again, so the results
+    are always those of seeding all.
+    """
+
+    def __init__(self, always: bool) -> None:
+        """A step that has a state of its own must not run twice, and is seeded `always`."""
+        self._used = [always, always]
+
+    def run(self, work: Callable[[Callable[[int], None]], T]) -> T:
+        """`work` is given what seeds them for a sample."""
+        with generators_kept():
+            while True:
+                python, numpy = used = self._used
+                seed(0, not python, not numpy)
+                before = _states(not python, not numpy)
+                result = work(functools.partial(seed, python=python, numpy=numpy))
+                if (after := _states(not python, not numpy)) == before:
+                    return result
+                self._used = [own or a != b for own, a, b in zip(used, before, after, strict=True)]
+
+
+def _states(python: bool, numpy: bool) -> list[object]:
+    library = sys.modules.get("numpy") if numpy else None
+    return [python and random.getstate(), library and pickle.dumps(library.random.get_state(False))]
 
 
 @contextlib.contextmanager

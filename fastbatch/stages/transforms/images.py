@@ -1,126 +1,95 @@
-"""torchvision's transforms -> what is done to a column of images.
+"""torchvision's transforms, one after another -> what the kernels do to an image.
 
-The kernel does the first steps. From one that it cannot do, torch's operators go on with the whole
-batch. From one that is not known, Python goes on with each sample.
+The collate kernel does the first steps. From one that it cannot do, other kernels go on.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import math
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.augment import Batched
+from ...kernels.adjust import Choices
 from ...kernels.cpu import HOST
 from ...kernels.draws import gate
+from ...kernels.resize import Mode
 from ...kernels.table import Column, Conversion
 from ...kernels.words import converted
-from ...schema.forms import PICTURES, is_tv_form
-from . import color, resampling
+from . import choices
 from .boxes import boxes
-from .chain import Chain, Gated, Pass, Stage
+from .chain import Adjusting, Chosen, Link, Resizing
 from .forms import Form
 from .fused import Fused, Gates, tried
 from .known import (
+    CONTAINERS,
     UnsupportedError,
     Words,
-    describe,
     is_for_graphs,
     is_known,
     is_v2,
     name_of,
+    options_of,
     steps_of,
 )
+from .resizing import Originals, mode_of, resize_of
 
-_GEOMETRY = "CenterCrop", "Pad", "RandomCrop", "RandomErasing"
+FROM_ARRAYS = "ToTensor", "ToImage", "ToPILImage"
 _FLIPS = "RandomVerticalFlip", "RandomHorizontalFlip"  # by axis
-_FROM_ARRAYS = "ToTensor", "ToImage", "ToPILImage"
-_CHANGING_FORM = *_FROM_ARRAYS, "PILToTensor", "ToPureTensor"
-_MOST = 2**15  # pixels of a side
+_CROPS = "CenterCrop", "Pad", "RandomCrop"
+_RESIZES = "Resize", "RandomResizedCrop"
+_MAPS = "Normalize", "ToDtype", "ConvertImageDtype"
+_CHANGING_FORM = *FROM_ARRAYS, "PILToTensor", "ToPureTensor"
+_CLASSES = {"tensor": "torch.Tensor", "PIL": "PIL.Image.Image"}
+_CLASSES |= {name: f"torchvision.tv_tensors._{name.lower()}.{name}" for name in ("Image", "Mask")}
 
 
-class Result(NamedTuple):
-    column: Column
-    form: Form  # of its rows
-    rest: list[Any]  # the steps that are left to Python
-    reason: str = ""  # why the first is, if it is known
-
-
-def transformed(
-    column: Column,
-    form: Form,
-    steps: list[Any],
-    words: Words,
-    device: torch.device,
-    channels_last: bool,
-) -> Result:
-    """Raise if a step does not fit the images."""
-    shape = column.data.shape[1:]
-    if (
-        form == "array"
-        and steps
-        and is_known(steps[0])
-        and not any(name_of(s) in _FROM_ARRAYS for s in steps)
-    ):
-        raise TypeError(
-            f"{describe(steps[0])} takes tensors or PIL images, but {column.name} holds NumPy "
-            "arrays. Put ToTensor() or v2.ToImage() first if they are [H, W, C], or pass "
-            "torch.from_numpy(array) if they are [C, H, W]."
-        )
-    fits = len(shape) >= 2 and 0 < shape.numel() < 2**30 and max(shape[-2:]) < _MOST
-    if not fits or column.dtype.is_complex or (form == "array" and len(shape) > 3):
-        return Result(column, form, steps, f"a sample of {column.name} is no image")
-    if is_tv_form(form) and form not in (*PICTURES, "Mask"):
-        return Result(column, form, steps, f"a sample of {column.name} is no image")
-    if steps and not is_known(steps[0]):
-        return Result(column, form, steps)
-    images, rest, reason = _Images.of(column, form, words, device), list(steps), ""
-    while rest:
-        before, used = copy.copy(images), words.used
-        try:
-            images.add(rest[0], ())
-        except UnsupportedError as error:
-            images, words.used, reason = before, used, str(error)
-            break
-        except ValueError as error:
-            raise ValueError(f"{describe(rest[0])} does not fit {column.name}: {error}.") from None
-        del rest[0]
-    if rest and images.form == "array":  # Python must get the arrays as they are
-        return Result(column, form, steps, reason)
-    return Result(images.finish(column, channels_last and not rest), images.form, rest, reason)
-
-
-class _Images:
+class Images:
     """The images as they are after the steps so far."""
 
     def __init__(self, fused: Fused, form: Form, words: Words, device: torch.device) -> None:
-        self.fused, self.form, self._words, self._device = fused, form, words, device
-        self._done: list[Fused | Stage | None] = []  # None is the column as it was
+        self.fused, self.form, self.words, self._device = fused, form, words, device
+        self.rows: Tensor | None = None  # that stand for originals in a batch
+        self._is_mask = form == "Mask"
+        self._done: list[Link | None] = []  # None is the column as it was
         self._pixels: Tensor | None = None  # of PIL images, while each has the alpha that it had
+        self._originals: Originals | None = None  # until they have one size
 
-    def __copy__(self) -> _Images:
-        other = _Images(copy.copy(self.fused), self.form, self._words, self._device)
-        other._done, other._pixels = list(self._done), self._pixels
+    def __copy__(self) -> Images:
+        other = object.__new__(Images)
+        vars(other).update(vars(self), fused=copy.copy(self.fused), _done=list(self._done))
         return other
 
     @classmethod
-    def of(cls, column: Column, form: Form, words: Words, device: torch.device) -> _Images:
+    def of(
+        cls,
+        column: Column,
+        form: Form,
+        originals: Originals | None,
+        words: Words,
+        device: torch.device,
+    ) -> Images:
         shape, strides = tuple(column.data.shape[1:]), tuple[int, ...]()
-        if form == "array" and len(shape) == 3:
+        if form == "array" and len(shape) == 3 and originals is None:
             shape, strides = (shape[2], *shape[:2]), (1, shape[1] * shape[2], shape[2])
         images = cls(Fused(shape, column.data.dtype, strides), form, words, device)
         if form in ("array", "PIL"):
             images.fused.add_channel()
-        images._pixels = column.data if form == "PIL" else None
+        images._pixels = column.data if form == "PIL" and originals is None else None
+        images._originals = originals
         if column.convert is not None and not images._converts(column.convert):
             images._done, images.fused = [None], Fused(shape, column.dtype, strides)
         return images
+
+    def links(self) -> list[Link | None]:
+        return [*self._done, self.fused]
 
     def _converts(self, convert: Conversion) -> bool:
         """Fuse a `Convert` whose moments are the same throughout a channel."""
@@ -139,14 +108,10 @@ class _Images:
         name = name_of(step)
         if not is_known(step) or is_for_graphs(step):
             raise UnsupportedError
-        if self.form in ("Mask", "Video"):
-            by_class = any(isinstance(getattr(step, k, None), Mapping) for k in ("fill", "dtype"))
-            moves = _is_geometry(step) and name != "RandomErasing"
-            if by_class or name in _CHANGING_FORM or (self.form == "Mask" and not moves):
-                raise UnsupportedError(f"it is given a {self.form}")
+        self._require_form(step, name)
         if name in _FLIPS:
             self.fused.flip(
-                _FLIPS.index(name), gates + gate(self._words.take() + Words.GATE, step.p)
+                _FLIPS.index(name), gates + gate(self.words.take() + Words.GATE, step.p)
             )
         elif name == "RandomCrop":
             self._random_crop(step, gates)
@@ -156,14 +121,33 @@ class _Images:
             self.fused.pad(_sides(step.padding), step.padding_mode, self._fill(step) or [0], gates)
         elif name == "RandomErasing":
             self._erase(step, gates)
-        elif name == "RandomApply":
-            self._apply(step, gates)
-        elif name in ("Normalize", "ToDtype", "ConvertImageDtype"):
+        elif name in CONTAINERS:
+            self._choose(step, gates)
+        elif name in _MAPS:
             self._map(step)
         elif name in _CHANGING_FORM:
             self._change_form(step, name)
+        elif name in _RESIZES:
+            self._resize(step)
+        elif name == "Grayscale":
+            self._gray(step)
         else:
-            self._operate(step, str(name))
+            self._adjust(step, gates)
+        if self._originals is not None and not self.fused.does_nothing:
+            raise UnsupportedError("the images differ in size")
+
+    def _require_form(self, step: Any, name: str | None) -> None:
+        if name == "Views":
+            raise UnsupportedError("it is not the last step, or is inside another")
+        if self._originals and name not in (*_CHANGING_FORM, "ToDtype", "RandomResizedCrop"):
+            raise UnsupportedError("the images differ in size")
+        if self.form == "Video":
+            by_class = any(isinstance(getattr(step, k, None), Mapping) for k in ("fill", "dtype"))
+            if by_class or name in _CHANGING_FORM:
+                raise UnsupportedError("it is given a Video")
+        is_plain = name in (*_FLIPS, *_CROPS, *CONTAINERS)  # which even v1 does right
+        if self._is_mask and (self.form != "Mask" or not (is_v2(step) or is_plain)):
+            raise UnsupportedError("it is given a Mask")
 
     def _random_crop(self, step: Any, gates: Gates) -> None:
         fused, fill, (height, width) = self.fused, self._fill(step) or [0], step.size
@@ -180,7 +164,7 @@ class _Images:
         together = [a + b for a, b in zip(sides, lacking, strict=True)]
         for each in [together] if is_v2(step) else [sides, lacking]:
             fused.pad(each, step.padding_mode, fill, gates)
-        fused.crop((int(height), int(width)), None, self._words.take(), gates)
+        fused.crop((int(height), int(width)), None, self.words.take(), gates)
 
     def _center_crop(self, size: Sequence[int], gates: Gates) -> None:
         fused, size = self.fused, [int(side) for side in size]
@@ -190,31 +174,55 @@ class _Images:
         fused.crop(size, corner, 0, gates)
 
     def _erase(self, step: Any, gates: Gates) -> None:
+        fused, word, (height, width) = self.fused, self.words.take(), self.fused.size
+        if self._is_mask:
+            return
         self._require_tensor()
-        fused, word, (height, width) = self.fused, self._words.take(), self.fused.size
         fill = None if step.value is None or isinstance(step.value, str) else _numbers(step.value)
         if len(fused.shape) != 3:
             raise UnsupportedError("a sample is not [C, H, W]")
         found = boxes(height * width, step.scale, step.ratio, 0, (height - 1, width - 1))
         fused.erase(found, fill, word, gates + gate(word + Words.GATE, step.p * found.found))
 
-    def _apply(self, step: Any, gates: Gates) -> None:
-        """Steps that leave the kernel run on all samples, and their result is kept for some."""
-        gates += gate(self._words.take() + Words.GATE, step.p)
-        before = self.fused.shape, self.fused.dtype, self.form
-        inner = self
-        if not _is_geometry(step):
-            inner = _Images(Fused(*before[:2]), self.form, self._words, self._device)
-            inner._pixels = self._pixels if self.fused.does_nothing and not self._done else None
-        for each in steps_of(*step.transforms):
-            inner.add(each, gates if inner is self else ())
-        if (inner.fused.shape, inner.fused.dtype, inner.form) != before:
+    def _choose(self, step: Any, gates: Gates) -> None:
+        """`RandomApply` or `RandomChoice`. Steps that take no gates run on all samples."""
+        word, options = self.words.take() + Words.GATE, options_of(step)
+        each = [gates + own for own in _gates_of(step, word, len(options))]
+        before, made = self.kind(), []
+        if all(map(_takes_gates, options)):
+            trial, used = copy.copy(self), self.words.used
+            for own, steps in zip(each, options, strict=True):
+                for inner in steps:
+                    trial.add(inner, own)
+                made.append(trial.kind())
+            if {*made} == {before}:
+                return vars(self).update(vars(trial))
+            self.words.used = used
+        branches = [self._branch() for _ in each]
+        for branch, steps in zip(branches, options, strict=True):
+            for inner in steps:
+                branch.add(inner, ())
+        after = {branch.kind() for branch in branches}
+        if len(after | {before} if gates or name_of(step) == "RandomApply" else after) > 1:
             raise UnsupportedError("it changes the size or the type of only some images")
-        if inner is not self:
-            self._pixels = None
-            self._then(Gated(inner._chain(inner._stages()), gates), *before[:2])
+        shape, dtype, self.form = after.pop()
+        links: Any = [(own, branch.links()) for own, branch in zip(each, branches, strict=True)]
+        self._pixels = None
+        return self._then(Chosen(links, (shape, dtype) == before[:2]), shape, dtype)
+
+    def _branch(self) -> Images:
+        """For the same images, with no steps yet."""
+        other = Images(Fused(*self.kind()[:2]), self.form, self.words, self._device)
+        if self.fused.does_nothing and not self._done:
+            vars(other).update(_pixels=self._pixels)
+        return other
+
+    def kind(self) -> tuple[tuple[int, ...], torch.dtype, Form]:
+        return self.fused.shape, self.fused.dtype, self.form
 
     def _map(self, step: Any) -> None:
+        if self._is_mask and not isinstance(getattr(step, "dtype", None), Mapping):
+            return
         self._require_tensor()
         function: Callable[[Tensor], Tensor] = step
         moments = None
@@ -231,15 +239,15 @@ class _Images:
                     f"image has {channels} channels"
                 )
             moments = torch.stack(torch.broadcast_tensors(mean.view(-1), std.view(-1)))
-        elif self.form == "Image":  # a dict of dtypes goes by the class
-            wrap = sys.modules["torchvision.tv_tensors"].Image
+        elif self.form in ("Image", "Mask"):  # a dict of dtypes goes by the class
+            wrap = getattr(sys.modules["torchvision.tv_tensors"], self.form)
             function = lambda x: step(wrap(x)).as_subclass(Tensor)  # noqa: E731
         if self.fused.map(function, moments):
             return
         shape, dtype = self.fused.shape, self.fused.dtype
         if moments is None:
             result = tried(function, torch.zeros(*shape[:-2], 1, 1, dtype=dtype, device=HOST))
-            self._then(lambda batch, keys: function(batch), shape, result.dtype)
+            self._then(function, shape, result.dtype)
         else:
             self._done.append(self.fused)
             self.fused = Fused(shape, dtype)
@@ -247,7 +255,9 @@ class _Images:
 
     def _change_form(self, step: Any, name: str) -> None:
         fused, is_tensor = self.fused, self.form in ("tensor", "Image")
-        if name == "ToImage":
+        if self._is_mask:
+            self.form = "tensor" if name == "ToPureTensor" else self.form
+        elif name == "ToImage":
             fused.add_channel()
             self.form = "Image"
         elif name == "ToPureTensor":
@@ -271,49 +281,78 @@ class _Images:
                 fused.map(lambda x: x.to(torch.get_default_dtype()).div(255))
             self.form = "tensor"
 
-    def _operate(self, step: Any, name: str) -> None:
+    def _given(self) -> choices.Given:
         shape, dtype = self.fused.shape, self.fused.dtype
-        if len(shape) != 3 or not (dtype.is_floating_point or dtype == torch.uint8):
+        if self._is_mask:
+            shape = math.prod(shape[:-2]), *shape[-2:]
+        elif len(shape) != 3 or not (dtype.is_floating_point or dtype == torch.uint8):
             raise UnsupportedError("a sample is not [C, H, W] of uint8 or floats")
-        word = 0 if name in ("Resize", "Grayscale") else self._words.take()
-        if name in ("Resize", "RandomResizedCrop"):
-            resize = resampling.Resize(step, shape, self.form == "PIL", word, self._device)
-            self._require_opaque(resize.mode)
-            return self._then(resize, (shape[0], *resize.size), dtype)
-        if name in ("RandomRotation", "RandomAffine"):
-            affine = resampling.Affine(step, shape, self._fill(step), word, self._device)
-            self._require_opaque(affine.mode)
-            self._pixels = None  # it fills the corners
-            return self._then(affine, shape, dtype)
-        if shape[0] not in (1, 3):
-            raise UnsupportedError("an image has neither 1 nor 3 channels")
-        if name == "ColorJitter":
-            return self._then(color.Jitter(step, word, self._device), shape, dtype)
-        channels = getattr(step, "num_output_channels", shape[0])
-        if shape[0] == 1 and self.form != "PIL" and not is_v2(step):  # it leaves such a tensor
-            channels = 1
-        gray: Stage = functools.partial(color.grayscale, channels)
-        if name == "RandomGrayscale":
-            gray = Gated(Chain([gray]), gate(word + Words.GATE, step.p))
-        return self._then(gray, (channels, *shape[1:]), dtype)
+        if self.form == "array":
+            raise UnsupportedError("it is given an image that is no tensor yet")
+        rest = dtype == torch.uint8, self._is_mask, self._fill, self.words
+        return choices.Given((shape[0], shape[1], shape[2]), *rest)
 
-    def _require_opaque(self, mode: str) -> None:
-        """Pillow weights the colours by their alpha when it blends pixels, and rounds twice."""
-        if self.form != "PIL" or self.fused.shape[0] not in (2, 4) or mode.startswith("nearest"):
+    def _resize(self, step: Any) -> None:
+        word, originals = 0 if name_of(step) == "Resize" else self.words.take(), self._originals
+        made = resize_of(step, self._given().shape, self.form, word, self._device, originals)
+        self._require_opaque(made.mode >= Mode.BILINEAR)
+        shape, dtype = (*self.fused.shape[:-2], *made.size), self.fused.dtype
+        self._then(Resizing(made, shape, dtype), shape, dtype)
+        if originals is not None:
+            self._done[0], self.rows, self._originals = None, originals.rows(step), None
+
+    def _adjust(self, step: Any, gates: Gates) -> None:
+        name, word, given = name_of(step), self.words.take(), self._given()
+        if name in choices.POLICIES and self._is_mask:
+            raise UnsupportedError("it is given a Mask")
+        if self._is_mask and name not in choices.MOVING:
             return
-        filled = any(s.fills for f in self._stages() if isinstance(f, Fused) for s in f.steps)
+        steps = choices.MAKERS[name](step, given, word)
+        if name in choices.MOVING:
+            self._require_opaque(mode_of(step, "nearest", "bilinear") == "bilinear")
+        elif self.form == "PIL" and given.shape[0] in (2, 4):
+            raise UnsupportedError("these PIL images have an alpha")
+        self._pixels = None  # it may fill the corners
+        self._add_choices([each._replace(gates=gates + each.gates) for each in steps], given)
+
+    def _add_choices(self, steps: list[Choices], given: choices.Given) -> None:
+        steps = [s for s in steps if any(c.change for group in s.groups for c in group)]
+        last = self._done[-1] if self._done and self.fused.does_nothing else None
+        if isinstance(last, Adjusting):
+            self._done[-1] = last._replace(steps=(*last.steps, *steps))
+        elif steps:
+            shape, dtype, _ = self.kind()
+            self._then(Adjusting(tuple(steps), given.shape, dtype), shape, dtype)
+
+    def _gray(self, step: Any) -> None:
+        if self._is_mask:
+            return
+        given, channels = self._given(), step.num_output_channels
+        self._add_choices(choices.gray(given), given)
+        if (
+            given.shape[0] == 1 and self.form != "PIL" and not is_v2(step)
+        ):  # it leaves such a tensor
+            channels = 1
+        if channels != given.shape[0]:
+            self._done.append(self.fused)
+            self.fused = Fused.of_first_channel(given.shape, self.fused.dtype, channels)
+
+    def _require_opaque(self, blends: bool) -> None:
+        """Pillow weights the colours by their alpha when it blends pixels, and rounds twice."""
+        if self.form != "PIL" or self.fused.shape[0] not in (2, 4) or not blends:
+            return
+        filled = any(s.fills for f in self.links() if isinstance(f, Fused) for s in f.steps)
         if self._pixels is None or filled or not bool((self._pixels[:, -1] == 255).all()):
             raise UnsupportedError("Pillow weights the colours of these images by their alpha")
 
     def _require_tensor(self) -> None:
-        if self.form not in ("tensor", "Image", "Video"):
+        if self.form not in ("tensor", "Image", "Video", "Mask"):
             raise UnsupportedError("it is given an image that is no tensor yet")
 
     def _fill(self, step: Any) -> list[float] | None:
         fill = step.fill
         if isinstance(fill, Mapping):
-            names = {"tensor": "torch.Tensor", "PIL": "PIL.Image.Image"}
-            wanted = names.get(self.form, "torchvision.tv_tensors._image.Image")
+            wanted = _CLASSES.get(self.form, _CLASSES["Image"])
             own = (
                 v
                 for k, v in fill.items()
@@ -322,45 +361,31 @@ class _Images:
             fill = next(own, fill.get("others", "none"))
         return None if fill is None else _numbers(fill)
 
-    def _then(self, stage: Stage, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self._done += [self.fused, stage]
+    def _then(self, link: Link, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self._done += [self.fused, link]
         self.fused = Fused(shape, dtype)
 
-    def _stages(self) -> list[Fused | Stage | None]:
-        return [*self._done, self.fused]
 
-    def _chain(self, stages: Sequence[Fused | Stage | None]) -> Chain:
-        each = (
-            s for s in stages if s is not None and not (isinstance(s, Fused) and s.does_nothing)
-        )
-        return Chain(
-            [Pass.of(*s.finish(self._device)) if isinstance(s, Fused) else s for s in each]
-        )
-
-    def finish(self, column: Column, channels_last: bool) -> Column:
-        (first, *later), fused = self._stages(), self.fused
-        channels_last = channels_last and len(fused.shape) == 3
-        images = None
-        if isinstance(first, Fused):
-            if (
-                not later
-                and first.does_nothing
-                and not channels_last
-                and fused.shape == column.shape[1:]
-            ):
-                return column
-            images, convert = first.finish(self._device, channels_last and not later)
-            column = column._replace(augment=images, convert=convert)
-        if not later:
-            return column
-        chain, result = self._chain(later), (fused.shape, fused.dtype, channels_last)
-        return column._replace(augment=Batched(images, chain.apply, (*chain.constants(),), *result))
-
-
-def _is_geometry(step: Any) -> bool:
+def _gates_of(step: Any, word: int, count: int) -> list[Gates]:
+    """Of each option."""
     if name_of(step) == "RandomApply":
-        return all(map(_is_geometry, steps_of(*step.transforms)))
-    return name_of(step) in _GEOMETRY + _FLIPS
+        return [gate(word, step.p)]
+    weights = [1.0] * count if step.p is None else list(map(float, step.p))
+    if len(weights) != count or not count or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise ValueError("it needs a chance of 0 or more for each transform, and one above 0")
+    ends = [gate(word, total / sum(weights))[1] for total in itertools.accumulate(weights)]
+    return [(word, ~start, word, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _takes_gates(steps: list[Any]) -> bool:
+    """Whether a sample can skip them all. It cannot if it must have another size in between."""
+
+    def names(steps: list[Any]) -> set[str | None]:
+        inner = (names(steps_of(*s.transforms)) for s in steps if name_of(s) in CONTAINERS)
+        return {name_of(step) for step in steps}.union(*inner)
+
+    rest = names(steps) - {*_FLIPS, "RandomErasing", "RandomApply", "RandomChoice"}
+    return rest <= {*_CROPS} or rest <= choices.MAKERS.keys()
 
 
 def _sides(padding: Any) -> list[int]:

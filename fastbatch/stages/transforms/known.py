@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...kernels.torch_internals import has_hooks
+from .torchvision_internals import POLICY_PARTS, policy_of
 
 _GRAPHS, _IMAGES = "torch_geometric.transforms.", "torchvision.transforms."
 # The kernels do these as fast as they would read their results, so the data stay as they are.
@@ -36,10 +37,13 @@ _RANDOM = {
         FixedPoints RandomFlip RandomJitter RandomRotate RandomScale RandomShear SamplePoints
     """.split(),  # noqa: SIM905
     _IMAGES: """
-        ColorJitter RandomAffine RandomApply RandomCrop RandomErasing RandomGrayscale
-        RandomHorizontalFlip RandomResizedCrop RandomRotation RandomVerticalFlip
+        AutoAugment ColorJitter GaussianBlur RandAugment RandomAdjustSharpness RandomAffine
+        RandomAutocontrast RandomCrop RandomEqualize RandomErasing RandomGrayscale
+        RandomHorizontalFlip RandomInvert RandomPosterize RandomResizedCrop RandomRotation
+        RandomSolarize RandomVerticalFlip TrivialAugmentWide
     """.split(),  # noqa: SIM905
 }
+CONTAINERS = "RandomApply", "RandomChoice", "Views"  # which are known if all that they hold is
 MARK = "__fastbatch_deterministic__"  # an attribute, so that copies and pickles keep it
 
 
@@ -53,13 +57,15 @@ def is_marked(x: object) -> bool:
 def name_of(step: object) -> str | None:
     """The name of the library's class that `step` is of, unless it was altered."""
     cls = type(step)
+    if "__fastbatch_views__" in vars(cls):
+        return "Views"
     if not cls.__module__.startswith((_GRAPHS, _IMAGES)) or _is_altered(step):
         return None
     return cls.__name__
 
 
 def _is_altered(step: object) -> bool:
-    methods = {"forward", "transform", "make_params", "get_params"}
+    methods = {"forward", "transform", "make_params", "get_params", *POLICY_PARTS}
     methods |= {"_transform", "_get_params"}  # their names before torchvision 0.21
     return not methods.isdisjoint(vars(step)) or (isinstance(step, nn.Module) and has_hooks(step))
 
@@ -88,9 +94,16 @@ def is_random(step: object) -> bool:
 
 
 def is_known(step: Any) -> bool:
-    if name_of(step) == "RandomApply":
+    if name_of(step) in CONTAINERS:
         return all(map(is_known, steps_of(*step.transforms)))
     return _is_listed(step, _DETERMINISTIC) or _is_listed(step, _RANDOM)
+
+
+def options_of(step: Any) -> list[list[Any]]:
+    """The steps of each transform that one of `CONTAINERS` holds. `RandomApply` holds one."""
+    if name_of(step) == "RandomApply":
+        return [steps_of(*step.transforms)]
+    return [steps_of(each) for each in step.transforms]
 
 
 def steps_of(*transforms: Any) -> list[Any]:
@@ -115,7 +128,7 @@ def snapshot(steps: Iterable[Any]) -> list[Any]:
 
 def describe(step: Any) -> str:
     """Its name; or that of the first unknown transform in it."""
-    if name_of(step) == "RandomApply" and not is_known(step):
+    if name_of(step) in CONTAINERS and not is_known(step):
         return describe(next(s for s in steps_of(*step.transforms) if not is_known(s)))
     return getattr(step, "__name__", type(step).__name__)
 
@@ -133,7 +146,10 @@ def _summary(step: Any) -> str:
         for key, value in vars(step).items()
         if not key.startswith("_") and key not in ("training", "transforms")
     }
-    inner = [summary(steps_of(*step.transforms))] if name_of(step) == "RandomApply" else []
+    if name_of(step) == "AutoAugment" and is_v2(step):  # whose policy may have been replaced
+        arguments["policies"] = policy_of(step)
+    inner = list(map(summary, options_of(step))) if name_of(step) in CONTAINERS else []
+    inner = inner if name_of(step) == "RandomApply" else [f"[{each}]" for each in inner]
     listed = ", ".join([*inner, *(f"{key}={value}" for key, value in arguments.items())])
     return f"{'v2.' * is_v2(step)}{describe(step)}({listed})"
 

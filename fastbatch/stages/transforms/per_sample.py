@@ -2,94 +2,124 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
+from ...kernels import cuda
+from ...kernels.backend import Operator
 from ...kernels.cpu import HOST
-from ...kernels.draws import stream
+from ...kernels.draws import Draws
 from ...kernels.table import Plan
 from ...schema.graph_support import graph_support, is_graph
-from ...schema.misplaced import refuse_datasets
-from ...schema.nodes import Assemble, Node, Objects, ObjectsNode
-from ...schema.samples import samples_in
-from ..stage import Request
-from .forms import WHOLE, Form
-from .generators import generators_kept, seed
+from ...schema.nodes import Assemble, CallNode, ObjectsNode, TransformNode, walk
+from ...schema.recipe import Context, compile_node
+from ...schema.samples import on_host
+from ..stage import Later, Request
+from .chain import Place
+from .forms import WHOLE
+from .generators import Seeding, generators_of
+from .in_python import InPython, Job, Stacked
 from .known import describe
-from .samples import collatable, copied, original, transformed
+from .samples import leaves, opened
+from .segments import TRIES, Kind, segments_of
 
 
-class PerSample(NamedTuple):
-    name: str
-    value: Assemble  # of the batch before the steps
-    node: Node  # that `value` is made from
-    objects: Objects
-    form: Form
-    metadata: list[Any] | None  # of each PIL image of the table
-    steps: list[Any]
-    word: int
-    device: torch.device
-    channels_last: bool
-    follow_batch: list[str]
-    exclude_keys: list[str]
+class PerSample:
+    def __init__(
+        self,
+        node: TransformNode,
+        context: Context,
+        place: Place,
+        kind: Kind | None,
+        follow: list[str],
+    ) -> None:
+        """`node.steps` refers to the steps and their word. `kind` is that of a column's images."""
+        self._node, self._objects, self._place, self._kind = node, context.objects, place, kind
+        self._value: Assemble = compile_node(node.value, context)
+        self._follow = [*dict.fromkeys([*follow, *node.follow_batch])]
+        self._steps, self._word = context.objects[node.steps]
+        self._has_objects = isinstance(node.value, ObjectsNode)
+        self._is_nested = any(isinstance(each, CallNode) for each in walk(node.value))
 
     def batch(self, outputs: list[Any], plan: Plan | None, request: Request) -> object:
-        draws, _, _, each = request
-        samples = self._samples(self.value(outputs, plan), plan)
-        if not samples:
+        if not request.samples:
             raise ValueError(
-                f"An empty batch has no shape after {describe(self.steps[0])}. Pass an index."
+                f"An empty batch has no shape after {describe(self._steps[0])}. Pass an index."
             )
-        seeds = stream(draws.keys(len(samples), HOST), self.word).tolist()
-        with generators_kept(), HOST:
-            batch = self._collated(list(map(self._transformed, samples, seeds)))
+        if request.ahead and self._is_nested:  # it needs the result of another
+            return Later([], lambda _: self.batch(outputs, plan, request._replace(ahead=False)))
+        rows = (
+            plan.samples() if plan and (self._has_objects or self._node.notes is not None) else None
+        )
+        value = None if self._has_objects else on_host(self._value(outputs, plan))
+        offsets = request.draws.offsets
+        job = Job(
+            value,
+            rows,
+            request.draws._replace(offsets=offsets if offsets is None else offsets.cpu()),
+        )
+        if request.ahead and self._suits_workers:
+            return Later([(self._python, job)], lambda made: self._finished(next(made), request))
+        if request.ahead:
+            return Later([], lambda _: self._finished(self._python(job), request))
+        return self._finished(self._python(job), request)
+
+    @functools.cached_property
+    def _python(self) -> InPython:
+        """Made at the first batch, since trying the steps takes the training's generators."""
+        node, objects = self._node, self._objects
+        notes = None if node.notes is None else objects[node.notes]
+        keys, own = (self._follow, list(node.exclude_keys)), generators_of(opened(self._steps))
+        python = InPython(
+            node.name, node.value, objects, node.form, notes, [], *keys, Seeding(bool(own))
+        )
+
+        def samples() -> list[Any]:
+            if self._kind is not None:
+                return list(map(self._kind.noise, range(TRIES)))
+            if not isinstance(node.value, ObjectsNode) or node.form == WHOLE:
+                return []
+            count = len(objects[node.value.values])
+            return python.samples(Job(None, [i % count for i in range(TRIES)], Draws()))
+
+        return dataclasses.replace(python, segments=segments_of(self._steps, self._word, samples))
+
+    @functools.cached_property
+    def _suits_workers(self) -> bool:
+        """Each would have its own copy of a step's generator, and none may touch a GPU."""
+        held = self._objects[self._node.value.values][:1] if self._has_objects else []  # type: ignore[attr-defined]
+        on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in leaves(held))
+        return not (on_gpu or generators_of(opened(self._steps)))
+
+    @functools.cached_property
+    def _last(self) -> Operator:
+        with torch.inference_mode(False), HOST:
+            return self._python.segments[-1].operator(self._place, self._node.channels_last)
+
+    def _finished(self, made: Any, request: Request) -> object:
+        device, each = self._place.device, request.each
 
         def placed(tensor: Tensor) -> Tensor:
-            last = self.channels_last and tensor.dim() == 4
-            tensor = tensor.to(
-                self.device, memory_format=torch.channels_last if last else torch.preserve_format
-            )
+            last = self._node.channels_last and tensor.dim() == 4
+            layout = torch.channels_last if last else torch.preserve_format
+            tensor = tensor.to(device, memory_format=layout)
             return tensor if each is None else each(tensor)
 
-        return _mapped(placed, batch)
-
-    def _samples(self, batch: Any, plan: Plan | None) -> list[Any]:
-        if isinstance(self.node, ObjectsNode):
-            rows = map(copied, batch) if self.form in ("object", WHOLE) else batch
-        elif self.form in ("PIL", "Image"):
-            rows = batch.cpu()
-        else:
-            return samples_in(self.node, batch, self.objects)
-        if plan is None or self.metadata is None:
-            return [original(row, self.form, None) for row in rows]
-        each = zip(rows, plan.take(self.metadata), strict=True)
-        return [original(row, self.form, metadata) for row, metadata in each]
-
-    def _transformed(self, sample: Any, key: int) -> Any:
-        seed(key)
-        return collatable(transformed(self.name, sample, self.steps, self.form == WHOLE))
-
-    def _collated(self, samples: list[Any]) -> Any:
-        first = samples[0]
-        first = [*first.values()] if isinstance(first, Mapping) else first
-        parts = first if isinstance(first, list | tuple) else [first]
-        for graph in filter(is_graph, parts):
-            refuse_datasets(graph, f"After its transforms, a field of {self.name}", {})
-        try:
-            if any(map(is_graph, parts)):
-                return graph_support().stock_collate(samples, self.follow_batch, self.exclude_keys)
-            if self.exclude_keys and isinstance(samples[0], Mapping):
-                left_out = set(self.exclude_keys)
-                samples = [{k: v for k, v in s.items() if k not in left_out} for s in samples]
-            return default_collate(samples)
-        except (TypeError, RuntimeError) as error:
-            raise ValueError(
-                f"After its transforms, {self.name} cannot be collated: {error}"
-            ) from error
+        if isinstance(made, Stacked):
+            with torch.autocast(device.type, enabled=False):
+                made, others = (
+                    self._last(cuda.uploaded(made.images, device), request.draws),
+                    made.others,
+                )
+            if others:
+                rows = made.cpu().unbind()
+                made = self._python.collated([others.get(i, row) for i, row in enumerate(rows)])
+        return _mapped(placed, made)
 
 
 def _mapped(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

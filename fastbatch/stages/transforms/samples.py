@@ -47,7 +47,7 @@ def pending(value: Any, form: Form, steps: list[Any]) -> Pending:
 
 def original(value: Any, form: Form, metadata: dict[str, Any] | None) -> Any:
     """The reverse of `pending`."""
-    return _with_metadata(restored(value, form), metadata) if form in ("PIL", "Image") else value
+    return with_metadata(restored(value, form), metadata) if form in ("PIL", "Image") else value
 
 
 def _metadata_of(image: Any) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _metadata_of(image: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value}
 
 
-def _with_metadata(image: Any, metadata: dict[str, Any] | None) -> Any:
+def with_metadata(image: Any, metadata: dict[str, Any] | None) -> Any:
     for name, value in (metadata or {}).items():
         if name == "tags":
             image.getexif().update(value)
@@ -158,7 +158,7 @@ def copied(sample: Any) -> Any:
 
     def leaf(value: Any) -> Any:
         if is_pillow(value):
-            return _with_metadata(value.copy(), _metadata_of(value))
+            return with_metadata(value.copy(), _metadata_of(value))
         if is_graph(value):  # whose own `clone` would make a list of every tuple
             value = copy.copy(value)
             for fields in graph_support().fields_by_type(value).values():
@@ -171,7 +171,7 @@ def copied(sample: Any) -> Any:
 
 def collatable(sample: Any) -> Any:
     """With the pixels of each PIL image."""
-    if not any(map(_has_pixels, leaves(sample))):
+    if type(sample) is Tensor or not any(map(_has_pixels, leaves(sample))):
         return sample
     return mapped(lambda leaf: pixels_of(leaf) if _has_pixels(leaf) else leaf, sample)
 

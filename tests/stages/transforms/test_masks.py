@@ -18,6 +18,7 @@ Pair = collections.namedtuple("Pair", "image mask")
 IMAGES, MASKS = pixels(4, 3, 6, 8), pixels(4, 6, 8) % 3 * 100
 PAIRS = [(tv.Image(image), tv.Mask(mask)) for image, mask in zip(IMAGES, MASKS, strict=True)]
 FLIP = v2.RandomHorizontalFlip(1)
+HALVE = v2.Resize((3, 4), v1.InterpolationMode.NEAREST)  # which the kernels do exactly
 PREPARE = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
 
 
@@ -45,7 +46,7 @@ def whole(data, transform):
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
-@pytest.mark.parametrize("steps", [[FLIP], [FLIP, v2.Resize((5, 5))], [v2.Resize((5, 5))]])
+@pytest.mark.parametrize("steps", [[FLIP], [FLIP, HALVE], [HALVE]])
 def test_a_sample_is_transformed_as_by_torchvision(kind, steps):
     samples = SAMPLES[kind]
     transform = v2.Compose(steps + PREPARE * ("alone" not in kind))

@@ -17,7 +17,7 @@ import fastbatch
 from examples.data import InMemory, random_clouds, random_graphs
 from examples.models import GIN, train_epoch
 from fastbatch import Loader, ShardLoader
-from fastbatch.stages.transforms import per_sample
+from fastbatch.stages.transforms import generators
 
 CLOUDS, ROWS = random_clouds(6, 5), torch.rand(6, 4)
 pytestmark = pytest.mark.filterwarnings("ignore:.*in Python")
@@ -102,10 +102,11 @@ def test_its_shapes_are_not_known_ahead(options):
 @pytest.mark.torchvision
 @pytest.mark.device
 def test_the_steps_before_it_are_fused_and_it_gets_pillow_images():
+    from PIL import ImageOps
     from vision import dataset, v1
 
-    crop, rest = v1.RandomCrop(32, 4), v1.Compose([v1.RandomInvert(1), v1.ToTensor()])
-    with pytest.warns(UserWarning, match="RandomInvert is no transform"):
+    crop, rest = v1.RandomCrop(32, 4), v1.Compose([ImageOps.invert, v1.ToTensor()])
+    with pytest.warns(UserWarning, match="invert is no transform"):
         loader = Loader(dataset("CIFAR10", 3, v1.Compose([crop, rest])), 3, seed=1, device=DEVICE)
     plain = dataset("CIFAR10", 3)
     expected = [(rest(drawn.image(crop, plain[i][0], drawn.Key.at(1, 0, i))), i) for i in range(3)]
@@ -136,7 +137,7 @@ class GivenOurDraws:
 
     def __getitem__(self, i):
         key, self.reads = drawn.Key.at(0, self.reads // len(self), i), self.reads + 1
-        with per_sample.generators_kept():
+        with generators.generators_kept():
             return self.apply(self.samples[i], key)
 
 
@@ -178,7 +179,7 @@ def test_the_advice_for_a_random_dataset_trains_the_same_model():
         return model.weight.detach()
 
     def seeded(row, key):
-        per_sample.seed(key.stream().key)
+        generators.seed(key.stream().key)
         return noisy(row)
 
     with pytest.raises(

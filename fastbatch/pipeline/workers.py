@@ -1,0 +1,114 @@
+"""Has torch's workers run the steps that are left to Python.
+
+The kernels stay in this process. Each batch is begun ahead of its turn, its samples go through a
+worker, and it is finished here when it is asked for.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ..base.arguments import warn
+from ..epochs.replay import MOST_AHEAD
+from ..stages.stage import Later
+from .hooks import Pass
+
+Function: TypeAlias = Callable[[Any], Any]
+Jobs: TypeAlias = list[tuple[int, Any]]  # each with the number of its function
+
+
+class _Functions(Dataset[Any]):
+    def __init__(self, functions: Sequence[Function]) -> None:
+        self.functions = functions
+
+    def __getitem__(self, jobs: Jobs) -> list[Any]:
+        return [self.functions[number](job) for number, job in jobs]
+
+
+class _Feed:
+    """A sampler that a persistent `DataLoader` keeps, whose jobs are those of each pass in turn."""
+
+    jobs: Iterator[Jobs] = iter(())
+
+    def __iter__(self) -> Iterator[Jobs]:
+        return self.jobs
+
+
+def _as_it_is(results: list[Any]) -> list[Any]:
+    return results
+
+
+class Workers:
+    def __init__(self, options: dict[str, Any]) -> None:
+        """`options` are `DataLoader`'s, which checks them now."""
+        self.options = options
+        self._idle: list[DataLoader[Any]] = []  # whose workers persist
+        loader = self._loader(())
+        if loader.num_workers * (loader.prefetch_factor or 0) > MOST_AHEAD:
+            raise ValueError(f"num_workers * prefetch_factor must be at most {MOST_AHEAD:,}.")
+
+    def batches(self, begin: Callable[..., Any], each: Iterable[Any]) -> Pass:
+        """Yield the batch that `begin` begins for each tuple of arguments."""
+        begun = _begun(begin, each)
+        if (first := next(begun, None)) is None:
+            return
+        functions, begun = [function for function, _ in first.jobs], itertools.chain([first], begun)
+        if not functions:
+            warn(
+                "The transform has a generator of its own or data on a GPU, so it gets no workers."
+            )
+            yield from (later.finish(_alone(later)) for later in begun)
+            return
+        waiting: collections.deque[Later] = collections.deque()
+
+        def jobs() -> Generator[Jobs, None, None]:
+            for later in begun:
+                waiting.append(later)  # after an edit, it may be of a store that they do not have
+                is_theirs = [function for function, _ in later.jobs] == functions
+                yield [(number, job) for number, (_, job) in enumerate(later.jobs) if is_theirs]
+
+        loader = self._idle.pop() if self._idle else None
+        if loader is None or getattr(loader.dataset, "functions", None) != functions:
+            loader = self._loader(functions)
+        feed: Any = loader.sampler
+        feed.jobs = fed = jobs()
+        try:
+            for results in loader:
+                later = waiting.popleft()
+                yield later.finish(iter(results) if results else _alone(later))
+        except GeneratorExit:
+            self._keep(loader)
+            raise
+        finally:
+            fed.close()  # torch's iterator keeps it, and so would keep itself
+        self._keep(loader)  # but not after an error, which may have ended a worker
+
+    def _keep(self, loader: DataLoader[Any]) -> None:
+        self._idle[:] = [loader] * loader.persistent_workers
+
+    def _loader(self, functions: Sequence[Function]) -> DataLoader[Any]:
+        # With a generator of its own, it leaves the training's random numbers as they are.
+        own = {"sampler": _Feed(), "collate_fn": _as_it_is, "generator": torch.Generator()}
+        return DataLoader(_Functions(functions), None, **own, **self.options)  # type: ignore[arg-type]
+
+
+def _begun(begin: Callable[..., Later], each: Iterable[Any]) -> Iterator[Later]:
+    """An error waits for its batch's turn, so that the earlier batches are not lost."""
+    try:
+        yield from itertools.starmap(begin, each)
+    except Exception as error:
+
+        def fail(results: object, error: Exception = error) -> None:
+            raise error
+
+        yield Later([], fail)
+
+
+def _alone(later: Later) -> Iterator[Any]:
+    return (function(job) for function, job in later.jobs)

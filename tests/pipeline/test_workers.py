@@ -1,0 +1,191 @@
+"""Workers run the steps in Python, and change no batch."""
+
+import multiprocessing
+import os
+import pickle
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from oracle import DEVICE, assert_same
+from torch.utils.data import RandomSampler, get_worker_info
+
+import fastbatch
+from examples.data import random_graphs
+from fastbatch import Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*in Python", "error:.*workers here", "ignore:This")
+ROWS = torch.arange(22.0)[:, None]
+
+
+def noisy(row):
+    return row + torch.rand(1) + random.random() + np.random.rand()
+
+
+def jittered(graph):
+    graph.x += torch.randn_like(graph.x)
+    return graph
+
+
+def process(row):
+    return torch.tensor([os.getpid(), get_worker_info() is not None])
+
+
+def loader(data=ROWS, **options):
+    return Loader(data, 4, **{"shuffle": True, "seed": 1, "transform": noisy} | options)
+
+
+def views():
+    return {"transform": fastbatch.Views(noisy, noisy)}
+
+
+KINDS = {
+    "rows": dict,
+    "graphs": lambda: {"data": random_graphs(22, 4), "transform": jittered},
+    "by key": lambda: {
+        "data": {"a": ROWS, "b": ROWS, "c": list("x" * 22)},
+        "transform": {"a": noisy, "b": noisy},
+    },
+    "views": views,
+    "a store among columns": lambda: {"data": (fastbatch.pack(ROWS)[:], ROWS)},
+    "ranks": lambda: {"rank": 1, "world_size": 2},
+    "a sampler": lambda: {"shuffle": False, "sampler": [*range(21, 0, -1)]},
+}
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "workers",
+    [{"num_workers": 1}, {"num_workers": 2, "persistent_workers": True, "prefetch_factor": 3}],
+    ids=len,
+)
+def test_the_batches_are_the_same_with_any_workers(kind, workers):
+    plain, ours = (loader(**KINDS[kind](), **each, device=DEVICE) for each in ({}, workers))
+    before = torch.get_rng_state()
+    next(iter(plain)), next(iter(ours))  # a pass that is left
+    assert_same([*ours, *ours], [*plain, *plain])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_start_for_each_pass_or_persist_and_end_with_the_loader(persistent):
+    others = set(multiprocessing.active_children())
+    made = loader(transform=process, num_workers=2, persistent_workers=persistent)
+    first, second = (torch.cat(list(made)) for _ in range(2))
+    assert first[:, 1].all() and len(first[:, 0].unique()) == 2
+    assert (set(first[:, 0].tolist()) == set(second[:, 0].tolist())) == persistent
+    next(iter(made))
+    del made
+    assert set(multiprocessing.active_children()) <= others
+
+
+@pytest.mark.slow
+def test_workers_can_be_spawned():
+    assert_same(list(loader(num_workers=1, multiprocessing_context="spawn")), list(loader()))
+
+
+def test_a_worker_is_set_up_by_worker_init_fn():
+    offset = [0]
+    options = {"num_workers": 1, "worker_init_fn": lambda _: offset.insert(0, 100)}
+    assert torch.cat(list(loader(transform=lambda row: row + offset[0], **options))).min() == 100
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_state_counts_the_batches_that_were_delivered(own):
+    def make(**options):
+        sampler = RandomSampler(ROWS, generator=torch.Generator().manual_seed(2))
+        return loader(**{"shuffle": False, "sampler": sampler} if own else {}, **options)
+
+    ours, plain = make(num_workers=2), make()
+    list(ours), list(plain)
+    batches, rest = iter(ours), [*plain, *plain][2:]
+    next(batches), next(batches)
+    for resumed in make(), make(num_workers=1):
+        resumed.load_state_dict(ours.state_dict())
+        assert_same([*resumed, *resumed], rest)
+
+
+def test_a_pickled_loader_keeps_its_workers():
+    made = pickle.loads(pickle.dumps(loader(transform=process, num_workers=1)))
+    assert torch.cat(list(made))[:, 1].all()
+
+
+def test_two_passes_at_once_do_not_share_persistent_workers():
+    plain, ours = loader(), loader(num_workers=1, persistent_workers=True)
+    list(plain), list(ours)
+    assert_same(list(zip(ours, ours, strict=True)), list(zip(plain, plain, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("fail", "error", "message"),
+    [
+        (lambda: 1 / 0, ValueError, "ZeroDivisionError"),
+        (lambda: os._exit(3), RuntimeError, "exited unexpectedly"),
+        (lambda: time.sleep(3), RuntimeError, "timed out"),
+    ],
+    ids=["raises", "dies", "hangs"],
+)
+def test_a_worker_that_fails_gives_an_error_and_the_next_pass_new_workers(
+    tmp_path, fail, error, message
+):
+    def step(row):
+        if row == 9 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            fail()
+        return row
+
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": 2 * ("timed" in message)}
+    made = loader(shuffle=False, transform=step, **options)
+    with pytest.raises(error, match=message):
+        list(made)
+    assert torch.equal(torch.cat(list(made)), ROWS)
+
+
+def test_a_bad_index_raises_at_its_own_batch():
+    batches = iter(loader(shuffle=False, sampler=[*range(8), 99], num_workers=1))
+    next(batches), next(batches)
+    with pytest.raises(IndexError, match="positions"):
+        next(batches)
+
+
+def test_an_edit_reaches_persistent_workers():
+    graphs = random_graphs(8, 4)
+    made = loader(graphs, transform=lambda g: g, num_workers=1, persistent_workers=True)
+    list(made)
+    for graph in graphs:
+        graph.x.zero_()
+    assert not any(batch.x.any() for batch in made)
+
+
+def test_a_step_with_its_own_generator_stays_in_this_process():
+    def make(**options):
+        generator = torch.Generator().manual_seed(0)
+        return loader(transform=lambda row: row + torch.rand(1, generator=generator), **options)
+
+    with pytest.warns(UserWarning, match="a generator of its own .* no workers"):
+        assert_same(list(make(num_workers=2)), list(make()))
+
+
+def test_a_sampler_with_a_state_gets_no_workers():
+    with pytest.warns(UserWarning, match="a sampler with a state of its own gets no workers"):
+        loader(shuffle=False, sampler=fastbatch.RandomSampler(ROWS), num_workers=1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_workers": -1}, {"num_workers": 1, "prefetch_factor": 9_999}]
+)
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(ValueError, match="num_workers"):
+        loader(**options)
+
+
+def test_a_datamodule_passes_its_workers_on():
+    pytest.importorskip("lightning")
+    options = {"transform": process, "eval_transform": torch.nn.Sequential(), "num_workers": 1}
+    data = fastbatch.lightning.DataModule(ROWS, ROWS, batch_size=4, **options)
+    data.setup("fit")
+    assert torch.cat(list(data.train_dataloader()))[:, 1].all()
+    assert torch.equal(torch.cat(list(data.val_dataloader())), ROWS)
