@@ -21,7 +21,7 @@ MEAN, STD = (0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)
 BATCH = 128
 
 
-class _Cifar(datasets.CIFAR10):
+class Cifar(datasets.CIFAR10):
     """Generated pixels, which are laid out and read as torchvision's are."""
 
     def __init__(self, images: Tensor, transform: Any) -> None:
@@ -122,7 +122,7 @@ def _others(images: Tensor, device: torch.device, rounds: int) -> Iterator[list[
 
 def _packing(images: Tensor, device: torch.device, rounds: int) -> list[object]:
     steps = transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()
-    dataset = _Cifar(images, transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]))
+    dataset = Cifar(images, transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]))
     pack = functools.partial(fastbatch.pack, dataset, device=device)
     stock, own = race({"stock": _stock(dataset, device), "pack": pack}, device, rounds).values()
     sizes = pack().nbytes, peak_extra_bytes(pack)

@@ -1,4 +1,4 @@
-"""The collate kernel's warp instructions for each byte of output, counted by ptxsim with no GPU.
+"""The kernels' warp instructions for each byte of output, counted by ptxsim with no GPU.
 
 PYTHONPATH=tools python -m benchmarks.instructions
 PYTHONPATH=tools python -m benchmarks.instructions --widths 130    # takes some minutes
@@ -8,8 +8,13 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import importlib.util
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
+import fastbatch
 from benchmarks import batches
 from benchmarks.measure import print_table
 from examples import data
@@ -38,6 +43,23 @@ def _row(ptxsim: Any, case: batches.Case) -> list[object]:
     return [case.name, case.size, f"{per_byte:.3f}", *sectors, *resources]
 
 
+def _recipe_rows(ptxsim: Any) -> Iterator[list[object]]:
+    """Of all the kernels that make a batch. The simulator is slow, so that is small."""
+    for recipe in importlib.import_module("benchmarks.recipes").RECIPES:
+        torch.manual_seed(0)
+        samples = list(recipe.samples(size := int(80 * recipe.share)))
+        loader = fastbatch.Loader(
+            samples, size, seed=0, transform=recipe.transform, backend="triton"
+        )
+        with ptxsim.record() as record:
+            (batch,) = loader
+        launches = [each for each in record.launches if "sample" not in each.name]  # the shuffle
+        total = sum(launch.instructions for launch in launches)
+        spills = sum(launch.spills for launch in launches)
+        per_byte = f"{total / batches.bytes_of(batch):.3f}"
+        yield [recipe.name, size, len(launches), per_byte, spills]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, default=0, help="also sweep widths from 1 to this")
@@ -52,6 +74,9 @@ def main() -> None:
         [*header, "Chain of loads", "Registers", "Spills"],
         (_row(ptxsim, case) for case in (*batches.CASES, *others)),
     )
+    if importlib.util.find_spec("torchvision") is not None:
+        header = ["Recipe", "Samples", "Launches", "Instructions a byte", "Spills"]
+        print_table("The same for whole recipes", header, _recipe_rows(ptxsim))
     kinds = batches.rows, batches.graphs
     print_table(
         "Warp instructions for each byte, by the floats in a row or a node",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import random
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -24,6 +26,11 @@ def _noisy(image: Tensor) -> Tensor:
     return image / 255 + 0.1 * torch.randn(image.shape)
 
 
+def _turned(image: Any) -> Tensor:
+    turned = image.rotate(random.uniform(-30, 30))
+    return torch.from_numpy(np.array(turned)).permute(2, 0, 1) / 255
+
+
 def _masked(graph: Any) -> Any:
     graph.x = graph.x * (torch.rand(len(graph.x), 1) < 0.9)
     return graph
@@ -36,7 +43,10 @@ def _cases(count: int) -> Iterator[tuple[str, Any, Callable[..., Any], int]]:
         cheap = kit.normalized(v2.Lambda(torch.bitwise_not), v2.RandomHorizontalFlip())
         yield "A cheap `Lambda`, flip and normalize", kit.Samples(images, cheap), DataLoader, 0
         for workers in 0, 2:
-            yield "Noise on images", kit.Samples(images, _noisy), DataLoader, workers
+            yield "Noise on tensors", kit.Samples(images, _noisy), DataLoader, workers
+        cifar = importlib.import_module("benchmarks.images").Cifar(images, _turned)
+        for workers in 0, 2:
+            yield "Pillow's rotation on `CIFAR10`", cifar, DataLoader, workers
     graphs = InMemory(random_graphs(count, features=37), _masked)
     for workers in 0, 2:
         yield "Masking the nodes of graphs", graphs, pyg.DataLoader, workers
@@ -61,7 +71,7 @@ def _copied(loader: Any, device: torch.device) -> None:
 
 
 def run(device: torch.device, rounds: int, quick: bool) -> None:
-    count = 256 if quick else 5_120
+    count = 256 if quick else 2_560
     print_table(
         f"An epoch of {count:,} samples with a step of one's own, in ms",
         ["Transform", "Workers", "Stock", "fastbatch", "Gain"],

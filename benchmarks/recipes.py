@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     name: str
     transform: Any
     kornia: Callable[[Any], Sequence[Any]] | None  # its steps, from `kornia.augmentation`
-    samples: Callable[[int], list[Any]]
+    samples: Callable[[int], Any]
     views: int = 1
     share: float = 1  # of the usual number of samples
 
@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 class Samples(torch.utils.data.Dataset[Any]):
     """v2 is fastest on uint8 tensors."""
 
-    def __init__(self, samples: list[Any], transform: Any) -> None:
+    def __init__(self, samples: Any, transform: Any) -> None:
         self.samples, self.transform = samples, transform
 
     def __len__(self) -> int:
@@ -44,8 +44,8 @@ class Samples(torch.utils.data.Dataset[Any]):
         )
 
 
-def small(count: int) -> list[Tensor]:
-    return list(torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8))
+def small(count: int) -> Tensor:
+    return torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
 
 
 def originals(count: int) -> list[Tensor]:
@@ -89,7 +89,7 @@ def _simclr() -> Recipe:
 
 def _from_originals(side: int) -> Recipe:
     name = f"The same to {side} pixels, from originals"
-    return Recipe(name, normalized(*_resized(v2, side)), None, originals, share=0.1)
+    return Recipe(name, normalized(*_resized(v2, side)), None, originals, share=0.2)
 
 
 RECIPES = (
@@ -109,7 +109,7 @@ RECIPES = (
 )
 
 
-def _kornia(recipe: Recipe, samples: list[Any], device: torch.device) -> Callable[[], None]:
+def _kornia(recipe: Recipe, samples: Any, device: torch.device) -> Callable[[], None]:
     assert recipe.kornia is not None
     kit = importlib.import_module("kornia.augmentation")
     steps = *recipe.kornia(kit), kit.Normalize(MEAN, STD)
@@ -155,5 +155,5 @@ def run(device: torch.device, rounds: int, quick: bool) -> None:
     print_table(
         "An epoch of each recipe, normalized, in ms",
         ["Recipe", "Samples", "torchvision v2", "fastbatch", "Gain", "Gain on kornia"],
-        _rows(256 if quick else 5_120, device, rounds),
+        _rows(256 if quick else 2_560, device, rounds),
     )

@@ -75,6 +75,13 @@ def stream(keys: Tensor, number: int) -> Tensor:
     return word(keys, number + 1) << 32 | word(keys, number)
 
 
+def streams_of(key: int, start: int, step: int, offsets: list[int], number: int) -> list[int]:
+    """Each sample's `stream`, as a number with no sign."""
+    draws = Draws(key, start, step, torch.tensor(offsets, dtype=torch.int64, device="cpu"))
+    keys = draws.keys(len(offsets), torch.device("cpu"))
+    return [each % 2**64 for each in stream(keys, number).tolist()]
+
+
 def below(words: Tensor, count: Tensor | int) -> Tensor:
     """Integers of `range(count)`, which has at most 2**31."""
     return words * count >> 32

@@ -105,6 +105,7 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
     images = column("Augmentation", "Gain")[0]
     registered = span(column("`register()`", "Gain"))
     expected = [f"{two} or {five}", mlp, span(graphs), f"{table:.0f}", f"{images:.0f}"]
+    expected.append(span(column("Recipes for images", "Gain")[:3]))
     expected.append(" to ".join(map(str, sorted(column("Sampling neighbours", "Gain")))))
     assert re.findall(r"\| (\d[^|]*) \|$", readme, re.MULTILINE) == [*expected, registered]
     assert f"are {two}, {five} and {mlp} times faster" in page

@@ -92,6 +92,37 @@ def test_images_of_other_forms_in_a_split(run, form):
 
 
 @pytest.mark.torchvision
+def test_two_views_train_as_with_the_stock_loader(run, monkeypatch):
+    pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
+
+    def stock(images, size, shuffle, transform, device):
+        loader = DataLoader(
+            images, size, shuffle, collate_fn=lambda each: default_collate([*map(transform, each)])
+        )
+        loader.store = images
+        return loader
+
+    def learnt():
+        torch.manual_seed(0)
+        losses = torch.stack(run("Two views")["losses"])
+        assert losses[-8:].mean() < 0.9 * losses[0]
+        return losses[-8:].mean().item()
+
+    ours = learnt()
+    monkeypatch.setattr(fastbatch, "Loader", stock)
+    assert ours == pytest.approx(learnt(), rel=0.1)
+
+
+@pytest.mark.torchvision
+def test_segmentation(run):
+    pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
+    x, y = map(torch.cat, zip(*run("Segmentation")["loader"], strict=True))
+    assert y.dtype == torch.int64 and 0.1 < (padding := y == 255).float().mean() < 0.2
+    assert torch.equal((x[:, 0] * 255).round().long().div(64).long()[~padding], y[~padding])
+    assert not x.sum(1)[padding].any()
+
+
+@pytest.mark.torchvision
 def test_mixup_equals_the_stock_loaders_and_resumes(run):
     pytest.importorskip("torchvision", reason="needs torchvision: make test-torchvision")
     scope = run("MixUp")

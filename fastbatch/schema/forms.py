@@ -110,6 +110,17 @@ def restored(row: Tensor, form: str) -> Any:
     return made
 
 
+def pillow_images(batch: Tensor) -> list[Any]:
+    """`restored` for each row of a batch on the host, but quicker."""
+    batch, make = (
+        batch.view(len(batch), -1, *batch.shape[-2:]),
+        importlib.import_module("PIL.Image"),
+    )
+    mode, size = ("L", "LA", "RGB", "RGBA")[batch.shape[1] - 1], (batch.shape[3], batch.shape[2])
+    rows = torch.stack(batch.unbind(1), 3).numpy()
+    return [make.frombytes(mode, size, row.tobytes()) for row in rows]
+
+
 def pixels_of(image: Any) -> Tensor:
     """The reverse of `restored`, for the form "PIL"."""
     pixels = torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8)

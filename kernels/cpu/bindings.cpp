@@ -231,6 +231,16 @@ NB_MODULE(_fastbatch_cpu, m) {
 
   m.def("keys", &keys_of);
 
+  m.def("streams", [](i64 key, i64 start, i64 step, const std::vector<i64>& offsets, u32 word) {
+    const Draws draws{key, start, step, offsets.data(), 1};
+    std::vector<std::uint64_t> made;
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      const Key own = draws[i64(i)].stream(word);
+      made.push_back(std::uint64_t(own.high) << 32 | own.low);
+    }
+    return made;
+  });
+
   m.def("fill", [](const OrderFields& order, i64 start, i64 end, i64 batch_size, Address costs,
                    const std::vector<i64>& budgets, i64 padded) {
     std::vector<i64> bounds;

@@ -80,13 +80,16 @@ struct Taps {
     }
   }
 
-  // Line `k` of the result, for `kWidth` vectors of lines that are `step` apart.
-  template <int kWidth>
+  // Line `k` of the result, for `kWidth` vectors of lines that are `step` apart. `kCount` is the
+  // count, or 0 for any.
+  template <int kWidth, int kCount>
   FASTBATCH_INLINE void sum(int k, float* from, i64 step, float* to) const {
     const int* line = lines.data() + k;
     const float* weight = weights.data() + k;
-    Lanes made[kWidth] = {};
-    for (int t = count; t--; line += wanted, weight += wanted) {
+    Lanes made[kWidth];
+    for (int j = 0; j < kWidth; ++j) made[j] = lanes_at(from + *line * step + j * kLanes) * *weight;
+    for (int t = kCount ? kCount : count; --t;) {
+      line += wanted, weight += wanted;
       for (int j = 0; j < kWidth; ++j)
         made[j] += lanes_at(from + *line * step + j * kLanes) * *weight;
     }
@@ -110,7 +113,7 @@ FASTBATCH_INLINE void widen(const T* __restrict from, i64 count, const T* end,
 }
 
 // The rows of all channels are one sequence here, so that few lanes are left over.
-template <class T>
+template <int kCount, class T>
 FASTBATCH_INLINE void resample_rows(const Box& box, i64 channels, const T* image, const T* end,
                                     Scratch& s, i64 stride, bool rounds) {
   const i64 height = box.size[0], width = box.size[1], count = channels * height;
@@ -130,7 +133,8 @@ FASTBATCH_INLINE void resample_rows(const Box& box, i64 channels, const T* image
     }
     for (i64 x = 0; x < width; x += kLanes)
       transpose(rows + x, given, columns + x * kLanes, kLanes);
-    for (int x = 0; x < wanted; ++x) s.taps[1].sum<1>(x, columns, kLanes, resampled + x * kLanes);
+    for (int x = 0; x < wanted; ++x)
+      s.taps[1].sum<1, kCount>(x, columns, kLanes, resampled + x * kLanes);
     for (i64 k = 0; rounds && k < wanted * kLanes; ++k) {
       resampled[k] = float(level_of(resampled[k] + 0.5f));
     }
@@ -140,19 +144,25 @@ FASTBATCH_INLINE void resample_rows(const Box& box, i64 channels, const T* image
   }
 }
 
-template <class T>
+template <int kCount, class T>
 FASTBATCH_INLINE void resample_columns(i64 channels, i64 height, Scratch& s, i64 stride,
                                        T* __restrict out) {
   const i64 width = s.taps[1].wanted;
-  float* __restrict const row = s.rows.data();
+  const auto stored = [](float value) {  // two taps cannot overshoot
+    return sizeof(T) > 1 ? T(value) : kCount ? T(int(value + 0.5f)) : T(level_of(value + 0.5f));
+  };
   for (i64 c = 0; c < channels; ++c) {
     float* const plane = s.middle.data() + c * height * stride;
     for (int y = 0; y < s.taps[0].wanted; ++y, out += width) {
       for (i64 x = 0; x < width; x += kPiece) {
-        s.taps[0].sum<kPiece / kLanes>(y, plane + x, stride, row + x);
+        float piece[kPiece];
+        s.taps[0].sum<kPiece / kLanes, kCount>(y, plane + x, stride, piece);
+        if (x + kPiece > width) {
+          for (i64 j = 0; j < width - x; ++j) out[x + j] = stored(piece[j]);
+        } else {
+          for (i64 j = 0; j < kPiece; ++j) out[x + j] = stored(piece[j]);
+        }
       }
-      for (i64 x = 0; x < width; ++x)
-        out[x] = sizeof(T) == 1 ? T(level_of(row[x] + 0.5f)) : T(row[x]);
     }
   }
 }
@@ -182,10 +192,13 @@ FASTBATCH_VECTORIZED void resize_part(const Resize& step, Pictures batch, T* out
       scratch.taps[axis].make(step, int(box.size[axis]), int(step.size[axis]));
     if (step.mode < Mode::kBilinear) {
       pick(box, step.channels, all + box.start, scratch, made);
+    } else if (scratch.taps[0].count == 2 && scratch.taps[1].count == 2) {  // as when enlarging
+      resample_rows<2>(box, step.channels, all + box.start, last, scratch, stride, false);
+      resample_columns<2>(step.channels, box.size[0], scratch, stride, made);
     } else {
       const bool rounds = sizeof(T) == 1 && step.mode == Mode::kBicubic;
-      resample_rows(box, step.channels, all + box.start, last, scratch, stride, rounds);
-      resample_columns(step.channels, box.size[0], scratch, stride, made);
+      resample_rows<0>(box, step.channels, all + box.start, last, scratch, stride, rounds);
+      resample_columns<0>(step.channels, box.size[0], scratch, stride, made);
     }
   }
 }

@@ -5,6 +5,7 @@ changing images are left out, since the torch backend does those. cpu/bindings.c
 cpu/kernels.h describe the arguments.
 """
 
+from ..draws import streams_of as streams
 from ..hashes import keys_of as keys
 from .columns import catch_bus_errors, extremes, narrow, prefer_huge_pages, release
 from .launch import Kernel, Launch, Launches, Outputs, Storages
@@ -34,4 +35,5 @@ __all__ = [
     "same_rows",
     "sample",
     "set_tensor_layout",
+    "streams",
 ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import random
 import sys
 import threading
@@ -34,7 +33,7 @@ def generators_of(steps: Iterable[object]) -> dict[str, Any]:
 
 def seed(key: int, python: bool = True, numpy: bool = True) -> None:
     """Seed the global generators of torch's CPU, Python and NumPy, each in its own way."""
-    torch.default_generator.manual_seed(key & 2**32 - 1)  # it uses 32 bits
+    _seed_torch(key)
     if python:
         random.seed(key % 2**64)
     if numpy and (library := sys.modules.get("numpy")):
@@ -54,20 +53,37 @@ class Seeding:
 
     def run(self, work: Callable[[Callable[[int], None]], T]) -> T:
         """`work` is given what seeds them for a sample."""
-        with generators_kept():
+        library = sys.modules.get("numpy")
+        every = [random, *([library.random] if library else []), torch.default_generator]
+        with _LOCK:
+            pairs = list(map(accessors, every))
+            states = [get() for get, _ in pairs]
             while True:
-                python, numpy = used = self._used
-                seed(0, not python, not numpy)
-                before = _states(not python, not numpy)
-                result = work(functools.partial(seed, python=python, numpy=numpy))
-                if (after := _states(not python, not numpy)) == before:
+                used = list(self._used)
+                own = functools.partial(seed, python=used[0], numpy=used[1])
+                try:
+                    result = work(own if any(used) else _seed_torch)
+                finally:
+                    for at, ((get, put), state) in enumerate(zip(pairs[:-1], states, strict=False)):
+                        if used[at] or _plain(get()) != _plain(state):
+                            self._used[at] = True
+                            put(state)
+                    pairs[-1][1](states[-1])
+                if self._used == used:
                     return result
-                self._used = [own or a != b for own, a, b in zip(used, before, after, strict=True)]
 
 
-def _states(python: bool, numpy: bool) -> list[object]:
-    library = sys.modules.get("numpy") if numpy else None
-    return [python and random.getstate(), library and pickle.dumps(library.random.get_state(False))]
+def _seed_torch(key: int) -> None:
+    torch.default_generator.manual_seed(key & 0xFFFFFFFF)  # it uses 32 bits
+
+
+def _plain(state: Any) -> object:
+    """A generator's state, as `==` can compare it."""
+    if isinstance(state, dict):
+        return list(map(_plain, state.values()))
+    if isinstance(state, tuple) and isinstance(state[0], str):  # NumPy's usual one
+        return list(map(_plain, state))
+    return state.tobytes() if hasattr(state, "tobytes") else state
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -13,8 +14,9 @@ from torch.utils.data import default_collate
 
 from ...kernels.backend import Operator
 from ...kernels.cpu import HOST
-from ...kernels.draws import Draws, stream
-from ...schema.forms import restored
+from ...kernels.draws import Draws
+from ...kernels.extension import native
+from ...schema.forms import pillow_images, restored
 from ...schema.graph_support import graph_support, is_graph
 from ...schema.misplaced import refuse_datasets
 from ...schema.nodes import ColumnNode, Node, Objects, ObjectsNode
@@ -61,15 +63,18 @@ class InPython:
 
     def __call__(self, job: Job) -> Any:
         """Return the collated batch, or `Stacked` if the last segment runs on the batch."""
-        with HOST:
+        # Setting the default device would slow down each of the steps' operators.
+        with contextlib.nullcontext() if torch.empty(0).is_cpu else HOST:
             return self.seeding.run(functools.partial(self._batch, job))
 
     def _batch(self, job: Job, seed: Callable[[int], None]) -> Any:
         """It leaves the job as it is, since it may be called again."""
         samples = self.samples(job)
-        keys = job.draws.keys(len(samples), HOST)
+        *draws, given = job.draws
+        offsets = [0] if given is None else given.tolist()
+        offsets = (offsets * len(samples) if len(offsets) == 1 else offsets)[: len(samples)]
         for at, segment in enumerate(self.segments):
-            seeds, steps = stream(keys, segment.word).tolist(), segment.steps
+            seeds, steps = native.streams(*draws, offsets, segment.word), segment.steps
 
             def alone(sample: Any, key: int, steps: list[Any] = steps) -> Any:
                 seed(key)
@@ -124,9 +129,8 @@ class InPython:
 
 
 def _rows(batch: Tensor, form: Form) -> list[Any]:
-    if form == "PIL":  # which has its channels last
-        batch = batch.view(len(batch), -1, *batch.shape[-2:])
-        batch = batch.clone(memory_format=torch.channels_last)
+    if form == "PIL":
+        return pillow_images(batch)
     rows = list(batch.unbind())
     return rows if form in ("", "tensor") else [restored(row, form) for row in rows]
 

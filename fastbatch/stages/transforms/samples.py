@@ -155,18 +155,26 @@ def _outline(sample: Any, whole: bool) -> str:
 
 def copied(sample: Any) -> Any:
     """For steps that may edit it."""
+    if type(sample) is Tensor:
+        return sample.clone()
+    return _copied_graph(sample) if is_graph(sample) else mapped(_copied_leaf, sample)
 
-    def leaf(value: Any) -> Any:
-        if is_pillow(value):
-            return with_metadata(value.copy(), _metadata_of(value))
-        if is_graph(value):  # whose own `clone` would make a list of every tuple
-            value = copy.copy(value)
-            for fields in graph_support().fields_by_type(value).values():
-                fields.update({key: copied(item) for key, item in fields.items()})
-            return value
-        return value.clone() if hasattr(type(value), "clone") else snapshot(value)
 
-    return mapped(leaf, sample)
+def _copied_leaf(value: Any) -> Any:
+    if is_pillow(value):
+        return with_metadata(value.copy(), _metadata_of(value))
+    if is_graph(value):
+        return _copied_graph(value)
+    return value.clone() if hasattr(type(value), "clone") else snapshot(value)
+
+
+def _copied_graph(graph: Any) -> Any:
+    """Its own `clone` would make a list of every tuple."""
+    graph = copy.copy(graph)
+    for fields in graph_support().fields_by_type(graph).values():
+        for key, item in fields.items():
+            fields[key] = copied(item)
+    return graph
 
 
 def collatable(sample: Any) -> Any:

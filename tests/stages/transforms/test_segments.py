@@ -3,6 +3,7 @@
 import random
 from unittest import mock
 
+import drawn
 import numpy as np
 import pytest
 import torch
@@ -101,3 +102,10 @@ def test_a_generator_that_only_a_late_sample_uses_is_seeded_for_it(draw):
 
     assert_same(made := rows(5, 0), rows(12, 1))
     assert made.floor().tolist() == list(range(12)) and len(made.frac().unique()) == 4
+
+
+def test_steps_in_one_lambda_are_seeded_once_as_the_first_release_seeded_them():
+    steps = v2.Compose([v2.RandAugment(), v2.RandomCrop(4)])
+    for i, ours in enumerate(epoch(IMAGES, [lambda image: steps(image)])):
+        torch.manual_seed(drawn.Key.at(0, 0, i).word(0))
+        assert torch.equal(ours, steps(IMAGES[i]))
