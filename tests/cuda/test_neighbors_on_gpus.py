@@ -74,6 +74,17 @@ def test_a_graph_on_the_gpu_is_sampled_there(keys):
     assert_same(batches, expected)
 
 
+def test_a_graphs_own_fields_reach_another_stream():
+    data = graph()
+    data.own = torch.arange(3.0)
+    batches = iter(NeighborLoader(data, [2], batch_size=8, pad=True, device="cuda"))
+    for stream in torch.cuda.Stream(), torch.cuda.Stream():
+        with torch.cuda.stream(stream):
+            own = next(batches).own + 0
+    torch.cuda.synchronize()
+    assert_same(own, data.own)
+
+
 def test_a_default_device_changes_nothing():
     data, options = graph(), {"neg_sampling": "binary", "batch_size": 100, "seed": 0}
     expected = list(LinkNeighborLoader(data, [2], **options))

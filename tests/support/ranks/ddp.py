@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from launch import report
+from torch_geometric.data import Data
 
 import fastbatch
+from fastbatch.pyg import NeighborLoader
 
 folder, rows = Path(sys.argv[1]), torch.arange(47)
 early = {told: fastbatch.Loader(rows, 4, True, distributed=told) for told in (True, None)}
@@ -28,6 +30,7 @@ def outcome(make):
         return str(error)
 
 
+graph = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=3)
 seen = {
     "early": outcome(lambda: early[True]),
     "early, untold": outcome(lambda: early[None]),
@@ -38,6 +41,7 @@ seen = {
     "one sample": outcome(lambda: fastbatch.Loader(rows[:1], 4, True, distributed=True)),
     "lengths": outcome(lambda: fastbatch.Loader(rows[rank:], 4, distributed=True)),
     "seeds": outcome(lambda: fastbatch.Sampler(47, 4, True, seed=rank, distributed=True)),
+    "own seeds": outcome(lambda: NeighborLoader(graph, [1], [rank], distributed=True)),
     "items": outcome(lambda: fastbatch.Loader(rows, 4, sampler=fastbatch.DistributedSampler(rows))),
     "epochs": [[], [], []],
     "shards": [[], [], []],

@@ -15,6 +15,7 @@ from ....base import addresses
 from ....base.arguments import is_array
 from ....kernels import cuda
 from ....kernels.neighbors import Sampled
+from ....kernels.torch_internals import version_of
 from ....kernels.words import as_words
 from ....schema.graph_support import Fields
 from ....sources.tensors import from_array
@@ -54,8 +55,8 @@ class Rows:
         self._dims: dict[str, int] = {}
         self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
 
-    def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]]) -> None:
-        """Serve these from now on, each with the dimension of its rows."""
+    def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]], again: bool) -> None:
+        """Serve these from now on, each with the dimension of its rows. Pack them `again` if told."""
         columns, others = {}, {}
         for key, (value, dim) in fields.items():
             value = from_array(name_of(kind, key), value) if is_array(value) else value
@@ -72,7 +73,7 @@ class Rows:
         identity, shared = (*views, self._placement), {} if self._placement.copy else _shared
         packed = self._packed if identity == self._identity else shared.get(identity)
         if packed is not None:
-            packed.watched = packed.watched.current()
+            packed.watched = packed.watched.again() if again else packed.watched.current()
         elif columns:
             packed = shared[identity] = _Packed(Watched.of(columns, self._placement._asdict()))
         if packed is not None:
@@ -97,15 +98,16 @@ class Rows:
 
 
 class Features:
-    """All fields of a graph. As in PyG, they may be edited, added or removed between passes."""
+    """All fields of a graph. As in PyG, they may be edited, added or removed."""
 
     def __init__(self, structure: Structure, placement: Placement, padded: bool) -> None:
         self._structure, self._device = structure, placement.device
         self.nodes = [Rows(placement, padded) for _ in structure.node_types]
         self.edges = [Rows(placement, padded) for _ in structure.edge_types]
         self.template: Any = None  # the graph, with None for each field that a batch has anew
+        self.fence = cuda.Fence(self._device, ())  # of the template's tensors
 
-    def follow(self, data: Any, replaced: Iterable[tuple[Hashable, str]]) -> None:
+    def follow(self, data: Any, replaced: Iterable[tuple[Hashable, str]], again: bool) -> None:
         """`replaced` are the types and keys of the fields that the loader itself sets."""
         structure, graph, template = self._structure, self._structure.graph, copy.copy(data)
         stores = dict(zip(typed := fields_by_type(template), template.stores, strict=True))
@@ -121,14 +123,24 @@ class Features:
             found.append({key: _with_dim(template, kind, store, key, size, unit) for key in keys})
             anew.update((kind, key) for key in keys)
         for kind, rows, own in zip(kinds, every, found, strict=True):
-            rows.follow(kind, own)
+            rows.follow(kind, own, again)
         for kind, fields in typed.items():
             for key, value in fields.items():
                 if (kind, key) in anew:
                     fields[key] = None
                 elif _is_plain(value):
                     fields[key] = cuda.uploaded(value, self._device)
-        self.template = template
+        held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
+        self.template, self.fence = template, cuda.Fence(self._device, (), held)
+
+
+def versions_of(data: Any) -> list[tuple[object, ...]]:
+    """What shows at a glance that a field has been set, or written to by torch."""
+    return [
+        (kind, key, id(value), _is_plain(value) and not value.is_inference() and version_of(value))
+        for kind, fields in fields_by_type(data).items()
+        for key, value in fields.items()
+    ]
 
 
 def _with_dim(

@@ -10,10 +10,14 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from ....base.arguments import Device, Indices, as_device
+from ....epochs.ranks import agree
+from ....epochs.weights import Weights
 from ....formats.upgrades import Saved
 from ....kernels import cuda
 from ....kernels.cpu import HOST
+from ....kernels.cpu.digest import digest
 from ....pipeline.hooks import SCRIPT, Consumer
+from ....pipeline.like_dataloader import Requested
 from ....pipeline.loader import Loader
 from ....store.adapter import WORKER_OPTIONS
 from ....store.api import Resident, options_of
@@ -67,6 +71,9 @@ class _SeedLoader(Loader):
         self._follow_fields()
         options["pin_memory"] = options.get("pin_memory") and placement.device == HOST
         with cuda.guard(placement.device):  # on which the ranks agree
+            if options.get("distributed"):  # a script for PyG gives each rank seeds of its own
+                seeds_name = "the seeds (to give each its own, pass distributed=False)"
+                agree(0, {seeds_name: list(map(digest, columns.values()))}, placement.device)
             super().__init__(pack_split(columns, device=HOST, copy=True), **options)
         if pad:
             self._fix_shapes(columns.get("node"), options.get("weights") is not None)
@@ -95,6 +102,15 @@ class _SeedLoader(Loader):
         self._before_pass()
         return self._collation().of(self.store)(index)
 
+    def refresh(self, *, weights: Weights | None = None) -> None:
+        """Pack the fields of `data` again. `weights` replace those of the seeds."""
+        super().refresh(weights=weights)
+        self._follow_fields(again=True)
+        (stage,) = self._last_stages
+        if stage.limits is not None and weights is not None and self._SEEDS is NodeSeeds:
+            size = self.batch_size or 1
+            stage.fix_shapes(size, size - 1)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
@@ -106,12 +122,17 @@ class _SeedLoader(Loader):
         self._follow_edits(consumer)
         torch.compiler.disable(self._follow_fields)() if consumer.traced else self._follow_fields()
 
-    def _follow_fields(self) -> None:
+    def _follow_fields(self, again: bool = False) -> None:
         require_graph(self.data)
         (stage,) = self._last_stages
-        with torch.inference_mode(False):
-            stage.follow(self.data)
+        stage.follow(self.data, again)
         stage.transform = self.transform
+
+    def _collate_samples(self, samples: Any) -> object:
+        """As in PyG, `collate_fn` takes positions."""
+        return (
+            super()._collate_samples(samples) if isinstance(samples, Requested) else self(samples)
+        )
 
     def _to_pickle(self) -> Saved:
         (stage,) = self._last_stages
@@ -137,7 +158,7 @@ class NeighborLoader(_SeedLoader):
     """PyG's `NeighborLoader`, which samples and gathers on the device, and needs no pyg-lib.
 
     A batch's draws depend only on the seed, the epoch and the batch's position. Its cost is in
-    proportion to what it samples. The edges are read now, and all other fields before each pass.
+    proportion to what it samples. The edges are read now, and all other fields after each edit.
 
     Args:
         data: A `Data` or a `HeteroData`. It stays in `.data`.

@@ -18,7 +18,7 @@ from ....schema.graph_support import Fields
 from ....schema.recipe import assembler
 from ....stages.stage import Request, Staged, in_python
 from ...graphs.pyg_internals import fields_by_type
-from .fields import Features
+from .fields import Features, versions_of
 from .seeds import Columns, LinkSeeds, NodeSeeds, Room
 from .structure import Placement, Structure, name_of
 
@@ -38,8 +38,8 @@ class Subgraphs:
         self._room: tuple[Room, Counts] | None = None
         self._none = torch.empty(0, dtype=torch.int64, device=HOST)
 
-    def follow(self, data: Any) -> None:
-        """Take the graph's fields as they are now."""
+    def follow(self, data: Any, again: bool = False) -> None:
+        """Take the graph's fields as they are now. With `again`, even if no edit shows."""
         nodes, edges = self.structure.node_types, self.structure.edge_types
         masks = [*((k, "node_mask") for k in nodes), *((k, "edge_mask") for k in edges)]
         typed = fields_by_type(data)
@@ -47,7 +47,10 @@ class Subgraphs:
             if key in typed.get(kind, ()):
                 raise ValueError(f"pad=True sets {key}, so rename {name_of(kind, key)}.")
         replaced = {*self.seeds.keys(self.pad), *[(None, "batch")] * (nodes == [None])}
-        self.features.follow(data, replaced)
+        with torch.inference_mode(False):
+            self.features.follow(data, replaced, again)
+        # The copy keeps the values alive, so that no other can take their ids.
+        self._followed = data, versions_of(data), copy.copy(data)
 
     def fix_shapes(self, samples: int, repeats: int) -> None:
         """Pad to the most that so many samples can come to, with so many repeats of a seed."""
@@ -73,6 +76,10 @@ class Subgraphs:
     def _batch(self, rows: Columns, request: Request) -> object:
         draws, device = request.draws.of_batch(), self.placement.device
         self._require_room(rows)
+        data, versions, _ = self._followed
+        if not self.placement.copy and versions_of(data) != versions:
+            self.follow(data)
+        self.features.fence.join()
         by_type, own = self.seeds.made(rows, draws, self._room and self._room[0])
         seeds = [by_type.get(kind, self._none) for kind in range(len(self.structure.node_types))]
         if self._room is None:

@@ -156,6 +156,35 @@ def test_fields_may_be_edited_between_passes(target):
     assert ("x" in batch, batch.n_id[3], batch.name, batch.num_nodes) == (False, 6, "two", 40)
 
 
+@pytest.mark.parametrize("pad", [False, True])
+def test_an_edit_during_a_pass_shows_in_the_next_batch(target, pad):
+    data = graph()
+    data.z, data.step = torch.randn(5, 40).t(), torch.zeros(3)
+    for number, batch in enumerate(NeighborLoader(data, [2], batch_size=8, pad=pad, **target)):
+        seeds = batch.n_id[:8].cpu()
+        assert_same([batch[key][:8] for key in "xyz"], [data[key][seeds] for key in "xyz"])
+        assert_same(batch.step, data.step)
+        if number % 2:
+            data.x = data.x + 1
+        else:
+            data.y.add_(1), data.z.add_(1), data.step.add_(1)
+
+
+def test_a_copy_ignores_writes_until_it_is_refreshed():
+    data = graph()
+    loader, before = NeighborLoader(data, [0], batch_size=40, copy=True), data.x.clone()
+    data.x += 1
+    assert_same(next(iter(loader)).x, before)
+    loader.refresh()
+    assert_same(loader.collate_fn([3, 1]).x, data.x[[3, 1]])
+
+
+def test_new_weights_get_room_for_repeated_seeds():
+    loader = LOADERS["padded"]()
+    loader.refresh(weights=torch.eye(40)[3])
+    assert all(batch.n_id[:8].tolist() == [3] * 8 for batch in loader)
+
+
 def test_the_edges_stay_those_that_the_loader_was_made_with():
     data = graph()
     loader = NeighborLoader(data, [-1], batch_size=40)
