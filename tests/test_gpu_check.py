@@ -47,7 +47,7 @@ def test_the_main_job_and_the_benchmarks_come_first_and_steps_can_be_chosen():
     assert [(step.name, step.seconds) for step in some] == [
         ("build", 90),
         ("job", 50),
-        ("suite", 120),
+        ("suite", 114),
     ]
 
 

@@ -45,6 +45,7 @@ from .like_dataloader import (
 )
 from .repeatable import carry_generators, require_repeatable
 from .store_reader import Collation
+from .worker_options import Option
 from .workers import Workers
 
 RELOAD = "To pack its data again as it fits, give the Trainer reload_dataloaders_every_n_epochs=1."
@@ -89,12 +90,10 @@ class Loader(BaseLoader):
     [{'x': tensor([0, 1])}, {'x': tensor([2])}]
     """
 
-    num_workers = 0
-    prefetch_factor = None
-    persistent_workers = False
-    worker_init_fn = None
-    multiprocessing_context = None
-    timeout = 0
+    num_workers, prefetch_factor = Option("num_workers"), Option("prefetch_factor")
+    persistent_workers, timeout = Option("persistent_workers"), Option("timeout")
+    worker_init_fn = Option("worker_init_fn")
+    multiprocessing_context = Option("multiprocessing_context")
     in_order = True
     pin_memory_device = ""
 
@@ -168,6 +167,7 @@ class Loader(BaseLoader):
 
     def _hire(self, options: dict[str, Any]) -> None:
         """Workers serve only steps in Python, and must read the sampler ahead."""
+        self._workers = None
         if not options.get("num_workers") or not engine_of(self._feed.watched.store).per_sample:
             ignore_workers(options)
         elif self._custom is not None and self._custom.stateful is not None:

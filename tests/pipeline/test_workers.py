@@ -108,6 +108,24 @@ def test_a_state_counts_the_batches_that_were_delivered(own):
         assert_same([*resumed, *resumed], rest)
 
 
+def test_the_attributes_say_what_runs_and_may_be_set():
+    made = loader(transform=process, num_workers=2, prefetch_factor=3)
+    assert (made.num_workers, made.prefetch_factor, made.persistent_workers) == (2, 3, False)
+    for count in 0, 1:
+        made.num_workers = count
+        assert made.num_workers == count and (torch.cat(list(made))[:, 1] == count).all()
+
+
+def test_on_one_thread_large_sums_are_the_same_too():
+    before, data = torch.get_num_threads(), torch.randn(4, 200_000)
+    torch.set_num_threads(1)
+    try:
+        each = (list(loader(data, transform=torch.std, num_workers=count)) for count in (0, 1))
+        assert_same(*each)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_pickled_loader_keeps_its_workers():
     made = pickle.loads(pickle.dumps(loader(transform=process, num_workers=1)))
     assert torch.cat(list(made))[:, 1].all()

@@ -28,6 +28,7 @@ def test_every_kind_of_node_survives_json():
     stores.append(fastbatch.Store(build([Data(y=1)], Options(stacks_graphs=True), Target())))
     stores.append(fastbatch.pack([{"ids": [[1], [2, 3]]}], pad_values={"ids": 0}))
     trees = [engine_of(store).source.recipe.tree for store in stores]
+    trees.append(nodes.OriginalsNode(nodes.ColumnNode(0), nodes.ColumnNode(1), (3,), "PIL"))
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree
     met = {type(node) for tree in trees for node in nodes.walk(tree)}

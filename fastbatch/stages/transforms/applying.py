@@ -34,11 +34,10 @@ from .chain import Place
 from .columns import Result, Source
 from .forms import WHOLE
 from .graph import Draft, Graph
-from .known import Words, describe, is_for_graphs, is_known, is_random
+from .known import Words, describe, is_for_graphs, is_known, is_random, name_of
 from .per_sample import PerSample
 from .resizing import Originals
 from .samples import OwnTransforms, opened
-from .segments import Kind
 
 
 def transforms_in(tree: Node) -> list[TransformNode]:
@@ -78,7 +77,7 @@ class Transforms(NamedTuple):
             offsets = offsets[:, :0]  # those of originals, which their own kernel reads
         table = source.table._replace(columns=kept, offsets=offsets)
         steps = [*staged.steps, *batched.steps_of(table)]
-        compile = functools.partial(work.compile, steps, kept)
+        compile = functools.partial(work.compile, steps, len(kept))
         tree = nodes.mapped(nodes.mapped(tree, renumbered), compile)
         recipe = source.recipe._replace(tree=tree, objects=draft.objects)
         random = any(map(is_random, steps_in(source.recipe))) or bool(work.per_sample)
@@ -186,22 +185,20 @@ class _Work:
             return node.value
         if isinstance(node.value, DenseNode):
             raise not_dense(describe(culprit), reason if is_known(culprit) else "")
+        if name_of(culprit) == "Views" and node.form in (WHOLE, "object"):
+            reason = f"the samples of {node.name} are not single images"
         has_reason = is_known(culprit) or isinstance(culprit, OwnTransforms)
         self.per_sample.append((describe(culprit), reason if has_reason else ""))
         self.draft.objects.append((steps, self._words.take()))
         return dataclasses.replace(node, steps=len(self.draft.objects) - 1)
 
-    def compile(self, after: list[Step], kept: tuple[Column, ...], node: Node) -> Node:
+    def compile(self, after: list[Step], columns: int, node: Node) -> Node:
         if not isinstance(node, TransformNode):
             return node
-        value, kind = node.value, None
-        if isinstance(value, ColumnNode) and (column := kept[value.column]).level == DENSE:
-            kind = Kind(node.form, tuple(column.shape[1:]), column.dtype)
+        value = node.value
         follow = Graph(self.draft, value).followed if isinstance(value, GraphNode) else []
         context = Context(self.draft.objects, self._place.device)
-        return in_python(
-            after, len(kept), PerSample(node, context, self._place, kind, follow).batch
-        )
+        return in_python(after, columns, PerSample(node, context, self._place, follow).batch)
 
 
 def _culprit(steps: list[Any], reason: str = "") -> Any:
@@ -240,7 +237,8 @@ def _why_objects(node: TransformNode, step: object) -> str:
         return f"the samples of {node.name} have boxes, keypoints, or masks that do not fit"
     if node.form != "object":
         return (
-            f"the samples of {node.name} differ in shape. Start with Resize((h, w)) or CenterCrop"
+            f"the samples of {node.name} differ in shape. Start with Resize((h, w)) or CenterCrop; "
+            "or for uint8 images, start the transform or each view with RandomResizedCrop"
         )
     if is_for_graphs(step):
         return "follow_batch or exclude_keys names a field that it may use"

@@ -53,7 +53,7 @@ def transformed(
 
     Raise if a step does not fit the images.
     """
-    (column, form, _), shared = source, steps[:-1] if _ends_with_views(steps) else steps
+    (column, form, _), shared = source, steps[:-1] if ends_with_views(steps) else steps
     first = steps[:1] if shared is steps or shared else [o[0] for o in options_of(steps[0]) if o]
     converts = any(name_of(step) in FROM_ARRAYS for step in _opened(steps))
     if form == "array" and not converts and (known := next(filter(is_known, first), None)):
@@ -99,7 +99,7 @@ def together(
 
 def reads_originals(channels: Sequence[int], form: Form, steps: list[Any]) -> bool:
     """Whether the kernels can do these steps on uint8 images of any size, until they have one."""
-    if _ends_with_views(steps):
+    if ends_with_views(steps):
         return all(
             reads_originals(channels, form, [*steps[:-1], *o]) for o in options_of(steps[-1])
         )
@@ -126,12 +126,12 @@ def taken(images: Images, steps: list[Any], name: str) -> tuple[Images, list[Any
     return images, [], ""
 
 
-def _ends_with_views(steps: list[Any]) -> bool:
+def ends_with_views(steps: list[Any]) -> bool:
     return bool(steps) and name_of(steps[-1]) == "Views"
 
 
 def _opened(steps: list[Any]) -> list[Any]:
-    inner = options_of(steps[-1]) if _ends_with_views(steps) else []
+    inner = options_of(steps[-1]) if ends_with_views(steps) else []
     return [*steps, *(step for own in inner for step in own)]
 
 

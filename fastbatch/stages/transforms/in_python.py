@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from ...kernels.backend import Operator
 from ...kernels.cpu import HOST
 from ...kernels.draws import Draws
 from ...kernels.extension import native
@@ -25,7 +24,9 @@ from .chain import Place
 from .forms import WHOLE, Form
 from .generators import Seeding
 from .samples import collatable, copied, original, transformed, with_metadata
-from .segments import Kind, Segment, pixels_in
+from .segments import Segment, Segments, Steps, of_one_kind
+
+ON_HOST = Place(HOST, None)
 
 
 class Job(NamedTuple):
@@ -37,12 +38,10 @@ class Job(NamedTuple):
 
 
 class Stacked(NamedTuple):
-    """Images that still lack the last segment."""
+    """Images that still lack their last steps."""
 
     images: Tensor
-    others: dict[
-        int, Any
-    ]  # the samples of another kind by their places, which have been through it
+    segment: Segment
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,46 +51,47 @@ class InPython:
     objects: Objects
     form: Form
     metadata: list[Any] | None  # of each PIL image of the table
-    segments: list[Segment]
+    steps: Steps
+    segments: Segments
     follow_batch: list[str]
     exclude_keys: list[str]
     seeding: Seeding
-    _operators: dict[int, Operator] = dataclasses.field(default_factory=dict)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_operators": {}}
-
-    def __call__(self, job: Job) -> Any:
-        """Return the collated batch, or `Stacked` if the last segment runs on the batch."""
+    def __call__(self, job: Job) -> list[Any]:
+        """Return the batch, or one for each view. Each is collated, or else `Stacked`."""
         # Setting the default device would slow down each of the steps' operators.
         with contextlib.nullcontext() if torch.empty(0).is_cpu else HOST:
-            return self.seeding.run(functools.partial(self._batch, job))
+            return self.seeding.run(functools.partial(self._batches, job))
 
-    def _batch(self, job: Job, seed: Callable[[int], None]) -> Any:
+    def _batches(self, job: Job, seed: Callable[[int], None]) -> list[Any]:
         """It leaves the job as it is, since it may be called again."""
-        samples = self.samples(job)
-        *draws, given = job.draws
-        offsets = [0] if given is None else given.tolist()
-        offsets = (offsets * len(samples) if len(offsets) == 1 else offsets)[: len(samples)]
-        for at, segment in enumerate(self.segments):
-            seeds, steps = native.streams(*draws, offsets, segment.word), segment.steps
+        run, views = functools.partial(self._run, job.draws, seed), self.steps.views
+        made = [run(self.samples(job), self.steps.shared, not views)]
+        if views:
+            made = [run(list(map(copied, made[0])), view, True) for view in views]
+        return [m if isinstance(m, Stacked) else self.collated([*map(collatable, m)]) for m in made]
 
-            def alone(sample: Any, key: int, steps: list[Any] = steps) -> Any:
-                seed(key)
-                return transformed(self.name, sample, steps, self.form == WHOLE)
-
-            if segment.given is None or segment.made is None:
-                samples = list(map(alone, samples, seeds))
+    def _run(
+        self, draws: Draws, seed: Callable[[int], None], samples: Any, own: range, is_last: bool
+    ) -> Any:
+        steps, at, is_whole = self.steps, own.start, self.form == WHOLE
+        while at < own.stop:
+            found = of_one_kind(samples) if at in steps.cuts else None
+            if found and (segment := self.segments.longest(found[0], at, own.stop)):
+                images, at = default_collate(found[1]).contiguous(), segment.stop
+                if is_last and at == own.stop:
+                    return Stacked(images, segment)
+                with torch.autocast("cpu", enabled=False):
+                    images = self.segments.operator(segment, ON_HOST, False)(images, draws)
+                samples = _rows(images, segment.form)
                 continue
-            images, odd = _stacked(samples, segment.given)
-            others = {i: alone(samples[i], seeds[i]) for i in odd}
-            if segment is self.segments[-1]:
-                return Stacked(images, {i: collatable(each) for i, each in others.items()})
-            if at not in self._operators:
-                self._operators[at] = segment.operator(Place(HOST, None))
-            samples = _rows(self._operators[at](images, job.draws), segment.made.form)
-            samples = [others.get(i, sample) for i, sample in enumerate(samples)]
-        return self.collated(list(map(collatable, samples)))
+            stop = next((cut for cut in range(at + 1, own.stop) if cut in steps.cuts), own.stop)
+            each, keys = steps.every[at:stop], _seeds(draws, len(samples), steps.word_at(at))
+            for i, key in enumerate(keys):
+                seed(key)
+                samples[i] = transformed(self.name, samples[i], each, is_whole)
+            at = stop
+        return samples
 
     def samples(self, job: Job) -> list[Any]:
         """Copies, which the steps may edit."""
@@ -135,14 +135,8 @@ def _rows(batch: Tensor, form: Form) -> list[Any]:
     return rows if form in ("", "tensor") else [restored(row, form) for row in rows]
 
 
-def _stacked(samples: list[Any], kind: Kind) -> tuple[Tensor, list[int]]:
-    """Return the samples as one new batch, and the places of those that are of another kind."""
-    (form, shape, dtype), rows, odd = kind, [], []
-    for at, sample in enumerate(samples):
-        is_plain = type(sample) is Tensor and sample.is_cpu and not sample.requires_grad
-        own, row = ("tensor", sample) if is_plain else pixels_in(sample) or ("", None)
-        if own != form or row is None or row.shape != shape or row.dtype != dtype:
-            odd.append(at)
-            row = torch.zeros(shape, dtype=dtype)
-        rows.append(row)
-    return default_collate(rows).contiguous(), odd
+def _seeds(draws: Draws, count: int, word: int) -> list[int]:
+    offsets = [0] if draws.offsets is None else draws.offsets.tolist()
+    return native.streams(
+        *draws[:3], (offsets * count if len(offsets) == 1 else offsets)[:count], word
+    )

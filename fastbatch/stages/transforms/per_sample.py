@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -11,8 +10,6 @@ import torch
 from torch import Tensor
 
 from ...kernels import cuda
-from ...kernels.backend import Operator
-from ...kernels.cpu import HOST
 from ...kernels.draws import Draws
 from ...kernels.table import Plan
 from ...schema.graph_support import graph_support, is_graph
@@ -23,23 +20,20 @@ from ..stage import Later, Request
 from .chain import Place
 from .forms import WHOLE
 from .generators import Seeding, generators_of
-from .in_python import InPython, Job, Stacked
+from .in_python import ON_HOST, InPython, Job, Stacked
 from .known import describe
 from .samples import leaves, opened
-from .segments import TRIES, Kind, segments_of
+from .segments import Segments, Steps
+
+_FEW = 4  # images
 
 
 class PerSample:
     def __init__(
-        self,
-        node: TransformNode,
-        context: Context,
-        place: Place,
-        kind: Kind | None,
-        follow: list[str],
+        self, node: TransformNode, context: Context, place: Place, follow: list[str]
     ) -> None:
-        """`node.steps` refers to the steps and their word. `kind` is that of a column's images."""
-        self._node, self._objects, self._place, self._kind = node, context.objects, place, kind
+        """`node.steps` refers to the steps and their word."""
+        self._node, self._objects, self._place = node, context.objects, place
         self._value: Assemble = compile_node(node.value, context)
         self._follow = [*dict.fromkeys([*follow, *node.follow_batch])]
         self._steps, self._word = context.objects[node.steps]
@@ -57,12 +51,7 @@ class PerSample:
             plan.samples() if plan and (self._has_objects or self._node.notes is not None) else None
         )
         value = None if self._has_objects else on_host(self._value(outputs, plan))
-        offsets = request.draws.offsets
-        job = Job(
-            value,
-            rows,
-            request.draws._replace(offsets=offsets if offsets is None else offsets.cpu()),
-        )
+        job = Job(value, rows, _on_host(request.draws))
         if request.ahead and self._suits_workers:
             return Later([(self._python, job)], lambda made: self._finished(next(made), request))
         if request.ahead:
@@ -71,23 +60,12 @@ class PerSample:
 
     @functools.cached_property
     def _python(self) -> InPython:
-        """Made at the first batch, since trying the steps takes the training's generators."""
         node, objects = self._node, self._objects
         notes = None if node.notes is None else objects[node.notes]
+        steps = Steps.of(self._steps, self._word, node.form == WHOLE)
+        source = node.name, node.value, objects, node.form, notes
         keys, own = (self._follow, list(node.exclude_keys)), generators_of(opened(self._steps))
-        python = InPython(
-            node.name, node.value, objects, node.form, notes, [], *keys, Seeding(bool(own))
-        )
-
-        def samples() -> list[Any]:
-            if self._kind is not None:
-                return list(map(self._kind.noise, range(TRIES)))
-            if not isinstance(node.value, ObjectsNode) or node.form == WHOLE:
-                return []
-            count = len(objects[node.value.values])
-            return python.samples(Job(None, [i % count for i in range(TRIES)], Draws()))
-
-        return dataclasses.replace(python, segments=segments_of(self._steps, self._word, samples))
+        return InPython(*source, steps, Segments(steps), *keys, Seeding(bool(own)))
 
     @functools.cached_property
     def _suits_workers(self) -> bool:
@@ -96,12 +74,7 @@ class PerSample:
         on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in leaves(held))
         return not (on_gpu or generators_of(opened(self._steps)))
 
-    @functools.cached_property
-    def _last(self) -> Operator:
-        with torch.inference_mode(False), HOST:
-            return self._python.segments[-1].operator(self._place, self._node.channels_last)
-
-    def _finished(self, made: Any, request: Request) -> object:
+    def _finished(self, made: list[Any], request: Request) -> object:
         device, each = self._place.device, request.each
 
         def placed(tensor: Tensor) -> Tensor:
@@ -110,16 +83,21 @@ class PerSample:
             tensor = tensor.to(device, memory_format=layout)
             return tensor if each is None else each(tensor)
 
-        if isinstance(made, Stacked):
-            with torch.autocast(device.type, enabled=False):
-                made, others = (
-                    self._last(cuda.uploaded(made.images, device), request.draws),
-                    made.others,
-                )
-            if others:
-                rows = made.cpu().unbind()
-                made = self._python.collated([others.get(i, row) for i, row in enumerate(rows)])
-        return _mapped(placed, made)
+        made = [self._last(m, request.draws) if isinstance(m, Stacked) else m for m in made]
+        return _mapped(placed, made if self._python.steps.views else made[0])
+
+    def _last(self, stacked: Stacked, draws: Draws) -> Tensor:
+        """Triton compiles for each size, and a few images may have one by chance."""
+        images, place = stacked.images, self._place
+        if len(images) < _FEW:
+            place, draws = ON_HOST, _on_host(draws)
+        operator = self._python.segments.operator(stacked.segment, place, self._node.channels_last)
+        with torch.autocast(place.device.type, enabled=False):
+            return operator(cuda.uploaded(images, place.device), draws)
+
+
+def _on_host(draws: Draws) -> Draws:
+    return draws if draws.offsets is None else draws._replace(offsets=draws.offsets.cpu())
 
 
 def _mapped(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

@@ -1,14 +1,16 @@
 """Cuts the steps that follow an unknown one into runs: in Python, or on the batch again.
 
-What an unknown step returns shows only when it runs. So the steps are tried a few times, and known
-ones are set up for the kind of image that came each time. A sample that later comes in another kind
-takes those steps in Python. Which way it goes thus depends on nothing but itself.
+What an unknown step returns shows only when it runs. So each batch goes back to the kernels where
+its images are all of one kind. Which way it goes depends on nothing but itself.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,17 +19,17 @@ from torch import Tensor
 from ...kernels.backend import Operator
 from ...kernels.cpu import HOST
 from ...kernels.table import Column
-from ...schema.forms import form_of, pixels_of, restored
+from ...schema.forms import form_of, pixels_of
 from .chain import Place, chain_of
-from .columns import is_image, taken
+from .columns import ends_with_views, is_image, taken
 from .forms import Form
-from .generators import generators_kept, generators_of, seed
 from .images import Images
-from .known import Words, is_known
-from .samples import transformed
+from .known import Words, is_for_graphs, is_known, name_of, options_of
 
-TRIES = 3
-_APART = 2**20  # words, from those of one run to the next's
+_APART = 2**20  # words, from those of a run to those of one that starts a step later
+_KEPT = 64  # segments that are set up
+# After these, images that differed may be of one kind.
+_EVENING = "CenterCrop", "RandomCrop", "RandomResizedCrop", "Resize", "Grayscale", "ToImage"
 
 
 class Kind(NamedTuple):
@@ -37,83 +39,104 @@ class Kind(NamedTuple):
     shape: tuple[int, ...]  # as it would be stored
     dtype: torch.dtype
 
-    def noise(self, number: int) -> Any:
-        generator = torch.Generator().manual_seed(number)
-        values = torch.rand(self.shape, generator=generator, device=HOST)
-        return restored(
-            (values if self.dtype.is_floating_point else values * 128).to(self.dtype), self.form
-        )
-
 
 class Segment(NamedTuple):
-    steps: list[Any]
+    """Known steps that run on a batch."""
+
+    given: Kind
+    start: int
+    stop: int
+    form: Form  # of the results
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Steps:
+    """Those that all views share, and then each view's, numbered in one row."""
+
+    every: list[Any]
+    shared: range
+    views: list[range]
     word: int
-    given: Kind | None = None  # if it runs on the batch
-    made: Kind | None = None
+    cuts: frozenset[int]  # where a batch may go from Python to the kernels
 
-    def operator(self, place: Place, channels_last: bool = False) -> Operator:
-        assert self.given is not None
-        images, _ = _taken(self.given, self.steps, self.word, place.device)
-        links: Any = images.links()
-        return chain_of(links, place, channels_last and len(images.fused.shape) == 3)
+    @classmethod
+    def of(cls, steps: list[Any], word: int, is_whole: bool) -> Steps:
+        has_views = ends_with_views(steps) and not is_whole
+        parts = [steps[:-1], *options_of(steps[-1])] if has_views else [steps]
+        bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+        every, (shared, *views) = [*itertools.chain(*parts)], itertools.starmap(range, bounds)
+        after = {at for at, s in enumerate(every, 1) if not is_known(s) or name_of(s) in _EVENING}
+        known = {at for at, s in enumerate(every) if is_known(s) and not is_for_graphs(s)}
+        cuts = known & {*after, *(view.start for view in views)}
+        return cls(every, shared, views, word, frozenset(() if is_whole else cuts))
+
+    def word_at(self, start: int) -> int:
+        return (self.word + start * _APART) % 2**32
 
 
-def pixels_in(sample: Any) -> tuple[Form, Tensor] | None:
-    """Its form and its values, if it is an image on the host that the kernels know."""
+class Segments:
+    """Sets them up for each kind of image that comes."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.longest = functools.lru_cache(_KEPT)(functools.partial(_longest, steps))
+        self.operator = functools.lru_cache(_KEPT)(functools.partial(_operator, steps))
+        self._steps = steps
+
+    def __reduce__(self) -> tuple[type, tuple[Steps]]:
+        return Segments, (self._steps,)
+
+
+def of_one_kind(samples: Sequence[Any]) -> tuple[Kind, list[Tensor]] | None:
+    """With their values, if they are images on the host that the kernels know."""
+    kind, rows = None, []
+    for sample in samples:
+        is_plain = type(sample) is Tensor and sample.is_cpu and not sample.requires_grad
+        if (found := ("tensor", sample) if is_plain else _pixels_in(sample)) is None:
+            return None
+        form, row = found
+        kind = kind or Kind(form, tuple(row.shape), row.dtype)
+        if (form, row.shape, row.dtype) != kind or row.layout != torch.strided:
+            return None
+        rows.append(row)
+    return (kind, rows) if kind and is_image(kind.shape, kind.dtype, kind.form) else None
+
+
+def _pixels_in(sample: Any) -> tuple[Form, Tensor] | None:
     if (form := form_of(sample)) == "PIL":
         return form, pixels_of(sample)
     if form == "array":
         with contextlib.suppress(TypeError, ValueError):
             return form, torch.from_numpy(sample.copy())
-    if form in ("tensor", "Image") and sample.is_cpu and sample.layout == torch.strided:
-        return None if sample.requires_grad else (form, sample.as_subclass(Tensor))
+    if form == "Image" and sample.is_cpu and not sample.requires_grad:
+        return form, sample.as_subclass(Tensor)
     return None
 
 
-def segments_of(steps: list[Any], word: int, samples: Callable[[], Sequence[Any]]) -> list[Segment]:
-    """The first step runs in Python. `samples` gives some to try."""
-    if not any(map(is_known, steps[1:])):
-        return [Segment(steps, word)]
-    with generators_kept(generators_of(steps).values()), HOST:
-        each = [_kinds(steps, sample, number) for number, sample in enumerate(samples())]
-    kinds = [own[0] if len({*own}) == 1 else None for own in zip(*each, strict=True)]
-    found, at = [Segment(steps[:1], word)], 1
-    while at < len(steps):
-        own, given = word + len(found) * _APART, kinds[at - 1] if kinds else None
-        if given is not None and is_known(steps[at]):
-            images, count = _taken(given, steps[at:], own, HOST)
-            if count and images.form != "array":
-                made = Kind(images.form, images.fused.shape, images.fused.dtype)
-                found.append(Segment(steps[at : at + count], own, given, made))
-                at += count
-                continue
-        if found[-1].given is not None:
-            found.append(Segment([], own))
-        found[-1].steps.append(steps[at])
-        at += 1
-    return found
+def _longest(steps: Steps, given: Kind, start: int, stop: int) -> Segment | None:
+    images, count = _taken(steps, given, start, stop, HOST)
+    is_useful = count and images.form != "array"
+    return Segment(given, start, start + count, images.form) if is_useful else None
 
 
-def _kinds(steps: list[Any], sample: Any, number: int) -> list[Kind | None]:
-    """What a sample is after each step."""
-    seed(number)
-    kinds: list[Kind | None] = [None] * len(steps)
-    with contextlib.suppress(ValueError):  # which a real sample will raise, if it fails too
-        for at, step in enumerate(steps):
-            if (found := pixels_in(sample := transformed("", sample, [step], False))) is not None:
-                kind = Kind(found[0], tuple(found[1].shape), found[1].dtype)
-                kinds[at] = kind if is_image(kind.shape, kind.dtype, kind.form) else None
-    return kinds
+def _operator(steps: Steps, segment: Segment, place: Place, channels_last: bool) -> Operator:
+    images, _ = _taken(steps, *segment[:3], place.device)
+    links: Any = images.links()
+    with torch.inference_mode(False), HOST:
+        return chain_of(links, place, channels_last and len(images.fused.shape) == 3)
 
 
-def _taken(given: Kind, steps: list[Any], word: int, device: torch.device) -> tuple[Images, int]:
+def _taken(
+    steps: Steps, given: Kind, start: int, stop: int, device: torch.device
+) -> tuple[Images, int]:
     """With as many steps as the kernels can do. None of them knows whether an image is opaque."""
-    row = Column("", torch.zeros(1, *given.shape, dtype=given.dtype, device=HOST))
-    (words := Words()).used = word
-    words.take()  # the first seed the samples that go through Python
-    images = Images.of(row, given.form, None, words, device)
-    try:
-        images, rest, _ = taken(images, steps, "")
-    except ValueError:  # which Python will raise too
-        rest = steps
-    return images, len(steps) - len(rest)
+    own, words = steps.every[start:stop], Words()
+    words.used = steps.word_at(start)
+    words.take()  # the first would seed the samples in Python
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), HOST:
+        row = Column("", torch.zeros(1, *given.shape, dtype=given.dtype))
+        images = Images.of(row, given.form, None, words, device)
+        try:
+            images, rest, _ = taken(images, own, "")
+        except ValueError:  # which Python will raise too
+            rest = own
+    return images, len(own) - len(rest)

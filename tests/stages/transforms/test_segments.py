@@ -10,7 +10,7 @@ import torch
 from oracle import assert_same
 from vision import MEAN, STD, dataset, pixels, v1, v2
 
-from fastbatch import Loader
+from fastbatch import Loader, Views
 
 pytestmark = [pytest.mark.torchvision, pytest.mark.filterwarnings("ignore:.*in Python")]
 IMAGES = pixels(12, 3, 6, 8)
@@ -65,13 +65,50 @@ def test_channels_last_follows_it():
 
 
 @pytest.mark.parametrize("last", [[], [torch.clone]], ids=len)
-def test_a_sample_of_another_size_takes_the_steps_in_python_whatever_its_batch(target, last):
+def test_only_a_batch_with_another_size_takes_the_steps_in_python(target, last):
     data = IMAGES.clone()
     data[7] = 0
     steps = [lambda x: x if x.any() else x[:, :5] + 1, v2.RandomCrop(4), *last]
     made = epoch(data, steps, **target)
     assert made.shape == (12, 3, 4, 4) and (made[7] == 1).all()
-    assert_same(made, epoch(data, steps, size=1))
+    assert_same(made[:5], epoch(IMAGES, steps, size=1)[:5])
+
+
+def test_a_step_sees_only_real_samples_and_may_change_its_size_before_a_resume():
+    class Growing:
+        def __init__(self, side):
+            self.side = side
+
+        def __call__(self, image):
+            assert (image == IMAGES).flatten(1).all(1).any()
+            return image[:, : self.side]
+
+    def make(step):
+        return Loader(IMAGES, 4, seed=0, transform=v2.Compose([step, v2.ColorJitter(0.5)]))
+
+    loader, resumed = make(step := Growing(3)), make(Growing(5))
+    list(loader)
+    step.side = 5
+    resumed.load_state_dict(loader.state_dict())
+    with mock.patch.object(v2.ColorJitter, "forward", side_effect=AssertionError):
+        assert_same(list(loader), list(resumed))
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_each_view_goes_back_to_the_kernels(target, ragged):
+    images = [pixels(1, 3, 9 + i * ragged, 9)[0] for i in range(6)]
+    first = v2.Compose([v2.Pad(1), v2.CenterCrop(8), FLIP])
+    views = Views(first, v2.Compose([v2.CenterCrop(5), torch.neg, FLIP]), torch.numel)
+    transform = v2.Compose([torch.bitwise_not, views])
+    expected = torch.utils.data.default_collate(list(map(transform, images)))
+    with mock.patch.object(type(FLIP), "forward", side_effect=AssertionError):
+        assert_same(list(Loader(images, 6, transform=transform, **target)), [expected])
+
+
+def test_views_after_an_unknown_step_draw_apart():
+    crop = v2.RandomCrop(2)
+    (views,) = Loader(IMAGES, 12, transform=v2.Compose([torch.clone, Views(crop, crop)]))
+    assert (views[0] != views[1]).flatten(1).any(1).sum() > 6
 
 
 def test_images_of_many_sizes_go_on_as_a_batch_once_they_have_one():

@@ -56,7 +56,7 @@ class Rows:
         self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
 
     def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]], again: bool) -> None:
-        """Serve these from now on, each with the dimension of its rows. Pack them `again` if told."""
+        """Serve these from now on, each with the dimension of its rows. Perhaps pack `again`."""
         columns, others = {}, {}
         for key, (value, dim) in fields.items():
             value = from_array(name_of(kind, key), value) if is_array(value) else value

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
-from ....base.arguments import Device, Indices, as_device
+from ....base.arguments import Device, Indices, Requested, as_device
 from ....epochs.ranks import agree
 from ....epochs.weights import Weights
 from ....formats.upgrades import Saved
@@ -17,7 +17,6 @@ from ....kernels import cuda
 from ....kernels.cpu import HOST
 from ....kernels.cpu.digest import digest
 from ....pipeline.hooks import SCRIPT, Consumer
-from ....pipeline.like_dataloader import Requested
 from ....pipeline.loader import Loader
 from ....store.adapter import WORKER_OPTIONS
 from ....store.api import Resident, options_of
