@@ -21,6 +21,7 @@ _SATURATION, _HUE, _CONTRAST, _AUTOCONTRAST, _EQUALIZE, _SHARPNESS, _BLUR, _AFFI
     tl.constexpr(int(Change[name]))
     for name in "SATURATION HUE CONTRAST AUTOCONTRAST EQUALIZE SHARPNESS BLUR AFFINE".split()  # noqa: SIM905
 )
+_ONE = tl.constexpr(1)  # the interpreter takes no plain integer to the left of a constant
 _RADIAN = tl.constexpr(math.pi / 180)
 _EVEN = tl.constexpr(12582912.0)  # adding it rounds a float32 to the nearest integer
 
@@ -143,32 +144,32 @@ def _change(
     SIZE: tl.constexpr = SHAPE[0] * PIXELS
     drawn = _drawn(values_ptr, key, first, 0)
     if (change >= _SATURATION) & (change <= _HUE):
-        if CHANGES >> _SATURATION & 7:
+        if _ONE * 7 << _SATURATION & CHANGES:
             colors.each_pixel(image_ptr, change, drawn, PIXELS, WHOLE)
     elif change <= _CONTRAST:
         other = tl.cast(0, tl.float32)
-        if CHANGES >> _CONTRAST & 1:  # noqa: SIM102 (only this condition is a constant)
+        if _ONE << _CONTRAST & CHANGES:  # noqa: SIM102 (only this condition is a constant)
             if change == _CONTRAST:
                 other = colors.mean(image_ptr, SHAPE, WHOLE) * (1 - drawn).to(tl.float32)
         colors.each_value(image_ptr, change, drawn.to(tl.float32), other, SIZE, WHOLE)
     elif change <= _EQUALIZE:
         for channel in range(SHAPE[0]):
             if change == _AUTOCONTRAST:
-                if CHANGES >> _AUTOCONTRAST & 1:
+                if _ONE << _AUTOCONTRAST & CHANGES:
                     colors.autocontrast(image_ptr + channel * PIXELS, PIXELS, WHOLE)
-            elif CHANGES >> _EQUALIZE & 1:
+            elif _ONE << _EQUALIZE & CHANGES:
                 colors.equalize(image_ptr + channel * PIXELS, PIXELS, WHOLE)
     elif change == _BLUR:
-        if CHANGES >> _BLUR & 1:
+        if _ONE << _BLUR & CHANGES:
             across, down = tl.load(values_ptr).to(tl.int32), tl.load(values_ptr + 1).to(tl.int32)
             _convolve(image_ptr, spare_ptr, values_ptr + 2, across, SIZE, 1, SHAPE[2])
             tl.debug_barrier()
             _convolve(spare_ptr, image_ptr, values_ptr + 3 + across, down, SIZE, SHAPE[2], SHAPE[1])
     else:
         if change == _SHARPNESS:
-            if CHANGES >> _SHARPNESS & 1:
+            if _ONE << _SHARPNESS & CHANGES:
                 colors.sharpness(image_ptr, spare_ptr, (1 - drawn).to(tl.float32), SHAPE, WHOLE)
-        elif CHANGES >> _AFFINE & 1:
+        elif _ONE << _AFFINE & CHANGES:
             _affine(image_ptr, spare_ptr, values_ptr, _matrix(values_ptr, key, first), SHAPE, WHOLE)
         tl.debug_barrier()
         for done in range(0, SIZE, BLOCK):
