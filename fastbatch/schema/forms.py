@@ -92,8 +92,7 @@ def noted(node: Node, values: Sequence[object]) -> Node:
 def restored(row: Tensor, form: str) -> Any:
     """The sample that a row stands for. A tensor stays on its device."""
     if form == "PIL":
-        pixels = row.cpu().view(-1, *row.shape[-2:]).permute(1, 2, 0).squeeze(2)
-        return importlib.import_module("PIL.Image").fromarray(pixels.numpy())
+        return pillow_images(row.cpu()[None])[0]
     if form in ("array", "scalar"):
         return row.cpu().numpy() if form == "array" else row.cpu().numpy()[()]
     if form == "number":
@@ -111,11 +110,9 @@ def restored(row: Tensor, form: str) -> Any:
 
 
 def pillow_images(batch: Tensor) -> list[Any]:
-    """`restored` for each row of a batch on the host, but quicker."""
-    batch, make = (
-        batch.view(len(batch), -1, *batch.shape[-2:]),
-        importlib.import_module("PIL.Image"),
-    )
+    """Of the rows of a batch on the host."""
+    make = importlib.import_module("PIL.Image")
+    batch = batch.view(len(batch), -1, *batch.shape[-2:])
     mode, size = ("L", "LA", "RGB", "RGBA")[batch.shape[1] - 1], (batch.shape[3], batch.shape[2])
     rows = torch.stack(batch.unbind(1), 3).numpy()
     return [make.frombytes(mode, size, row.tobytes()) for row in rows]

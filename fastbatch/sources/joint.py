@@ -19,18 +19,24 @@ class Argument(Pending):
     """Stands in for one of the results."""
 
     place: tuple[int, int] = (0, 0)  # among how many
+    transform: Any = None  # the `DeferredOwn` that was given it
 
 
 class DeferredOwn(Deferred):
     """Stands in for a dataset's own transform."""
 
+    def __init__(self, transform: Any) -> None:
+        super().__init__(transform)
+        self.together = Deferred(transform, whole=True)
+        self.is_v2 = all(known.is_known(step) and known.is_v2(step) for step in self._steps)
+
     def __call__(self, *values: Any) -> Any:
         if len(values) == 1:
             if isinstance(values[0], dict) and has_targets(forms_in(values[0])):
-                return Deferred(*self._steps, whole=True)(*values)
+                return self.together(*values)
             return super().__call__(*values)
         return tuple(
-            Argument(value, "object", self._steps, None, (at, len(values)))
+            Argument(value, "object", self._steps, None, (at, len(values)), self)
             for at, value in enumerate(values)
         )
 
@@ -51,14 +57,11 @@ class Joint(Subset[Any]):
 def _joined(sample: Any) -> Any:
     every = list(samples.leaves(sample))
     found = [leaf for leaf in every if isinstance(leaf, Argument)]
-    steps = found[0].steps if found else []
     alone = is_sequence(sample) and all(isinstance(item, Argument) for item in sample)
     # v2 does the same in any container, and passes numbers and text on.
-    passed_on = all(known.is_known(step) and known.is_v2(step) for step in steps) and all(
-        isinstance(leaf, Argument) or type(leaf) in ATOMS for leaf in every
-    )
+    beside_atoms = all(isinstance(leaf, Argument) or type(leaf) in ATOMS for leaf in every)
     in_order = [leaf.place for leaf in found] == [(at, len(found)) for at in range(len(found))]
-    if not (found and in_order and (alone or passed_on)):
+    if not (found and in_order and (alone or (beside_atoms and found[0].transform.is_v2))):
         raise ValueError("The dataset does not return just the results of its joint transform.")
     values = samples.mapped(lambda leaf: leaf.value if isinstance(leaf, Argument) else leaf, sample)
-    return Deferred(*steps, whole=True)(values)
+    return found[0].transform.together(values)

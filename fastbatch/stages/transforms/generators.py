@@ -48,7 +48,7 @@ class Seeding:
     """
 
     def __init__(self, always: bool) -> None:
-        """A step that has a state of its own must not run twice, and is seeded `always`."""
+        """A step that has a generator of its own must not run twice, and is seeded `always`."""
         self._used = [always, always]
 
     def run(self, work: Callable[[Callable[[int], None]], T]) -> T:

@@ -214,7 +214,7 @@ class Images:
         """For the same images, with no steps yet."""
         other = Images(Fused(*self.kind()[:2]), self.form, self.words, self._device)
         if self.fused.does_nothing and not self._done:
-            vars(other).update(_pixels=self._pixels)
+            other._pixels = self._pixels
         return other
 
     def kind(self) -> tuple[tuple[int, ...], torch.dtype, Form]:

@@ -24,7 +24,7 @@ from .chain import Place
 from .forms import WHOLE, Form
 from .generators import Seeding
 from .samples import collatable, copied, original, transformed, with_metadata
-from .segments import Segment, Segments, Steps, of_one_kind
+from .segments import Segment, Segments, of_one_kind
 
 ON_HOST = Place(HOST, None)
 
@@ -51,7 +51,6 @@ class InPython:
     objects: Objects
     form: Form
     metadata: list[Any] | None  # of each PIL image of the table
-    steps: Steps
     segments: Segments
     follow_batch: list[str]
     exclude_keys: list[str]
@@ -65,16 +64,16 @@ class InPython:
 
     def _batches(self, job: Job, seed: Callable[[int], None]) -> list[Any]:
         """It leaves the job as it is, since it may be called again."""
-        run, views = functools.partial(self._run, job.draws, seed), self.steps.views
-        made = [run(self.samples(job), self.steps.shared, not views)]
-        if views:
-            made = [run(list(map(copied, made[0])), view, True) for view in views]
+        run, steps = functools.partial(self._run, job.draws, seed), self.segments.steps
+        made = [run(self.samples(job), steps.shared, not steps.views)]
+        if steps.views:
+            made = [run(list(map(copied, made[0])), view, True) for view in steps.views]
         return [m if isinstance(m, Stacked) else self.collated([*map(collatable, m)]) for m in made]
 
     def _run(
         self, draws: Draws, seed: Callable[[int], None], samples: Any, own: range, is_last: bool
     ) -> Any:
-        steps, at, is_whole = self.steps, own.start, self.form == WHOLE
+        steps, at, is_whole = self.segments.steps, own.start, self.form == WHOLE
         while at < own.stop:
             found = of_one_kind(samples) if at in steps.cuts else None
             if found and (segment := self.segments.longest(found[0], at, own.stop)):

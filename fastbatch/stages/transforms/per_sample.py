@@ -64,15 +64,19 @@ class PerSample:
         notes = None if node.notes is None else objects[node.notes]
         steps = Steps.of(self._steps, self._word, node.form == WHOLE)
         source = node.name, node.value, objects, node.form, notes
-        keys, own = (self._follow, list(node.exclude_keys)), generators_of(opened(self._steps))
-        return InPython(*source, steps, Segments(steps), *keys, Seeding(bool(own)))
+        keys = self._follow, list(node.exclude_keys)
+        return InPython(*source, Segments(steps), *keys, Seeding(self._has_generators))
+
+    @functools.cached_property
+    def _has_generators(self) -> bool:
+        return bool(generators_of(opened(self._steps)))
 
     @functools.cached_property
     def _suits_workers(self) -> bool:
         """Each would have its own copy of a step's generator, and none may touch a GPU."""
         held = self._objects[self._node.value.values][:1] if self._has_objects else []  # type: ignore[attr-defined]
         on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in leaves(held))
-        return not (on_gpu or generators_of(opened(self._steps)))
+        return not (on_gpu or self._has_generators)
 
     def _finished(self, made: list[Any], request: Request) -> object:
         device, each = self._place.device, request.each
@@ -84,7 +88,7 @@ class PerSample:
             return tensor if each is None else each(tensor)
 
         made = [self._last(m, request.draws) if isinstance(m, Stacked) else m for m in made]
-        return _mapped(placed, made if self._python.steps.views else made[0])
+        return _mapped(placed, made if self._python.segments.steps.views else made[0])
 
     def _last(self, stacked: Stacked, draws: Draws) -> Tensor:
         """Triton compiles for each size, and a few images may have one by chance."""

@@ -80,10 +80,10 @@ class Segments:
     def __init__(self, steps: Steps) -> None:
         self.longest = functools.lru_cache(_KEPT)(functools.partial(_longest, steps))
         self.operator = functools.lru_cache(_KEPT)(functools.partial(_operator, steps))
-        self._steps = steps
+        self.steps = steps
 
     def __reduce__(self) -> tuple[type, tuple[Steps]]:
-        return Segments, (self._steps,)
+        return Segments, (self.steps,)
 
 
 def of_one_kind(samples: Sequence[Any]) -> tuple[Kind, list[Tensor]] | None:
