@@ -12,13 +12,16 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate, fetch, pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 AnyLoader: TypeAlias = DataLoader[Any]
 
@@ -184,6 +187,15 @@ class IteratorPatch:
 def persistent_iterator(loader: AnyLoader) -> object:
     """The one that a loader with persistent workers has kept, or None."""
     return loader._iterator
+
+
+def workers_of(iterator: Any) -> list[BaseProcess]:
+    return iterator._workers
+
+
+def end_workers(iterator: Any) -> None:
+    """Wait for them to end. Torch then raises no error for any of them from its signal handler."""
+    iterator._shutdown_workers()
 
 
 class SamplerIterator(_BaseDataLoaderIter):

@@ -121,6 +121,14 @@ def test_torchs_loader_takes_its_iterator_from_a_subclass(workers):
     assert not patch.reaches(ours)
 
 
+def test_torchs_iterator_shows_its_workers_and_ends_them():
+    iterator = iter(DataLoader(range(4), num_workers=1))
+    (worker,) = torch_internals.workers_of(iterator)
+    assert worker.is_alive()
+    torch_internals.end_workers(iterator)
+    assert worker.exitcode == 0
+
+
 def test_pyg_keeps_fields_in_dicts_by_type():
     x, data, hetero = torch.ones(2), Data(), HeteroData()
     data.x = hetero["a"].x = hetero["a", "to", "a"].x = x

@@ -7,6 +7,7 @@ worker, and it is finished here when it is asked for.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..base.arguments import warn
 from ..epochs.replay import MOST_AHEAD
+from ..kernels.torch_internals import end_workers, persistent_iterator, workers_of
 from ..stages.stage import Later
 from .hooks import Pass
 
@@ -73,29 +75,49 @@ class Workers:
                 is_theirs = [function for function, _ in later.jobs] == functions
                 yield [(number, job) for number, (_, job) in enumerate(later.jobs) if is_theirs]
 
-        loader = self._idle.pop() if self._idle else None
-        if loader is None or getattr(loader.dataset, "functions", None) != functions:
-            loader = self._loader(functions)
+        loader = self._take(functions)
         feed: Any = loader.sampler
         feed.jobs = fed = jobs()
-        try:
-            for results in loader:
-                later = waiting.popleft()
-                yield later.finish(iter(results) if results else _alone(later))
-        except GeneratorExit:
-            self._keep(loader)
-            raise
-        finally:
-            fed.close()  # torch's iterator keeps it, and so would keep itself
-        self._keep(loader)  # but not after an error, which may have ended a worker
+        with contextlib.closing(fed):  # torch's iterator keeps it, and so would keep itself
+            iterator = iter(loader)
+            try:
+                for results in iterator:
+                    later = waiting.popleft()
+                    yield later.finish(iter(results) if results else _alone(later))
+            except GeneratorExit:
+                self._keep(loader)
+                raise
+            except Exception as error:
+                _end(iterator, error)
+                raise
+        self._keep(loader)
 
     def _keep(self, loader: DataLoader[Any]) -> None:
         self._idle[:] = [loader] * loader.persistent_workers
+
+    def _take(self, functions: Sequence[Function]) -> DataLoader[Any]:
+        if self._idle:
+            loader = self._idle.pop()
+            alive = all(worker.is_alive() for worker in workers_of(persistent_iterator(loader)))
+            if alive and getattr(loader.dataset, "functions", None) == functions:
+                return loader
+        return self._loader(functions)
 
     def _loader(self, functions: Sequence[Function]) -> DataLoader[Any]:
         # With a generator of its own, it leaves the training's random numbers as they are.
         own = {"sampler": _Feed(), "collate_fn": _as_it_is, "generator": torch.Generator()}
         return DataLoader(_Functions(functions), None, **own, **self.options)  # type: ignore[arg-type]
+
+
+def _end(iterator: object, error: Exception) -> None:
+    """A dying worker closes its connections before the signal of its death arrives.
+
+    Torch would raise for the first, and then again in whatever code handles that error.
+    """
+    end_workers(iterator)
+    codes = [worker.exitcode for worker in workers_of(iterator) if worker.exitcode]
+    if codes and isinstance(error, EOFError | OSError):
+        raise RuntimeError(f"A worker exited unexpectedly with exit code {codes[0]}.") from error
 
 
 def _begun(begin: Callable[..., Later], each: Iterable[Any]) -> Iterator[Later]:

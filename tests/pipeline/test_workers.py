@@ -1,9 +1,11 @@
 """Workers run the steps in Python, and change no batch."""
 
 import multiprocessing
+import multiprocessing.resource_sharer
 import os
 import pickle
 import random
+import signal
 import time
 
 import numpy as np
@@ -157,9 +159,39 @@ def test_a_worker_that_fails_gives_an_error_and_the_next_pass_new_workers(
 
     options = {"num_workers": 1, "persistent_workers": True, "timeout": 2 * ("timed" in message)}
     made = loader(shuffle=False, transform=step, **options)
+    others = set(multiprocessing.active_children())
     with pytest.raises(error, match=message):
         list(made)
+    assert set(multiprocessing.active_children()) <= others
     assert torch.equal(torch.cat(list(made)), ROWS)
+
+
+def test_a_worker_that_dies_while_its_batch_is_fetched_gives_one_clear_error(tmp_path):
+    def step(row):
+        if row == 9:  # A dying process closes its sockets before its parent gets the signal.
+            time.sleep(0.2)
+            multiprocessing.resource_sharer.stop()
+            (tmp_path / "closed").touch()
+            time.sleep(0.5)
+            os._exit(3)
+        return row
+
+    others = set(multiprocessing.active_children())
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        for _ in loader(shuffle=False, transform=step, num_workers=1):
+            while not (tmp_path / "closed").exists():
+                time.sleep(0.01)
+    assert set(multiprocessing.active_children()) <= others  # so no signal can follow
+
+
+@pytest.mark.parametrize("in_a_pass", [False, True])
+def test_a_persistent_worker_that_is_killed_during_training_is_replaced(in_a_pass):
+    made = loader(transform=process, num_workers=1, persistent_workers=True)
+    with pytest.raises(RuntimeError, match="killed by signal"):  # from torch's signal handler
+        for batch in made if in_a_pass else list(made):
+            os.kill(int(batch[0, 0]), signal.SIGKILL)
+            time.sleep(60)
+    assert torch.cat(list(made))[:, 1].tolist() == [1] * len(ROWS)
 
 
 def test_a_bad_index_raises_at_its_own_batch():
