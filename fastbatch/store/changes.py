@@ -49,7 +49,9 @@ class Changes:
     def __init__(self, data: object, options: Mapping[str, Any]) -> None:
         self.data, self.options = data, options
         self._copy, self._freeze = bool(options.get("copy")), bool(options.get("freeze"))
-        self._found, self._shares, self._count = False, False, 0
+        self.shares = False  # whether writes to any column show in the store
+        self.copied: list[Any] = []  # the datasets of the other columns
+        self._found, self._count = False, 0
         self._checks: list[Callable[[], bool]] = []
         self._attributes: list[Attributes] = []
         self._heads: list[Record] = []  # of the objects that hold the columns
@@ -108,7 +110,7 @@ class Changes:
     @functools.cached_property
     def intact(self) -> Callable[[], bool] | None:
         """The check that no column has been replaced, if there are several and writes show."""
-        if not self._shares or self._count < 2:
+        if not self.shares or self._count < 2:
             return None
         each = [head.bound() for head in self._heads if head]
         return each[0] if len(each) == 1 else lambda: all([check() for check in each])
@@ -116,7 +118,10 @@ class Changes:
     @functools.cached_property
     def untouched(self) -> Untouched | None:
         """The check of a batch's copied columns, if it has shared ones too, which show edits."""
-        checks = [joined(parts) for parts in self._parts] if self._shares else []
+        return self.check_of_copies() if self.shares else None
+
+    def check_of_copies(self) -> Untouched | None:
+        checks = [joined(parts) for parts in self._parts]
         return (lambda indices: all([check(indices) for check in checks])) if checks else None
 
     @property
@@ -146,6 +151,7 @@ class Changes:
                     shared.add(id(leaf.dataset))
                 else:
                     covered.add(id(leaf.dataset))
+                    self.copied.append(leaf.dataset)
                     parts.append(Part(self._watched(leaf), leaf.rows, leaf.places))
             self._parts += [parts] if any(part.untouched for part in parts) else []
         around = Watch(
@@ -163,7 +169,7 @@ class Changes:
         watch: InMemory | Plain | Polars
         if isinstance(data, Store):
             own = [column.data for column in data.__packed__().table.columns]
-            self._shares |= len(self._columns) > 1 and bool(held_elsewhere(own))
+            self.shares |= len(self._columns) > 1 and bool(held_elsewhere(own))
         if _is_constant(data):
             return None
         if not _is_plain(data):
@@ -188,7 +194,7 @@ class Changes:
             places = list(map(_place, data.T)) if data.flags.f_contiguous else []  # as in a frame
         found = [place for place in places if self._unclaimed[place] > 0]
         self._unclaimed.subtract(found)
-        self._shares |= bool(found)
+        self.shares |= bool(found)
         return bool(found) and found == places
 
 

@@ -52,6 +52,19 @@ def test_padded_epochs_wait_for_nothing(make, resident):
     assert_same(batches, [*on_host, *on_host])
 
 
+@pytest.mark.sync
+def test_checking_masks_that_were_left_on_the_host_takes_no_wait():
+    data = graph()
+    data.train_mask = torch.arange(40) < 20
+    loader = NeighborLoader(data.to("cuda", "x", "y"), [3], data.train_mask, batch_size=8, pad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batches = list(loader)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [batch.train_mask[: batch.batch_size].sum().item() for batch in batches] == [8, 8, 4]
+
+
 @each_case
 @padded_or_not
 @pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -20,9 +20,11 @@ from ....kernels.words import as_words
 from ....schema.graph_support import Fields
 from ....sources.tensors import from_array
 from ....stages.stage import Staged
+from ....store.changes import Changes
 from ....store.store import engine_of
 from ....store.watched import Watched
 from ...graphs.pyg_internals import fields_by_type
+from .guard import Guard
 from .structure import Placement, Structure, name_of
 
 
@@ -52,6 +54,7 @@ class Rows:
         self.keys: Container[str] = ()
         self._identity: Hashable = None
         self._packed: _Packed | None = None
+        self.changes: Changes | None = None  # of its store, which other loaders may have replaced
         self._dims: dict[str, int] = {}
         self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
 
@@ -76,11 +79,16 @@ class Rows:
             packed.watched = packed.watched.again() if again else packed.watched.current()
         elif columns:
             packed = shared[identity] = _Packed(Watched.of(columns, self._placement._asdict()))
+        self.changes = None if packed is None else packed.watched.changes
         if packed is not None:
             stages = [_Unchecked()] * self._padded
             self._engine = engine_of(packed.watched.store).then(*stages)
         self.keys, self._identity, self._packed, self._others = {*fields}, identity, packed, others
         self._dims = {key: fields[key][1] for key in columns}
+
+    def shares(self) -> bool:
+        """Whether a write to any of the fields shows at once."""
+        return bool(self._others) or (self.changes is not None and self.changes.shares)
 
     def gathered(self, sampled: Sampled) -> Fields:
         made: Any = {} if self._packed is None else self._engine.collate(sampled.indices)
@@ -106,6 +114,7 @@ class Features:
         self.edges = [Rows(placement, padded) for _ in structure.edge_types]
         self.template: Any = None  # the graph, with None for each field that a batch has anew
         self.fence = cuda.Fence(self._device, ())  # of the template's tensors
+        self.guard = Guard([], [], self._device)
 
     def follow(self, data: Any, replaced: Iterable[tuple[Hashable, str]], again: bool) -> None:
         """`replaced` are the types and keys of the fields that the loader itself sets."""
@@ -124,14 +133,19 @@ class Features:
             anew.update((kind, key) for key in keys)
         for kind, rows, own in zip(kinds, every, found, strict=True):
             rows.follow(kind, own, again)
+        uploaded, shares = [], any(map(Rows.shares, every))
         for kind, fields in typed.items():
             for key, value in fields.items():
                 if (kind, key) in anew:
                     fields[key] = None
                 elif _is_plain(value):
                     fields[key] = cuda.uploaded(value, self._device)
+                    shares |= fields[key] is value
+                    uploaded += [value] * (fields[key] is not value)
         held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
         self.template, self.fence = template, cuda.Fence(self._device, (), held)
+        copies = ([rows.changes for rows in every], uploaded) if shares else ([], [])
+        self.guard = Guard(*copies, self._device)
 
 
 def versions_of(data: Any) -> list[tuple[object, ...]]:

@@ -76,16 +76,14 @@ class Subgraphs:
     def _batch(self, rows: Columns, request: Request) -> object:
         draws, device = request.draws.of_batch(), self.placement.device
         self._require_room(rows)
-        data, versions, _ = self._followed
-        if not self.placement.copy and versions_of(data) != versions:
-            self.follow(data)
-        self.features.fence.join()
         by_type, own = self.seeds.made(rows, draws, self._room and self._room[0])
         seeds = [by_type.get(kind, self._none) for kind in range(len(self.structure.node_types))]
         if self._room is None:
             subgraph = self._sampler.sample(seeds, draws)
         else:
             subgraph = self._sampler.padded(seeds, draws, self._room[1])
+        self._follow_edits(subgraph)
+        self.features.fence.join()
         batch = copy.copy(self.features.template)
         typed = fields_by_type(batch)
         self._fill(typed, subgraph)
@@ -98,6 +96,13 @@ class Subgraphs:
         batch = batch if self.transform is None else self.transform(batch)
         pins = request.each is not None and hasattr(batch, "apply")
         return batch.apply(request.each) if pins else batch
+
+    def _follow_edits(self, subgraph: Subgraph) -> None:
+        data, versions, _ = self._followed
+        if self.placement.copy:
+            return
+        if versions_of(data) != versions or not self.features.guard.untouched(subgraph):
+            self.follow(data)
 
     def _require_room(self, rows: Columns) -> None:
         if rows["input_id"].dim() != 1:

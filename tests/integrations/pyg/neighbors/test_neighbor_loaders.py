@@ -20,6 +20,7 @@ from torch_geometric.sampler import NegativeSampling
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.transforms import ToSparseTensor
 
+from fastbatch.integrations.pyg.neighbors import guard
 from fastbatch.pyg import LinkNeighborLoader, NeighborLoader
 
 LOADERS = {
@@ -168,6 +169,41 @@ def test_an_edit_during_a_pass_shows_in_the_next_batch(target, pad):
             data.x = data.x + 1
         else:
             data.y.add_(1), data.z.add_(1), data.step.add_(1)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("resident", [None, "host"])
+@pytest.mark.parametrize("copied", [["z"], ["edge_attr"], ["x", "y", "z"]], ids="+".join)
+def test_no_batch_is_half_old_after_a_write_that_torch_does_not_count(
+    target, copied, resident, pad
+):
+    data = graph()
+    data.x, data.y, data.z = torch.zeros(3, 40, 5).unbind()
+    data.edge_attr = torch.zeros(160, 3)
+    for key in copied:  # the store must copy what is transposed
+        data[key] = data[key].t().contiguous().t()
+    options = {"batch_size": 8, "pad": pad, "resident": resident, **target}
+    loaders = [NeighborLoader(data, [2], **options) for _ in range(2)]  # which share their stores
+    keys, ages = ["x", "y", "z", "edge_attr"], []
+    for batches in zip(*loaders, strict=True):
+        (age,) = {batch[key].max().item() for batch in batches for key in keys}
+        ages.append(age)
+        for key in keys:
+            data[key].numpy()[:] += 1
+    is_shared = loaders[0].device.type == "cpu" or resident == "host"
+    assert ages == [number * is_shared for number in range(5)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("limit", [guard.WHOLE_BYTES, 16])
+@pytest.mark.parametrize("key", ["y", "step"])
+def test_fields_on_the_host_keep_up_with_those_on_the_gpu(monkeypatch, limit, key):
+    monkeypatch.setattr(guard, "WHOLE_BYTES", limit)
+    data = graph()
+    data.x, data.y, data.step = torch.zeros(40, 5, device="cuda"), torch.zeros(40), torch.zeros(3)
+    for number, batch in enumerate(NeighborLoader(data, [2], batch_size=8)):
+        assert {*batch.x.unique().tolist(), *batch[key].tolist()} == {number}
+        data.x.data.add_(1), data[key].data.add_(1)
 
 
 def test_a_copy_ignores_writes_until_it_is_refreshed():

@@ -1,0 +1,43 @@
+"""Keeps a subgraph from being half old and half new.
+
+A write through NumPy or `.data` changes no version counter. It shows at once in a shared field, so
+the copied fields of such a graph are compared before each batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ....kernels.cpu import HOST
+from ....kernels.neighbors import Subgraph
+from ....kernels.table import span
+from ....sources.watching.parts import Untouched, as_array
+from ....sources.watching.watch import Watch
+from ....store.changes import Changes
+
+WHOLE_BYTES = 2**23  # that are compared whole, so as not to wait for a GPU's ids
+
+
+class Guard:
+    def __init__(
+        self, changes: Sequence[Changes | None], others: Sequence[Tensor], device: torch.device
+    ) -> None:
+        """`changes` are of each type of node, and then of edge. `others` have no rows of either."""
+        whole = [tensor for tensor in others if tensor.is_cpu and span(tensor) <= WHOLE_BYTES]
+        self._checks: list[tuple[int, Untouched]] = []
+        for at, each in enumerate(changes):
+            if each is None or not (copied := [tensor for tensor in each.copied if tensor.is_cpu]):
+                continue
+            if device != HOST and sum(map(span, copied)) <= WHOLE_BYTES:
+                whole += copied
+            elif (check := each.check_of_copies()) is not None:
+                self._checks.append((at, check))
+        self._whole = Watch(None, beside=whole) if whole else None
+
+    def untouched(self, subgraph: Subgraph) -> bool:
+        every = *subgraph.nodes, *subgraph.edges
+        same = self._whole is None or self._whole.unchanged(None)
+        return same and all(check(as_array(every[at].ids)) for at, check in self._checks)
