@@ -165,3 +165,12 @@ def test_capture_runs_graphsage(name):
     steps = compared(program, loader, epochs=4)
     assert steps.captured
     assert len(steps._graphs) == (1 if name == "links" else 2)  # the last has fewer seeds
+
+
+def test_batches_too_large_for_a_gpu_are_refused_and_padded_ones_at_once():
+    options = {"batch_size": 40, "replace": True, "device": "cuda"}
+    with pytest.raises(ValueError, match="a GPU samples at most 2,147,483,647"):
+        NeighborLoader(graph(), [2**27], pad=True, **options)
+    batches = iter(NeighborLoader(graph(), [2**27], **options))
+    with pytest.raises(ValueError, match="a GPU samples at most 2,147,483,647"):
+        next(batches)

@@ -54,12 +54,10 @@ class Subgraphs:
 
     def fix_shapes(self, samples: int, repeats: int) -> None:
         """Pad to the most that so many samples can come to, with so many repeats of a seed."""
-        most, kinds = (
-            self.seeds.most(samples),
-            range(len(self.structure.node_types)),
-        )
+        most, kinds = self.seeds.most(samples), range(len(self.structure.node_types))
         seeds = [most.get(kind, 0) for kind in kinds]
         counts = with_dummies(self._sampler.most(seeds, [repeats * (n > 0) for n in seeds]))
+        self._sampler.require_room(seeds, counts)
         self.limits, self._room = (samples, repeats), (Room(samples, seeds), counts)
 
     def apply(self, staged: Staged) -> Staged:
