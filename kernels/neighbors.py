@@ -113,6 +113,9 @@ class NeighborSampler(abc.ABC):
             [Sampled(*n) for n in nodes], [Sampled(*e) for e in edges], edge_indices, room
         )
 
+    def require_room(self, seeds: Sequence[int], most: Counts) -> None:  # noqa: B027
+        """Raise if the backend cannot make such a batch."""
+
     def most(self, seeds: Sequence[int], repeats: Sequence[int]) -> Counts:
         """What no batch exceeds that has so many seeds of each type, and so many repeats of one."""
         graph = self.graph

@@ -9,6 +9,7 @@ from typing import Any
 from ..schema.builder import Builder
 from ..schema.forms import form_of, noted, pixels_of, with_form
 from ..schema.nodes import Node
+from ..stages.transforms.geometry import picture_and_masks
 from ..stages.transforms.known import is_known, is_v2, name_of
 from .originals import add_originals, are_originals
 
@@ -27,11 +28,7 @@ def add_whole(
         return None
     columns = list(zip(*map(_leaves, samples), strict=True))
     forms = [form_of(column[0]) for column in columns]
-    pictures = [at for at, form in enumerate(forms) if form in ("PIL", "Image")]
-    tensors = [at for at, form in enumerate(forms) if form == "tensor"]
-    if len(pictures := pictures or tensors[:1]) != 1 or pictures[0] > min(
-        tensors, default=len(forms)
-    ):
+    if not (moved := picture_and_masks(forms)) or forms[moved[0]] == "Video":
         return None
     if any(
         form_of(value) != form for own, form in zip(columns, forms, strict=True) for value in own
@@ -39,7 +36,6 @@ def add_whole(
         return None
     if "PIL" in forms and shows_pillow(steps):  # which would miss its metadata
         return None
-    moved = [*pictures, *(at for at, form in enumerate(forms) if form == "Mask")]
     values = [
         list(map(pixels_of, c) if f == "PIL" else c) for c, f in zip(columns, forms, strict=True)
     ]

@@ -61,6 +61,9 @@ class NeighborSampler(neighbors.NeighborSampler):
     def padded(self, seeds: Sequence[Tensor], draws: Draws, room: Counts) -> Subgraph:
         return self._run(seeds, draws, room, room)
 
+    def require_room(self, seeds: Sequence[int], most: Counts) -> None:
+        _listed(self, seeds, most)
+
     def _run(
         self, seeds: Sequence[Tensor], draws: Draws, most: Counts, room: Counts | None
     ) -> Subgraph:
@@ -185,7 +188,7 @@ class _Batch:
         return Subgraph(nodes, edges, ends, counts)
 
 
-def _listed(sampler: NeighborSampler, seeds: list[int], most: Counts) -> list[int]:
+def _listed(sampler: NeighborSampler, seeds: Sequence[int], most: Counts) -> list[int]:
     """The most places that each list takes. After the seeds, no node is expanded twice."""
     graph, sizes = sampler.graph, list(seeds)
     for own, edges, bounds in zip(graph.edge_types, most.edges, sampler.most_edges, strict=True):

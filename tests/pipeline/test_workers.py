@@ -144,7 +144,7 @@ def test_two_passes_at_once_do_not_share_persistent_workers():
     [
         (lambda: 1 / 0, ValueError, "ZeroDivisionError"),
         (lambda: os._exit(3), RuntimeError, "exited unexpectedly"),
-        (lambda: time.sleep(3), RuntimeError, "timed out"),
+        (lambda: time.sleep(6), RuntimeError, "timed out"),
     ],
     ids=["raises", "dies", "hangs"],
 )
@@ -157,7 +157,7 @@ def test_a_worker_that_fails_gives_an_error_and_the_next_pass_new_workers(
             fail()
         return row
 
-    options = {"num_workers": 1, "persistent_workers": True, "timeout": 2 * ("timed" in message)}
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": 4 * ("timed" in message)}
     made = loader(shuffle=False, transform=step, **options)
     others = set(multiprocessing.active_children())
     with pytest.raises(error, match=message):
@@ -189,6 +189,7 @@ def test_a_persistent_worker_that_is_killed_during_training_is_replaced(in_a_pas
     made = loader(transform=process, num_workers=1, persistent_workers=True)
     with pytest.raises(RuntimeError, match="killed by signal"):  # from torch's signal handler
         for batch in made if in_a_pass else list(made):
+            time.sleep(0.3)  # until it is idle: torch hangs if a worker dies with one of its locks
             os.kill(int(batch[0, 0]), signal.SIGKILL)
             time.sleep(60)
     assert torch.cat(list(made))[:, 1].tolist() == [1] * len(ROWS)

@@ -15,7 +15,7 @@ from ...kernels.cpu import HOST
 from ...kernels.table import DENSE, Column
 from ...kernels.words import widened
 from ...schema import nodes
-from ...schema.forms import PICTURES, is_tv_form, with_form
+from ...schema.forms import is_tv_form, with_form
 from ...schema.nodes import (
     ColumnNode,
     DenseNode,
@@ -33,6 +33,7 @@ from . import batched, columns, points
 from .chain import Place
 from .columns import Result, Source
 from .forms import WHOLE
+from .geometry import picture_and_masks
 from .graph import Draft, Graph
 from .known import Words, describe, is_for_graphs, is_known, is_random, name_of
 from .per_sample import PerSample
@@ -155,15 +156,11 @@ class _Work:
     def _pictures_and_masks(self, tree: Node) -> dict[Node, Source]:
         """Of a sample, if those are all that torchvision's v2 would change."""
         leaves = list(_leaves(tree, self.draft.objects))
-        forms = [getattr(leaf, "form", "") or "tensor" for leaf in leaves]
-        tensors = [i for i, leaf in enumerate(leaves) if forms[i] == "tensor" and _has_rows(leaf)]
-        pictures = [i for i, form in enumerate(forms) if form in PICTURES] or tensors[:1]
-        wanted = [*pictures, *(i for i, form in enumerate(forms) if form == "Mask")]
-        others = {forms[i] for i in range(len(leaves)) if i not in wanted}
-        if len(pictures) != 1 or any(map(is_tv_form, others)) or "array" in others:
+        forms = [getattr(leaf, "form", "") or "tensor" * _has_rows(leaf) for leaf in leaves]
+        wanted = picture_and_masks(forms)
+        others = {form for i, form in enumerate(forms) if i not in wanted}
+        if not wanted or None in leaves or any(map(is_tv_form, others)) or "array" in others:
             return {}
-        if None in leaves or pictures[0] > min(tensors, default=len(leaves)):
-            return {}  # a later step might take another tensor for the image
         found: Any = {leaves[i]: self._source(leaves[i], forms[i]) for i in wanted}
         sizes = {s and s.column.data.shape[-2:] for s in found.values()}
         return found if len(sizes) == 1 and None not in sizes else {}

@@ -139,3 +139,15 @@ def _inside(transform: Any) -> Iterator[Any]:
         yield step
         for each in getattr(step, "transforms", ()) if known.name_of(step) else ():
             yield from _inside(each)
+
+
+def picture_and_masks(forms: Sequence[str]) -> list[int]:
+    """Their places among a sample's leaves, if all steps of v2 take the same one for the image.
+
+    With no picture, v2 takes the first plain tensor, which an earlier step may have made of one.
+    """
+    tensors = [at for at, form in enumerate(forms) if form == "tensor"]
+    pictures = [at for at, form in enumerate(forms) if form in PICTURES] or tensors[:1]
+    if len(pictures) != 1 or pictures[0] > min(tensors, default=len(forms)):
+        return []
+    return [*pictures, *(at for at, form in enumerate(forms) if form == "Mask")]
