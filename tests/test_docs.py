@@ -85,6 +85,8 @@ def test_the_page_of_neighbours_runs():
     page = (ROOT / "docs" / "neighbours.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope := {})
     assert scope["batch"].edge_label.unique().tolist() == [0, 1]
+    data = scope["data"].to(scope["x"].device)
+    torch.testing.assert_close(scope["x"], scope["model"](data.x, data.edge_index))
 
 
 def test_the_readmes_figures_are_those_of_the_performance_page():

@@ -36,10 +36,17 @@ class Ranks:
     The process group is looked up at each use: under Lightning it starts after loaders are made.
     """
 
-    def __init__(self, distributed: bool | None, rank: int | None, world_size: int | None) -> None:
+    def __init__(
+        self,
+        distributed: bool | None,
+        rank: int | None,
+        world_size: int | None,
+        settings: Settings | None = None,
+    ) -> None:
+        """`settings` are the loader's own, in which the ranks must agree too."""
         if distributed is not None and not isinstance(distributed, bool):
             raise TypeError(f"distributed must be True, False or None, not {distributed!r}.")
-        self._distributed, self.have_agreed = distributed, False
+        self._distributed, self._settings, self.have_agreed = distributed, settings or {}, False
         self._given: tuple[int, int] | None = None
         if rank is None and world_size is None:
             return
@@ -51,11 +58,11 @@ class Ranks:
     def pickled(self) -> dict[str, Any]:
         rank, size = self._given or (None, None)
         given = {"distributed": self._distributed, "rank": rank, "world_size": size}
-        return {**given, "agreed": self.have_agreed}
+        return {**given, "settings": self._settings, "agreed": self.have_agreed}
 
     @classmethod
     def unpickled(cls, saved: Mapping[str, Any]) -> Ranks:
-        made = cls(saved["distributed"], saved["rank"], saved["world_size"])
+        made = cls(saved["distributed"], saved["rank"], saved["world_size"], saved.get("settings"))
         made.have_agreed = saved["agreed"]
         return made
 
@@ -133,7 +140,7 @@ class Ranks:
         """The first time that there is a group to share with, `agree`. Otherwise return `seed`."""
         if not self.must_agree or group_size() is None:
             return seed
-        seed, self.have_agreed = agree(seed, settings(), device), True
+        seed, self.have_agreed = agree(seed, {**self._settings, **settings()}, device), True
         return seed
 
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from ..base.arguments import Requested
 from ..epochs.cursor import Cursor
 from ..epochs.epoch import BaseEpoch
-from ..epochs.ranks import Ranks
+from ..epochs.ranks import Ranks, Settings
 from ..epochs.sampler import Sampler, made_by_loader
 from ..epochs.sampling import Sampling
 from ..epochs.slices import Uneven, as_uneven
@@ -106,6 +106,7 @@ class Loader(BaseLoader):
     _workers: Workers | None = None
     _owner: Callable[[Loader], None] | None = None  # looks for edits in its place
     _last_stages: tuple[Stage, ...] = ()  # see `Feed`
+    _settings: Settings | None = None  # see `Ranks`
 
     def __init__(
         self,
@@ -151,7 +152,8 @@ class Loader(BaseLoader):
             self._custom = UserEpoch.of(sampler, batch_sampler, batch_size, drop_last, distributed)
         else:
             batch_size = checked_size(batch_size, drop_last, sizes)
-            sampling = Sampling(0, Ranks(distributed, rank, world_size), as_uneven(uneven))
+            ranks = Ranks(distributed, rank, world_size, self._settings)
+            sampling = Sampling(0, ranks, as_uneven(uneven))
         watched = Watched.of(self._given_dataset, pack_options)
         self._feed = feed = Feed(watched, sizes, seed, generator, weights, self._last_stages)
         if self._custom is None:

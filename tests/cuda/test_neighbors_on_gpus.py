@@ -1,5 +1,6 @@
 """Neighbour sampling on a device: its launches and waits, streams, host memory and capture."""
 
+import gc
 import types
 
 import pytest
@@ -112,6 +113,7 @@ def test_the_gpu_holds_a_graph_once_and_compactly_or_not_at_all():
     data.x = (torch.rand(4_000, 256) < 0.1).float()
 
     def added(**options):
+        gc.collect()
         before = torch.cuda.memory_allocated()
         held.append(NeighborLoader(data, [3], device="cuda", **options))
         return torch.cuda.memory_allocated() - before
@@ -174,3 +176,22 @@ def test_batches_too_large_for_a_gpu_are_refused_and_padded_ones_at_once():
     batches = iter(NeighborLoader(graph(), [2**27], **options))
     with pytest.raises(ValueError, match="a GPU samples at most 2,147,483,647"):
         next(batches)
+
+
+def test_tensors_of_any_kind_reach_the_gpu():
+    data = graph()
+    data.weight, data.parts = torch.nn.Parameter(torch.ones(3)), {"a": [torch.ones(2)]}
+    for batch in NeighborLoader(data, [1], batch_size=20, device="cuda"):
+        assert batch.weight.is_cuda and batch.parts["a"][0].is_cuda
+        batch.weight.sum().backward()
+    assert data.weight.grad.tolist() == [2, 2, 2] and data.parts["a"][0].is_cpu
+
+
+def test_features_on_the_host_may_be_written_after_a_wait():
+    data, seen = graph(), []
+    data.x.zero_()
+    for batch in NeighborLoader(data, [1], batch_size=10, resident="host", device="cuda"):
+        seen.append(batch.x)
+        torch.cuda.synchronize()
+        data.x.add_(1)
+    assert [x.unique().tolist() for x in seen] == [[0], [1], [2], [3]]

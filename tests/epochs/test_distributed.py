@@ -35,6 +35,7 @@ def test_plain_ddp(tmp_path):
             assert "Ranks 0 and 1 differ in the number of samples" in rank["lengths"]
             assert "Ranks 0 and 1 differ in seed" in rank["seeds"]
             assert "its own, pass distributed=False" in rank["own seeds"]
+            assert "its own, pass distributed=False" in rank["own seeds, early"]
             told, *learned = rank["lengths learned"]
             assert learned == [told, told]
         assert [r["counted"] for r in ranks] == [

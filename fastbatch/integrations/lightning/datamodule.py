@@ -138,6 +138,8 @@ class DataModule(Pickled, _Base):
         check_options("DataModule", batch_transform, pack_options)
         attaching.check(transform)
         attaching.check(eval_transform, "eval_transform")
+        if any(isinstance(each, Loader) for each in (train, val, test, predict)):
+            raise TypeError("A DataModule takes datasets. Pass a loader to the Trainer itself.")
         self.batch_size: Any = _size("batch_size", batch_size)  # the Tuner sets it
         self.eval_batch_size = _size("eval_batch_size", eval_batch_size)
         seed = None if seed is None else integer("seed", seed, 0, MAX_SEED)

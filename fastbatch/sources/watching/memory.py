@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -61,14 +62,20 @@ def rows_of(data: Any, dim: int, size: int, offsets: Chosen, rows: Chosen) -> Ro
     """Record each sample's part, cut along `dim`; or return None if they are too interleaved."""
     layout = Layout.of(data)
     step, row = layout.strides[dim], layout.without(dim)
-    if step <= 0 or min(layout.strides) < 0:
+    if step == 0 or (step < 0 and offsets is not None):
         return None
-    if (width := row.range()[1]) <= step or width <= data.nbytes // layout.shape[dim]:
-        return Rows((layout.address, step, width, 1, 0), size, offsets, rows)
-    outer = max(range(len(row.shape)), key=lambda d: row.strides[d] * (row.shape[d] > 1))
-    if (width := row.without(outer).range()[1]) <= step:  # as in `edge_index`, or a frame
-        pieces = row.shape[outer], row.strides[outer]
-        return Rows((layout.address, step, width, *pieces), size, offsets, rows)
+    low, whole = row.range()
+    if whole <= max(abs(step), data.nbytes // layout.shape[dim]):
+        return Rows((low, step, whole, 1, 0), size, offsets, rows)
+    # The dimensions that lie outside the samples', as in `edge_index` or a frame, give the pieces.
+    spans = [abs(stride) * (n > 1) for n, stride in zip(row.shape, row.strides, strict=True)]
+    order = sorted(range(len(spans)), key=spans.__getitem__, reverse=True)
+    for count in range(1, len(order) + 1):
+        if (width := row.without(*order[:count]).range()[1]) <= abs(step):
+            stride = math.gcd(*(spans[d] for d in order[:count]))
+            if count == 1 or stride >= abs(step) * layout.shape[dim]:
+                pieces = (whole - width) // stride + 1
+                return Rows((low, step, width, pieces, stride), size, offsets, rows)
     return None
 
 

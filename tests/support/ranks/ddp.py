@@ -1,6 +1,7 @@
 """One rank of plain DDP. The first run is killed in its second epoch, and the next resumes it."""
 
 import copy
+import os
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ early = {told: fastbatch.Loader(rows, 4, True, distributed=told) for told in (Tr
 counted = []
 uncounted = {"load": lambda key: counted.append(key) or rows.split([30, 0, 4, 13])[key], "seed": 0}
 early["shards"] = fastbatch.ShardLoader(range(4), 4, distributed=True, **uncounted)
+graph = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=3)
+early["own seeds"] = NeighborLoader(graph, [1], [int(os.environ["RANK"])], distributed=True)
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)
@@ -30,7 +33,6 @@ def outcome(make):
         return str(error)
 
 
-graph = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=3)
 seen = {
     "early": outcome(lambda: early[True]),
     "early, untold": outcome(lambda: early[None]),
@@ -42,6 +44,7 @@ seen = {
     "lengths": outcome(lambda: fastbatch.Loader(rows[rank:], 4, distributed=True)),
     "seeds": outcome(lambda: fastbatch.Sampler(47, 4, True, seed=rank, distributed=True)),
     "own seeds": outcome(lambda: NeighborLoader(graph, [1], [rank], distributed=True)),
+    "own seeds, early": outcome(lambda: early["own seeds"]),
     "items": outcome(lambda: fastbatch.Loader(rows, 4, sampler=fastbatch.DistributedSampler(rows))),
     "epochs": [[], [], []],
     "shards": [[], [], []],

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.loader.utils import index_select
@@ -19,7 +20,9 @@ from ....kernels.torch_internals import version_of
 from ....kernels.words import as_words
 from ....schema.graph_support import Fields
 from ....sources.tensors import from_array
+from ....sources.watching.memory import Layout
 from ....stages.stage import Staged
+from ....stages.transforms.samples import leaves
 from ....store.changes import Changes
 from ....store.store import engine_of
 from ....store.watched import Watched
@@ -60,8 +63,12 @@ class Rows:
 
     def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]], again: bool) -> None:
         """Serve these from now on, each with the dimension of its rows. Perhaps pack `again`."""
-        columns, others = {}, {}
+        columns, others = dict[str, Any](), {}
         for key, (value, dim) in fields.items():
+            if is_array(value) and value.shape[dim]:  # as it is, so that its edits are seen
+                from_array(name_of(kind, key), value[:0])  # which checks its dtype
+                columns[key] = np.moveaxis(value, dim, 0)
+                continue
             value = from_array(name_of(kind, key), value) if is_array(value) else value
             if _is_plain(value) and value.shape[dim]:
                 columns[key] = value.detach().movedim(dim, 0)
@@ -72,7 +79,7 @@ class Rows:
                 )
             else:
                 others[key] = value, dim
-        views = [(key, addresses.view_of(column)) for key, column in columns.items()]
+        views = [(key, _view_of(column)) for key, column in columns.items()]
         identity, shared = (*views, self._placement), {} if self._placement.copy else _shared
         packed = self._packed if identity == self._identity else shared.get(identity)
         if packed is not None:
@@ -112,15 +119,20 @@ class Features:
         self._structure, self._device = structure, placement.device
         self.nodes = [Rows(placement, padded) for _ in structure.node_types]
         self.edges = [Rows(placement, padded) for _ in structure.edge_types]
-        self.template: Any = None  # the graph, with None for each field that a batch has anew
-        self.fence = cuda.Fence(self._device, ())  # of the template's tensors
+        self.every = *self.nodes, *self.edges
+        self._to_move: set[str] = set()  # the keys of other fields with tensors on another device
+        self._template: Any = None  # the graph, with None for each field that a batch has anew
+        self._fence = cuda.Fence(self._device, ())  # of the template's tensors
         self.guard = Guard([], [], self._device)
 
     def follow(self, data: Any, replaced: Iterable[tuple[Hashable, str]], again: bool) -> None:
         """`replaced` are the types and keys of the fields that the loader itself sets."""
         structure, graph, template = self._structure, self._structure.graph, copy.copy(data)
         stores = dict(zip(typed := fields_by_type(template), template.stores, strict=True))
-        kinds, every = [*structure.node_types, *structure.edge_types], [*self.nodes, *self.edges]
+        kinds, every = [*structure.node_types, *structure.edge_types], self.every
+        for kind in (kind for kind, fields in typed.items() if kind is not None and fields):
+            if kind not in kinds:
+                raise ValueError(f"The graph has gained the type {kind!r}. Make a new loader.")
         sizes = *graph.num_nodes, *(len(each.csc.row) for each in graph.edge_types)
         anew, found = {*replaced, *((kind, "edge_index") for kind in kinds)}, []
         for kind, rows, size in zip(kinds, every, sizes, strict=True):
@@ -133,7 +145,7 @@ class Features:
             anew.update((kind, key) for key in keys)
         for kind, rows, own in zip(kinds, every, found, strict=True):
             rows.follow(kind, own, again)
-        uploaded, shares = [], any(map(Rows.shares, every))
+        uploaded, to_move, shares = [], set(), any(map(Rows.shares, every))
         for kind, fields in typed.items():
             for key, value in fields.items():
                 if (kind, key) in anew:
@@ -142,16 +154,27 @@ class Features:
                     fields[key] = cuda.uploaded(value, self._device)
                     shares |= fields[key] is value
                     uploaded += [value] * (fields[key] is not value)
+                elif any(torch.is_tensor(t) and t.device != self._device for t in leaves(value)):
+                    to_move.add(key)
         held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
-        self.template, self.fence = template, cuda.Fence(self._device, (), held)
+        self._template, self._to_move = template, to_move
+        self._fence = cuda.Fence(self._device, (), held)
         copies = ([rows.changes for rows in every], uploaded) if shares else ([], [])
         self.guard = Guard(*copies, self._device)
+
+    def new_batch(self) -> Any:
+        """It has None for each field that the loader is to fill."""
+        self._fence.join()
+        batch = copy.copy(self._template)
+        if self._to_move:  # for each batch, since a gradient may flow through them
+            batch.to(self._device, *self._to_move, non_blocking=self._device.type != "cpu")
+        return batch
 
 
 def versions_of(data: Any) -> list[tuple[object, ...]]:
     """What shows at a glance that a field has been set, or written to by torch."""
     return [
-        (kind, key, id(value), _is_plain(value) and not value.is_inference() and version_of(value))
+        (kind, key, id(value), _version_of(value))
         for kind, fields in fields_by_type(data).items()
         for key, value in fields.items()
     ]
@@ -173,6 +196,14 @@ def _with_dim(
             "made. Make a new loader."
         )
     return value, dim
+
+
+def _view_of(column: Any) -> Hashable:
+    return (Layout.of(column), column.dtype) if is_array(column) else addresses.view_of(column)
+
+
+def _version_of(value: Any) -> object:
+    return _is_plain(value) and (value.data_ptr(), value.is_inference() or version_of(value))
 
 
 def _is_plain(value: object) -> bool:

@@ -7,13 +7,14 @@ the copied fields of such a graph are compared before each batch.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....kernels.cpu import HOST
 from ....kernels.neighbors import Subgraph
-from ....kernels.table import span
+from ....sources.watching.memory import range_of
 from ....sources.watching.parts import Untouched, as_array
 from ....sources.watching.watch import Watch
 from ....store.changes import Changes
@@ -26,12 +27,12 @@ class Guard:
         self, changes: Sequence[Changes | None], others: Sequence[Tensor], device: torch.device
     ) -> None:
         """`changes` are of each type of node, and then of edge. `others` have no rows of either."""
-        whole = [tensor for tensor in others if tensor.is_cpu and span(tensor) <= WHOLE_BYTES]
+        whole = [tensor for tensor in others if tensor.is_cpu and _span(tensor) <= WHOLE_BYTES]
         self._checks: list[tuple[int, Untouched]] = []
         for at, each in enumerate(changes):
-            if each is None or not (copied := [tensor for tensor in each.copied if tensor.is_cpu]):
+            if each is None or not (copied := list(filter(_is_on_host, each.copied))):
                 continue
-            if device != HOST and sum(map(span, copied)) <= WHOLE_BYTES:
+            if device != HOST and sum(map(_span, copied)) <= WHOLE_BYTES:
                 whole += copied
             elif (check := each.check_of_copies()) is not None:
                 self._checks.append((at, check))
@@ -41,3 +42,11 @@ class Guard:
         every = *subgraph.nodes, *subgraph.edges
         same = self._whole is None or self._whole.unchanged(None)
         return same and all(check(as_array(every[at].ids)) for at, check in self._checks)
+
+
+def _is_on_host(field: Any) -> bool:
+    return not isinstance(field, Tensor) or field.is_cpu
+
+
+def _span(field: Any) -> int:
+    return range_of(field)[1]

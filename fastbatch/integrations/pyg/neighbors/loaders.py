@@ -10,7 +10,6 @@ from torch import Tensor
 from torch_geometric.sampler import NegativeSampling
 
 from ....base.arguments import Device, Indices, Requested, as_device
-from ....epochs.ranks import agree
 from ....epochs.weights import Weights
 from ....formats.upgrades import Saved
 from ....kernels import cuda
@@ -46,10 +45,8 @@ class _SeedLoader(Loader):
 
     _SEEDS: ClassVar[Any]
     _FIXED = *Loader._FIXED, "device", "backend"  # noqa: SLF001
-    _INSIDE = *Loader._INSIDE, "_last_stages"  # noqa: SLF001
+    _INSIDE = *Loader._INSIDE, "_last_stages", "_settings"  # noqa: SLF001
     _last_stages: tuple[Subgraphs]
-    data: Any
-    transform: Callable[[Any], Any] | None
 
     def _start(
         self,
@@ -60,19 +57,17 @@ class _SeedLoader(Loader):
         options: dict[str, Any],
     ) -> None:
         placement, pad = _placement(type(self).__name__, data, options), options.pop("pad")
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, not {transform!r}.")
         with torch.inference_mode(False):
             structure = Structure.of(data, sampling[0], bool(sampling[1]), placement)
             seeds, columns = seeds_of(structure)
-        self.data, self.transform = data, transform
         self._last_stages = (Subgraphs(structure, seeds, placement, bool(pad)),)
+        self.data, self.transform = data, transform
         self._follow_fields()
         options["pin_memory"] = options.get("pin_memory") and placement.device == HOST
+        if options.get("distributed"):  # a script for PyG gives each rank seeds of its own
+            name = "the checksum of the seeds (to give each its own, pass distributed=False)"
+            self._settings = {name: sum(map(digest, columns.values())) % 2**63}
         with cuda.guard(placement.device):  # on which the ranks agree
-            if options.get("distributed"):  # a script for PyG gives each rank seeds of its own
-                seeds_name = "the seeds (to give each its own, pass distributed=False)"
-                agree(0, {seeds_name: list(map(digest, columns.values()))}, placement.device)
             super().__init__(pack_split(columns, device=HOST, copy=True), **options)
         if pad:
             self._fix_shapes(columns.get("node"), options.get("weights") is not None)
@@ -85,6 +80,27 @@ class _SeedLoader(Loader):
             size = max(min(size, len(nodes)), 1)
             repeats = min(len(nodes) - len(nodes.unique()), size - 1)
         self._last_stages[0].fix_shapes(size, repeats)
+
+    @property
+    def data(self) -> Any:
+        """The graph, whose fields may be edited."""
+        return self._last_stages[0].data
+
+    @data.setter
+    def data(self, data: Any) -> None:
+        require_graph(data)
+        self._last_stages[0].data = data
+
+    @property
+    def transform(self) -> Callable[[Any], Any] | None:
+        """What runs on each batch."""
+        return self._last_stages[0].transform
+
+    @transform.setter
+    def transform(self, transform: Callable[[Any], Any] | None) -> None:
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, not {transform!r}.")
+        self._last_stages[0].transform = transform
 
     @property
     def device(self) -> torch.device:
@@ -122,10 +138,7 @@ class _SeedLoader(Loader):
         torch.compiler.disable(self._follow_fields)() if consumer.traced else self._follow_fields()
 
     def _follow_fields(self, again: bool = False) -> None:
-        require_graph(self.data)
-        (stage,) = self._last_stages
-        stage.follow(self.data, again)
-        stage.transform = self.transform
+        self._last_stages[0].follow(again)
 
     def _collate_samples(self, samples: Any) -> object:
         """As in PyG, `collate_fn` takes positions."""
@@ -141,6 +154,9 @@ class _SeedLoader(Loader):
             "seeds": stage.seeds._asdict(),
             "placement": stage.placement._asdict(),
             "limits": stage.limits,
+            "keys": [rows.keys for rows in stage.features.every],
+            "data": self.data,
+            "transform": self.transform,
         }
 
     def _from_pickle(self, saved: Saved) -> None:
@@ -149,6 +165,9 @@ class _SeedLoader(Loader):
         stage = Subgraphs(structure, self._SEEDS(**saved["seeds"]), placement, limits is not None)
         if limits is not None:
             stage.fix_shapes(*limits)
+        for rows, keys in zip(stage.features.every, saved["keys"], strict=True):
+            rows.keys = keys
+        stage.data, stage.transform = saved["data"], saved["transform"]
         self._last_stages = (stage,)
         super()._from_pickle(saved)
 

@@ -17,6 +17,7 @@ from ....epochs.weights import first_tickets
 from ....kernels.cpu import HOST
 from ....kernels.draws import Draws
 from ....kernels.order import MAX_SAMPLES
+from ....sources.tensors import plain
 from ...graphs.pyg_internals import canonical_type
 from .structure import Structure, as_tensor, ends_of, node_ids, pairs
 
@@ -108,7 +109,7 @@ class LinkSeeds(NamedTuple):
         if label is not None:
             if mode == "triplet":
                 raise ValueError("Triplets have no labels. Leave edge_label out.")
-            label = as_tensor("edge_label", label).to(HOST)
+            label = plain("edge_label", as_tensor("edge_label", label)).to(HOST)
             if label.shape[:1] != src.shape:
                 raise ValueError(
                     f"edge_label has shape {list(label.shape)}, but edge_label_index has "

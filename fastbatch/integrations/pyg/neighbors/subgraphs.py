@@ -24,7 +24,9 @@ from .structure import Placement, Structure, name_of
 
 
 class Subgraphs:
+    data: Any
     transform: Callable[[Any], Any] | None = None
+    _followed: tuple[object, Any] | None = None  # the graph's versions, and a copy of it
 
     def __init__(
         self, structure: Structure, seeds: NodeSeeds | LinkSeeds, placement: Placement, pad: bool
@@ -38,9 +40,9 @@ class Subgraphs:
         self._room: tuple[Room, Counts] | None = None
         self._none = torch.empty(0, dtype=torch.int64, device=HOST)
 
-    def follow(self, data: Any, again: bool = False) -> None:
+    def follow(self, again: bool = False) -> None:
         """Take the graph's fields as they are now. With `again`, even if no edit shows."""
-        nodes, edges = self.structure.node_types, self.structure.edge_types
+        data, nodes, edges = self.data, self.structure.node_types, self.structure.edge_types
         masks = [*((k, "node_mask") for k in nodes), *((k, "edge_mask") for k in edges)]
         typed = fields_by_type(data)
         for kind, key in masks if self.pad else ():
@@ -50,7 +52,7 @@ class Subgraphs:
         with torch.inference_mode(False):
             self.features.follow(data, replaced, again)
         # The copy keeps the values alive, so that no other can take their ids.
-        self._followed = data, versions_of(data), copy.copy(data)
+        self._followed = versions_of(data), copy.copy(data)
 
     def fix_shapes(self, samples: int, repeats: int) -> None:
         """Pad to the most that so many samples can come to, with so many repeats of a seed."""
@@ -81,8 +83,7 @@ class Subgraphs:
         else:
             subgraph = self._sampler.padded(seeds, draws, self._room[1])
         self._follow_edits(subgraph)
-        self.features.fence.join()
-        batch = copy.copy(self.features.template)
+        batch = self.features.new_batch()
         typed = fields_by_type(batch)
         self._fill(typed, subgraph)
         for (kind, key), value in own.items():
@@ -96,11 +97,12 @@ class Subgraphs:
         return batch.apply(request.each) if pins else batch
 
     def _follow_edits(self, subgraph: Subgraph) -> None:
-        data, versions, _ = self._followed
-        if self.placement.copy:
-            return
-        if versions_of(data) != versions or not self.features.guard.untouched(subgraph):
-            self.follow(data)
+        if self._followed is None:
+            self.follow()
+        elif not self.placement.copy:
+            same = versions_of(self.data) == self._followed[0]
+            if not (same and self.features.guard.untouched(subgraph)):
+                self.follow()
 
     def _require_room(self, rows: Columns) -> None:
         if rows["input_id"].dim() != 1:

@@ -20,6 +20,7 @@ from torch_geometric.sampler import NegativeSampling
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from torch_geometric.transforms import ToSparseTensor
 
+import fastbatch
 from fastbatch.integrations.pyg.neighbors import guard
 from fastbatch.pyg import LinkNeighborLoader, NeighborLoader
 
@@ -192,6 +193,71 @@ def test_no_batch_is_half_old_after_a_write_that_torch_does_not_count(
             data[key].numpy()[:] += 1
     is_shared = loaders[0].device.type == "cpu" or resident == "host"
     assert ages == [number * is_shared for number in range(5)]
+
+
+COPIED_LAYOUTS = {
+    "permuted": lambda n: torch.zeros(2, 3, n).permute(2, 0, 1),
+    "permuted, with gaps": lambda n: torch.zeros(4, 5, n + 1, 2)[::3, 1:3, 1:].permute(2, 1, 0, 3),
+    "reversed": lambda n: np.zeros((n, 3), "f")[::-1],
+    "reversed columns": lambda n: np.zeros((3, n), "f").T[:, ::-1],
+    "big-endian": lambda n: np.zeros(n, ">f4"),
+}
+
+
+@pytest.mark.parametrize("make", COPIED_LAYOUTS.values(), ids=COPIED_LAYOUTS)
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_write_to_one_value_of_any_layout_shows_with_the_shared_fields(make, plain):
+    data = Data(x=torch.zeros(3_000, 1), z=make(3_000), edge_index=torch.tensor([[0], [0]]))
+    if plain:
+        batches = map(Data.from_dict, fastbatch.Loader({"x": data.x, "z": data.z}, 500))
+    else:
+        batches = NeighborLoader(data, [0], batch_size=500)
+    for number, batch in enumerate(batches):
+        written = number == 1 if plain else number > 0  # after one edit, a Loader serves a copy
+        assert batch.x.sum() == batch.z.sum() == written
+        for field in map(np.asarray, [data.x, data.z] * (number < 5)):
+            field[(500 * number + 999, *[-(number % 2)] * (field.ndim - 1))] = 1
+
+
+def test_data_and_transform_may_be_set_in_a_pass():
+    data = graph()
+    batches = iter(loader := NeighborLoader(data, [0], batch_size=8))
+    next(batches)
+    data.x.data = data.x + 1
+    assert_same(next(batches).x, data.x[8:16])
+    loader.data = other = copy.copy(data).update({"x": data.x + 1})
+    loader.transform = lambda batch: batch.x
+    assert_same(next(batches), other.x[16:24])
+    with pytest.raises(TypeError, match="one Data or HeteroData"):
+        loader.data = None
+
+
+def test_a_type_that_is_added_later_is_refused():
+    loader = LOADERS["hetero"]()
+    loader.data["looked up"]
+    assert list(loader)
+    loader.data["new"].x = torch.zeros(9, 2)
+    with pytest.raises(ValueError, match="gained the type 'new'"):
+        list(loader)
+
+
+def test_a_copied_loader_knows_its_fields_and_collates_at_once():
+    loader = NeighborLoader(data := graph(), [-1], batch_size=8)
+    data.edge_index = data.edge_index[:, :50]
+    made = pickle.loads(pickle.dumps(loader))
+    stock = torch.utils.data.DataLoader(made.dataset, 8, collate_fn=made.collate_fn)
+    assert_same(list(stock), list(loader))
+
+
+def test_a_label_with_a_gradient_is_refused_by_name():
+    with pytest.raises(ValueError, match="edge_label requires grad"):
+        LinkNeighborLoader(graph(), [1], edge_label=torch.ones(160, requires_grad=True))
+
+
+def test_a_datamodule_says_where_a_loader_goes():
+    pytest.importorskip("lightning")
+    with pytest.raises(TypeError, match="Pass a loader to the Trainer itself"):
+        fastbatch.lightning.DataModule(LOADERS["hetero"](), batch_size=4)
 
 
 @pytest.mark.cuda
