@@ -10,6 +10,8 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from multiprocessing import connection
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeAlias
 
 import torch
@@ -36,14 +38,20 @@ class _Functions(Dataset[Any]):
 class _Feed:
     """A sampler that a persistent `DataLoader` keeps, whose jobs are those of each pass in turn."""
 
-    jobs: Iterator[Jobs] = iter(())
+    jobs: Iterator[_Pickled] = iter(())
 
-    def __iter__(self) -> Iterator[Jobs]:
+    def __iter__(self) -> Iterator[_Pickled]:
         return self.jobs
 
 
-def _as_it_is(results: list[Any]) -> list[Any]:
-    return results
+class _Pickled:
+    """Arrives as its value. A queue's own thread would drop what it cannot send, and so hang us."""
+
+    def __init__(self, value: object) -> None:
+        self._bytes = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ForkingPickler.loads, (self._bytes,)
 
 
 class Workers:
@@ -69,13 +77,15 @@ class Workers:
             return
         waiting: collections.deque[Later] = collections.deque()
 
-        def jobs() -> Generator[Jobs, None, None]:
+        def jobs() -> Generator[_Pickled, None, None]:
             for later in begun:
                 waiting.append(later)  # after an edit, it may be of a store that they do not have
                 is_theirs = [function for function, _ in later.jobs] == functions
-                yield [(number, job) for number, (_, job) in enumerate(later.jobs) if is_theirs]
+                yield _Pickled([(at, job) for at, (_, job) in enumerate(later.jobs) if is_theirs])
 
         loader = self._take(functions)
+        generator: Any = loader.generator  # from which new workers get their seeds
+        generator.manual_seed(first.jobs[0][1].draws.of_batch().key)
         feed: Any = loader.sampler
         feed.jobs = fed = jobs()
         with contextlib.closing(fed):  # torch's iterator keeps it, and so would keep itself
@@ -105,7 +115,7 @@ class Workers:
 
     def _loader(self, functions: Sequence[Function]) -> DataLoader[Any]:
         # With a generator of its own, it leaves the training's random numbers as they are.
-        own = {"sampler": _Feed(), "collate_fn": _as_it_is, "generator": torch.Generator()}
+        own = {"sampler": _Feed(), "collate_fn": _Pickled, "generator": torch.Generator()}
         return DataLoader(_Functions(functions), None, **own, **self.options)  # type: ignore[arg-type]
 
 
@@ -114,10 +124,14 @@ def _end(iterator: object, error: Exception) -> None:
 
     Torch would raise for the first, and then again in whatever code handles that error.
     """
-    end_workers(iterator)
-    codes = [worker.exitcode for worker in workers_of(iterator) if worker.exitcode]
-    if codes and isinstance(error, EOFError | OSError):
-        raise RuntimeError(f"A worker exited unexpectedly with exit code {codes[0]}.") from error
+    workers, is_cut_off = workers_of(iterator), isinstance(error, EOFError | OSError)
+    try:
+        ended = is_cut_off and connection.wait([worker.sentinel for worker in workers], 1)
+    finally:
+        end_workers(iterator)
+    if ended or (is_cut_off and any(worker.exitcode for worker in workers)):
+        codes = [worker.exitcode for worker in workers]
+        raise RuntimeError(f"A worker exited unexpectedly. The exit codes are {codes}.") from error
 
 
 def _begun(begin: Callable[..., Later], each: Iterable[Any]) -> Iterator[Later]:

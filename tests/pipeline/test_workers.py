@@ -6,12 +6,16 @@ import os
 import pickle
 import random
 import signal
+import sys
+import threading
 import time
+import types
 
 import numpy as np
 import pytest
 import torch
 from oracle import DEVICE, assert_same
+from torch.multiprocessing import reductions
 from torch.utils.data import RandomSampler, get_worker_info
 
 import fastbatch
@@ -144,9 +148,10 @@ def test_two_passes_at_once_do_not_share_persistent_workers():
     [
         (lambda: 1 / 0, ValueError, "ZeroDivisionError"),
         (lambda: os._exit(3), RuntimeError, "exited unexpectedly"),
-        (lambda: time.sleep(6), RuntimeError, "timed out"),
+        (sys.exit, RuntimeError, "exited unexpectedly"),
+        (lambda: time.sleep(60), RuntimeError, "timed out"),
     ],
-    ids=["raises", "dies", "hangs"],
+    ids=["raises", "dies", "exits", "hangs"],
 )
 def test_a_worker_that_fails_gives_an_error_and_the_next_pass_new_workers(
     tmp_path, fail, error, message
@@ -157,12 +162,15 @@ def test_a_worker_that_fails_gives_an_error_and_the_next_pass_new_workers(
             fail()
         return row
 
-    options = {"num_workers": 1, "persistent_workers": True, "timeout": 4 * ("timed" in message)}
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": 2 * ("timed" in message)}
     made = loader(shuffle=False, transform=step, **options)
     others = set(multiprocessing.active_children())
     with pytest.raises(error, match=message):
         list(made)
     assert set(multiprocessing.active_children()) <= others
+    (tmp_path / "failed").touch()
+    if made.timeout:  # which a busy machine could reach
+        made.timeout = 0
     assert torch.equal(torch.cat(list(made)), ROWS)
 
 
@@ -193,6 +201,60 @@ def test_a_persistent_worker_that_is_killed_during_training_is_replaced(in_a_pas
             os.kill(int(batch[0, 0]), signal.SIGKILL)
             time.sleep(60)
     assert torch.cat(list(made))[:, 1].tolist() == [1] * len(ROWS)
+
+
+@pytest.mark.parametrize("sender", ["loader", "worker"])
+def test_what_cannot_be_sent_gives_an_error(monkeypatch, sender):
+    """As when shared memory is full."""
+
+    def refuse(storage):
+        if (get_worker_info() is not None) == (sender == "worker"):
+            raise RuntimeError("No space left on device")
+        return reductions.reduce_storage(storage)
+
+    made = loader(num_workers=1, timeout=60)
+    reducers = reductions.reduction.ForkingPickler._extra_reducers
+    monkeypatch.setitem(reducers, torch.UntypedStorage, refuse)
+    with pytest.raises(RuntimeError, match="No space left"):
+        list(made)
+
+
+def test_workers_may_start_while_another_thread_runs_a_step():
+    inside, done = threading.Event(), threading.Event()
+
+    def step(row):
+        if threading.current_thread() is thread:
+            inside.set()
+            done.wait()
+        return row
+
+    thread = threading.Thread(target=lambda: list(other))
+    other, made, expected = (
+        loader(transform=step),
+        loader(num_workers=1, timeout=60),
+        list(loader()),
+    )
+    thread.start()
+    inside.wait()
+    try:
+        assert_same(list(made), expected)
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_the_workers_seeds_depend_on_the_seed_the_epoch_and_the_rank():
+    library = types.ModuleType("library")
+    library.seed = 0
+
+    def seeds(**options):
+        options["worker_init_fn"] = lambda _: setattr(library, "seed", get_worker_info().seed)
+        made = loader(transform=lambda row: library.seed, num_workers=2, **options)
+        return [seed for _ in range(2) for seed in torch.cat(list(made)).unique().tolist()]
+
+    first = seeds(rank=0, world_size=2)
+    assert first == seeds(rank=0, world_size=2)
+    assert len({*first, *seeds(rank=1, world_size=2), *seeds(seed=2)}) == 12
 
 
 def test_a_bad_index_raises_at_its_own_batch():

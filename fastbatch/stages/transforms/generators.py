@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import random
 import sys
 import threading
@@ -16,7 +17,17 @@ from ...base.reachable import reachable
 from .known import is_known
 
 T = TypeVar("T")
-_LOCK = threading.RLock()
+_lock = threading.RLock()
+
+
+def _unlock() -> None:
+    """A worker may be forked while another thread holds it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)
 
 
 def generators_of(steps: Iterable[object]) -> dict[str, Any]:
@@ -55,7 +66,7 @@ class Seeding:
         """`work` is given what seeds them for a sample."""
         library = sys.modules.get("numpy")
         every = [random, *([library.random] if library else []), torch.default_generator]
-        with _LOCK:
+        with _lock:
             pairs = list(map(accessors, every))
             states = [get() for get, _ in pairs]
             while True:
@@ -89,7 +100,7 @@ def _plain(state: Any) -> object:
 @contextlib.contextmanager
 def generators_kept(own: Iterable[Any] = ()) -> Iterator[None]:
     """Put back what `seed` changes, so that the training loop's own draws go on as they would."""
-    with _LOCK:
+    with _lock:
         numpy = sys.modules.get("numpy")
         every = [random, torch.default_generator, *([numpy.random] if numpy else []), *own]
         states = [(put, get()) for get, put in map(accessors, every)]
