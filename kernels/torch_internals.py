@@ -196,6 +196,8 @@ def workers_of(iterator: Any) -> list[BaseProcess]:
 def end_workers(iterator: Any) -> None:
     """Wait for them to end. Torch then raises no error for any of them from its signal handler."""
     iterator._shutdown_workers()
+    for worker in workers_of(iterator):  # an older torch does not wait for one that it terminates
+        worker.join(5)
 
 
 class SamplerIterator(_BaseDataLoaderIter):

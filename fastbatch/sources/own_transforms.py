@@ -74,10 +74,11 @@ def advice(options: Options) -> str:
         if options.takes_transform
         else "do the same to each batch in Loader(..., batch_transform=...)"
     )
+    masks = " If t also moves a mask, the dataset must return that as a tv_tensors.Mask."
     return (
         f"Take the random part t out of the dataset, or out of one that it wraps, and {remedy}; or "
         "keep the stock DataLoader. To keep one draw for all epochs, pass freeze=True."
-    )
+    ) + masks * (options.takes_transform and "torchvision" in sys.modules)
 
 
 def _random_step(store: Any) -> object | None:

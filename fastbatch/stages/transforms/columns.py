@@ -19,7 +19,16 @@ from .chain import Place, chain_of
 from .forms import Form
 from .fused import Fused
 from .images import FROM_ARRAYS, Images
-from .known import UnsupportedError, Words, describe, is_known, is_v2, name_of, options_of
+from .known import (
+    UnsupportedError,
+    Words,
+    describe,
+    ends_with_views,
+    is_known,
+    is_v2,
+    name_of,
+    options_of,
+)
 from .resizing import Originals
 
 MAX_SIDE = 2**15 - 1  # in pixels
@@ -124,10 +133,6 @@ def taken(images: Images, steps: list[Any], name: str) -> tuple[Images, list[Any
         except ValueError as error:
             raise ValueError(f"{describe(step)} does not fit {name}: {error}.") from None
     return images, [], ""
-
-
-def ends_with_views(steps: list[Any]) -> bool:
-    return bool(steps) and name_of(steps[-1]) == "Views"
 
 
 def _opened(steps: list[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base.arguments import is_array
 from ...schema.forms import LOST, form_of, is_tv_tensor, restored
-from .known import is_v2, name_of
+from .known import ends_with_views, is_v2, name_of, options_of
 
 __all__ = ["WHOLE", "Form", "expected", "of_column", "of_store", "restored"]
 
@@ -30,6 +30,9 @@ def of_store(name: str, form: Form, data: Tensor, steps: list[Any]) -> Form:
     """The form in which `steps` take a column that was packed with this one."""
     if form == LOST:
         raise lost(name)
+    if each_view := _of_each_view(steps):
+        found = {of_store(name, form, data, own) for own in each_view}
+        return found.pop() if len(found) == 1 else form or "tensor"
     if form == "PIL":  # its batches are tensors, so the steps may be written for those
         names = [name_of(step) for step in steps]
         end = next((i for i, n in enumerate(names) if n in ("ToTensor", "PILToTensor")), len(names))
@@ -53,6 +56,8 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
     One that was written for PIL images would refuse a tensor. It is given the images that the
     tensor holds, so that one transform serves a dataset, its store and its shards.
     """
+    if each_view := _of_each_view(steps):
+        return "PIL" if all(expected(name, data, own) == "PIL" for own in each_view) else "tensor"
     names = [name_of(step) for step in steps]
     for step, kind in zip(steps, names, strict=True):
         if kind in (*_TAKE_TENSORS, "ToImage"):
@@ -71,3 +76,8 @@ def expected(name: str, data: Tensor, steps: list[Any]) -> Form:
                 )
             break
     return "tensor"
+
+
+def _of_each_view(steps: list[Any]) -> list[list[Any]]:
+    views = options_of(steps[-1]) if ends_with_views(steps) else []
+    return [[*steps[:-1], *view] for view in views]

@@ -84,7 +84,7 @@ class InPython:
                     images = self.segments.operator(segment, ON_HOST, False)(images, draws)
                 samples = _rows(images, segment.form)
                 continue
-            stop = next((cut for cut in range(at + 1, own.stop) if cut in steps.cuts), own.stop)
+            stop = next((cut for cut in range(at + 1, own.stop) if cut in steps.stops), own.stop)
             each, keys = steps.every[at:stop], _seeds(draws, len(samples), steps.word_at(at))
             for i, key in enumerate(keys):
                 seed(key)

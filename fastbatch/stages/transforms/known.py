@@ -106,6 +106,10 @@ def options_of(step: Any) -> list[list[Any]]:
     return [steps_of(each) for each in step.transforms]
 
 
+def ends_with_views(steps: list[Any]) -> bool:
+    return bool(steps) and name_of(steps[-1]) == "Views"
+
+
 def steps_of(*transforms: Any) -> list[Any]:
     """The transforms, with every `Compose` opened."""
     return list(_opened(transforms))
@@ -173,8 +177,8 @@ class Words:
     GATE = 15  # the one of a step's words that says whether it applies
     _EACH = 16
 
-    def __init__(self) -> None:
-        self.used = 0
+    def __init__(self, used: int = 0) -> None:
+        self.used = used
 
     def take(self) -> int:
         """Return the number of the first."""

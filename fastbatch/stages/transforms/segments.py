@@ -18,15 +18,16 @@ from torch import Tensor
 
 from ...kernels.backend import Operator
 from ...kernels.cpu import HOST
+from ...kernels.hashes import mix
 from ...kernels.table import Column
 from ...schema.forms import form_of, pixels_of
 from .chain import Place, chain_of
-from .columns import ends_with_views, is_image, taken
+from .columns import is_image, taken
 from .forms import Form
 from .images import Images
-from .known import Words, is_for_graphs, is_known, name_of, options_of
+from .known import Words, ends_with_views, is_for_graphs, is_known, name_of, options_of
 
-_APART = 2**20  # words, from those of a run to those of one that starts a step later
+_APART = 2**20  # words, from the one that seeds a run in Python to that of a run a step later
 _KEPT = 64  # segments that are set up
 # After these, images that differed may be of one kind.
 _EVENING = "CenterCrop", "RandomCrop", "RandomResizedCrop", "Resize", "Grayscale", "ToImage"
@@ -58,6 +59,7 @@ class Steps:
     views: list[range]
     word: int
     cuts: frozenset[int]  # where a batch may go from Python to the kernels
+    stops: frozenset[int]  # of the runs in Python, which are each seeded anew
 
     @classmethod
     def of(cls, steps: list[Any], word: int, is_whole: bool) -> Steps:
@@ -67,11 +69,18 @@ class Steps:
         every, (shared, *views) = [*itertools.chain(*parts)], itertools.starmap(range, bounds)
         after = {at for at, s in enumerate(every, 1) if not is_known(s) or name_of(s) in _EVENING}
         known = {at for at, s in enumerate(every) if is_known(s) and not is_for_graphs(s)}
-        cuts = known & {*after, *(view.start for view in views)}
-        return cls(every, shared, views, word, frozenset(() if is_whole else cuts))
+        cuts = set() if is_whole else known & {*after, *(view.start for view in views)}
+        # So that an unknown step draws the same, wherever the known ones before it have run.
+        resumed = {at + 1 for at in known if at >= min(cuts, default=len(every))} - known
+        return cls(every, shared, views, word, frozenset(cuts), frozenset(cuts | resumed))
 
     def word_at(self, start: int) -> int:
+        """The one that seeds a run in Python."""
         return (self.word + start * _APART) % 2**32
+
+    def words_at(self, start: int) -> Words:
+        """Those of a run in the kernels. Other transforms have the words that follow `word`."""
+        return Words(2**30 + mix(self.word << 32 | start) % 2**29)
 
 
 class Segments:
@@ -129,9 +138,7 @@ def _taken(
     steps: Steps, given: Kind, start: int, stop: int, device: torch.device
 ) -> tuple[Images, int]:
     """With as many steps as the kernels can do. None of them knows whether an image is opaque."""
-    own, words = steps.every[start:stop], Words()
-    words.used = steps.word_at(start)
-    words.take()  # the first would seed the samples in Python
+    own, words = steps.every[start:stop], steps.words_at(start)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), HOST:
         row = Column("", torch.zeros(1, *given.shape, dtype=given.dtype))
         images = Images.of(row, given.form, None, words, device)

@@ -1,5 +1,6 @@
 """Only the unknown steps run in Python, and the known ones around them on the batch."""
 
+import itertools
 import random
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 from oracle import assert_same
 from vision import MEAN, STD, dataset, pixels, v1, v2
 
-from fastbatch import Loader, Views
+from fastbatch import Loader, Views, pack
 
 pytestmark = [pytest.mark.torchvision, pytest.mark.filterwarnings("ignore:.*in Python")]
 IMAGES = pixels(12, 3, 6, 8)
@@ -109,6 +110,38 @@ def test_views_after_an_unknown_step_draw_apart():
     crop = v2.RandomCrop(2)
     (views,) = Loader(IMAGES, 12, transform=v2.Compose([torch.clone, Views(crop, crop)]))
     assert (views[0] != views[1]).flatten(1).any(1).sum() > 6
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_no_two_steps_share_their_draws_after_an_unknown_one(by_key):
+    images = torch.arange(4, dtype=torch.uint8).view(1, 1, 2, 2).repeat(2_000, 1, 1, 1)
+    steps = [v2.RandomSolarize(2), v2.RandomInvert(), v2.RandomPosterize(7)]
+    own = [lambda image: image + (torch.rand(()) < 0.5) * torch.tensor(8, dtype=torch.uint8)]
+    view = v2.Compose([*own, *steps])
+    if by_key:
+        (batch,) = Loader(dict.fromkeys("abc", images), 2_000, transform=dict.fromkeys("abc", view))
+    else:
+        (batch,) = Loader(images, 2_000, transform=Views(view, view, view))
+    first, *others = batch.values() if by_key else batch
+    kinds = [view.flatten(1).unique(dim=0, return_inverse=True)[1] for view in (first, *others)]
+    for a, b in itertools.combinations(kinds, 2):
+        pairs = torch.stack([a, b]).unique(dim=1).shape[1]
+        assert pairs == len(a.unique()) * len(b.unique()) > 16  # every result meets every other
+
+
+def test_an_unknown_step_draws_the_same_whichever_way_the_batch_has_gone():
+    images = [pixels(1, 3, 9 + i, 9)[0] for i in range(4)]
+    steps = [torch.clone, FLIP, lambda image: torch.rand(())]
+    assert_same(epoch(images, steps, 1), epoch(images, steps, 4))
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("last", [[v1.ToTensor()], PREPARE], ids=["for PIL", "for tensors"])
+def test_views_get_images_in_the_form_that_their_transform_would(last, stored):
+    data = pack(list(map(v1.ToPILImage(), IMAGES)), transform=v1.Resize(4)) if stored else IMAGES
+    view = v2.Compose([FLIP, *last])
+    (batch,) = Loader(data, 12, transform=Views(view, view))
+    assert_same(batch, [*Loader(data, 12, transform=view)] * 2)
 
 
 def test_images_of_many_sizes_go_on_as_a_batch_once_they_have_one():

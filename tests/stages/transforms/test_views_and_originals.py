@@ -272,6 +272,15 @@ def test_a_dataset_that_does_more_with_them_is_refused(arrange):
         Loader(Pairs(CROP, arrange))
 
 
+def test_the_advice_for_a_refused_joint_dataset_keeps_the_masks_on_their_images():
+    flip = v2.RandomHorizontalFlip()
+    with pytest.raises(ValueError, match=r"transform=t.*return that as a tv_tensors\.Mask"):
+        Loader(Pairs(flip, lambda x, y, i: (x, y.long())))
+    data = [(x, torchvision.tv_tensors.Mask(y.long())) for x, y, _ in with_masks(IMAGES)]
+    images, masks = whole(data, flip)
+    assert torch.equal(images[:, 0] // 32, masks) and not torch.equal(images, IMAGES)
+
+
 def test_a_joint_transform_of_ones_own_runs_in_python():
     def flipped(image, mask):
         return (image.flip(2), mask.flip(1)) if torch.rand(()) < 0.5 else (image.data, mask.data)
