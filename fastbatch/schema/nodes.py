@@ -277,6 +277,14 @@ class StoreNode(Node):
 
 # Padding and transforms make these, and no stored recipe has one.
 @dataclass(frozen=True)
+class RowsNode(Node):
+    """A column on the host whose rows the steps in Python read themselves. No file has one."""
+
+    data: Annotated[int, Role.CONSTANT]
+    form: str
+
+
+@dataclass(frozen=True)
 class CallNode(Node):
     function: Assemble
 
@@ -294,7 +302,7 @@ _CHILDREN = {
 }
 # Fields that files and pickles leave out where they have these, their defaults.
 _UNSAID = ("left", False), ("summary", ()), ("labels", ()), ("padded", False), ("form", "")
-_KINDS = {cls.kind: cls for cls in _ROLES if cls is not CallNode}
+_KINDS = {cls.kind: cls for cls in _ROLES if cls not in (RowsNode, CallNode)}
 
 
 def fields_of(node: Node) -> list[tuple[str, Role, Any]]:

@@ -89,8 +89,33 @@ def test_workers_start_for_each_pass_or_persist_and_end_with_the_loader(persiste
 
 
 @pytest.mark.slow
-def test_workers_can_be_spawned():
-    assert_same(list(loader(num_workers=1, multiprocessing_context="spawn")), list(loader()))
+@pytest.mark.parametrize("copy", [False, True])
+def test_workers_can_be_spawned(copy):
+    made, plain = loader(num_workers=1, multiprocessing_context="spawn", copy=copy), loader()
+    assert_same(list(made), list(plain))
+    made.num_workers = 0  # on the same store, which may have moved to shared memory
+    assert_same(list(made), list(plain))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16, torch.complex64])
+def test_workers_read_a_copy_of_the_data_themselves(monkeypatch, dtype):
+    def to_share(storage):
+        assert get_worker_info() is not None
+        return reductions.reduce_storage(storage)
+
+    reducers = reductions.reduction.ForkingPickler._extra_reducers
+    monkeypatch.setitem(reducers, torch.UntypedStorage, to_share)
+    data = (torch.rand(22, 3) * 200).to(dtype)
+    store = fastbatch.pack(data, copy=True, transform=torch.clone).subset(range(21, 10, -1))
+    assert_same(torch.cat(list(Loader(store, 4, num_workers=1))), torch.stack([*data][:10:-1]))
+
+
+def test_a_write_to_a_shared_tensor_reaches_persistent_workers():
+    data = ROWS.clone()
+    made = loader(data, transform=torch.clone, num_workers=1, persistent_workers=True)
+    assert torch.cat(list(made)).any()
+    data.zero_()
+    assert not torch.cat(list(made)).any()
 
 
 def test_a_worker_is_set_up_by_worker_init_fn():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...base.addresses import held_elsewhere
 from ...kernels import cuda
 from ...kernels.cpu import HOST
 from ...kernels.table import DENSE, Column
@@ -80,7 +81,8 @@ class Transforms(NamedTuple):
         steps = [*staged.steps, *batched.steps_of(table)]
         compile = functools.partial(work.compile, steps, len(kept))
         tree = nodes.mapped(nodes.mapped(tree, renumbered), compile)
-        recipe = source.recipe._replace(tree=tree, objects=draft.objects)
+        per_sample = source.recipe.per_sample or work.reads_rows
+        recipe = source.recipe._replace(tree=tree, objects=draft.objects, per_sample=per_sample)
         random = any(map(is_random, steps_in(source.recipe))) or bool(work.per_sample)
         return Staged(Packed(table, recipe), tuple(steps), random, tuple(work.per_sample))
 
@@ -97,6 +99,7 @@ class _Work:
     def __init__(self, source: Packed, place: Place) -> None:
         self.draft, self._words, self._place = Draft(source), Words(), place
         self.per_sample: list[tuple[str, str]] = []
+        self.reads_rows = False
 
     def apply(self, node: Node) -> Node:
         """Return a `TransformNode` only with the steps that are left to Python."""
@@ -186,8 +189,24 @@ class _Work:
             reason = f"the samples of {node.name} are not single images"
         has_reason = is_known(culprit) or isinstance(culprit, OwnTransforms)
         self.per_sample.append((describe(culprit), reason if has_reason else ""))
+        value = self._as_stored(node.value)
         self.draft.objects.append((steps, self._words.take()))
-        return dataclasses.replace(node, steps=len(self.draft.objects) - 1)
+        return dataclasses.replace(node, value=value, steps=len(self.draft.objects) - 1)
+
+    def _as_stored(self, node: Node) -> Node:
+        """Leave out the kernel if it would only copy rows that nobody edits.
+
+        A worker is then sent a batch's indices, and not its values.
+        """
+        if not isinstance(node, ColumnNode) or self._place.device != HOST:
+            return node
+        column = self.draft.columns[node.column]
+        is_plain = (column.level, column.conversion, column.augment) == (DENSE, None, None)
+        if not is_plain or column.data.dim() < 2 or held_elsewhere([column.data]):
+            return node
+        self.reads_rows = True
+        self.draft.objects.append(column.data)
+        return nodes.RowsNode(len(self.draft.objects) - 1, node.form)
 
     def compile(self, after: list[Step], columns: int, node: Node) -> Node:
         if not isinstance(node, TransformNode):

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from ...base.arguments import as_indices
 from ...kernels.cpu import HOST
 from ...kernels.draws import Draws
 from ...kernels.extension import native
 from ...schema.forms import pillow_images, restored
 from ...schema.graph_support import graph_support, is_graph
 from ...schema.misplaced import refuse_datasets
-from ...schema.nodes import ColumnNode, Node, Objects, ObjectsNode
+from ...schema.nodes import ColumnNode, Node, Objects, ObjectsNode, RowsNode
 from ...schema.samples import samples_in
 from .chain import Place
 from .forms import WHOLE, Form
@@ -32,7 +33,7 @@ ON_HOST = Place(HOST, None)
 class Job(NamedTuple):
     """One batch. It is all on the host."""
 
-    value: Any  # as the kernel has made it; or None for Python objects
+    value: Any  # as the kernel has made it; or None if `rows` say it all
     rows: list[int] | None  # the table's samples, where those are needed
     draws: Draws
 
@@ -97,6 +98,9 @@ class InPython:
         if isinstance(self.node, ObjectsNode):
             values = self.objects[self.node.values]
             samples = [original(copied(values[row]), self.form, None) for row in job.rows or ()]
+        elif isinstance(self.node, RowsNode):
+            rows = self.objects[self.node.data].index_select(0, as_indices(job.rows or []))
+            samples = _rows(rows, self.form if self.form in ("PIL", "Image") else self.node.form)
         elif isinstance(self.node, ColumnNode) or self.form in ("PIL", "Image"):
             form = self.form if self.form in ("PIL", "Image") else getattr(self.node, "form", "")
             samples = _rows(job.value if form == "PIL" else job.value.clone(), form)

@@ -13,7 +13,7 @@ from ...kernels import cuda
 from ...kernels.draws import Draws
 from ...kernels.table import Plan
 from ...schema.graph_support import graph_support, is_graph
-from ...schema.nodes import Assemble, CallNode, ObjectsNode, TransformNode, walk
+from ...schema.nodes import Assemble, CallNode, ObjectsNode, RowsNode, TransformNode, walk
 from ...schema.recipe import Context, compile_node
 from ...schema.samples import on_host
 from ..stage import Later, Request
@@ -34,10 +34,10 @@ class PerSample:
     ) -> None:
         """`node.steps` refers to the steps and their word."""
         self._node, self._objects, self._place = node, context.objects, place
-        self._value: Assemble = compile_node(node.value, context)
+        by_rows = isinstance(node.value, ObjectsNode | RowsNode)
+        self._value: Assemble | None = None if by_rows else compile_node(node.value, context)
         self._follow = [*dict.fromkeys([*follow, *node.follow_batch])]
         self._steps, self._word = context.objects[node.steps]
-        self._has_objects = isinstance(node.value, ObjectsNode)
         self._is_nested = any(isinstance(each, CallNode) for each in walk(node.value))
 
     def batch(self, outputs: list[Any], plan: Plan | None, request: Request) -> object:
@@ -47,10 +47,9 @@ class PerSample:
             )
         if request.ahead and self._is_nested:  # it needs the result of another
             return Later([], lambda _: self.batch(outputs, plan, request._replace(ahead=False)))
-        rows = (
-            plan.samples() if plan and (self._has_objects or self._node.notes is not None) else None
-        )
-        value = None if self._has_objects else on_host(self._value(outputs, plan))
+        needs_rows = self._value is None or self._node.notes is not None
+        rows = plan.samples() if plan and needs_rows else None
+        value = None if self._value is None else on_host(self._value(outputs, plan))
         job = Job(value, rows, _on_host(request.draws))
         if request.ahead and self._suits_workers:
             return Later([(self._python, job)], lambda made: self._finished(next(made), request))
@@ -74,7 +73,8 @@ class PerSample:
     @functools.cached_property
     def _suits_workers(self) -> bool:
         """Each would have its own copy of a step's generator, and none may touch a GPU."""
-        held = self._objects[self._node.value.values][:1] if self._has_objects else []  # type: ignore[attr-defined]
+        value = self._node.value
+        held = self._objects[value.values][:1] if isinstance(value, ObjectsNode) else []
         on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in leaves(held))
         return not (on_gpu or self._has_generators)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -90,16 +91,9 @@ def steps_for(sample: Any, steps: list[Any]) -> list[Any]:
 
 def transformed(name: str, sample: Any, steps: list[Any], whole: bool) -> Any:
     """If it is `whole`, a sequence's items are the arguments, as in torchvision's datasets."""
-
-    def finished(leaf: Any) -> Any:
-        if not isinstance(leaf, Pending):
-            return leaf
-        value = copied(original(leaf.value, leaf.form, leaf.metadata))
-        return transformed(name, value, leaf.steps, leaf.form == WHOLE)
-
     for step in steps:
         if isinstance(step, OwnTransforms):
-            sample = mapped(finished, sample)
+            sample = mapped(functools.partial(_finished, name), sample)
             continue
         if whole and is_v2(step) and name_of(step) not in ("ToImage", "ToTensor", "Lambda"):
             _require_seen(step, sample)
@@ -114,6 +108,13 @@ def transformed(name: str, sample: Any, steps: list[Any], whole: bool) -> Any:
         is_alike = spread and type(result) is tuple and len(result) == len(sample)
         sample = sequence_like(sample, list(result)) if is_alike else result
     return sample
+
+
+def _finished(name: str, leaf: Any) -> Any:
+    if not isinstance(leaf, Pending):
+        return leaf
+    value = copied(original(leaf.value, leaf.form, leaf.metadata))
+    return transformed(name, value, leaf.steps, leaf.form == WHOLE)
 
 
 def _require_seen(step: Any, sample: Any) -> None:
