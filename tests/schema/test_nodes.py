@@ -32,7 +32,10 @@ def test_every_kind_of_node_survives_json():
     for tree in trees:
         assert nodes.from_json(json.loads(json.dumps(nodes.to_json(tree)))) == tree
     met = {type(node) for tree in trees for node in nodes.walk(tree)}
-    assert met == set(nodes.Node.__subclasses__()) - {nodes.CallNode}
+    assert met == set(nodes.Node.__subclasses__()) - {
+        nodes.CallNode,
+        nodes.RowsNode,
+    }  # never stored
 
 
 @pytest.mark.parametrize("kind", ["call", "tree"])
