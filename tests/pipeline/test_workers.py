@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import types
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -103,7 +104,7 @@ def test_workers_read_a_copy_of_the_data_themselves(monkeypatch, dtype):
         assert get_worker_info() is not None
         return reductions.reduce_storage(storage)
 
-    reducers = reductions.reduction.ForkingPickler._extra_reducers
+    reducers = ForkingPickler._extra_reducers
     monkeypatch.setitem(reducers, torch.UntypedStorage, to_share)
     data = (torch.rand(22, 3) * 200).to(dtype)
     store = fastbatch.pack(data, copy=True, transform=torch.clone).subset(range(21, 10, -1))
@@ -238,7 +239,7 @@ def test_what_cannot_be_sent_gives_an_error(monkeypatch, sender):
         return reductions.reduce_storage(storage)
 
     made = loader(num_workers=1, timeout=60)
-    reducers = reductions.reduction.ForkingPickler._extra_reducers
+    reducers = ForkingPickler._extra_reducers
     monkeypatch.setitem(reducers, torch.UntypedStorage, refuse)
     with pytest.raises(RuntimeError, match="No space left"):
         list(made)
