@@ -9,7 +9,6 @@ import copy
 import functools
 import itertools
 import math
-import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,8 +22,7 @@ from ...kernels.draws import gate
 from ...kernels.resize import Mode
 from ...kernels.table import Column, Conversion
 from ...kernels.words import converted
-from . import choices
-from .boxes import boxes
+from . import choices, rectangles
 from .chain import Adjusting, Chosen, Link, Resizing
 from .forms import Form
 from .fused import Fused, Gates, tried
@@ -47,8 +45,6 @@ _CROPS = "CenterCrop", "Pad", "RandomCrop"
 _RESIZES = "Resize", "RandomResizedCrop"
 _MAPS = "Normalize", "ToDtype", "ConvertImageDtype"
 _CHANGING_FORM = *FROM_ARRAYS, "PILToTensor", "ToPureTensor"
-_CLASSES = {"tensor": "torch.Tensor", "PIL": "PIL.Image.Image"}
-_CLASSES |= {name: f"torchvision.tv_tensors._{name.lower()}.{name}" for name in ("Image", "Mask")}
 
 
 class Images:
@@ -114,11 +110,11 @@ class Images:
                 _FLIPS.index(name), gates + gate(self.words.take() + Words.GATE, step.p)
             )
         elif name == "RandomCrop":
-            self._random_crop(step, gates)
+            rectangles.random_crop(self.fused, step, self.form, self.words.take(), gates)
         elif name == "CenterCrop":
-            self._center_crop(step.size, gates)
+            rectangles.center_crop(self.fused, step, gates)
         elif name == "Pad":
-            self.fused.pad(_sides(step.padding), step.padding_mode, self._fill(step) or [0], gates)
+            rectangles.pad(self.fused, step, self.form, gates)
         elif name == "RandomErasing":
             self._erase(step, gates)
         elif name in CONTAINERS:
@@ -149,40 +145,11 @@ class Images:
         if self._is_mask and (self.form != "Mask" or not (is_v2(step) or is_plain)):
             raise UnsupportedError("it is given a Mask")
 
-    def _random_crop(self, step: Any, gates: Gates) -> None:
-        fused, fill, (height, width) = self.fused, self._fill(step) or [0], step.size
-        sides = _sides(step.padding or 0)
-        if is_v2(step):  # it keeps left, right, top and bottom
-            sides = [sides[0], sides[2], sides[1], sides[3]]
-        size = fused.size[0] + sides[1] + sides[3], fused.size[1] + sides[0] + sides[2]
-        lacking = [max(width - size[1], 0), max(height - size[0], 0)] * 2
-        if any(lacking) and not step.pad_if_needed:
-            raise ValueError(
-                f"it crops {height}x{width} pixels, but the padded image has {size[0]}x{size[1]}. "
-                "Crop less, or pass pad_if_needed=True"
-            )
-        together = [a + b for a, b in zip(sides, lacking, strict=True)]
-        for each in [together] if is_v2(step) else [sides, lacking]:
-            fused.pad(each, step.padding_mode, fill, gates)
-        fused.crop((int(height), int(width)), None, self.words.take(), gates)
-
-    def _center_crop(self, size: Sequence[int], gates: Gates) -> None:
-        fused, size = self.fused, [int(side) for side in size]
-        tall, wide = (max(side - own, 0) for side, own in zip(size, fused.size, strict=True))
-        fused.pad([wide // 2, tall // 2, (wide + 1) // 2, (tall + 1) // 2], "constant", [0], gates)
-        corner = [round((own - side) / 2) for side, own in zip(size, fused.size, strict=True)]
-        fused.crop(size, corner, 0, gates)
-
     def _erase(self, step: Any, gates: Gates) -> None:
-        fused, word, (height, width) = self.fused, self.words.take(), self.fused.size
-        if self._is_mask:
-            return
-        self._require_tensor()
-        fill = None if step.value is None or isinstance(step.value, str) else _numbers(step.value)
-        if len(fused.shape) != 3:
-            raise UnsupportedError("a sample is not [C, H, W]")
-        found = boxes(height * width, step.scale, step.ratio, 0, (height - 1, width - 1))
-        fused.erase(found, fill, word, gates + gate(word + Words.GATE, step.p * found.found))
+        word = self.words.take()
+        if not self._is_mask:
+            self._require_tensor()
+            rectangles.erase(self.fused, step, word, gates)
 
     def _choose(self, step: Any, gates: Gates) -> None:
         """`RandomApply` or `RandomChoice`. Steps that take no gates run on all samples."""
@@ -289,7 +256,8 @@ class Images:
             raise UnsupportedError("a sample is not [C, H, W] of uint8 or floats")
         if self.form == "array":
             raise UnsupportedError("it is given an image that is no tensor yet")
-        rest = dtype == torch.uint8, self._is_mask, self._fill, self.words
+        fill = functools.partial(rectangles.fill_of, self.form)
+        rest = dtype == torch.uint8, self._is_mask, fill, self.words
         return choices.Given((shape[0], shape[1], shape[2]), *rest)
 
     def _resize(self, step: Any) -> None:
@@ -349,18 +317,6 @@ class Images:
         if self.form not in ("tensor", "Image", "Video", "Mask"):
             raise UnsupportedError("it is given an image that is no tensor yet")
 
-    def _fill(self, step: Any) -> list[float] | None:
-        fill = step.fill
-        if isinstance(fill, Mapping):
-            wanted = _CLASSES.get(self.form, _CLASSES["Image"])
-            own = (
-                v
-                for k, v in fill.items()
-                if isinstance(k, type) and f"{k.__module__}.{k.__name__}" == wanted
-            )
-            fill = next(own, fill.get("others", "none"))
-        return None if fill is None else _numbers(fill)
-
     def _then(self, link: Link, shape: Sequence[int], dtype: torch.dtype) -> None:
         self._done += [self.fused, link]
         self.fused = Fused(shape, dtype)
@@ -386,15 +342,3 @@ def _takes_gates(steps: list[Any]) -> bool:
 
     rest = names(steps) - {*_FLIPS, "RandomErasing", "RandomApply", "RandomChoice"}
     return rest <= {*_CROPS} or rest <= choices.MAKERS.keys()
-
-
-def _sides(padding: Any) -> list[int]:
-    """Left, top, right and bottom."""
-    sides = [int(side) for side in _numbers(padding)]
-    return sides * (4 // len(sides))
-
-
-def _numbers(value: Any) -> list[float]:
-    if isinstance(value, str):
-        raise UnsupportedError("it has no number to fill this kind of image with")
-    return [float(each) for each in ([value] if isinstance(value, numbers.Real) else value)]
