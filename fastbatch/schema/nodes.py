@@ -241,7 +241,7 @@ class SparseStartsNode(Node):
 
 @dataclass(frozen=True)
 class OriginalsNode(Node):
-    """Images that differ in size. It is always below a `TransformNode` that gives them one."""
+    """Images that differ in size. It is always below a `TransformNode`."""
 
     kind = "originals"
     pixels: Annotated[ColumnNode, Role.NODE]  # uint8, with each image's channels first

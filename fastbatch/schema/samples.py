@@ -54,6 +54,8 @@ def on_host(value: Any) -> Any:
     elif type(value) in (list, dict):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
             value[key] = on_host(value[key])
+    elif isinstance(value, Tensor):
+        return value.to("cpu")  # its `cpu` would make a plain tensor of a `Mask`
     elif hasattr(type(value), "cpu"):
         return value.cpu()
     return value

@@ -10,7 +10,7 @@ from ..schema.builder import Builder
 from ..schema.forms import form_of, noted, pixels_of, with_form
 from ..schema.nodes import Node
 from ..stages.transforms.geometry import picture_and_masks
-from ..stages.transforms.known import is_known, is_v2, name_of
+from ..stages.transforms.known import ends_with_views, is_known, is_v2, name_of
 from .originals import add_originals, are_originals
 
 _TO_TENSOR = "ToTensor", "PILToTensor", "ToImage"
@@ -44,7 +44,8 @@ def add_whole(
     if len({tuple([value.shape[-2:] for value in values[at]]) for at in moved}) > 1:
         return None
     is_even = all(_is_even(values[at]) for at in moved)
-    if not (is_even or all(are_originals(values[at], forms[at], steps) for at in moved)):
+    shared = steps[:-1] if ends_with_views(steps) else steps  # the views of masks run in Python
+    if not (is_even or all(are_originals(values[at], forms[at], shared) for at in moved)):
         return None
 
     def column(at: int) -> Node:

@@ -36,9 +36,9 @@ from .columns import Result, Source
 from .forms import WHOLE
 from .geometry import picture_and_masks
 from .graph import Draft, Graph
-from .known import Words, describe, is_for_graphs, is_known, is_random, name_of
+from .known import Words, describe, ends_with_views, is_for_graphs, is_known, is_random, name_of
 from .per_sample import PerSample
-from .resizing import Originals
+from .resizing import OriginalImages, Originals
 from .samples import OwnTransforms, opened
 
 
@@ -129,13 +129,20 @@ class _Work:
             return Source(widened(every[node.column]), form)
         if not isinstance(node, OriginalsNode):
             return None
+        name = every[node.pixels.column].name
+        row = Column(name, torch.empty(1, *node.channels, 1, 1, dtype=torch.uint8))
+        return Source(row, form, self._originals(node))
+
+    def _originals(self, node: OriginalsNode) -> Originals:
+        every = self.draft.columns
         flat, sizes = every[node.pixels.column], widened(every[node.sizes.column]).data
         starts = cuda.uploaded(self.draft.offsets[:-1, flat.level], sizes.device)
-        row = Column(flat.name, torch.empty(1, *node.channels, 1, 1, dtype=torch.uint8))
-        return Source(row, form, Originals(flat.data, starts, sizes))
+        return Originals(flat.data, starts, sizes)
 
-    def _placed(self, result: Result, node: Node, is_first: bool = True) -> ColumnNode:
+    def _placed(self, result: Result, node: Node, is_first: bool = True) -> Node:
         """Put a column in the place of the node's, or beside it."""
+        if result.column is None:
+            return node
         if is_first and isinstance(node, ColumnNode):
             self.draft.columns[node.column] = result.column
             return node
@@ -189,9 +196,18 @@ class _Work:
             reason = f"the samples of {node.name} are not single images"
         has_reason = is_known(culprit) or isinstance(culprit, OwnTransforms)
         self.per_sample.append((describe(culprit), reason if has_reason else ""))
-        value = self._as_stored(node.value)
+        value = self._as_stored(nodes.mapped(node.value, self._as_samples))
+        form = "object" if isinstance(node.value, OriginalsNode) else node.form
         self.draft.objects.append((steps, self._words.take()))
-        return dataclasses.replace(node, value=value, steps=len(self.draft.objects) - 1)
+        return dataclasses.replace(node, value=value, steps=len(self.draft.objects) - 1, form=form)
+
+    def _as_samples(self, node: Node) -> Node:
+        """The collate kernel cannot batch originals, so Python reads them one by one."""
+        if not isinstance(node, OriginalsNode):
+            return node
+        self.reads_rows = True
+        self.draft.objects.append(OriginalImages(self._originals(node), node.channels, node.form))
+        return nodes.ObjectsNode(len(self.draft.objects) - 1, mutable=False, tuple=False)
 
     def _as_stored(self, node: Node) -> Node:
         """Leave out the kernel if it would only copy rows that nobody edits.
@@ -219,7 +235,8 @@ class _Work:
 
 def _culprit(steps: list[Any], reason: str = "") -> Any:
     """The step to name for running these in Python."""
-    return next((s for s in steps if reason or not is_known(s)), steps[0] if steps else None)
+    unknown = [step for step in steps if reason or not is_known(step)]
+    return next(iter(unknown or steps[-1:] * ends_with_views(steps) or steps), None)
 
 
 def _has_rows(node: Node | None) -> bool:

@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 class Result(NamedTuple):
-    column: Column
+    column: Column | None  # or None, if originals stay as they are stored
     form: Form  # of its rows
     rest: list[Any]  # the steps that are left to Python
     reason: str = ""  # why the first is, if it is known
@@ -136,8 +136,8 @@ def taken(images: Images, steps: list[Any], name: str) -> tuple[Images, list[Any
 
 
 def _opened(steps: list[Any]) -> list[Any]:
-    inner = options_of(steps[-1]) if ends_with_views(steps) else []
-    return [*steps, *(step for own in inner for step in own)]
+    views = [own for step in steps if name_of(step) == "Views" for own in options_of(step)]
+    return [*steps, *(step for own in views for step in _opened(own))]
 
 
 def _images(source: Source, words: Words, place: Place) -> Images:
@@ -154,6 +154,8 @@ def _result(
     channels_last: bool,
 ) -> Result:
     column, (first, *later), fused = source.column, images.links(), images.fused
+    if source.originals is not None and images.rows is None:  # no step has given them one size
+        return Result(None, source.form, steps, reason)
     if rest and (images.form == "array" or len(rest) == len(steps)):  # Python gets them as they are
         return Result(column, source.form, steps, reason)
     channels_last = channels_last and not rest and len(fused.shape) == 3

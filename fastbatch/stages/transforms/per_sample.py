@@ -74,7 +74,7 @@ class PerSample:
     def _suits_workers(self) -> bool:
         """Each would have its own copy of a step's generator, and none may touch a GPU."""
         value = self._node.value
-        held = self._objects[value.values][:1] if isinstance(value, ObjectsNode) else []
+        held = self._objects[value.values][0] if isinstance(value, ObjectsNode) else None
         on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in leaves(held))
         return not (on_gpu or self._has_generators)
 

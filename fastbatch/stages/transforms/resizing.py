@@ -13,6 +13,7 @@ from ...kernels import cuda
 from ...kernels.cpu import HOST
 from ...kernels.draws import gate
 from ...kernels.resize import FRACTION_BITS, Mode, Resize
+from ...schema.forms import restored
 from .boxes import boxes, sides_of
 from .known import UnsupportedError, Words, name_of
 
@@ -32,6 +33,21 @@ class Originals(NamedTuple):
         root = (sizes.prod(1).sqrt() * 2**FRACTION_BITS).round()
         rest = torch.stack([*_middle(step, *sizes.unbind(1)), root], 1).long()
         return torch.cat([self.starts[:, None], self.sizes, rest], 1)
+
+
+class OriginalImages:
+    """The same on the host, each in the form in which it was packed."""
+
+    def __init__(self, originals: Originals, channels: tuple[int, ...], form: str) -> None:
+        self._originals = Originals(*(each.cpu() for each in originals))
+        self._channels, self._form = channels, form
+
+    def __getitem__(self, row: int) -> Any:
+        pixels, starts, sizes = self._originals
+        shape = *self._channels, *sizes[row].tolist()
+        image = pixels.narrow(0, int(starts[row]), math.prod(shape)).view(shape)
+        image = image.permute(1, 2, 0) if self._form == "array" and self._channels else image
+        return restored(image.clone(memory_format=torch.contiguous_format), self._form)
 
 
 def mode_of(step: Any, *allowed: str) -> str:

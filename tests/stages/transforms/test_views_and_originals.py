@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from unittest import mock
 
 import drawn
 import pytest
@@ -65,6 +66,17 @@ def test_views_work_in_a_stock_loader_and_as_a_datasets_own():
     with pytest.warns(UserWarning, match="<lambda> is no transform"):
         assert_same(list(Loader(data, 10)), [stock])
     assert torch.equal(data.items, IMAGES)
+
+
+def test_the_advice_for_tensors_and_a_to_tensor_inside_other_steps():
+    warnings.simplefilter("ignore")
+    own, scaled = v1.ToTensor(), IMAGES / 255
+    for steps, batch in (
+        ([v1.RandomChoice([own, own])], scaled),
+        ([Views(own, v2.ToImage())], [scaled, IMAGES]),
+        ([Views(own, own), torch.stack], torch.stack([scaled, scaled], 1)),
+    ):
+        assert_same(whole(IMAGES, v1.Compose([v1.ToPILImage(), *steps])), batch)
 
 
 def test_views_in_python_are_independent_too():
@@ -173,6 +185,50 @@ def test_originals_that_a_step_must_change_first_are_left_to_python(first):
 
 def with_masks(images, dtype=torch.uint8):
     return [(tv.Image(image), tv.Mask((image[0] // 32).to(dtype)), 7) for image in images]
+
+
+FORMS = {
+    "tensor": lambda image: image,
+    "Image": tv.Image,
+    "PIL": v1.ToPILImage(),
+    "grey PIL": lambda image: v1.ToPILImage()(image[:1]),
+    "array": lambda image: image.permute(1, 2, 0).numpy(),
+    "grey array": lambda image: image[0].numpy(),
+}
+# No box fits, so it draws nothing and takes the middle.
+MIDDLE = v2.RandomResizedCrop((4, 6), scale=(9, 9), interpolation=MODES.NEAREST)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_python_gets_the_originals_that_no_kernel_has_cropped(target, form, workers):
+    warnings.simplefilter("ignore")
+    data, crop = list(map(FORMS[form], ORIGINALS)), v2.Compose([v2.ToImage(), MIDDLE])
+    nested = Views(Views(crop, crop), crop)
+    stock = list(DataLoader(Transformed(data, nested), 4))
+    assert_same(list(Loader(data, 4, transform=nested, num_workers=workers, **target)), stock)
+    store = fastbatch.pack(data, transform=Views(crop, crop), **target).subset([4, 1])
+    (batch,) = Loader(store, 4, transform=torch.cat, num_workers=workers)
+    assert_same(batch, torch.stack([torch.cat([crop(data[i])] * 2) for i in (4, 1)]))
+
+
+@pytest.mark.parametrize("arrange", [lambda x, y, _: (x, y), lambda x, y, i: {"x": x, "y": y}])
+@pytest.mark.parametrize("shared", [[], [MIDDLE]], ids=len)
+def test_views_of_originals_with_masks(target, arrange, shared):
+    data = [arrange(*sample) for sample in with_masks(ORIGINALS)]
+    transform = v2.Compose([v2.ToImage(), *shared, Views(MIDDLE, MIDDLE)])
+    (stock,) = DataLoader([transform(sample) for sample in data], 6)
+    with pytest.warns(UserWarning, match="Views cannot be fused here: .* not single images"):
+        assert_same(whole(data, transform, **target), stock)
+
+
+def test_originals_with_masks_that_the_kernels_leave_before_the_crop(target):
+    warnings.simplefilter("ignore")
+    data = with_masks(ORIGINALS)
+    transform = v2.Compose([v2.ToImage(), MIDDLE])
+    (stock,) = DataLoader([transform(sample) for sample in data], 6)
+    with mock.patch("fastbatch.stages.transforms.columns.is_v2", return_value=False):
+        assert_same(whole(data, transform, **target), stock)
 
 
 def expected_pairs(transform, samples, originals=False):
