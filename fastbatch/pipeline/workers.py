@@ -22,6 +22,7 @@ from ..epochs.replay import MOST_AHEAD
 from ..kernels.torch_internals import end_workers, persistent_iterator, workers_of
 from ..stages.stage import Later
 from .hooks import Pass
+from .spawning import Spawned
 
 Function: TypeAlias = Callable[[Any], Any]
 Jobs: TypeAlias = list[tuple[int, Any]]  # each with the number of its function
@@ -29,7 +30,10 @@ Jobs: TypeAlias = list[tuple[int, Any]]  # each with the number of its function
 
 class _Functions(Dataset[Any]):
     def __init__(self, functions: Sequence[Function]) -> None:
-        self.functions = functions
+        self.functions, self._spawned = functions, Spawned(functions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Functions, (self._spawned,)
 
     def __getitem__(self, jobs: Jobs) -> list[Any]:
         return [self.functions[number](job) for number, job in jobs]

@@ -22,6 +22,7 @@ from torch.utils.data import RandomSampler, get_worker_info
 import fastbatch
 from examples.data import random_graphs
 from fastbatch import Loader
+from fastbatch.pipeline.spawning import Spawned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*in Python", "error:.*workers here", "ignore:This")
 ROWS = torch.arange(22.0)[:, None]
@@ -96,6 +97,36 @@ def test_workers_can_be_spawned(copy):
     assert_same(list(made), list(plain))
     made.num_workers = 0  # on the same store, which may have moved to shared memory
     assert_same(list(made), list(plain))
+
+
+class Counted:
+    def __init__(self):
+        self.calls, self.total = torch.zeros(1).share_memory_(), multiprocessing.RawValue("i")
+
+    def __call__(self, graph):
+        self.calls += get_worker_info() is not None
+        self.total.value += get_worker_info() is not None
+        return jittered(graph)
+
+
+@pytest.mark.slow
+def test_a_fork_server_passes_on_more_tensors_than_it_has_file_descriptors():
+    graphs, step = random_graphs(300, 4), Counted()
+    for graph in graphs:
+        graph.none, graph.flags = torch.empty(0), graph.x[:3, 0] > 0
+    made = loader(graphs, transform=step, num_workers=1, multiprocessing_context="forkserver")
+    assert_same(list(made), list(loader(graphs, transform=jittered)))
+    assert step.calls.item() == step.total.value == 300
+
+
+def test_spawned_workers_share_one_copy_of_the_small_tensors():
+    tensors = [torch.arange(size) for size in range(200)]
+    spawned = Spawned([*tensors, tensors[5][1:]])
+    first, second = (ForkingPickler.loads(ForkingPickler.dumps(spawned)) for _ in range(2))
+    assert_same(first[:-1], tensors)
+    first[5] += 1
+    assert second[-1].tolist() == [2, 3, 4, 5] and tensors[5].tolist() == [0, 1, 2, 3, 4]
+    assert sum(tensor.is_shared() for tensor in tensors) == 32
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16, torch.complex64])
