@@ -55,7 +55,6 @@ class Rows:
     def __init__(self, placement: Placement, padded: bool) -> None:
         self._placement, self._padded = placement, padded
         self.keys: Container[str] = ()
-        self._identity: Hashable = None
         self._packed: _Packed | None = None
         self.changes: Changes | None = None  # of its store, which other loaders may have replaced
         self._dims: dict[str, int] = {}
@@ -79,9 +78,10 @@ class Rows:
                 )
             else:
                 others[key] = value, dim
-        views = [(key, _view_of(column)) for key, column in columns.items()]
-        identity, shared = (*views, self._placement), {} if self._placement.copy else _shared
-        packed = self._packed if identity == self._identity else shared.get(identity)
+        views, shared = _views_of(columns), {} if self._placement.copy else _shared
+        # An address that `share_memory_` has freed may be another tensor's now.
+        known = filter(None, [self._packed, shared.get(identity := (views, self._placement))])
+        packed = next((each for each in known if _views_of(each.watched.data) == views), None)
         if packed is not None:
             packed.watched = packed.watched.again() if again else packed.watched.current()
         elif columns:
@@ -90,7 +90,7 @@ class Rows:
         if packed is not None:
             stages = [_Unchecked()] * self._padded
             self._engine = engine_of(packed.watched.store).then(*stages)
-        self.keys, self._identity, self._packed, self._others = {*fields}, identity, packed, others
+        self.keys, self._packed, self._others = {*fields}, packed, others
         self._dims = {key: fields[key][1] for key in columns}
 
     def shares(self) -> bool:
@@ -121,6 +121,7 @@ class Features:
         self.edges = [Rows(placement, padded) for _ in structure.edge_types]
         self.every = *self.nodes, *self.edges
         self._to_move: set[str] = set()  # the keys of other fields with tensors on another device
+        self._uploaded: list[tuple[Hashable, str]] = []  # the fields that were moved once
         self._template: Any = None  # the graph, with None for each field that a batch has anew
         self._fence = cuda.Fence(self._device, ())  # of the template's tensors
         self.guard = Guard([], [], self._device)
@@ -145,7 +146,7 @@ class Features:
             anew.update((kind, key) for key in keys)
         for kind, rows, own in zip(kinds, every, found, strict=True):
             rows.follow(kind, own, again)
-        uploaded, to_move, shares = [], set(), any(map(Rows.shares, every))
+        uploaded, to_move, shares = dict[Any, Tensor](), set(), any(map(Rows.shares, every))
         for kind, fields in typed.items():
             for key, value in fields.items():
                 if (kind, key) in anew:
@@ -153,19 +154,22 @@ class Features:
                 elif _is_plain(value):
                     fields[key] = cuda.uploaded(value, self._device)
                     shares |= fields[key] is value
-                    uploaded += [value] * (fields[key] is not value)
+                    uploaded |= {} if fields[key] is value else {(kind, key): value}
                 elif any(torch.is_tensor(t) and t.device != self._device for t in leaves(value)):
                     to_move.add(key)
         held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
-        self._template, self._to_move = template, to_move
+        self._template, self._uploaded, self._to_move = template, list(uploaded), to_move
         self._fence = cuda.Fence(self._device, (), held)
-        copies = ([rows.changes for rows in every], uploaded) if shares else ([], [])
+        copies = ([rows.changes for rows in every], [*uploaded.values()]) if shares else ([], [])
         self.guard = Guard(*copies, self._device)
 
     def new_batch(self) -> Any:
         """It has None for each field that the loader is to fill."""
         self._fence.join()
         batch = copy.copy(self._template)
+        for kind, key in self._uploaded:  # or else a write to one batch would reach the next
+            fields = fields_by_type(batch)[kind]
+            fields[key] = fields[key].clone()
         if self._to_move:  # for each batch, since a gradient may flow through them
             batch.to(self._device, *self._to_move, non_blocking=self._device.type != "cpu")
         return batch
@@ -196,6 +200,10 @@ def _with_dim(
             "made. Make a new loader."
         )
     return value, dim
+
+
+def _views_of(columns: dict[str, Any]) -> Hashable:
+    return tuple([(key, _view_of(column)) for key, column in columns.items()])
 
 
 def _view_of(column: Any) -> Hashable:

@@ -27,7 +27,7 @@ class Guard:
         self, changes: Sequence[Changes | None], others: Sequence[Tensor], device: torch.device
     ) -> None:
         """`changes` are of each type of node, and then of edge. `others` have no rows of either."""
-        whole = [tensor for tensor in others if tensor.is_cpu and _span(tensor) <= WHOLE_BYTES]
+        whole = [tensor for tensor in others if tensor.is_cpu]
         self._checks: list[tuple[int, Untouched]] = []
         for at, each in enumerate(changes):
             if each is None or not (copied := list(filter(_is_on_host, each.copied))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -12,9 +13,9 @@ from torch_geometric.sampler import NegativeSampling
 from ....base.arguments import Device, Indices, Requested, as_device
 from ....epochs.weights import Weights
 from ....formats.upgrades import Saved
+from ....formats.values import raw
 from ....kernels import cuda
 from ....kernels.cpu import HOST
-from ....kernels.cpu.digest import digest
 from ....pipeline.hooks import SCRIPT, Consumer
 from ....pipeline.loader import Loader
 from ....store.adapter import WORKER_OPTIONS
@@ -48,6 +49,14 @@ class _SeedLoader(Loader):
     _INSIDE = *Loader._INSIDE, "_last_stages", "_settings"  # noqa: SLF001
     _last_stages: tuple[Subgraphs]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if hasattr(cls, "filter_fn") or cls.collate_fn is not Loader.collate_fn:
+            raise NotImplementedError(
+                f"fastbatch would never call the filter_fn or collate_fn of {cls.__name__}. Do its "
+                "work in transform=, or derive it from PyG's own loader."
+            )
+
     def _start(
         self,
         data: Any,
@@ -66,7 +75,7 @@ class _SeedLoader(Loader):
         options["pin_memory"] = options.get("pin_memory") and placement.device == HOST
         if options.get("distributed"):  # a script for PyG gives each rank seeds of its own
             name = "the checksum of the seeds (to give each its own, pass distributed=False)"
-            self._settings = {name: sum(map(digest, columns.values())) % 2**63}
+            self._settings = {name: list(map(_checksum, columns.values()))}
         with cuda.guard(placement.device):  # on which the ranks agree
             super().__init__(pack_split(columns, device=HOST, copy=True), **options)
         if pad:
@@ -301,6 +310,12 @@ class LinkNeighborLoader(_SeedLoader):
             transform,
             kwargs | _others(locals()),
         )
+
+
+def _checksum(column: Tensor) -> int:
+    """The same in every process."""
+    column = column.contiguous()
+    return zlib.crc32(raw(column.data_ptr(), column.nbytes))
 
 
 def _others(arguments: dict[str, Any]) -> dict[str, Any]:

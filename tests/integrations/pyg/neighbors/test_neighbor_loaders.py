@@ -6,6 +6,7 @@ import inspect
 import io
 import pickle
 import weakref
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -266,10 +267,58 @@ def test_a_datamodule_says_where_a_loader_goes():
 def test_fields_on_the_host_keep_up_with_those_on_the_gpu(monkeypatch, limit, key):
     monkeypatch.setattr(guard, "WHOLE_BYTES", limit)
     data = graph()
-    data.x, data.y, data.step = torch.zeros(40, 5, device="cuda"), torch.zeros(40), torch.zeros(3)
+    data.x, data.y, data.step = torch.zeros(40, 5, device="cuda"), torch.zeros(40), torch.zeros(5)
     for number, batch in enumerate(NeighborLoader(data, [2], batch_size=8)):
         assert {*batch.x.unique().tolist(), *batch[key].tolist()} == {number}
         data.x.data.add_(1), data[key].data.add_(1)
+
+
+@pytest.mark.cuda
+def test_a_write_to_a_field_of_the_whole_graph_stays_in_its_batch():
+    data = graph()
+    data.scale = torch.ones(3)
+    batches = [batch.scale.mul_(2) for batch in NeighborLoader(data, [1], device="cuda")]
+    assert torch.stack(batches).unique().tolist() == [2] and data.scale.tolist() == [1] * 3
+
+
+def test_a_tensor_at_the_former_address_of_another_is_not_taken_for_it():
+    def at_one_address(value):
+        memory[:] = value
+        return torch.from_numpy(memory)
+
+    def first_feature(loader):
+        return next(iter(loader)).x[0, 0].item()
+
+    memory, edges = np.empty((40, 4), "float32"), graph().edge_index
+    data = Data(x=at_one_address(1), edge_index=edges)
+    loader = NeighborLoader(data, [2])
+    data.share_memory_()
+    assert first_feature(NeighborLoader(Data(x=at_one_address(2), edge_index=edges), [2])) == 2
+    data.x = at_one_address(3)
+    assert first_feature(loader) == 3
+
+
+@pytest.mark.parametrize("cls", [NeighborLoader, LinkNeighborLoader])
+@pytest.mark.parametrize("method", ["filter_fn", "collate_fn"])
+def test_a_subclass_whose_method_would_never_run_is_refused(cls, method):
+    with pytest.raises(NotImplementedError, match=f"{method} .*Mine. Do its work in transform="):
+        type("Mine", (cls,), {method: lambda self, given: given})
+    assert len(list(type("Mine", (cls,), {})(graph(), [1], batch_size=999))) == 1
+
+
+def test_a_copy_takes_a_replaced_field_and_the_rest_of_its_type_in_the_next_pass():
+    data = graph()
+    loader = NeighborLoader(data, [0], batch_size=40, copy=True)
+    data.x += 1
+    data.y = data.y + 1
+    (batch,) = loader
+    assert_same([batch.x, batch.y], [data.x, data.y])
+
+
+def test_ranks_compare_their_seeds_by_a_checksum_that_no_process_salts():
+    loader = NeighborLoader(graph(), [1], torch.arange(9)[::2], distributed=True)
+    (checksums,) = loader._settings.values()
+    assert zlib.crc32(np.arange(0, 9, 2, dtype="int64")) in checksums
 
 
 def test_a_copy_ignores_writes_until_it_is_refreshed():
