@@ -24,6 +24,19 @@ void gather_short(const Plan& plan, Part part, i64 bytes, i64 stride, const char
   }
 }
 
+// Such a row ends before the hardware has begun to follow it, so all of it is prefetched.
+void gather_medium(const Plan& plan, Part part, i64 bytes, i64 stride, const char* source,
+                   char* out) {
+  constexpr i64 kMediumAhead = 16;
+  const i64* samples = plan.samples();
+  for (i64 i = part.begin; i < part.end; ++i) {
+    const char* later = source + samples[std::min(i + kMediumAhead, part.end - 1)] * stride;
+    prefetch({later, bytes}, bytes);
+    FASTBATCH_PREFETCH(later + bytes - 1);
+    copy_span(out + i * bytes, source + samples[i] * stride, bytes);
+  }
+}
+
 inline void move_rows(const Column& column, const char* from, char* to, i64 rows, Span later) {
   prefetch(later);
   if (column.convert) return column.convert(column, from, to, rows, later);
@@ -41,6 +54,7 @@ void gather(const Plan& plan, Part part, const Column& column, const char* sourc
     if (bytes < 32) return gather_short<16>(plan, part, bytes, stride, source, out);
     if (bytes < 64) return gather_short<32>(plan, part, bytes, stride, source, out);
     if (bytes <= 128) return gather_short<64>(plan, part, bytes, stride, source, out);
+    if (bytes < 1024) return gather_medium(plan, part, bytes, stride, source, out);
   }
   const i64* samples = plan.samples();
   for (i64 i = part.begin; i < part.end; ++i) {

@@ -21,7 +21,7 @@ def test_every_dtype_keeps_its_bits(pack):
 
 
 def test_rows_of_every_small_width_are_copied_whole():
-    for width in range(300):
+    for width in [*range(300), 1_023, 1_024]:
         rows = noise((7, width), torch.uint8)
         assert_same(fastbatch.pack(rows).collate(INDICES), rows[INDICES])
 
