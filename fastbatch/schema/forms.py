@@ -110,12 +110,15 @@ def restored(row: Tensor, form: str) -> Any:
 
 
 def pillow_images(batch: Tensor) -> list[Any]:
-    """Of the rows of a batch on the host."""
+    """Of the rows of a batch on the host. Cropping one tall image is faster than decoding each."""
     make = importlib.import_module("PIL.Image")
     batch = batch.view(len(batch), -1, *batch.shape[-2:])
-    mode, size = ("L", "LA", "RGB", "RGBA")[batch.shape[1] - 1], (batch.shape[3], batch.shape[2])
-    rows = torch.stack(batch.unbind(1), 3).numpy()
-    return [make.frombytes(mode, size, row.tobytes()) for row in rows]
+    count, channels, height, width = batch.shape
+    mode = ("L", "LA", "RGB", "RGBA")[channels - 1]
+    layout = mode if channels == 1 else f"{mode};L"  # each line has one channel after the other
+    lines = batch.transpose(1, 2).numpy().tobytes()
+    tall = make.frombytes(mode, (width, count * height), lines, "raw", layout)
+    return [tall.crop((0, i * height, width, (i + 1) * height)) for i in range(count)]
 
 
 def pixels_of(image: Any) -> Tensor:

@@ -180,7 +180,7 @@ def _copied_graph(graph: Any) -> Any:
 
 def collatable(sample: Any) -> Any:
     """With the pixels of each PIL image."""
-    if type(sample) is Tensor or not any(map(_has_pixels, leaves(sample))):
+    if type(sample) is Tensor or is_graph(sample) or not any(map(_has_pixels, leaves(sample))):
         return sample
     return mapped(lambda leaf: pixels_of(leaf) if _has_pixels(leaf) else leaf, sample)
 

@@ -71,6 +71,12 @@ def test_images_of_any_modes_can_be_converted_by_the_transform(modes):
     check(Transformed(images, v1.Compose([FLIP, lambda x: x.convert("RGB"), v1.ToTensor()])))
 
 
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_step_gets_each_image_of_a_batch_with_its_own_pixels(channels):
+    images = list(map(v1.ToPILImage(), pixels(5, channels, 7, 11)))
+    check(Transformed(images, v1.Compose([lambda x: x.rotate(20), v1.ToTensor()])))
+
+
 @pytest.mark.parametrize("mode", ["P", "CMYK", "1", "I", "I;16", "F"])
 def test_known_steps_treat_each_mode_as_pillow_does(mode):
     images = [image.convert(mode) for image in pictures()]
