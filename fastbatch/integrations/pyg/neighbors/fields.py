@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +57,16 @@ class Rows:
         self.keys: Container[str] = ()
         self._packed: _Packed | None = None
         self.changes: Changes | None = None  # of its store, which other loaders may have replaced
+        self._values: dict[str, Any] = {}  # as the graph had them
         self._dims: dict[str, int] = {}
         self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
 
     def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]], again: bool) -> None:
         """Serve these from now on, each with the dimension of its rows. Perhaps pack `again`."""
         columns, others = dict[str, Any](), {}
+        values = {key: value for key, (value, _) in fields.items()}
+        if self._placement.copy:  # a new tensor over the same memory replaces a field too
+            again |= any(value is not self._values.get(key) for key, value in values.items())
         for key, (value, dim) in fields.items():
             if is_array(value) and value.shape[dim]:  # as it is, so that its edits are seen
                 from_array(name_of(kind, key), value[:0])  # which checks its dtype
@@ -91,7 +95,7 @@ class Rows:
             stages = [_Unchecked()] * self._padded
             self._engine = engine_of(packed.watched.store).then(*stages)
         self.keys, self._packed, self._others = {*fields}, packed, others
-        self._dims = {key: fields[key][1] for key in columns}
+        self._values, self._dims = values, {key: fields[key][1] for key in columns}
 
     def shares(self) -> bool:
         """Whether a write to any of the fields shows at once."""
@@ -141,7 +145,8 @@ class Features:
                 raise ValueError(f"The graph has lost its type {kind!r}. Make a new loader.")
             unit = "nodes" if rows in self.nodes else "edges"
             has_rows = store.is_node_attr if unit == "nodes" else store.is_edge_attr
-            keys = [k for k in store if (kind, k) not in anew and (k in rows.keys or has_rows(k))]
+            had_rows = {k for k in store if k in rows.keys and not _is_scalar(store[k])}
+            keys = [k for k in store if (kind, k) not in anew and (k in had_rows or has_rows(k))]
             found.append({key: _with_dim(template, kind, store, key, size, unit) for key in keys})
             anew.update((kind, key) for key in keys)
         for kind, rows, own in zip(kinds, every, found, strict=True):
@@ -212,6 +217,10 @@ def _view_of(column: Any) -> Hashable:
 
 def _version_of(value: Any) -> object:
     return _is_plain(value) and (value.data_ptr(), value.is_inference() or version_of(value))
+
+
+def _is_scalar(value: Any) -> bool:
+    return not value.shape if hasattr(value, "shape") else not isinstance(value, Sized)
 
 
 def _is_plain(value: object) -> bool:

@@ -41,21 +41,27 @@ _UNSERVED: dict[str, object] = {
 }
 
 
+def _never_called(cls: type) -> NotImplementedError:
+    return NotImplementedError(
+        f"fastbatch would never call the filter_fn or collate_fn of {cls.__name__}. Do its work in "
+        "transform=, or derive it from PyG's own loader."
+    )
+
+
 class _SeedLoader(Loader):
     """Its `store` holds the seeds, on the host, and its last stage makes the subgraphs."""
 
     _SEEDS: ClassVar[Any]
     _FIXED = *Loader._FIXED, "device", "backend"  # noqa: SLF001
-    _INSIDE = *Loader._INSIDE, "_last_stages", "_settings"  # noqa: SLF001
+    _INSIDE = *Loader._INSIDE, "_last_stages", "_settings", "data", "transform"  # noqa: SLF001
     _last_stages: tuple[Subgraphs]
+    data: Any  # the graph, whose fields may be edited
+    transform: Callable[[Any], Any] | None  # runs on each batch
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if hasattr(cls, "filter_fn") or cls.collate_fn is not Loader.collate_fn:
-            raise NotImplementedError(
-                f"fastbatch would never call the filter_fn or collate_fn of {cls.__name__}. Do its "
-                "work in transform=, or derive it from PyG's own loader."
-            )
+            raise _never_called(cls)
 
     def _start(
         self,
@@ -90,26 +96,17 @@ class _SeedLoader(Loader):
             repeats = min(len(nodes) - len(nodes.unique()), size - 1)
         self._last_stages[0].fix_shapes(size, repeats)
 
-    @property
-    def data(self) -> Any:
-        """The graph, whose fields may be edited."""
-        return self._last_stages[0].data
-
-    @data.setter
-    def data(self, data: Any) -> None:
-        require_graph(data)
-        self._last_stages[0].data = data
-
-    @property
-    def transform(self) -> Callable[[Any], Any] | None:
-        """What runs on each batch."""
-        return self._last_stages[0].transform
-
-    @transform.setter
-    def transform(self, transform: Callable[[Any], Any] | None) -> None:
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, not {transform!r}.")
-        self._last_stages[0].transform = transform
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`data` and `transform` are no properties, which a subclass's own members would hide."""
+        if name == "filter_fn":
+            raise _never_called(type(self))
+        if name in ("data", "transform") and self._last_stages:
+            if name == "data":
+                require_graph(value)
+            elif value is not None and not callable(value):
+                raise TypeError(f"transform must be callable, not {value!r}.")
+            setattr(self._last_stages[0], name, value)
+        super().__setattr__(name, value)
 
     @property
     def device(self) -> torch.device:
@@ -177,7 +174,7 @@ class _SeedLoader(Loader):
         for rows, keys in zip(stage.features.every, saved["keys"], strict=True):
             rows.keys = keys
         stage.data, stage.transform = saved["data"], saved["transform"]
-        self._last_stages = (stage,)
+        vars(self).update(_last_stages=(stage,), data=stage.data, transform=stage.transform)
         super()._from_pickle(saved)
 
 

@@ -315,6 +315,58 @@ def test_a_copy_takes_a_replaced_field_and_the_rest_of_its_type_in_the_next_pass
     assert_same([batch.x, batch.y], [data.x, data.y])
 
 
+def test_a_copy_takes_a_new_tensor_over_the_same_memory():
+    data = graph()
+    loader = NeighborLoader(data, [0], batch_size=40, copy=True)
+    data.x = data.x.add_(1).detach()
+    assert_same(next(iter(loader)).x, data.x)
+
+
+@pytest.mark.parametrize("value", [torch.tensor(1), 1.5])
+def test_a_field_that_becomes_a_scalar_is_passed_on(value):
+    data = graph()
+    loader = NeighborLoader(data, [1])
+    data.y = value
+    assert next(iter(loader)).y == value
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_parameter_that_a_fused_optimizer_steps_shows_in_the_next_batch(copied):
+    data = graph()
+    data.x = torch.nn.Parameter(data.x)
+    optimizer = torch.optim.Adam([data.x], lr=1, fused=True)
+    for batch in NeighborLoader(data, [1], batch_size=8, device=DEVICE, copy=copied):
+        assert_same(batch.x.detach().cpu(), data.x.detach()[batch.n_id.cpu()])
+        batch.x.sum().backward()
+        optimizer.step()
+    assert (data.x < graph().x).all()
+
+
+class WithMembers(NeighborLoader):
+    data = None
+
+    def __init__(self, data):
+        self.data = data
+        super().__init__(self.data, [0], batch_size=40, transform=self.transform)
+
+    def transform(self, batch):
+        return batch.x + 1
+
+
+def test_a_subclass_may_have_its_own_data_and_transform():
+    loader = WithMembers(data := graph())
+    for each in loader, pickle.loads(pickle.dumps(loader)):
+        assert_same(list(each), [data.x + 1])
+        each.transform = lambda batch: batch.x
+        assert_same(list(each), [data.x])
+
+
+def test_a_filter_fn_cannot_be_set():
+    with pytest.raises(NotImplementedError, match="never call the filter_fn"):
+        NeighborLoader(graph(), [1]).filter_fn = print
+
+
 def test_ranks_compare_their_seeds_by_a_checksum_that_no_process_salts():
     loader = NeighborLoader(graph(), [1], torch.arange(9)[::2], distributed=True)
     (checksums,) = loader._settings.values()
