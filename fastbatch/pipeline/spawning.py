@@ -8,15 +8,17 @@ from __future__ import annotations
 import io
 import itertools
 import pickle
+from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeAlias
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from ..kernels.cpu import HOST
 
-_APART = 32  # so many of the largest storages move to shared memory by themselves, with no copy
+# So many storages move to shared memory by themselves, with no copy: of the data, and of the steps.
+_APART, _STATE_APART = 32, 128
 _ALIGNMENT = 64
 Piece: TypeAlias = tuple[UntypedStorage, slice]
 
@@ -24,8 +26,10 @@ Piece: TypeAlias = tuple[UntypedStorage, slice]
 class Spawned:
     """Arrives as its value. All workers that are sent it share one copy of its tensors."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, state: Sequence[Tensor] = ()) -> None:
+        """As with torch's own loader, the workers see a later write to a tensor of `state`."""
         self._value = value
+        self._state = {t.untyped_storage() for t in state if t.layout == torch.strided}
         self._copies: dict[UntypedStorage, Piece] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,9 +42,16 @@ class Spawned:
 
         data = bytes(Pickler.dumps(self._value))
         if not self._copies:
-            private = [storage for storage in numbers if not storage.is_shared()]
-            self._copies = _joined(sorted(private, key=UntypedStorage.nbytes)[:-_APART])
+            state = _surplus([each for each in numbers if each in self._state], _STATE_APART)
+            rest = _surplus([each for each in numbers if each not in self._state], _APART)
+            self._copies = _joined(state + rest)
         return _loaded, (data, [self._copies.get(each, (each, None)) for each in numbers])
+
+
+def _surplus(storages: list[UntypedStorage], most: int) -> list[UntypedStorage]:
+    """All but the largest. The shared ones count first, or else each pass would share more."""
+    ranked = sorted(storages, key=lambda storage: (storage.is_shared(), storage.nbytes()))
+    return [storage for storage in ranked[:-most] if not storage.is_shared()]
 
 
 def _joined(storages: list[UntypedStorage]) -> dict[UntypedStorage, Piece]:

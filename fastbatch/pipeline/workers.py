@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from multiprocessing import connection
@@ -30,7 +31,12 @@ Jobs: TypeAlias = list[tuple[int, Any]]  # each with the number of its function
 
 class _Functions(Dataset[Any]):
     def __init__(self, functions: Sequence[Function]) -> None:
-        self.functions, self._spawned = functions, Spawned(functions)
+        self.functions = functions
+
+    @functools.cached_property
+    def _spawned(self) -> Spawned:
+        functions: Sequence[Any] = self.functions
+        return Spawned(functions, [tensor for each in functions for tensor in each.tensors()])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Functions, (self._spawned,)

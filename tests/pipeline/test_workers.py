@@ -129,6 +129,30 @@ def test_spawned_workers_share_one_copy_of_the_small_tensors():
     assert sum(tensor.is_shared() for tensor in tensors) == 32
 
 
+def test_later_passes_take_no_more_file_descriptors():
+    tensors = [torch.arange(size) for size in range(200)]
+    for _ in range(3):
+        assert_same(ForkingPickler.loads(ForkingPickler.dumps(Spawned(tensors))), tensors)
+        assert sum(tensor.is_shared() for tensor in tensors) == 32
+
+
+class Filled:
+    def __init__(self):
+        self.value = torch.ones(())
+
+    def __call__(self, graph):
+        return self.value.clone()
+
+
+@pytest.mark.slow
+def test_spawned_workers_see_a_write_to_a_steps_tensor_beside_much_data():
+    step, options = Filled(), {"persistent_workers": True, "multiprocessing_context": "spawn"}
+    made = loader(random_graphs(50, 4), transform=step, num_workers=1, **options)
+    assert torch.cat(list(made)).tolist() == [1] * 50
+    step.value.fill_(2)
+    assert torch.cat(list(made)).tolist() == [2] * 50
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16, torch.complex64])
 def test_workers_read_a_copy_of_the_data_themselves(monkeypatch, dtype):
     def to_share(storage):

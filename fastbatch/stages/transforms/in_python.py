@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from ...base.arguments import as_indices
+from ...base.reachable import reachable
 from ...kernels.cpu import HOST
 from ...kernels.draws import Draws
 from ...kernels.extension import native
@@ -24,7 +25,7 @@ from ...schema.samples import samples_in
 from .chain import Place
 from .forms import WHOLE, Form
 from .generators import Seeding
-from .samples import collatable, copied, original, transformed, with_metadata
+from .samples import collatable, copied, opened, original, transformed, with_metadata
 from .segments import Segment, Segments, of_one_kind
 
 ON_HOST = Place(HOST, None)
@@ -56,6 +57,10 @@ class InPython:
     follow_batch: list[str]
     exclude_keys: list[str]
     seeding: Seeding
+
+    def tensors(self) -> Iterator[Any]:
+        """Those that the steps hold as their state."""
+        return reachable(opened(self.segments.steps.every), (Tensor,))
 
     def __call__(self, job: Job) -> list[Any]:
         """Return the batch, or one for each view. Each is collated, or else `Stacked`."""
