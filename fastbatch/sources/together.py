@@ -58,8 +58,8 @@ def _columns_of(data: Any) -> dict[Any, Any]:
 
 def _forms_in(column: Any) -> list[str]:
     """Of its first sample."""
-    if is_tv_tensor(column):
-        return [forms.of_column(column)]
+    if isinstance(column, Tensor) or is_array(column):
+        return geometry.with_pixels(forms.of_column(column), column.ndim - 1)
     if isinstance(column, Convert):
         return _forms_in(column.column)
     if is_store(column):

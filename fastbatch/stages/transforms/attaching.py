@@ -67,7 +67,12 @@ def forms_below(node: Node, packed: Packed) -> list[str]:
         if isinstance(each, nodes.StoreNode):
             store = packed.recipe.stores[each.store]
             found += forms_below(store.recipe.tree, store)
-        elif isinstance(each, ColumnNode | TransformNode | nodes.OriginalsNode):
+        elif isinstance(each, ColumnNode):
+            column = packed.table.columns[each.column]
+            found += geometry.with_pixels(each.form, len(column.shape) - 1)
+        elif isinstance(each, nodes.OriginalsNode):
+            found += geometry.with_pixels(each.form, 2)
+        elif isinstance(each, TransformNode):
             found.append("Mask" if each.form == forms.WHOLE else each.form)
         if isinstance(each, TransformNode) and (sample := _first_of(each, packed)) is not None:
             found += geometry.forms_in(sample)

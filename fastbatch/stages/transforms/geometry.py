@@ -25,6 +25,7 @@ _IN_PLACE = """
     RandomEqualize RandomErasing RandomGrayscale RandomInvert RandomOrder RandomPhotometricDistort
     RandomPosterize RandomSolarize ToDtype ToImage ToPILImage ToPureTensor ToTensor
 """.split()  # noqa: SIM905
+_PIXELS = "pixels"  # beside the form of a plain tensor or an array that may be an image
 _TOGETHER = (
     "Wrap each mask in tv_tensors.Mask, and pass one transform of torchvision's v2, as in "
     "transform=t. It then gets the whole sample."
@@ -36,17 +37,27 @@ def forms_in(sample: Any) -> list[str]:
     return [form for leaf in leaves(sample) for form in _forms_of(leaf)]
 
 
+def with_pixels(form: str, dims: int) -> list[str]:
+    """The forms to count for a value with so many dimensions. A label has fewer than an image."""
+    return [form, _PIXELS] if form in ("", "tensor", "array") and dims >= 2 else [form]
+
+
 def _forms_of(leaf: Any) -> list[str]:
     if not isinstance(leaf, Pending):
-        return [form_of(leaf)]
+        return with_pixels(form_of(leaf), _dims(leaf))
     if not may_make_targets(leaf.steps):
-        return forms_in(leaf.value) if leaf.form == WHOLE else [leaf.form]
+        own = with_pixels(leaf.form, _dims(leaf.value))
+        return forms_in(leaf.value) if leaf.form == WHOLE else own
     steps = [OwnTransforms([])]
     with generators_kept(generators_of(steps_for(leaf, steps)).values()), HOST:
         try:
             return forms_in(transformed("", leaf, steps, whole=False))
         except ValueError:  # which a batch will raise, with the sample's name
             return [leaf.form]
+
+
+def _dims(value: Any) -> int:
+    return value.ndim if form_of(value) in ("tensor", "array") else 0
 
 
 def may_make_targets(steps: list[Any]) -> bool:
@@ -65,7 +76,7 @@ def takes_whole(transform: Any, forms: Sequence[Sequence[str]], is_mapping: bool
     first, rest = forms[0], [form for each in forms[1:] for form in each]
     if is_mapping:
         return has_targets([*first, *rest])
-    if has_targets(first) and any(form in PICTURES for form in rest):
+    if has_targets(first) and any(form in (*PICTURES, _PIXELS) for form in rest):
         return True
     return has_targets(rest) and (has_targets(first) or not is_in_place(transform))
 

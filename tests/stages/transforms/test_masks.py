@@ -45,6 +45,28 @@ def whole(data, transform):
     return batch
 
 
+MASK_FIRST = {
+    "samples": lambda other: list(zip(map(tv.Mask, MASKS), other, strict=True)),
+    "columns": lambda other: (tv.Mask(MASKS), other),
+    "store": lambda other: fastbatch.pack((tv.Mask(MASKS), other)),
+}
+
+
+@pytest.mark.parametrize("make", MASK_FIRST.values(), ids=MASK_FIRST)
+def test_a_plain_image_moves_with_the_mask_before_it_and_a_label_does_not(make):
+    labels = torch.arange(8).view(4, 2)
+    for other, expected in (IMAGES, IMAGES.flip(-1)), (labels, labels):
+        masks, made = whole(make(other), FLIP)
+        assert torch.equal(masks, MASKS.flip(-1)) and torch.equal(made, expected)
+
+
+@pytest.mark.parametrize("make", MASK_FIRST.values(), ids=MASK_FIRST)
+def test_an_array_after_a_mask_is_its_image(make):
+    data = make(IMAGES.permute(0, 2, 3, 1).contiguous().numpy())
+    masks, images = whole(data, v2.Compose([v2.ToImage(), FLIP]))
+    assert torch.equal(masks, MASKS.flip(-1)) and torch.equal(images, IMAGES.flip(-1))
+
+
 @pytest.mark.parametrize("kind", SAMPLES)
 @pytest.mark.parametrize("steps", [[FLIP], [FLIP, HALVE], [HALVE]])
 def test_a_sample_is_transformed_as_by_torchvision(kind, steps):
