@@ -80,6 +80,8 @@ class _Compiler:
             if isinstance(link, Fused):
                 if (last := channels_last and at == len(links)) or not link.does_nothing:
                     yield self._fused(link, last)
+                elif link.shape != link.given[0]:
+                    yield functools.partial(_reshaped, link.shape)
             elif isinstance(link, Adjusting):
                 upload = functools.partial(cuda.uploaded, device=self._device)
                 step = Adjust.of(link.shape, link.steps, upload)
@@ -122,6 +124,10 @@ def _in_turn(operators: list[Operator], batch: Tensor, draws: Draws) -> Tensor:
     for operator in operators:
         batch = operator(batch, draws)
     return batch
+
+
+def _reshaped(shape: tuple[int, ...], batch: Tensor, draws: Draws) -> Tensor:
+    return batch.resize_(len(batch), *shape)
 
 
 def _adjusted(operator: Operator, shape: tuple[int, ...], batch: Tensor, draws: Draws) -> Tensor:

@@ -82,6 +82,7 @@ class Images:
         images._originals = originals
         if column.convert is not None and not images._converts(column.convert):
             images._done, images.fused = [None], Fused(shape, column.dtype, strides)
+        images.fused.given = tuple(column.data.shape[1:]), images.fused.given[1]  # not permuted
         return images
 
     def links(self) -> list[Link | None]:

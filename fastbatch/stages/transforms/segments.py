@@ -24,7 +24,7 @@ from ...schema.forms import form_of, pixels_of
 from .chain import Place, chain_of
 from .columns import is_image, taken
 from .forms import Form
-from .images import Images
+from .images import FROM_ARRAYS, Images
 from .known import Words, ends_with_views, is_for_graphs, is_known, name_of, options_of
 
 _APART = 2**20  # words, from the one that seeds a run in Python to that of a run a step later
@@ -122,6 +122,8 @@ def _pixels_in(sample: Any) -> tuple[Form, Tensor] | None:
 
 
 def _longest(steps: Steps, given: Kind, start: int, stop: int) -> Segment | None:
+    if given.form == "array" and name_of(steps.every[start]) not in FROM_ARRAYS:
+        return None  # torchvision passes over an array that a step has made, or refuses it
     images, count = _taken(steps, given, start, stop, HOST)
     is_useful = count and images.form != "array"
     return Segment(given, start, start + count, images.form) if is_useful else None

@@ -179,3 +179,28 @@ def test_steps_in_one_lambda_are_seeded_once_as_the_first_release_seeded_them():
     for i, ours in enumerate(epoch(IMAGES, [lambda image: steps(image)])):
         torch.manual_seed(drawn.Key.at(0, 0, i).word(0))
         assert torch.equal(ours, steps(IMAGES[i]))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [torch.neg, v2.ToImage()],
+        [torch.neg, v2.ToImage(), v2.RandomInvert(1)],
+        [v2.RandomInvert(1), v2.ToImage()],
+        [torch.neg, v2.RandomInvert(1), v2.ToImage(), lambda x: x[0]],
+        [lambda x: np.asarray(x).astype("f4"), v1.ToTensor(), lambda x: torch.cat([x, x, x])],
+        [lambda x: x.numpy()[..., None], v2.ToImage()],
+        [torch.neg, v2.ToPILImage(), v2.PILToTensor()],
+    ],
+    ids=range(7),
+)
+def test_a_grey_image_gains_its_channel_though_no_pixel_changes(steps):
+    grey = IMAGES[:, 0].contiguous()
+    expected = torch.stack([v2.Compose(steps)(image) for image in grey])
+    assert torch.equal(epoch(grey, steps), expected)
+
+
+@pytest.mark.parametrize("step", [FLIP, v2.CenterCrop(4), v2.RandomInvert(1)])
+def test_an_array_that_a_step_makes_is_passed_over_as_by_torchvision(step):
+    steps = [lambda x: x.permute(1, 2, 0).numpy(), step, v2.ToImage()]
+    assert torch.equal(epoch(IMAGES, steps), IMAGES)
