@@ -15,6 +15,7 @@ from torch_geometric.loader.utils import index_select
 from ....base import addresses
 from ....base.arguments import is_array
 from ....kernels import cuda
+from ....kernels.cpu import HOST
 from ....kernels.neighbors import Sampled
 from ....kernels.torch_internals import version_of
 from ....kernels.words import as_words
@@ -165,8 +166,9 @@ class Features:
         held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
         self._template, self._uploaded, self._to_move = template, list(uploaded), to_move
         self._fence = cuda.Fence(self._device, (), held)
-        copies = ([rows.changes for rows in every], [*uploaded.values()]) if shares else ([], [])
-        self.guard = Guard(*copies, self._device)
+        copies = [rows.changes for rows in every], [*uploaded.values()]
+        is_live = shares or self._device == HOST  # or else all were moved, as by `data.to(device)`
+        self.guard = Guard(*(copies if is_live else ([], [])), self._device)
 
     def new_batch(self) -> Any:
         """It has None for each field that the loader is to fill."""

@@ -1,7 +1,7 @@
-"""Keeps a subgraph from being half old and half new.
+"""Compares a subgraph's copied fields with the graph's own.
 
-A write through NumPy or `.data` changes no version counter. It shows at once in a shared field, so
-the copied fields of such a graph are compared before each batch.
+A write through NumPy or `.data` changes no version counter. It shows at once in a shared field, and
+in PyG's batches, so it must also show in a field that the store had to copy.
 """
 
 from __future__ import annotations
