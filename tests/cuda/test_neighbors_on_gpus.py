@@ -54,6 +54,22 @@ def test_padded_epochs_wait_for_nothing(make, resident):
 
 
 @pytest.mark.sync
+@pytest.mark.parametrize("resident", [None, "device", "host"])
+def test_a_transposed_field_gives_the_same_batches_with_no_wait(resident):
+    data, options = graph(), {"batch_size": 8, "pad": True, "seed": 0}
+    expected = list(NeighborLoader(data, [3], **options))
+    data.to("cuda").x = data.x.cuda().t().contiguous().t()
+    batches = iter(NeighborLoader(data, [3], resident=resident, **options))
+    first = next(batches)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        others = list(batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same([first, *others], expected)
+
+
+@pytest.mark.sync
 def test_checking_masks_that_were_left_on_the_host_takes_no_wait():
     data = graph()
     data.train_mask = torch.arange(40) < 20

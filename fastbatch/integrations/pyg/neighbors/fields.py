@@ -18,7 +18,7 @@ from ....kernels import cuda
 from ....kernels.cpu import HOST
 from ....kernels.neighbors import Sampled
 from ....kernels.torch_internals import version_of
-from ....kernels.words import as_words
+from ....kernels.words import as_words, select
 from ....schema.graph_support import Fields
 from ....sources.tensors import from_array
 from ....sources.watching.memory import Layout
@@ -60,7 +60,7 @@ class Rows:
         self.changes: Changes | None = None  # of its store, which other loaders may have replaced
         self._values: dict[str, Any] = {}  # as the graph had them
         self._dims: dict[str, int] = {}
-        self._others: dict[str, tuple[Any, int]] = {}  # which PyG's own function gathers
+        self._others: dict[str, tuple[Any, int]] = {}  # which are gathered from the graph itself
 
     def follow(self, kind: Hashable, fields: dict[str, tuple[Any, int]], again: bool) -> None:
         """Serve these from now on, each with the dimension of its rows. Perhaps pack `again`."""
@@ -74,7 +74,7 @@ class Rows:
                 columns[key] = np.moveaxis(value, dim, 0)
                 continue
             value = from_array(name_of(kind, key), value) if is_array(value) else value
-            if _is_plain(value) and value.shape[dim]:
+            if _is_plain(value) and value.shape[dim] and not self._stays(value, dim):
                 columns[key] = value.detach().movedim(dim, 0)
             elif self._padded and not _is_plain(value):
                 raise TypeError(
@@ -98,6 +98,13 @@ class Rows:
         self.keys, self._packed, self._others = {*fields}, packed, others
         self._values, self._dims = values, {key: fields[key][1] for key in columns}
 
+    def _stays(self, value: Tensor, dim: int) -> bool:
+        """Whether the store would copy it within its GPU, where only a wait could compare them."""
+        place = self._placement
+        if place.copy or place.resident == "host" or value.is_cpu or value.device != place.device:
+            return False
+        return not (value.is_conj() or value.is_neg() or value.movedim(dim, 0)[0].is_contiguous())
+
     def shares(self) -> bool:
         """Whether a write to any of the fields shows at once."""
         return bool(self._others) or (self.changes is not None and self.changes.shares)
@@ -112,8 +119,13 @@ class Rows:
             if dim % made[key].dim():
                 made[key] = made[key].movedim(0, dim).contiguous()
         for key, (value, dim) in self._others.items():
-            rows = index_select(value, sampled.ids.to(value.device), dim)
-            made[key] = rows.to(self._placement.device)
+            if _is_plain(value) and value.shape[dim]:
+                made[key] = rows = select(value, dim % value.dim(), sampled.ids)
+                if sampled.mask is not None:
+                    as_words(rows).movedim(dim, -1).masked_fill_(~sampled.mask, 0)
+            else:
+                rows = index_select(value, sampled.ids.to(value.device), dim)
+                made[key] = rows.to(self._placement.device)
         return made
 
 

@@ -135,6 +135,22 @@ def test_fields_on_the_host_keep_up_with_those_on_the_gpu(monkeypatch, limit, ke
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("pad", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16, torch.complex128], ids=str)
+def test_a_write_to_a_transposed_field_on_the_gpu_shows_at_once(pad, dtype):
+    data = Data(edge_index=graph().edge_index, num_nodes=40)
+    data.x = torch.ones(5, 40, dtype=dtype).cuda().t()
+    data.pair_index = torch.ones(2, 40, dtype=dtype).cuda()  # its nodes are its last dimension
+    for number, batch in enumerate(NeighborLoader(data, [2], batch_size=8, pad=pad)):
+        real = batch.node_mask.cpu() if pad else torch.ones(len(batch.n_id), dtype=torch.bool)
+        ages = (1 + number * batch.n_id.cpu()) * real
+        assert_same(batch.x.cpu(), ages[:, None].repeat(1, 5).to(dtype))
+        assert_same(batch.pair_index.cpu(), ages.repeat(2, 1).to(dtype))
+        ages = (1 + (number + 1) * torch.arange(40)).to(dtype).cuda()
+        data.x.data.copy_(ages[:, None]), data.pair_index.data.copy_(ages)
+
+
+@pytest.mark.cuda
 def test_a_write_to_a_field_of_the_whole_graph_stays_in_its_batch():
     data = graph()
     data.scale = torch.ones(3)
