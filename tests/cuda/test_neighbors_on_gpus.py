@@ -10,6 +10,7 @@ from captures import compared
 from gpus import LAST_GPU, alternately, assert_on
 from oracle import assert_same
 from sampled import graph, hetero_graph
+from torch_geometric.data import Data
 from torch_geometric.nn import GraphSAGE, to_hetero
 
 from fastbatch.pyg import LinkNeighborLoader, NeighborLoader
@@ -67,6 +68,21 @@ def test_a_transposed_field_gives_the_same_batches_with_no_wait(resident):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same([first, *others], expected)
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_field_that_torch_gathers_outlives_a_side_streams_read(has_grad):
+    x = torch.rand(300, 40)
+    data = Data(x=x.cuda().t().requires_grad_(has_grad), edge_index=graph().edge_index)
+    batches = iter(NeighborLoader(data, [2], batch_size=4, pad=not has_grad))
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        batch = next(batches)
+    del batches, data
+    gc.collect()
+    reused = [torch.full((300, 40), -1.0, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    assert_same(batch.x[:4].cpu(), x.t()[:4].contiguous())
+    del reused
 
 
 @pytest.mark.sync

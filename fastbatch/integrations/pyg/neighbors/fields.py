@@ -103,7 +103,14 @@ class Rows:
         place = self._placement
         if place.copy or place.resident == "host" or value.is_cpu or value.device != place.device:
             return False
-        return not (value.is_conj() or value.is_neg() or value.movedim(dim, 0)[0].is_contiguous())
+        return not addresses.is_ready(value.movedim(dim, 0), place.device)
+
+    def read_by_torch(self) -> list[Tensor]:
+        """The dense fields on the device that no store holds."""
+        tensors = (value for value, _ in self._others.values() if isinstance(value, Tensor))
+        return [
+            t for t in tensors if t.layout == torch.strided and t.device == self._placement.device
+        ]
 
     def shares(self) -> bool:
         """Whether a write to any of the fields shows at once."""
@@ -120,7 +127,8 @@ class Rows:
                 made[key] = made[key].movedim(0, dim).contiguous()
         for key, (value, dim) in self._others.items():
             if _is_plain(value) and value.shape[dim]:
-                made[key] = rows = select(value, dim % value.dim(), sampled.ids)
+                resolved = value.resolve_conj().resolve_neg()
+                made[key] = rows = select(resolved, dim % value.dim(), sampled.ids)
                 if sampled.mask is not None:
                     as_words(rows).movedim(dim, -1).masked_fill_(~sampled.mask, 0)
             else:
@@ -176,6 +184,7 @@ class Features:
                 elif any(torch.is_tensor(t) and t.device != self._device for t in leaves(value)):
                     to_move.add(key)
         held = [v for fields in typed.values() for v in fields.values() if _is_plain(v)]
+        held += [tensor for rows in every for tensor in rows.read_by_torch()]
         self._template, self._uploaded, self._to_move = template, list(uploaded), to_move
         self._fence = cuda.Fence(self._device, (), held)
         copies = [rows.changes for rows in every], [*uploaded.values()]
@@ -230,7 +239,7 @@ def _view_of(column: Any) -> Hashable:
 
 
 def _version_of(value: Any) -> object:
-    return _is_plain(value) and (value.data_ptr(), value.is_inference() or version_of(value))
+    return _is_plain(value) and (_view_of(value), value.is_inference() or version_of(value))
 
 
 def _is_scalar(value: Any) -> bool:

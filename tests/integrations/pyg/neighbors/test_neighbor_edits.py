@@ -151,6 +151,23 @@ def test_a_write_to_a_transposed_field_on_the_gpu_shows_at_once(pad, dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("view", [torch.conj, lambda z: z.conj().imag], ids=["conj", "neg"])
+def test_a_write_under_a_lazy_view_on_the_gpu_shows_at_once(view):
+    base = torch.randn(40, 3, dtype=torch.complex64).cuda()
+    data = Data(z=view(base), edge_index=graph().edge_index, num_nodes=40)
+    for batch in NeighborLoader(data, [2], batch_size=8):
+        assert torch.equal(batch.z.cpu(), view(base.cpu())[batch.n_id.cpu()])
+        base.data.add_(1j)
+
+
+def test_new_strides_over_the_same_memory_show_in_the_next_batch():
+    data = Data(x=torch.rand(40, 40), edge_index=graph().edge_index)
+    for batch in NeighborLoader(data, [2], batch_size=8):
+        assert_same(batch.x, data.x[batch.n_id])
+        data.x.data = data.x.data.t()
+
+
+@pytest.mark.cuda
 def test_a_write_to_a_field_of_the_whole_graph_stays_in_its_batch():
     data = graph()
     data.scale = torch.ones(3)
